@@ -1,0 +1,20 @@
+"""The optional CPU kernels. Everything else about the package is in setup.cfg."""
+
+import platform
+
+from setuptools import Extension, setup
+
+BUILDS = {"avx2": ["-DLANES=8", "-mavx2"], "avx512": ["-DLANES=16", "-mavx512f"]}
+
+setup(
+    ext_modules=[
+        Extension(
+            f"wdsproc.codecs.layers._native_{name}",
+            ["wdsproc/codecs/layers/native.c"],
+            extra_compile_args=["-O3", "-mfma", "-ffp-contract=fast", *flags],
+            optional=True,  # without a compiler, torch's kernels take over
+        )
+        for name, flags in BUILDS.items()
+        if platform.machine() == "x86_64"
+    ]
+)

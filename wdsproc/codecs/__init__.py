@@ -1,0 +1,1 @@
+"""Waveforms to arrays. Nothing here knows of tars."""

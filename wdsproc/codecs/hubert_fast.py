@@ -1,0 +1,140 @@
+"""The fast engine's HuBERT and wav2vec2, Base and Large, up to one layer."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wdsproc.codecs.checkpoint import Checkpoint, refuse
+from wdsproc.codecs.layers.kernels import Conv, Kernels
+from wdsproc.codecs.layers.streams import Computed, Layer, Stream, collect, stream_of, through
+from wdsproc.codecs.layers.transformer import Block, Norm, Transformer, make_norm
+from wdsproc.codecs.weights import read_tensors
+
+_HEADS = "lm_head|quantizer|project_q|project_hid|classifier|projector|layer_weights|adapter"
+_CONV_NORM_EPS = 1e-5
+
+
+class FastHubert:
+    def __init__(self, path: Path, config: dict[str, Any], layer: int, kernels: Kernels) -> None:
+        self.config, self.kernels = config, kernels
+        tensors = {re.sub(r"^(hubert|wav2vec2)\.", "", key): t for key, t in read_tensors(path).items()}
+        checkpoint = Checkpoint(path, tensors)
+        self.width, self.stable = config["hidden_size"], config["do_stable_layer_norm"]
+        self._read_convolutions(checkpoint)
+        self.position_taps, groups = (
+            config["num_conv_pos_embeddings"],
+            config["num_conv_pos_embedding_groups"],
+        )
+        name = "encoder.pos_conv_embed.conv"
+        weight = checkpoint.weight(name, self.width, self.width // groups, self.position_taps, norm_axis=2)
+        self.position = kernels.grouped_conv(weight, checkpoint.take(f"{name}.bias", self.width), groups)
+        self.encoder_norm = self._norm(checkpoint, "encoder.layer_norm", self.width)
+        blocks = [self._block(checkpoint, f"encoder.layers.{n}") for n in range(layer)]
+        self.transformer = Transformer(blocks, config["num_attention_heads"], self.stable, kernels)
+        later = "|".join(str(n) for n in range(layer, config["num_hidden_layers"])) or "none"
+        checkpoint.finish(rf"masked_spec_embed|({_HEADS})\b|encoder\.layers\.({later})\.")
+
+    def __call__(self, clips: Sequence[Tensor]) -> list[Tensor]:
+        """`[samples]` to `[frames, width]`, some clips at a time so that memory stays bounded."""
+        budget = 1024 * self.kernels.tile_rows(4 * self.width)
+        out: list[Tensor] = []
+        start = samples = 0
+        for stop, clip in enumerate(clips, 1):
+            samples += len(clip)
+            if samples >= budget or stop == len(clips):
+                out += self._encode(clips[start:stop])
+                start, samples = stop, 0
+        return out
+
+    def _encode(self, clips: Sequence[Tensor]) -> list[Tensor]:
+        kernels = self.kernels
+        waves = [clip.to(kernels.dtype)[:, None] for clip in clips]
+        front = through(self._grouped(waves) if self.first else stream_of(waves), self.layers, kernels)
+        lengths = list(front.lengths)
+        x = collect(front, self.width, kernels)
+        x += kernels.activate(self._positions(x, lengths), "gelu")
+        return list(self.transformer(x if self.stable else self.encoder_norm(x), lengths).split(lengths))
+
+    def _positions(self, x: Tensor, lengths: list[int]) -> Tensor:
+        """The positional convolution. One gap of zeros pads the clips on both its sides."""
+        gap = x.new_zeros(self.position_taps // 2, self.width)
+        spaced = torch.cat([gap, *(piece for clip in x.split(lengths) for piece in (clip, gap))])
+        out, start, pieces = self.position(spaced), 0, []
+        for length in lengths:
+            pieces.append(out[start : start + length])
+            start += length + len(gap)
+        return torch.cat(pieces)
+
+    def _grouped(self, waves: Sequence[Tensor]) -> Stream:
+        """Base's first layer, whose group norm needs each channel's mean and variance over the clip.
+
+        The layer is linear, so both follow from the small covariance of its input patches. Folding
+        them into the clip's own weights spares a pass over the largest array of the model.
+        """
+        assert self.first
+        weight, gain, shift = self.first
+        taps, stride = self.config["conv_kernel"][0], self.config["conv_stride"][0]
+        convs: list[Conv] = []
+        for wave in waves:
+            patches = wave[:, 0].double().unfold(0, taps, stride)
+            mean = patches.mean(0)
+            centred = patches - mean
+            variance = (weight @ (centred.T @ centred / len(centred)) * weight).sum(1)
+            scaled = weight * (gain * (variance + _CONV_NORM_EPS).rsqrt())[:, None]
+            bias = shift - scaled @ mean
+            convs.append(self.kernels.conv(scaled.float()[:, None], bias.float(), stride, "gelu"))
+        return Computed(
+            [(len(wave) - taps) // stride + 1 for wave in waves],
+            lambda clip, start, stop: convs[clip](waves[clip][start * stride : (stop - 1) * stride + taps]),
+        )
+
+    def _read_convolutions(self, checkpoint: Checkpoint) -> None:
+        config, kernels, channels = self.config, self.kernels, 1
+        if config["feat_extract_norm"] not in ("group", "layer"):
+            refuse(checkpoint.path, f"its config has feat_extract_norm={config['feat_extract_norm']!r}")
+        self.first: list[Tensor] = []
+        self.layers: list[Layer] = []
+        shapes = zip(config["conv_dim"], config["conv_kernel"], config["conv_stride"], strict=True)
+        for number, (width, taps, stride) in enumerate(shapes):
+            name = f"feature_extractor.conv_layers.{number}"
+            weight = checkpoint.weight(f"{name}.conv", width, channels, taps)
+            bias = checkpoint.take(f"{name}.conv.bias", width) if config["conv_bias"] else None
+            if config["feat_extract_norm"] == "layer":
+                conv = kernels.conv(weight, bias, stride)
+                norm = make_norm(*checkpoint.affine(f"{name}.layer_norm", width), _CONV_NORM_EPS, kernels)
+                self.layers.append(Layer(self._normed(conv, norm), channels, taps, stride, conv.group))
+            elif number == 0:  # the norm subtracts the mean, and any bias with it
+                parts = (weight[:, 0], *checkpoint.affine(f"{name}.layer_norm", width))
+                self.first = [part.to(kernels.device, torch.float64) for part in parts]
+            else:
+                conv = kernels.conv(weight, bias, stride, "gelu")
+                self.layers.append(Layer(conv, channels, taps, stride, conv.group))
+            channels = width
+        project = kernels.linear(*checkpoint.affine("feature_projection.projection", self.width, channels))
+        if config["feat_proj_layer_norm"]:
+            before = self._norm(checkpoint, "feature_projection.layer_norm", channels)
+            self.layers.append(Layer(lambda x: project(before(x)), channels, 1))
+        else:
+            self.layers.append(Layer(project, channels, 1))
+
+    def _normed(self, conv: Conv, norm: Norm) -> Norm:
+        return lambda x: self.kernels.activate(norm(conv(x)), "gelu")
+
+    def _norm(self, checkpoint: Checkpoint, name: str, width: int) -> Norm:
+        return make_norm(*checkpoint.affine(name, width), self.config["layer_norm_eps"], self.kernels)
+
+    def _block(self, checkpoint: Checkpoint, name: str) -> Block:
+        width, inner, linear = self.width, self.config["intermediate_size"], self.kernels.linear
+        qkv = [checkpoint.affine(f"{name}.attention.{part}_proj", width, width) for part in "qkv"]
+        return Block(
+            self._norm(checkpoint, f"{name}.layer_norm", width),
+            linear(torch.cat([weight for weight, _ in qkv]), torch.cat([bias for _, bias in qkv])),
+            linear(*checkpoint.affine(f"{name}.attention.out_proj", width, width)),
+            self._norm(checkpoint, f"{name}.final_layer_norm", width),
+            linear(*checkpoint.affine(f"{name}.feed_forward.intermediate_dense", inner, width), "gelu"),
+            linear(*checkpoint.affine(f"{name}.feed_forward.output_dense", width, inner)),
+        )

@@ -1,0 +1,1 @@
+"""The packed, tiled layers that the fast engine's models share."""

@@ -1,0 +1,126 @@
+"""A transformer over clips packed end to end, in which no row attends outside its clip."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import layer_norm, scaled_dot_product_attention
+
+from wdsproc.codecs.devices import upload
+from wdsproc.codecs.layers.kernels import Conv, Kernels
+
+Norm = Callable[[Tensor], Tensor]
+_CPU_QUERIES = 96
+_GPU_QUERIES = 512
+
+
+def make_norm(weight: Tensor, bias: Tensor, eps: float, kernels: Kernels) -> Norm:
+    weight, bias = kernels.put(weight), kernels.put(bias)
+    return lambda x: layer_norm(x, weight.shape, weight, bias, eps)
+
+
+@dataclass(frozen=True)
+class Block:
+    attention_norm: Norm
+    qkv: Conv
+    attention_out: Conv
+    mlp_norm: Norm
+    mlp_in: Conv
+    mlp_out: Conv
+
+
+@dataclass(frozen=True)
+class Transformer:
+    """With a `window`, a row sees that many rows up to itself; without, its whole clip."""
+
+    blocks: Sequence[Block]
+    heads: int
+    norm_first: bool
+    kernels: Kernels
+    window: int | None = None
+    rope_theta: float | None = None
+
+    def __call__(self, x: Tensor, lengths: Sequence[int]) -> Tensor:
+        """`[rows, width]`, updated in place."""
+        rows, width = x.shape
+        sizes = np.array(lengths)
+        clip_start = np.repeat(np.cumsum(sizes) - sizes, sizes)
+        attention = _Attention(self, clip_start, clip_start + np.repeat(sizes, sizes))
+        turn = self._rotation(np.arange(rows) - clip_start, width // self.heads) if self.rope_theta else None
+        count = -(-rows // self.kernels.tile_rows(4 * width))
+        tiles = [slice(rows * index // count, rows * (index + 1) // count) for index in range(count)]
+        qkv, mixed = x.new_empty(rows, 3, self.heads, width // self.heads), torch.empty_like(x)
+        for block in self.blocks:
+            for tile in tiles:
+                qkv[tile].flatten(1).copy_(
+                    block.qkv(block.attention_norm(x[tile]) if self.norm_first else x[tile])
+                )
+                if turn:
+                    _rotate(qkv[tile, :2], turn[0][tile], turn[1][tile])
+            attention(qkv, mixed.view(rows, self.heads, -1))
+            for tile in tiles:
+                x[tile] = self._finish(block, block.attention_out(mixed[tile], add=x[tile]))
+        return x
+
+    def _finish(self, block: Block, x: Tensor) -> Tensor:
+        if self.norm_first:
+            return block.mlp_out(block.mlp_in(block.mlp_norm(x)), add=x)
+        x = block.attention_norm(x)
+        return block.mlp_norm(block.mlp_out(block.mlp_in(x), add=x))
+
+    def _rotation(self, positions: np.ndarray, head_width: int) -> tuple[Tensor, Tensor]:
+        """Cosines and sines, `[rows, 1, 1, head_width / 2]`, rounded in float32 as upstream's are."""
+        device, dtype = self.kernels.device, self.kernels.dtype
+        rates = 1.0 / self.rope_theta ** (torch.arange(0, head_width, 2, dtype=torch.float32) / head_width)
+        angles = upload(positions.astype(np.float32), device)[:, None, None, None] * upload(rates, device)
+        return angles.cos().to(dtype), angles.sin().to(dtype)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> None:
+    first, second = x.chunk(2, -1)
+    carried = first * sin
+    first.mul_(cos).sub_(second * sin)
+    second.mul_(cos).add_(carried)
+
+
+class _Attention:
+    """Splits the queries into spans, each with the range of keys that it can see.
+
+    A CPU does least work with spans that stay inside a clip. A GPU wants few calls, so its spans are
+    of one size whatever the clips, and a mask keeps the clips apart.
+    """
+
+    def __init__(self, model: Transformer, clip_start: np.ndarray, clip_stop: np.ndarray) -> None:
+        row = np.arange(len(clip_start))
+        first, stop = clip_start, clip_stop
+        if model.window:
+            first, stop = np.maximum(clip_start, row + 1 - model.window), row + 1
+        if model.kernels.on_gpu:
+            begins = row % _GPU_QUERIES == 0
+        else:
+            begins = (row - clip_start) % _CPU_QUERIES == 0 if model.window else row == clip_start
+        self.spans = [
+            (
+                slice(a, b),
+                slice(int(first[a]), int(stop[b - 1])),
+                first[a] < first[b - 1] or stop[a] < stop[b - 1],
+            )
+            for a, b in pairwise([*np.flatnonzero(begins).tolist(), len(row)])
+        ]
+        self.row, self.first, self.stop = upload(np.stack([row, first, stop]), model.kernels.device)
+
+    def __call__(self, qkv: Tensor, out: Tensor) -> None:
+        """`[rows, 3, heads, head_width]` into `[rows, heads, head_width]`."""
+        query, key, value = qkv.permute(1, 2, 0, 3)[:, None]
+        for queries, keys, masked in self.spans:
+            mask = None
+            if masked:
+                columns = self.row[keys]
+                mask = (columns >= self.first[queries, None]) & (columns < self.stop[queries, None])
+            seen = scaled_dot_product_attention(
+                query[:, :, queries], key[:, :, keys], value[:, :, keys], mask
+            )
+            out[queries] = seen[0].transpose(0, 1)

@@ -1,0 +1,85 @@
+"""Codecs by name. Adding one is a new module and a line in `CODECS`."""
+
+import importlib
+import os
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from importlib.metadata import entry_points
+
+from wdsproc.codecs.protocol import Codec, StreamInfo
+from wdsproc.codecs.settings import CodecSettings
+from wdsproc.core.errors import UsageError
+
+ENTRY_POINT_GROUP = "wdsproc.codecs"
+OPTIONS = ("weights", "codebooks", "bandwidth", "layer", "max_chunk", "normalize", "float16", "kmeans")
+
+
+@dataclass(frozen=True)
+class Entry:
+    factory: str
+    weights: str | None = None
+    options: tuple[str, ...] = OPTIONS
+    cpu_window_seconds: float = 40.0  # LSTMs want more, as they step through many clips at once
+
+
+CODECS = {
+    "mimi": Entry("wdsproc.codecs.mimi:load", "kyutai/mimi", ("weights", "codebooks")),
+    "encodec": Entry(
+        "wdsproc.codecs.encodec:load", "facebook/encodec_24khz", ("weights", "codebooks", "bandwidth"), 120
+    ),
+    "speechtokenizer": Entry(
+        "wdsproc.codecs.speechtokenizer:load", "fnlp/SpeechTokenizer", ("weights", "codebooks"), 120
+    ),
+    "hubert": Entry(
+        "wdsproc.codecs.hubert:load",
+        "facebook/hubert-base-ls960",
+        ("weights", "layer", "max_chunk", "normalize", "float16", "kmeans"),
+    ),
+}
+
+
+def find(name: str) -> Entry:
+    if name in CODECS:
+        return CODECS[name]
+    if ":" in name:
+        return Entry(name)
+    plugins = {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
+    if name in plugins:
+        return Entry(plugins[name])
+    raise UsageError(f"unknown codec {name!r}: choose {', '.join([*CODECS, *plugins])}, or module:factory")
+
+
+def load_codec(settings: CodecSettings) -> Codec:
+    """Build a codec, downloading its weights if they are not at hand."""
+    from wdsproc.codecs import devices
+
+    entry = find(settings.name)
+    for option in OPTIONS:
+        if getattr(settings, option) is not None and option not in entry.options:
+            raise UsageError(f"{settings.name} has no --{option.replace('_', '-')}")
+    device = devices.choose(settings.device)
+    devices.set_precision(settings.precision, device)
+    codec = _factory(entry.factory)(
+        replace(settings, weights=settings.weights or entry.weights, device=str(device))
+    )
+    info = getattr(codec, "info", None)
+    if not isinstance(info, StreamInfo) or not callable(getattr(codec, "encode", None)):
+        raise UsageError(f"{entry.factory} must return an object with `info` (a StreamInfo) and `encode`")
+    if not re.fullmatch(r"[a-z0-9_]+", info.name) or info.name == "clip" or "frames" not in info.axes:
+        raise UsageError(
+            f"{entry.factory}: a stream needs a 'frames' axis and a name of a-z, 0-9 and _, other than 'clip'"
+        )
+    return codec
+
+
+def _factory(path: str) -> Callable[[CodecSettings], Codec]:
+    module, _, attribute = path.partition(":")
+    # `python -m wdsproc` looks in the working directory, so `wdsproc` must too.
+    if not module.startswith("wdsproc.") and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(f"cannot load the codec {path}: {error}") from error

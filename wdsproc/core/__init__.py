@@ -1,0 +1,1 @@
+"""Problems, errors, and who this rank is."""

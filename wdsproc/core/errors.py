@@ -1,0 +1,62 @@
+"""The errors that wdsproc raises on purpose. Any other exception is a bug, and stops the job."""
+
+import importlib
+import signal
+from types import ModuleType
+
+
+class WdsprocError(Exception):
+    """Something outside the program kept it from finishing. The message says what to do."""
+
+    exit_code = 1
+
+
+class UsageError(WdsprocError):
+    """A wrong call: running it again unchanged cannot help."""
+
+    exit_code = 2
+
+
+class TransferError(WdsprocError):
+    """Bytes could not be fetched or stored. This says nothing about the bytes themselves."""
+
+    def __init__(self, message: str, permanent: bool = False) -> None:
+        super().__init__(message)
+        self.permanent = permanent
+
+
+class DataError(WdsprocError):
+    """Bad data. `code` is one of `wdsproc.core.problems.KINDS`."""
+
+    def __init__(self, code: str, detail: str) -> None:
+        super().__init__(code, detail)
+        self.code = code
+        self.detail = detail
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.detail}"
+
+
+class Stopped(BaseException):
+    """A signal asked the job to stop. Like KeyboardInterrupt, no handler may swallow it."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(f"stopped by {signal.Signals(number).name}")
+        self.exit_code = 128 + number
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(
+            f"{purpose} needs the {extra} extra ({error}); "
+            f"in a clone of wdsproc, run: pip install '.[{extra}]'"
+        ) from error
+
+
+def first_line(error: BaseException) -> str:
+    """A library's exception, short enough for a one-line message."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

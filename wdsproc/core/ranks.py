@@ -1,0 +1,56 @@
+"""Who this process is among those that share a job."""
+
+import os
+from dataclasses import dataclass
+
+from wdsproc.core.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Rank:
+    index: int = 0
+    world_size: int = 1
+    launcher: str = "none"  # or "torchrun", "srun", "manual"
+
+
+def find_rank(rank: int | None = None, world_size: int | None = None) -> Rank:
+    """From `--rank` and `--world-size`, else torchrun's variables, else srun's."""
+    env = os.environ
+    if (rank is None) != (world_size is None):
+        raise UsageError("give --rank and --world-size together")
+    if rank is not None and world_size is not None:
+        if under_torchrun() and _number("WORLD_SIZE") > 1:
+            raise UsageError("torchrun sets the rank itself: leave out --rank and --world-size")
+        found = Rank(rank, world_size, "manual")
+    elif "RANK" in env and "WORLD_SIZE" in env:
+        found = Rank(_number("RANK"), _number("WORLD_SIZE"), "torchrun" if under_torchrun() else "manual")
+    elif "SLURM_STEP_NUM_TASKS" in env:  # a batch script has SLURM_NTASKS too, but is one process
+        found = Rank(_number("SLURM_PROCID"), _number("SLURM_STEP_NUM_TASKS"), "srun")
+    else:
+        found = Rank()
+    if not 0 <= found.index < found.world_size:
+        raise UsageError(
+            f"rank {found.index} is not in a world of {found.world_size}: ranks start at 0, "
+            "so subtract the first id of a job array"
+        )
+    return found
+
+
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def local_rank() -> int:
+    return _number("LOCAL_RANK", _number("SLURM_LOCALID"))
+
+
+def cores_per_rank() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // _number("LOCAL_WORLD_SIZE", 1))
+
+
+def _number(variable: str, default: int = 0) -> int:
+    try:
+        return int(os.environ.get(variable, default))
+    except ValueError as error:
+        raise UsageError(f"{variable}={os.environ[variable]!r} is not a number") from error

@@ -1,0 +1,48 @@
+"""Text as people save it, and text that is safe to show."""
+
+import codecs
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+
+
+def guess_encoding(data: bytes, whole: bool = True) -> str:
+    """The byte-order mark's encoding, else UTF-16 or UTF-8 where they fit, else Windows-1252."""
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    even, odd = data[0:400:2].count(0), data[1:400:2].count(0)
+    if len(data) % 2 == 0 and max(even, odd) > min(len(data), 400) // 4 and min(even, odd) == 0:
+        return "utf-16-le" if odd else "utf-16-be"
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(data, final=whole)
+    except UnicodeDecodeError:
+        return "cp1252"
+    return "utf-8"
+
+
+def decode_text(data: bytes) -> str:
+    """Raises UnicodeDecodeError if the bytes are text in none of the encodings we know."""
+    return data.decode(guess_encoding(data))
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name from a tar cannot drive the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 3600:
+        return f"{seconds / 3600:,.1f} h"
+    return f"{seconds / 60:.1f} min" if seconds >= 60 else f"{seconds:.1f} s"

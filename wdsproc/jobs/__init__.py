@@ -1,0 +1,1 @@
+"""The jobs, each a webdataset pipeline, and how ranks share them."""

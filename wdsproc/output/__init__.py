@@ -1,0 +1,1 @@
+"""The output folder: recipe, receipts, indexes and dataset card."""

@@ -1,0 +1,1 @@
+"""What members mean: audio, captions and filters."""

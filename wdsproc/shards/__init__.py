@@ -1,0 +1,1 @@
+"""Bytes: shard lists, transports, the tar scanner and the writer."""
