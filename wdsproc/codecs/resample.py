@@ -14,7 +14,6 @@ from torch.nn.functional import pad
 
 ZERO_CROSSINGS = 6
 ROLLOFF = 0.99
-DESCRIPTION = {"method": "sinc_interp_hann", "lowpass_filter_width": ZERO_CROSSINGS, "rolloff": ROLLOFF}
 _PHASES_PER_BAND = 64
 _VALUES_PER_STEP = 1 << 22
 

@@ -6,6 +6,7 @@ from wdsproc.core.errors import UsageError
 
 ENGINES = ("fast", "reference")
 PRECISIONS = ("fp32", "tf32", "bf16")
+RESAMPLER = "torchaudio.functional.resample: sinc_interp_hann, lowpass_filter_width 6, rolloff 0.99"
 DEFAULT_CODEBOOKS = 8
 DEFAULT_LAYER = 9
 DEFAULT_MAX_CHUNK = 1_600_000

@@ -1,0 +1,118 @@
+"""What can be wrong with data. The codes are stable: scripts match on them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from wdsproc.core.errors import DataError
+
+_FETCH = "Fetch or make the shard again, or keep its whole samples with `wdsproc repair`."
+_REWRITE = "Rewrite the shard with `wdsproc repair`."
+_REPLACE = "Replace the sample, or drop it with `wdsproc repair`."
+_SPLIT = "Split or shrink the sample, or drop it with `wdsproc repair`."
+
+# Each table maps a code to what to do about it.
+DAMAGE = {
+    "empty_file": _FETCH,
+    "zeros_only": _FETCH,
+    "not_a_tar": "Check the address and your access, and fetch the shard again.",
+    "truncated": _FETCH,
+    "no_end_marker": _FETCH,
+    "bad_header": _FETCH,
+    "hole": _FETCH,
+    "data_after_end": _REWRITE,
+    "restarted_download": _FETCH,
+    "bad_compression": _FETCH,
+    "repeated_member": _REWRITE,
+    "repeated_key": _REWRITE,
+    "scattered_sample": _REWRITE,
+    "broken_member": _FETCH,
+    "incomplete_sample": _FETCH,
+    "hash_mismatch": "Delete the tar and run the job that wrote it again.",
+}
+BAD_SAMPLE = {
+    "undecodable_audio": _REPLACE,
+    "empty_audio": _REPLACE,
+    "non_finite_audio": _REPLACE,
+    "truncated_audio": _REPLACE,
+    "flac_md5_mismatch": _REPLACE,
+    "flac_length_mismatch": _REPLACE,
+    "bad_json": _REPLACE,
+    "bad_npy": _REPLACE,
+    "bad_text": _REPLACE,
+    "missing_audio": _REPLACE,
+    "over_limit": _SPLIT,
+    "field_clash": "Choose one recording with --audio-fields, or rename the member.",
+    "too_short_for_model": "Leave such clips out with --min-seconds.",
+    "bad_row": "Mend the row or the file that it names.",
+}
+FILTERED = {
+    "below_min_seconds": "Lower --min-seconds to keep it.",
+    "above_max_seconds": "Raise --max-seconds to keep it.",
+}
+FAILURE = {
+    "transfer_failed": "Check the address and your access, and run the command again.",
+    "too_many_rejects": "Mend the source, or accept its rejects with --max-rejected.",
+}
+WARNING = {
+    "junk_member": _REWRITE,
+    "link": _REWRITE,
+    "skipped_member": "Pack the file itself, with `tar --dereference` and without `--sparse`.",
+    "dots_in_name": "If these are separate samples, rename the files so that only the extension has a dot.",
+    "fields_vary": "Make sure that your readers cope with missing fields.",
+    "multi_member_compression": _REWRITE,
+    "long_padding": "If the shard was not written with a large blocking factor, fetch it again.",
+    "needs_wdsproc_decoder": "Convert the audio if other tools must read it with soundfile.",
+    "text_encoding": "Save the text as UTF-8 without a byte-order mark if other tools must read it.",
+    "count_mismatch": "Compare the shard with its source; if it is whole, correct sizes.json.",
+    "bad_sizes_file": "Correct or delete sizes.json.",
+    "transfer_retried": "Nothing, unless it happens often.",
+}
+KINDS = DAMAGE | BAD_SAMPLE | FILTERED | FAILURE | WARNING
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`offset` counts bytes in the uncompressed tar."""
+
+    code: str
+    detail: str
+    key: str | None = None
+    offset: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.code not in KINDS:
+            raise ValueError(f"{self.code!r} is not a problem code")
+
+    @property
+    def severity(self) -> str:
+        return "warning" if self.code in WARNING or self.code in FILTERED else "error"
+
+    @property
+    def advice(self) -> str:
+        return KINDS[self.code]
+
+    @property
+    def is_damage(self) -> bool:
+        """Whether the shard itself is at fault, rather than one sample's content."""
+        return self.code in DAMAGE
+
+    def __str__(self) -> str:
+        place = [f"byte {self.offset}"] if self.offset is not None else []
+        place += [f"key {self.key}"] if self.key is not None else []
+        return f"{self.code}{' at ' if place else ''}{', '.join(place)}: {self.detail}"
+
+    def as_error(self, url: str) -> DataError:
+        return DataError(self.code, f"{url}{str(self).removeprefix(self.code)}")
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "code": self.code,
+            "severity": self.severity,
+            "key": self.key,
+            "offset": self.offset,
+            "detail": self.detail,
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Problem":
+        return cls(data["code"], data["detail"], data["key"], data["offset"])

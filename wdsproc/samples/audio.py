@@ -1,0 +1,127 @@
+"""Decoding a recording to mono, and making sure that it is all there. Content decides, not the name."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from wdsproc.core import limits
+from wdsproc.core.errors import DataError
+from wdsproc.samples import containers
+from wdsproc.samples.containers import FlacInfo
+from wdsproc.samples.decoders import Blocks, DecoderError, check_limits, with_ffmpeg, with_libsndfile
+from wdsproc.shards.events import Clip
+
+
+class Decoded(NamedTuple):
+    clip: Clip
+    checksummed: bool  # its own checksums vouch for every sample
+    unusual: str | None  # why plain soundfile would not read it
+
+
+def decode_audio(data: bytes, keep: bool = True) -> Decoded:
+    """Raises DataError. `keep=False` only checks, and the clip has no wave."""
+    if not data:
+        raise DataError("empty_audio", "it has no bytes")
+    body = containers.without_id3(data)
+    if flac := containers.flac_info(body):
+        return _decode_flac(body, flac, keep)
+    mended = containers.checked(body)
+    unusual = None if mended is body else "soundfile reads a WAV without a length as empty"
+    try:
+        if containers.mp3_without_count(body):
+            clip = _gather(with_ffmpeg(body), keep)
+        else:
+            clip = _gather(with_libsndfile(mended, "float32"), keep)
+    except DecoderError as first:
+        try:
+            clip, unusual = _gather(with_ffmpeg(mended), keep), f"soundfile says: {first}"
+        except DecoderError as second:
+            raise DataError("undecodable_audio", f"{first} (FFmpeg: {second})") from second
+    return Decoded(_not_empty(clip), body.startswith(b"OggS"), unusual)
+
+
+def _decode_flac(data: bytes, info: FlacInfo, keep: bool) -> Decoded:
+    check_limits(info.rate, info.channels, info.samples)
+    # The MD5 exposes a stated length that is too low. Without one, only reading past it does.
+    stream = data if info.md5 else containers.flac_without_length(data)
+    unusual = None if info.samples else "soundfile cannot read a FLAC without a length"
+    try:
+        dtype = "int16" if info.bits <= 16 else "int32"
+        clip = _verified(with_libsndfile(stream, dtype, info.samples), info, keep)
+    except (DecoderError, DataError) as first:
+        try:
+            clip = _verified(with_ffmpeg(containers.flac_without_length(data)), info, keep)
+        except DecoderError as second:
+            if isinstance(first, DataError):
+                raise first from None
+            raise DataError("undecodable_audio", f"{first} (FFmpeg: {second})") from second
+        unusual = unusual or f"soundfile cannot read this {info.bits}-bit FLAC"
+    return Decoded(_not_empty(clip), info.md5 is not None, unusual)
+
+
+def _verified(blocks: Blocks, info: FlacInfo, keep: bool) -> Clip:
+    digest = hashlib.md5(usedforsecurity=False)
+
+    def hashed() -> Blocks:
+        for rate, block in blocks:
+            if info.md5:
+                digest.update(_as_flac_hashes_it(block, info.bits))
+            yield rate, block
+
+    clip = _gather(hashed(), keep)
+    if info.samples and clip.samples != info.samples:
+        raise DataError(
+            "flac_length_mismatch", f"it declares {info.samples} samples but holds {clip.samples}"
+        )
+    if info.md5 and digest.digest() != info.md5:
+        raise DataError("flac_md5_mismatch", "the decoded sound does not match the MD5 in its header")
+    return clip
+
+
+def _as_flac_hashes_it(block: np.ndarray, bits: int) -> memoryview:
+    """Interleaved little-endian samples of as many bytes as their bits need."""
+    if block.dtype.kind != "i" or 8 * block.itemsize < bits:
+        raise DecoderError("its frames do not match its header")
+    shift, width = 8 * block.itemsize - bits, -(-bits // 8)
+    values = np.ascontiguousarray(block >> shift if shift else block, f"<i{block.itemsize}")
+    if width == block.itemsize:
+        return values.data
+    low_bytes = np.ndarray(values.size, f"V{width}", values.data, strides=(block.itemsize,))
+    return low_bytes.copy().view(np.uint8).data
+
+
+def _gather(blocks: Iterable[tuple[int, np.ndarray]], keep: bool) -> Clip:
+    pieces = []
+    samples = channels = first_rate = 0
+    for rate, block in blocks:
+        if first_rate and rate != first_rate:
+            raise DataError("undecodable_audio", f"its rate changes from {first_rate} to {rate} Hz")
+        first_rate, channels, samples = rate, block.shape[1], samples + len(block)
+        check_limits(rate, channels, samples)
+        if block.dtype.kind == "f" and block.size and not np.abs(block).max() <= limits.AMPLITUDE:
+            raise DataError(
+                "non_finite_audio", f"it holds NaN, infinity or values above {limits.AMPLITUDE:g}"
+            )
+        if keep:
+            pieces.append(_mono(block))
+    wave = None if not pieces else pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+    return Clip(wave, samples, first_rate, channels)
+
+
+def _mono(block: np.ndarray) -> np.ndarray:
+    wave = block[:, 0].astype(np.float32)
+    for channel in range(1, block.shape[1]):
+        wave += block[:, channel].astype(np.float32, copy=False)
+    if block.shape[1] > 1:
+        wave /= block.shape[1]
+    if block.dtype.kind == "i":
+        wave *= 2.0 ** (1 - 8 * block.itemsize)
+    return wave
+
+
+def _not_empty(clip: Clip) -> Clip:
+    if not clip.samples:
+        raise DataError("empty_audio", "it holds no samples")
+    return clip

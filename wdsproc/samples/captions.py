@@ -1,0 +1,101 @@
+"""Finding a sample's captions, and their CLIP token ids."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from wdsproc.core.errors import DataError
+from wdsproc.samples import fields
+from wdsproc.shards.events import Event, Sample, each_sample
+from wdsproc.shards.writer import npy_bytes
+
+CLIP_FIELD = "clip.npy"
+CONTEXT_LENGTH = 77
+END_TOKEN = 49407
+_MOST_CACHED_WORDS = 200_000
+
+
+def find_captions(parsed: dict[str, Any], names: Sequence[str]) -> list[str]:
+    """The text under the first of `names` that has any: a JSON key in any case, or a text member."""
+    documents = _members(parsed, "json")
+    for name in names:
+        found = [text for document in documents for text in _texts(_lookup(document, name))]
+        found = found or [text.strip() for member in _members(parsed, name) for text in _texts(member)]
+        if found:
+            return found
+    # A JSON that is a bare string, or a list of strings, is its own caption.
+    return [text for document in documents for text in _texts(document)]
+
+
+def _members(parsed: dict[str, Any], name: str) -> list[Any]:
+    """The member with that field, else all with that extension (`en.txt`, `fr.txt`)."""
+    exact = [value for field, value in parsed.items() if field.lower() == name.lower()]
+    return exact or [parsed[field] for field in sorted(parsed) if fields.extension(field) == name.lower()]
+
+
+def _lookup(document: Any, name: str) -> Any:
+    """`a.b` is that key if there is one, else `b` inside `a`."""
+    if not isinstance(document, dict):
+        return None
+    if name in document:
+        return document[name]
+    for key, value in document.items():
+        if key.strip().lower() == name.lower():
+            return value
+    outer, dot, inner = name.partition(".")
+    return _lookup(_lookup(document, outer), inner) if dot else None
+
+
+def _texts(value: Any) -> list[str]:
+    items = value if isinstance(value, list) else [value]
+    # An empty caption among others keeps its row, so that rows match the list.
+    texts = [str(item) for item in items if type(item) in (str, int, float) and item == item]
+    return texts if any(text.strip() for text in texts) else []
+
+
+@cache
+def clip_tokenizer() -> Any:
+    """open_clip's tokenizer, loaded from its own file: the whole package takes seconds longer to import."""
+    package = importlib.util.find_spec("open_clip")
+    if "open_clip" not in sys.modules and package and package.origin:
+        path = Path(package.origin).with_name("tokenizer.py")
+        spec = importlib.util.spec_from_file_location("_open_clip_tokenizer", path)
+        if spec and spec.loader and path.exists():
+            module = importlib.util.module_from_spec(spec)
+            try:
+                spec.loader.exec_module(module)
+                return module._tokenizer
+            except (ImportError, AttributeError):
+                pass
+    return importlib.import_module("open_clip").SimpleTokenizer()
+
+
+def clip_ids(captions: Sequence[str]) -> np.ndarray:
+    """int32 `[captions, 77]`, as `open_clip.tokenize` gives."""
+    if not captions:
+        return np.zeros((0, CONTEXT_LENGTH), np.int32)
+    tokenizer = clip_tokenizer()
+    if len(tokenizer.cache) > _MOST_CACHED_WORDS:  # it never forgets a word by itself
+        tokenizer.cache = {word: bpe for word, bpe in tokenizer.cache.items() if word.startswith("<")}
+    return tokenizer(list(captions), CONTEXT_LENGTH).numpy().astype(np.int32)
+
+
+def add_clip_ids(events: Iterable[Event], names: Sequence[str]) -> Iterator[Event]:
+    def change(sample: Sample) -> None:
+        for name in names:  # a member that is only known to be text because it was named
+            if name in sample.members and name not in sample.parsed and name not in sample.clips:
+                sample.parsed[name] = fields.read_text(sample.members[name].data)
+        sample.arrays[CLIP_FIELD] = ids = clip_ids(find_captions(sample.parsed, names))
+        carried = sample.members.pop(CLIP_FIELD, None)
+        if carried and carried.data != npy_bytes(ids):
+            raise DataError(
+                "field_clash", f"it has a different {CLIP_FIELD} already; --no-clip keeps that one"
+            )
+
+    return each_sample(events, change)

@@ -1,0 +1,84 @@
+"""libsndfile and FFmpeg behind one shape: a rate, and `[samples, channels]` blocks."""
+
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import soundfile
+
+from wdsproc.core import limits
+from wdsproc.core.errors import DataError, first_line
+
+Blocks = Iterator[tuple[int, np.ndarray]]
+_BLOCK_VALUES = 1 << 20
+# Not every format that FFmpeg knows: playlists among them would open other files and addresses.
+_FFMPEG_FORMATS = "aac,ac3,aiff,amr,ape,asf,au,caf,flac,matroska,mov,mp3,nistsphere,ogg,w64,wav,wv"
+
+
+class DecoderError(Exception):
+    """One decoder gave up. Another may still read the file."""
+
+
+class _Forward(soundfile.SoundFile):
+    def seekable(self) -> bool:
+        return (
+            False  # soundfile would seek after each read, which fails at the end of a FLAC without a length
+        )
+
+
+def check_limits(rate: int, channels: int, samples: int) -> None:
+    if not 0 < rate <= limits.SAMPLE_RATE or channels > limits.CHANNELS:
+        raise DataError(
+            "over_limit",
+            f"it has {channels} channels at {rate} Hz; the limits are {limits.CHANNELS} and {limits.SAMPLE_RATE}",
+        )
+    if samples > min(limits.AUDIO_SAMPLES, rate * limits.AUDIO_SECONDS):
+        most = min(limits.AUDIO_SAMPLES / rate, limits.AUDIO_SECONDS)
+        raise DataError(
+            "over_limit", f"it is {samples / rate / 3600:.1f} h long; the limit is {most / 3600:.1f} h"
+        )
+
+
+def with_libsndfile(data: bytes, dtype: str, expected: int = 0) -> Blocks:
+    """Reads in blocks, so that a header's claim is never allocated. `expected` samples size the blocks."""
+    try:
+        with _Forward(io.BytesIO(data)) as file:
+            rate, channels = file.samplerate, file.channels
+            size = min(_BLOCK_VALUES // channels, (expected or file.frames) + 1)
+            check_limits(rate, channels, 0)
+            while len(block := file.read(size, dtype, always_2d=True)):
+                yield rate, block
+                size = max(size, 4096)
+    except soundfile.SoundFileError as error:
+        raise DecoderError(getattr(error, "error_string", None) or first_line(error)) from error
+
+
+def with_ffmpeg(data: bytes) -> Blocks:
+    """Blocks come in the codec's own sample type, integers aligned to the top bit."""
+    import av
+
+    try:
+        options = {"format_whitelist": _FFMPEG_FORMATS}
+        with av.open(io.BytesIO(data), "r", container_options=options, metadata_errors="ignore") as container:
+            if not container.streams.audio or container.streams.audio[0].codec_context is None:
+                raise DecoderError("it holds no sound")
+            stream = container.streams.audio[0]
+            stream.codec_context.options = {"err_detect": "crccheck+explode"}
+            stream.codec_context.thread_count = 1
+            for frame in container.decode(stream):
+                yield frame.sample_rate, _samples(frame)
+    except (av.FFmpegError, OSError, EOFError) as error:
+        raise DecoderError(getattr(error, "strerror", None) or first_line(error)) from error
+
+
+def _samples(frame: Any) -> np.ndarray:
+    channels = len(frame.layout.channels)
+    check_limits(frame.sample_rate, channels, 0)
+    if frame.format.is_planar and channels >= 8:  # PyAV reads past FFmpeg's eight plane pointers
+        import av
+
+        (frame,) = av.AudioResampler(frame.format.packed).resample(frame)
+    block = frame.to_ndarray()
+    block = block.T if frame.format.is_planar else block.reshape(-1, channels)
+    return (block.astype(np.int16) - 128) << 8 if block.dtype == np.uint8 else block

@@ -1,0 +1,85 @@
+"""The stages that read a sample's members. `tokenize`, `check` and `repair` all use `read_member`."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from wdsproc.core.errors import DataError
+from wdsproc.core.problems import Problem
+from wdsproc.samples import fields
+from wdsproc.samples.audio import decode_audio
+from wdsproc.samples.selection import Selection
+from wdsproc.shards.events import Event, Sample, each_sample
+from wdsproc.shards.scanner import State
+
+
+def read_member(sample: Sample, field: str, as_audio: bool, keep_wave: bool = True) -> Problem | None:
+    """Fill in `sample.clips` or `sample.parsed`. Raises DataError, or returns a warning if there is one."""
+    member, kind = sample.members[field], fields.extension(field)
+    warning, vouched = None, False
+    try:
+        if as_audio:
+            sample.clips[field], vouched, unusual = decode_audio(member.data, keep_wave)
+            warning = ("needs_wdsproc_decoder", unusual) if unusual else None
+        elif kind in fields.JSON or kind in fields.TEXT:
+            vouched = kind in fields.JSON
+            text = fields.read_text(member.data, "bad_json" if vouched else "bad_text")
+            sample.parsed[field] = fields.parse_json(text) if vouched else text
+            warning = ("text_encoding", "it is not plain UTF-8") if text.encode() != member.data else None
+        elif kind == "npy":
+            fields.npy_layout(member.data)
+    except DataError as error:
+        code = error.code if member.state is State.WHOLE else "broken_member"
+        raise DataError(code, f"{member.name}: {error.detail}") from error
+    if member.state is State.DOUBTFUL and not vouched:
+        raise DataError("broken_member", f"{member.name}: {member.state.value}")
+    return Problem(warning[0], f"{member.name}: {warning[1]}", sample.key, member.offset) if warning else None
+
+
+def chosen_recordings(sample: Sample, selection: Selection) -> list[str]:
+    """Wanted fields with one stem (`flac`, `wav`) are alternatives; each stem (`en.`, `fr.`) is needed."""
+    audio = [field for field in sample.members if fields.extension(field) in fields.AUDIO]
+    if selection.audio_fields is None:
+        found, missing = audio, [] if audio else ["audio"]
+    else:
+        # `en` is short for `en.flac`.
+        known = {fields.stem(f).lower()[:-1]: f for f in audio} | {f.lower(): f for f in sample.members}
+        groups = defaultdict(list)
+        for name in (name.lower().lstrip(".") for name in selection.audio_fields):
+            groups[fields.stem(name) if fields.extension(name) in fields.AUDIO else name].append(name)
+        present = {" or ".join(names): [known[n] for n in names if n in known] for names in groups.values()}
+        found = list(dict.fromkeys(choices[0] for choices in present.values() if choices))
+        missing = [wanted for wanted, choices in present.items() if not choices]
+    if missing:
+        raise DataError("missing_audio", f"it has no {missing[0]} field, only {', '.join(sample.members)}")
+    return found
+
+
+def decode(events: Iterable[Event], selection: Selection) -> Iterator[Event]:
+    """Decode the chosen recordings to mono and parse the rest. Audio members go unless they are kept."""
+
+    def change(sample: Sample) -> None:
+        chosen = chosen_recordings(sample, selection)
+        unwanted = [f for f in sample.members if f not in chosen and fields.extension(f) in fields.AUDIO]
+        for field in list(sample.members):
+            if field in unwanted and not selection.keep_audio:
+                continue
+            warning = read_member(sample, field, field in chosen)
+            if warning and warning.code == "text_encoding":
+                sample.members[field].data = fields.read_text(sample.members[field].data).encode()
+        if not selection.keep_audio:
+            for field in {*chosen, *unwanted}:
+                del sample.members[field]
+
+    return each_sample(events, change)
+
+
+def filter_by_length(events: Iterable[Event], selection: Selection) -> Iterator[Event]:
+    def change(sample: Sample) -> None:
+        for field, clip in sample.clips.items():
+            length = f"{field} is {clip.seconds:.3f} s long"
+            if selection.min_seconds is not None and clip.seconds < selection.min_seconds:
+                raise DataError("below_min_seconds", length)
+            if selection.max_seconds is not None and clip.seconds > selection.max_seconds:
+                raise DataError("above_max_seconds", length)
+
+    return each_sample(events, change)

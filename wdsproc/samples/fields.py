@@ -1,0 +1,68 @@
+"""What a member holds, going by its field, and how to read the members that are not audio."""
+
+import io
+import json
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from wdsproc.core import limits
+from wdsproc.core.errors import DataError, first_line
+from wdsproc.core.text import decode_text
+
+AUDIO = frozenset(
+    "aac aif aifc aiff amr ape au caf flac m4a mka mp2 mp3 oga ogg opus sph w64 wav wave weba webm wma wv".split()  # noqa: SIM905
+)
+JSON = frozenset({"json", "jsn"})
+TEXT = frozenset({"txt", "text", "transcript"})
+_STRINGS_AND_BRACKETS = re.compile(r'"(?:[^"\\]|\\.)*"?|[\[\]{}]', re.DOTALL)
+
+
+def extension(field: str) -> str:
+    return field.rpartition(".")[2]
+
+
+def stem(field: str) -> str:
+    """`en.` for `en.flac`, and nothing for `flac`."""
+    return field[: field.rfind(".") + 1]
+
+
+def read_text(data: bytes, code: str = "bad_text") -> str:
+    if len(data) > limits.TEXT_BYTES:
+        raise DataError("over_limit", f"it is more than {limits.TEXT_BYTES >> 20} MiB of text")
+    try:
+        return decode_text(data)
+    except UnicodeDecodeError as error:
+        raise DataError(code, f"it is not text: {error}") from error
+
+
+def parse_json(text: str) -> Any:
+    if text.count("[") + text.count("{") > limits.JSON_DEPTH:
+        depth = 0
+        for match in _STRINGS_AND_BRACKETS.finditer(text):
+            depth += (match[0] in "[{") - (match[0] in "]}")
+            if depth > limits.JSON_DEPTH:
+                raise DataError("over_limit", f"it nests deeper than {limits.JSON_DEPTH} levels")
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise DataError("bad_json", str(error)) from error
+
+
+def npy_layout(data: bytes) -> tuple[np.dtype, tuple[int, ...]]:
+    """The type and shape of an `.npy`, checked against its length without allocating it."""
+    stream = io.BytesIO(data)
+    try:
+        major, _ = np.lib.format.read_magic(stream)
+        read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+        shape, _, dtype = read(stream)
+    except Exception as error:  # numpy evaluates the header as Python, with all the errors that can bring
+        raise DataError("bad_npy", first_line(error)) from error
+    if dtype.hasobject:
+        raise DataError("bad_npy", "it holds pickled objects")
+    declared, present = math.prod(shape) * dtype.itemsize, len(data) - stream.tell()
+    if declared != present or min(shape, default=0) < 0:
+        raise DataError("bad_npy", f"it declares {declared} bytes of values but holds {present}")
+    return dtype, shape

@@ -1,0 +1,278 @@
+"""The tar scanner. Unlike `tarfile`, it reports every fault and then finds the next good header."""
+
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from enum import Enum
+
+from wdsproc.core import limits
+from wdsproc.core.problems import Problem
+from wdsproc.shards.cursors import CHUNK, Cursor
+from wdsproc.shards.headers import (
+    BLOCK,
+    MAGIC,
+    MAGIC_AT,
+    ZERO_BLOCK,
+    Header,
+    decode_name,
+    parse_header,
+    parse_pax,
+)
+
+_FILES = (b"0", b"\0", b"7")
+_EXTENSIONS = (b"x", b"X", b"g", b"L", b"K")  # headers that describe the header after them
+_WITHOUT_CONTENT = (b"1", b"2", b"3", b"4", b"5", b"6")
+_DEFAULT_RECORD = 20 * BLOCK
+_MOST_BLOCKS_PER_RECORD = 8192
+
+
+class State(Enum):
+    WHOLE = "whole"
+    DOUBTFUL = "its end may be part of the damage that follows it"
+    BROKEN = "part of it is missing"
+    OVERSIZED = f"it is larger than {limits.MEMBER_BYTES >> 30} GiB"
+
+
+@dataclass(slots=True)
+class Member:
+    """`offset` is that of its first header. `data` is empty if the scan skips content."""
+
+    name: str
+    offset: int
+    size: int
+    data: bytes
+    state: State = State.WHOLE
+
+
+def scan(cursor: Cursor, content: bool = True) -> Iterator[Member | Problem]:
+    yield from _Scanner(cursor, content or not cursor.seekable).run()
+    yield from cursor.problems
+
+
+class _Scanner:
+    def __init__(self, cursor: Cursor, content: bool) -> None:
+        self.cursor, self.content = cursor, content
+        self.first_block = b""
+        self.places: dict[int, tuple[int, int]] = {}  # by the hash of a name, for hard links
+        # A member waits here until the header after it shows that it ended where it should.
+        self.held: Member | None = None
+        self.held_at = 0
+        self.padding = b""
+
+    def run(self) -> Iterator[Member | Problem]:
+        cursor = self.cursor
+        extended: dict[bytes, bytes] = {}
+        start: int | None = None
+        while True:
+            at = cursor.position
+            block = cursor.read(BLOCK)
+            header = parse_header(block)
+            if header is None:
+                if not (yield from self._recover(at, block, start is not None)):
+                    return
+                extended, start = {}, None
+                continue
+            self.first_block = self.first_block or block
+            if self.held:
+                yield self.held
+                self.held = None
+            start = at if start is None else start
+            if header.kind in _EXTENSIONS:
+                records = self._extension(header)
+                if records is None:
+                    yield Problem("bad_header", "an extended header is cut or malformed", offset=at)
+                elif header.kind != b"g":
+                    extended |= records
+                    continue
+            else:
+                if extended:
+                    header = _extend(header, extended)
+                if problem := self._entry(header, start):
+                    yield problem
+            extended, start = {}, None
+
+    def _extension(self, header: Header) -> dict[bytes, bytes] | None:
+        if header.size > CHUNK:
+            return None
+        data = self.cursor.read(header.size + -header.size % BLOCK)[: header.size]
+        if len(data) < header.size:
+            return None
+        if header.kind in (b"L", b"K"):
+            return {b"path" if header.kind == b"L" else b"linkpath": data.partition(b"\0")[0]}
+        return parse_pax(data)
+
+    def _entry(self, header: Header, start: int) -> Problem | None:
+        cursor, name, size = self.cursor, decode_name(header.name), header.size
+        if header.kind in _FILES and not name.endswith("/"):
+            self.held_at, fill = cursor.position, -size % BLOCK
+            if self.content and size <= limits.MEMBER_BYTES:
+                data = cursor.read(size)
+                self.padding = cursor.read(fill)
+                cursor.remember(self.held_at, data)
+            else:
+                data = b""
+                cursor.skip(size + fill)
+            self.held = Member(name, start, size, data)
+            if size > limits.MEMBER_BYTES:
+                self.held.state = State.OVERSIZED
+            else:
+                self.places[hash(header.name)] = (self.held_at, size)
+            return None
+        if header.kind not in _WITHOUT_CONTENT:
+            cursor.skip(size + -size % BLOCK)
+        if header.kind == b"5" or name.endswith("/"):
+            return None
+        if header.kind == b"1":
+            return self._hard_link(header, name, start)
+        kind = {b"2": "a symbolic link", b"S": "a sparse file"}.get(header.kind, "not a regular file")
+        return Problem("skipped_member", f"{name} is {kind}, so it holds no data", offset=start)
+
+    def _hard_link(self, header: Header, name: str, start: int) -> Problem:
+        target, place = decode_name(header.link), self.places.get(hash(header.link))
+        data = None if place is None else self.cursor.recall(*place) if self.content else b""
+        self.held_at = -1
+        if place is None or data is None:
+            self.held = Member(name, start, 0, b"", State.BROKEN)
+            return Problem("skipped_member", f"{name} links to {target}, which is out of reach", offset=start)
+        self.held = Member(name, start, place[1], data)
+        return Problem("link", f"{name} is a hard link to {target}; webdataset skips links", offset=start)
+
+    def _recover(self, at: int, block: bytes, mid_entry: bool) -> Generator[Member | Problem, None, bool]:
+        """No header is at `at`. Says why, and returns whether a later one was found."""
+        cursor, member = self.cursor, self.held
+        stored = member is not None and self.held_at >= 0 and member.state is State.WHOLE
+        tail = self._tail(member, at) if member and stored else b""
+        zeros = 0
+        if block == ZERO_BLOCK or not block.strip(b"\0"):
+            zeros, ended = self._pass_zeros(block)
+        else:
+            ended = False
+            cursor.step_back(at, block)
+        cut = member is not None and self.held_at >= 0 and at < self.held_at + member.size
+        found = None
+        if member and stored and not zeros:  # bytes may be missing, so the next header may lie inside it
+            cursor.step_back(self.held_at, member.data + self.padding)
+        if not ended or (cut and stored):
+            found = self._find_header()
+        if member and cut:
+            member.state = State.BROKEN
+        elif member and stored:
+            member.state = self._judge(member, tail, at, block, found, zeros, ended)
+        problem = self._explain(at, block, zeros, ended and not mid_entry, found)
+        if member:
+            yield member
+            self.held = None
+        if problem:
+            yield problem
+        return found is not None
+
+    def _tail(self, member: Member, at: int) -> bytes:
+        """The member's last block and its padding."""
+        start = max(0, member.size - 1) // BLOCK * BLOCK
+        if self.content:
+            return member.data[start:] + self.padding
+        position = min(self.held_at + start, at)
+        return self.cursor.recall(position, at - position) or b""
+
+    def _judge(
+        self, member: Member, tail: bytes, at: int, block: bytes, found: int | None, zeros: int, ended: bool
+    ) -> State:
+        """Whether the damage after a member began inside it."""
+        if found is not None and found < at and not member.name.endswith(".tar"):
+            return State.BROKEN if found < self.held_at + member.size else State.DOUBTFUL
+        used = (member.size - 1) % BLOCK + 1 if member.size else 0
+        if zeros:
+            ends_in_zeros = used and not tail[:used][-16:].strip(b"\0")
+            overlong = zeros >= _DEFAULT_RECORD + 2 * BLOCK and (at + zeros) % _DEFAULT_RECORD == 0
+            return State.DOUBTFUL if ends_in_zeros and (overlong or not ended) else State.WHOLE
+        if len(block) < BLOCK and not tail[used:].strip(b"\0"):
+            return State.WHOLE
+        overrun = tail[used:].strip(b"\0") or (used == BLOCK and block[MAGIC_AT:][:5] != MAGIC)
+        return State.DOUBTFUL if overrun else State.WHOLE
+
+    def _explain(self, at: int, block: bytes, zeros: int, ended: bool, found: int | None) -> Problem | None:
+        member = self.held
+        if not self.first_block and found is None:
+            return _not_a_tar(block, zeros, ended) if not self.cursor.problems else None
+        if found is not None and self._peek() == self.first_block and not zeros:
+            return Problem("restarted_download", "the tar begins again from its first byte", offset=found)
+        if member and member.state is State.BROKEN and found is None and self.held_at + member.size > at:
+            detail = f"the tar ends {at - self.held_at} bytes into {member.name}, which has {member.size}"
+            return Problem("truncated", detail, offset=at)
+        if ended and found is None:
+            if zeros < 2 * BLOCK:
+                return Problem(
+                    "no_end_marker", "the tar stops without its end marker; it may be cut", offset=at
+                )
+            return self._judge_padding(at, zeros)
+        if len(block) < BLOCK and found is None:
+            return Problem("truncated", "the tar ends inside a header", offset=at)
+        goes_on = "no header follows" if found is None else f"the next good header is at byte {found}"
+        if zeros >= 2 * BLOCK and (found is None or (found == at + zeros and found % _DEFAULT_RECORD == 0)):
+            return Problem("data_after_end", f"data follows the end marker; {goes_on}", offset=at + zeros)
+        if zeros:
+            return Problem("hole", f"{zeros} zero bytes lie where a header should; {goes_on}", offset=at)
+        return Problem("bad_header", f"no valid header is where one should be; {goes_on}", offset=at)
+
+    def _judge_padding(self, at: int, zeros: int) -> Problem | None:
+        """Tar fills its last record with zeros. Many more than that is a file that was never filled in."""
+        filler, total = zeros - 2 * BLOCK, at + zeros
+        if filler < _DEFAULT_RECORD:
+            return None
+        detail = f"the tar ends in {zeros} zero bytes"
+        factors = range(filler // BLOCK + 1, _MOST_BLOCKS_PER_RECORD + 1)
+        doubtful = self.held is not None and self.held.state is State.DOUBTFUL
+        if doubtful or not any(total % (factor * BLOCK) == 0 for factor in factors):
+            return Problem("hole", f"{detail}, as an unfinished download does", offset=at)
+        return Problem("long_padding", detail, offset=at) if total % _DEFAULT_RECORD == 0 else None
+
+    def _pass_zeros(self, block: bytes) -> tuple[int, bool]:
+        """How many zero bytes there are, in whole blocks unless they reach the end, and whether they do."""
+        count = len(block)
+        while chunk := self.cursor.read(CHUNK):
+            if rest := chunk.lstrip(b"\0"):
+                passed = (len(chunk) - len(rest)) // BLOCK * BLOCK
+                self.cursor.step_back(self.cursor.position - len(chunk) + passed, chunk[passed:])
+                return count + passed, False
+            count += len(chunk)
+        return count, True
+
+    def _find_header(self) -> int | None:
+        """Move to the next valid header, at any byte offset."""
+        window = b""
+        while chunk := self.cursor.read(1 << 16):
+            window = window[1 - BLOCK :] + chunk
+            hit = window.find(MAGIC, MAGIC_AT)
+            while hit >= 0:
+                begin = hit - MAGIC_AT
+                if parse_header(window[begin : begin + BLOCK]):
+                    self.cursor.step_back(self.cursor.position - len(window) + begin, window[begin:])
+                    return self.cursor.position
+                hit = window.find(MAGIC, hit + 1)
+        return None
+
+    def _peek(self) -> bytes:
+        block = self.cursor.read(BLOCK)
+        self.cursor.step_back(self.cursor.position - len(block), block)
+        return block
+
+
+def _extend(header: Header, records: dict[bytes, bytes]) -> Header:
+    sparse = any(key.startswith(b"GNU.sparse.") for key in records)
+    return Header(
+        records.get(b"GNU.sparse.name", records.get(b"path", header.name)),
+        b"S" if sparse else header.kind,
+        int(records.get(b"size", header.size)),
+        records.get(b"linkpath", header.link),
+    )
+
+
+def _not_a_tar(block: bytes, zeros: int, ended: bool) -> Problem:
+    if not block:
+        return Problem("empty_file", "the file has no bytes", offset=0)
+    if ended:
+        return Problem("zeros_only", f"the file holds {zeros} zero bytes and nothing else", offset=0)
+    if block[MAGIC_AT:].startswith(MAGIC):
+        return Problem(
+            "truncated" if len(block) < BLOCK else "bad_header", "the only header is not whole", offset=0
+        )
+    return Problem("not_a_tar", f"the file holds no tar header; it begins {block[:80]!r}", offset=0)

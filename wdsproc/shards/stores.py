@@ -1,0 +1,225 @@
+"""A folder to write to, on a local disk or on S3. Only finished files ever get a name in it."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from wdsproc.core.errors import TransferError, UsageError
+from wdsproc.shards.aws import Aws, Entry
+from wdsproc.shards.sources import Transfer, redact, scheme
+from wdsproc.shards.staging import Staged, write_atomically
+
+META = "__wdsproc__"
+Listing = Mapping[str, Entry]
+
+
+class Store(ABC):
+    """Names are relative paths with forward slashes."""
+
+    url: str
+    staging: Path
+
+    def locate(self, name: str) -> str:
+        return f"{self.url.rstrip('/')}/{name}"
+
+    @abstractmethod
+    def list(self) -> Listing: ...
+
+    @abstractmethod
+    def read(self, name: str) -> bytes | None: ...
+
+    @abstractmethod
+    def read_many(self, names: Iterable[str], listing: Listing) -> Iterator[tuple[str, bytes]]:
+        """Those of `names` that still exist. They should share a folder."""
+
+    @abstractmethod
+    def write(self, name: str, data: bytes) -> None: ...
+
+    @abstractmethod
+    def update(self, files: Mapping[str, bytes], listing: Listing) -> None:
+        """Write those of `files` that differ from what is there."""
+
+    @abstractmethod
+    def create(self, name: str, data: bytes) -> bytes | None:
+        """Write a file unless it exists, and return what it then holds."""
+
+    @abstractmethod
+    def delete(self, name: str) -> None: ...
+
+    @abstractmethod
+    def publish(self, staged: Staged, name: str, sha256: str) -> None: ...
+
+    @abstractmethod
+    def holds(self, staged: Staged, name: str, sha256: str) -> bool:
+        """Whether `name` still is what we published, rather than another job's file."""
+
+
+def open_store(url: str | os.PathLike[str], transfer: Transfer) -> Store:
+    url = os.fspath(url)
+    if scheme(url) == "s3":
+        return S3Store(url, Aws(transfer.aws_output, transfer.retries))
+    if scheme(url) != "file" or "://" in url or not url:
+        raise UsageError(f"{redact(url)!r} cannot be an output folder: use a local path or s3://")
+    if os.path.exists(url) and not os.path.isdir(url):
+        raise UsageError(f"{url} is a file, not a folder")
+    return LocalStore(os.path.expanduser(url))
+
+
+class LocalStore(Store):
+    def __init__(self, url: str) -> None:
+        self.url, self.root = url, Path(url)
+        self.staging = self.root / META / "tmp"
+
+    def list(self) -> Listing:
+        listing = {}
+        for folder, _, files in os.walk(self.url):
+            below = os.path.relpath(folder, self.url)
+            for name in files:
+                with contextlib.suppress(FileNotFoundError):
+                    status = os.stat(os.path.join(folder, name))
+                    entry = Entry(status.st_size, f"{status.st_size}-{status.st_mtime_ns}")
+                    listing[name if below == "." else f"{below}/{name}"] = entry
+        return {name: entry for name, entry in listing.items() if not name.startswith(f"{META}/tmp/")}
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            with open(self.locate(name), "rb") as file:
+                return file.read()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def read_many(self, names: Iterable[str], listing: Listing) -> Iterator[tuple[str, bytes]]:
+        return ((name, data) for name in names if (data := self.read(name)) is not None)
+
+    def write(self, name: str, data: bytes) -> None:
+        write_atomically(self.root / name, data, self.staging)
+
+    def update(self, files: Mapping[str, bytes], listing: Listing) -> None:
+        for name, data in files.items():
+            if self.read(name) != data:
+                self.write(name, data)
+
+    def create(self, name: str, data: bytes) -> bytes | None:
+        with contextlib.closing(Staged(self.staging)) as staged:
+            staged.file.write(data)
+            staged.sync()
+            try:
+                os.link(staged.path, self.root / name)
+            except OSError:  # it exists, or the file system has no hard links
+                if not (self.root / name).exists():
+                    staged.move_to(self.root / name)
+        return self.read(name)
+
+    def delete(self, name: str) -> None:
+        (self.root / name).unlink(missing_ok=True)
+
+    def publish(self, staged: Staged, name: str, sha256: str) -> None:
+        if staged.path.exists():
+            staged.move_to(self.root / name)
+            return
+        with contextlib.closing(Staged(self.staging)) as again:  # another job has replaced our file
+            staged.file.seek(0)
+            while block := staged.file.read(1 << 20):
+                again.file.write(block)
+            again.move_to(self.root / name)
+
+    def holds(self, staged: Staged, name: str, sha256: str) -> bool:
+        try:
+            with (self.root / name).open("rb") as file:
+                return os.path.sameopenfile(file.fileno(), staged.file.fileno()) or (
+                    hash_blocks(iter(lambda: file.read(1 << 20), b"")) == sha256
+                )
+        except FileNotFoundError:
+            return False
+
+
+class S3Store(Store):
+    """Uploads files, never pipes: S3 commits a cut object when a pipe's producer dies."""
+
+    def __init__(self, url: str, aws: Aws) -> None:
+        self.url, self.aws = url.rstrip("/"), aws
+        self.staging = Path(tempfile.gettempdir()) / f"wdsproc-{os.getuid()}"
+
+    def list(self) -> Listing:
+        top = self.locate("")
+        return {url.removeprefix(top): entry for url, entry in self.aws.list(top).items() if url[-1] != "/"}
+
+    def read(self, name: str) -> bytes | None:
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                self._copy(self.locate(name), f"{folder}/file")
+            except TransferError as error:
+                if "(404)" in str(error):
+                    return None
+                raise
+            return Path(folder, "file").read_bytes()
+
+    def read_many(self, names: Iterable[str], listing: Listing) -> Iterator[tuple[str, bytes]]:
+        """One `aws s3 sync`, which passes over the files not wanted as it finds stand-ins of their size."""
+        wanted = set(names)
+        if not wanted:
+            return
+        top = os.path.commonpath([os.path.dirname(name) for name in wanted])
+        with tempfile.TemporaryDirectory() as folder:
+            for name, entry in listing.items():
+                if name.startswith(f"{top}/") and name not in wanted and ".." not in name.split("/"):
+                    os.makedirs(os.path.dirname(f"{folder}/{name}"), exist_ok=True)
+                    with open(f"{folder}/{name}", "wb") as file:
+                        file.truncate(entry.size)
+            self.aws.s3(
+                "sync", self.locate(f"{top}/"), f"{folder}/{top}", "--size-only", "--only-show-errors"
+            )
+            yield from LocalStore(folder).read_many(sorted(wanted), listing)
+
+    def write(self, name: str, data: bytes) -> None:
+        with contextlib.closing(Staged(self.staging)) as staged:
+            staged.file.write(data)
+            staged.file.flush()
+            self._copy(str(staged.path), self.locate(name))
+
+    def update(self, files: Mapping[str, bytes], listing: Listing) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            for name, data in files.items():
+                # A small object's ETag is its MD5. Where it is not, the file is merely written again.
+                if listing.get(name) != (len(data), hashlib.md5(data, usedforsecurity=False).hexdigest()):
+                    Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                    Path(folder, name).write_bytes(data)
+            if os.listdir(folder):
+                self._copy(folder, self.locate(""), "--recursive")
+
+    def create(self, name: str, data: bytes) -> bytes | None:
+        if (existing := self.read(name)) is not None:
+            return existing
+        self.write(name, data)
+        return self.read(name)
+
+    def delete(self, name: str) -> None:
+        self.aws.delete(self.locate(name))
+
+    def publish(self, staged: Staged, name: str, sha256: str) -> None:
+        staged.file.flush()
+        self._copy(str(staged.path), self.locate(name), "--metadata", f"sha256={sha256}")
+
+    def holds(self, staged: Staged, name: str, sha256: str) -> bool:
+        try:
+            metadata = self.aws.head(self.locate(name)).get("Metadata", {})
+        except TransferError as error:
+            if "(404)" in str(error):
+                return False
+            raise
+        # A server that drops metadata leaves nothing to compare.
+        return {key.lower(): value for key, value in metadata.items()}.get("sha256", sha256) == sha256
+
+    def _copy(self, source: str, target: str, *options: str) -> None:
+        self.aws.s3("cp", source, target, "--only-show-errors", *options)
+
+
+def hash_blocks(blocks: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for block in blocks:
+        digest.update(block)
+    return digest.hexdigest()
