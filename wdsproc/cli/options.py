@@ -1,0 +1,177 @@
+"""Groups of flags that several commands take, and the settings that they become."""
+
+import shlex
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from typing import Any
+
+from wdsproc.codecs import settings as defaults
+from wdsproc.codecs.registry import CODECS, find
+from wdsproc.codecs.settings import ENGINES, PRECISIONS, CodecSettings
+from wdsproc.core.errors import UsageError
+from wdsproc.jobs.settings import REDO, RunSettings
+from wdsproc.samples.selection import Selection
+from wdsproc.shards.sources import Transfer
+
+SHARDS_HELP = (
+    "files, folders, globs, brace ranges, list files, s3://, http(s)://, pipe:COMMAND, or - for stdin"
+)
+
+
+def _yes_or_no(text: str) -> bool:
+    return ("no", "yes").index(text) == 1
+
+
+# A codec's setting: how to read it, what to call its value, and what it does.
+_CODEC_OPTIONS: dict[str, tuple[Callable[[str], Any], str, str]] = {
+    "weights": (str, "PATH_OR_REPO", "a folder, file or Hub repository (default: the publisher's)"),
+    "codebooks": (int, "N", f"codebooks to keep (default {defaults.DEFAULT_CODEBOOKS})"),
+    "bandwidth": (float, "KBPS", "encodec: 1.5, 3, 6, 12 or 24, in place of --codebooks"),
+    "layer": (int, "N", f"hubert: the layer, counted from 1 (default {defaults.DEFAULT_LAYER})"),
+    "max_chunk": (int, "SAMPLES", f"hubert: encode in chunks of this (default {defaults.DEFAULT_MAX_CHUNK})"),
+    "normalize": (
+        _yes_or_no,
+        "yes|no",
+        "hubert: normalize each waveform (default: as the model was trained)",
+    ),
+    "kmeans": (str, "FILE", "hubert: write units with these centroids, in place of features"),
+}
+
+
+def add_codec_flags(parser: ArgumentParser, options: Sequence[str] = tuple(_CODEC_OPTIONS)) -> None:
+    group = parser.add_argument_group(
+        "codecs", "A setting is for every chosen codec that has it, or NAME=VALUE."
+    )
+    for option in options:
+        _, value, about = _CODEC_OPTIONS[option]
+        group.add_argument(f"--{option.replace('_', '-')}", action="append", metavar=value, help=about)
+    if "kmeans" in options:
+        group.add_argument("--allow-pickle", action="store_true", help="trust a pickled --kmeans file")
+    group.add_argument("--device", help="cpu, cuda or cuda:N (default: the local rank's GPU, if any)")
+
+
+def add_engine_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--engine", choices=ENGINES, default=CodecSettings.engine, help="default %(default)s")
+    parser.add_argument(
+        "--precision",
+        choices=PRECISIONS,
+        default=CodecSettings.precision,
+        help="only fp32, the default, is exact",
+    )
+
+
+def add_stored_codec_flags(parser: ArgumentParser) -> None:
+    """For commands that load the codecs which made a folder."""
+    parser.add_argument(
+        "--codec", metavar="MODULE:FACTORY", help="trust this codec of your own, if it made OUT"
+    )
+    add_codec_flags(parser, ("weights", "kmeans"))
+
+
+def stored_codecs(arguments: Namespace) -> list[CodecSettings]:
+    return codec_settings(arguments, list(dict.fromkeys([*CODECS, *names(arguments.codec or "")])))
+
+
+def codec_settings(arguments: Namespace, codecs: Sequence[str]) -> list[CodecSettings]:
+    shared = _given(arguments, "engine", "precision", "device", "allow_pickle")
+    chosen: dict[str, dict[str, Any]] = {name: dict(shared) for name in codecs}
+    if len(chosen) < len(codecs) or not chosen:
+        raise UsageError("--codec takes one or more names, each once")
+    entries = {name: find(name) for name in chosen}
+    texts = {option: getattr(arguments, option, None) or [] for option in _CODEC_OPTIONS}
+    texts["float16"] = ["yes"] if getattr(arguments, "float16", False) else []
+    for option, given in texts.items():
+        flag = f"--{option.replace('_', '-')}"
+        parse, kind, _ = _CODEC_OPTIONS.get(option, _CODEC_OPTIONS["normalize"])
+        for text in sorted(given, key=lambda text: text.partition("=")[0] in chosen):  # NAME=VALUE wins
+            name, equals, value = text.partition("=")
+            if not equals or name not in (*chosen, *CODECS):
+                name, value = "", text
+            targets = [each for each in chosen if name in ("", each) and option in entries[each].options]
+            if not targets:
+                raise UsageError(f"{flag} {text} applies to none of the chosen codecs ({', '.join(chosen)})")
+            try:
+                for target in targets:
+                    chosen[target][option] = parse(value)
+            except ValueError:
+                raise UsageError(f"{flag} takes {kind} or NAME={kind}, not {text!r}") from None
+    return [CodecSettings(name, **options) for name, options in chosen.items()]
+
+
+def add_selection_flags(parser: ArgumentParser, captions: bool = True) -> None:
+    group = parser.add_argument_group("samples")
+    group.add_argument(
+        "--audio-fields", type=names, metavar="A,B", help="recordings to encode (default: all)"
+    )
+    group.add_argument(
+        "--min-seconds", type=float, metavar="S", help="leave out samples with a shorter recording"
+    )
+    group.add_argument(
+        "--max-seconds", type=float, metavar="S", help="leave out samples with a longer recording"
+    )
+    if captions:
+        about = f"JSON keys or members to try in turn (default {','.join(Selection.caption_fields)})"
+        group.add_argument("--caption-fields", type=names, metavar="A,B", help=about)
+        group.add_argument("--no-clip", dest="clip", action="store_false", help="write no CLIP ids")
+        group.add_argument("--keep-audio", action="store_true", help="copy the audio to the output too")
+
+
+def selection(arguments: Namespace) -> Selection:
+    return Selection(**_given(arguments, *(field.name for field in fields(Selection))))
+
+
+def add_transfer_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("transfers")
+    for side, example in (("input", "--no-sign-request"), ("output", "--profile other")):
+        about = f"extra aws options for the {side}: --aws-{side}='{example}'"
+        group.add_argument(f"--aws-{side}", type=_words, metavar="OPTIONS", help=about)
+    group.add_argument(
+        "--retries", type=int, metavar="N", help=f"of a failed transfer (default {Transfer.retries})"
+    )
+    about = f"give up on a stream that is silent for this long (default {Transfer.stall_seconds:g})"
+    group.add_argument("--stall-seconds", type=float, metavar="S", help=about)
+
+
+def transfer(arguments: Namespace) -> Transfer:
+    return Transfer(**_given(arguments, *(field.name for field in fields(Transfer))))
+
+
+def add_launch_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("launch")
+    group.add_argument("--workers", type=int, metavar="N", help="loader processes for each rank")
+    group.add_argument("--rank", type=int, metavar="N", help="for job arrays: this task's number, from 0")
+    group.add_argument("--world-size", type=int, metavar="N", help="for job arrays: the number of tasks")
+    add_transfer_flags(parser)
+
+
+def add_folder_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("shards", nargs="+", metavar="SHARDS", help=SHARDS_HELP)
+    parser.add_argument("-o", "--out", required=True, help="the output folder, local or s3://")
+    parser.add_argument("--root", metavar="PREFIX", help="outputs are named by the inputs' paths below this")
+    parser.add_argument("--name", help="the output's name for a single input, such as a stream")
+    parser.add_argument("--redo", choices=REDO, help="read these finished shards again")
+    parser.add_argument("--dry-run", action="store_true", help="say what would be done, and write nothing")
+
+
+def add_reject_flag(parser: ArgumentParser) -> None:
+    about = "the share of rejects above which a shard fails (default: over 0.05 and over 3 samples, or all)"
+    parser.add_argument("--max-rejected", type=float, metavar="SHARE", help=about)
+
+
+def run_settings(arguments: Namespace) -> RunSettings:
+    given = _given(arguments, *(field.name for field in fields(RunSettings)))
+    return RunSettings(**given, progress=True, transfer=transfer(arguments))
+
+
+def names(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(",") if name.strip())
+
+
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(shlex.split(text))
+
+
+def _given(arguments: Namespace, *keys: str) -> dict[str, Any]:
+    """Only what the user set, so that each default is stated once, in its dataclass."""
+    return {key: value for key in keys if (value := getattr(arguments, key, None)) is not None}

@@ -1,0 +1,68 @@
+"""Text for people on standard error, and JSON for scripts on standard output."""
+
+from __future__ import annotations
+
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from wdsproc.core.text import count, duration, printable
+
+if TYPE_CHECKING:
+    from wdsproc.output.summary import Summary
+
+MOST_LINES = 20
+
+
+def say(*lines: str) -> None:
+    sys.stderr.write("".join(printable(line) + "\n" for line in lines))
+    sys.stderr.flush()
+
+
+def emit(arguments: Namespace, result: dict[str, Any], lines: Iterable[str]) -> None:
+    say(*lines)
+    if arguments.json:
+        print(json.dumps(result), file=arguments.stdout, flush=True)
+
+
+def at_most(lines: list[str], most: int = MOST_LINES) -> list[str]:
+    return lines if len(lines) <= most else [*lines[:most], f"  and {len(lines) - most:,} more (see --json)"]
+
+
+def summary_lines(summary: Summary) -> Iterator[str]:
+    shards, samples, run = summary.shards, summary.samples, summary.run
+    if run.get("dry_run"):
+        yield f"Would write {count(len(run['would_write']), 'shard')} to {summary.out}, and skip {run['skipped']:,}."
+        yield from at_most([f"  {shard['url']} -> {shard['output']}" for shard in run["would_write"]])
+        return
+    whose = "" if run.get("rank") is None else f" (the share of rank {run['rank']})"
+    states = ", ".join(
+        f"{shards[state]:,} {state}" for state in ("done", "damaged", "failed", "left") if shards[state]
+    )
+    yield f"{summary.out}: {count(shards['total'], 'shard')}{whose}" + (f": {states}" if states else "")
+    yield (
+        f"  samples: {samples['read']:,} read = {samples['written']:,} written + {samples['filtered']:,} filtered"
+        f" + {samples['rejected']:,} rejected"
+    )
+    if summary.audio_seconds:
+        yield f"  audio: {duration(summary.audio_seconds)}"
+    if summary.rejects:
+        reasons = ", ".join(f"{number:,} {code}" for code, number in summary.rejects.items())
+        yield f"  rejects: {reasons} (each is named in __wdsproc__/receipts/)"
+    if run:
+        speed = f", {run['audio_seconds'] / run['seconds']:.1f}x real time" if run["audio_seconds"] else ""
+        skipped = f"; {run['skipped']:,} finished before" if run["skipped"] else ""
+        yield f"  this run: {count(run['shards'], 'shard')} in {duration(run['seconds'])}{speed}{skipped}"
+    yield from at_most(
+        [f"  {shard['status']}: {shard['url']}: {shard['cause']}" for shard in summary.problems]
+    )
+    if summary.exit_code == 1:
+        yield "Work is left. The same command does the rest, once any cause above is mended."
+    elif summary.exit_code == 3:
+        yield "Finished, but from damaged sources (status 3). Replace them, or pass --accept-damaged."
+
+
+def announce_summary(arguments: Namespace, summary: Summary) -> None:
+    emit(arguments, summary.to_json(), summary_lines(summary))

@@ -1,0 +1,38 @@
+"""Turn shards of audio into shards of tokens. Run it again to finish what is left."""
+
+from argparse import ArgumentParser, Namespace
+from functools import partial
+
+from wdsproc.cli import options
+from wdsproc.cli.output import announce_summary
+from wdsproc.codecs.registry import CODECS
+from wdsproc.codecs.settings import CodecSettings
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_folder_flags(parser)
+    about = f"{', '.join(CODECS)}, or your own (default %(default)s)"
+    parser.add_argument("--codec", default=CodecSettings.name, metavar="NAME[,NAME]", help=about)
+    options.add_engine_flags(parser)
+    parser.add_argument("--float16", action="store_true", help="hubert: store features as float16")
+    options.add_reject_flag(parser)
+    parser.add_argument("--accept-damaged", action="store_true", help="exit 0 although a source was damaged")
+    options.add_codec_flags(parser)
+    options.add_selection_flags(parser)
+    options.add_launch_flags(parser)
+
+
+def run(arguments: Namespace) -> int:
+    codecs = options.codec_settings(arguments, options.names(arguments.codec))
+    selection, settings = options.selection(arguments), options.run_settings(arguments)
+
+    from wdsproc.cli.launch import gpus_to_launch_on, launch
+    from wdsproc.jobs.tokenizing import tokenize
+
+    if (gpus := gpus_to_launch_on(arguments)) > 1:
+        return launch(arguments.argv, gpus)
+    announce = partial(announce_summary, arguments)
+    summary = tokenize(
+        arguments.shards, arguments.out, codecs, selection=selection, run=settings, announce=announce
+    )
+    return summary.exit_code

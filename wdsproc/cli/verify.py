@@ -1,0 +1,58 @@
+"""Check an output folder against its receipts, and a sample of its tokens against the publisher's model."""
+
+from argparse import ArgumentParser, Namespace
+
+from wdsproc.cli import options
+from wdsproc.cli.output import at_most, emit
+from wdsproc.core.text import count
+from wdsproc.jobs.settings import Spot
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("out", metavar="OUT", help="the output folder, local or s3://")
+    about = "samples to encode again; 0 checks the tars only (default %(default)s)"
+    parser.add_argument("--clips", type=int, default=Spot.clips, metavar="N", help=about)
+    parser.add_argument(
+        "--seed", type=int, default=Spot.seed, help="chooses the samples (default %(default)s)"
+    )
+    about = "pass over longer clips, which the reference needs much memory for (default %(default)g)"
+    parser.add_argument("--max-seconds", type=float, default=Spot.max_seconds, metavar="S", help=about)
+    parser.add_argument(
+        "--sources", nargs="+", metavar="SHARDS", help="where the sources are, if they have moved"
+    )
+    options.add_stored_codec_flags(parser)
+    options.add_transfer_flags(parser)
+
+
+def run(arguments: Namespace) -> int:
+    from wdsproc.jobs.verifying import verify
+
+    report = verify(
+        arguments.out,
+        clips=arguments.clips,
+        seed=arguments.seed,
+        max_seconds=arguments.max_seconds,
+        sources=arguments.sources,
+        codecs=options.stored_codecs(arguments),
+        device=arguments.device,
+        transfer=options.transfer(arguments),
+    )
+    lines = [
+        f"{arguments.out}: {count(report.shards, 'shard')} checked, {count(len(report.errors), 'error')}"
+    ]
+    lines += at_most([f"  {error}" for error in report.errors])
+    for name, stream in report.streams.items():
+        verdict = "as promised" if stream.passes else "BELOW THE PROMISE"
+        lines.append(f"{name}: {count(stream.clips, 'clip')} against the reference engine in fp32: {verdict}")
+        if stream.wrong_shapes:
+            lines.append(f"  {count(stream.wrong_shapes, 'clip')} with another shape")
+        if stream.relative_error is not None:
+            lines.append(f"  largest relative error: {stream.relative_error:.1e}")
+        lines += [f"  codebook {n}: {equal / stream.frames:.3%}" for n, equal in enumerate(stream.equal, 1)]
+        if stream.share is not None:
+            last = stream.equal_in_last_frames / (stream.clips * len(stream.equal))
+            lines.append(
+                f"  all: {stream.share:.3%} of {stream.frames * len(stream.equal):,}; last frames: {last:.3%}"
+            )
+    emit(arguments, report.to_json(), lines)
+    return report.exit_code

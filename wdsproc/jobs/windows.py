@@ -1,0 +1,45 @@
+"""Runs of one shard's events: the unit in which work is queued and encoded."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from wdsproc.jobs.sharing import Share
+from wdsproc.shards.events import Abort, Begin, End, Event, Sample
+from wdsproc.shards.sources import Source
+
+_MOST_BYTES = 32 << 20
+_MOST_EVENTS = 4096
+
+
+@dataclass
+class Window:
+    source: Source
+    events: list[Event] = field(default_factory=list)
+    seconds: float = 0.0
+    size: int = 0
+    started: float = 0.0
+
+
+def windows(events: Iterable[Event], seconds: float = float("inf")) -> Iterator[Window]:
+    """Where a window ends depends only on its shard, so no split of the work can change a token."""
+    window = Window(Source(""))
+    for event in events:
+        if isinstance(event, Begin):
+            window = Window(event.source)
+        window.events.append(event)
+        if isinstance(event, Sample):
+            window.seconds += sum(clip.seconds for clip in event.clips.values() if clip.wave is not None)
+            window.size += sum(len(member.data) for member in event.members.values())
+        full = window.seconds >= seconds or window.size >= _MOST_BYTES or len(window.events) >= _MOST_EVENTS
+        if full or isinstance(event, (End, Abort)):
+            yield window
+            window = Window(window.source)
+
+
+def claimed(incoming: Iterable[Window | None], share: Share) -> Iterator[Window | None]:
+    """Claim each shard as its first window is taken up, and drop the shards that others got first."""
+    ours: dict[str, bool] = {}
+    for window in incoming:
+        if window and window.source.url not in ours:
+            ours[window.source.url] = share.claim(window.source)
+        yield window if window and ours[window.source.url] else None

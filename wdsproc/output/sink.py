@@ -1,0 +1,157 @@
+"""One attempt at one output shard: its tar and index as they grow, and then its receipt."""
+
+import json
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from wdsproc.core.errors import TransferError
+from wdsproc.core.problems import Problem
+from wdsproc.output.card import field_type, merge_types
+from wdsproc.output.folder import dump_json
+from wdsproc.output.receipts import index_path, problem_entry, receipt_path, tar_path
+from wdsproc.output.recipe import FORMAT_VERSION
+from wdsproc.shards.events import Dropped, Sample
+from wdsproc.shards.sources import Source
+from wdsproc.shards.staging import Staged
+from wdsproc.shards.stores import Store
+from wdsproc.shards.writer import ShardWriter, npy_bytes
+
+DEFAULT_REJECTED_SHARE = 0.05
+DEFAULT_REJECTED_SAMPLES = 3
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """Who is writing."""
+
+    run: str
+    rank: int
+
+
+class ShardSink:
+    def __init__(self, store: Store, source: Source, stamp: Stamp, started: float) -> None:
+        self.store, self.source, self.stamp, self.started = store, source, stamp, started
+        self.staged = Staged(store.staging)
+        self.writer = ShardWriter(self.staged.file)
+        self.index: list[str] = []
+        self.problems: list[dict[str, Any]] = []
+        self.damage: Problem | None = None
+        self.filtered = self.rejected = 0
+        self.bad: Counter[str] = Counter()  # rejects that are not due to damage, by code
+        self.first_bad: dict[str, Problem] = {}
+        self.fields_seen: dict[str, None] = {}
+        self.types: dict[str, str] = {}
+        self.seconds = 0.0
+
+    def add(self, event: Sample | Dropped | Problem) -> None:
+        if isinstance(event, Sample):
+            self._write(event)
+            return
+        problem, outcome = event, None
+        if isinstance(problem, Dropped):
+            outcome = "filtered" if problem.filtered else "rejected"
+            self.fields_seen.update(dict.fromkeys(problem.fields))
+            problem = problem.problem
+        self.problems.append(problem_entry(problem, outcome))
+        self.filtered += outcome == "filtered"
+        self.rejected += outcome == "rejected"
+        if problem.is_damage:
+            self.damage = self.damage or problem
+        elif outcome == "rejected":
+            self.bad[problem.code] += 1
+            self.first_bad.setdefault(problem.code, problem)
+
+    def too_many_rejects(self, share: float | None) -> Problem | None:
+        """Samples lost to damage do not count: the shard is called damaged for those."""
+        bad = self.bad.total()
+        judged = len(self.index) + self.filtered + bad
+        if share is None:
+            over = bad > max(DEFAULT_REJECTED_SHARE * judged, DEFAULT_REJECTED_SAMPLES) or 0 < bad == judged
+        else:
+            over = bad > share * judged
+        if not over:
+            return None
+        if self.bad["missing_audio"] == judged:
+            found = ", ".join(list(self.fields_seen)[:20])
+            detail = (
+                f"no sample has the wanted audio field; the fields found are {found} (see --audio-fields)"
+            )
+        else:
+            example = self.first_bad[self.bad.most_common(1)[0][0]]
+            detail = f"{bad} of {judged} samples were rejected (see --max-rejected), such as {example}"
+        return Problem("too_many_rejects", detail)
+
+    def publish(self, source_size: int | None, replacing: bool) -> dict[str, Any]:
+        """The tar and index, then the receipt. Returns the receipt."""
+        store, name = self.store, self.source.name
+        sha256 = self.writer.finish()
+        receipt = self._receipt("damaged" if self.damage else "done", self.damage, source_size, sha256)
+        if replacing:  # or a crash would leave the old receipt vouching for the new tar
+            store.delete(receipt_path(name))
+        # Another job may be publishing the same shard. Whoever writes the last receipt then finds
+        # the tar to be their own, or writes both again.
+        for _ in range(5):
+            store.publish(self.staged, tar_path(name), sha256)
+            store.write(index_path(name), "".join(self.index).encode())
+            receipt["timing"]["finished"] = time.time()
+            store.write(receipt_path(name), dump_json(receipt))
+            if store.holds(self.staged, tar_path(name), sha256):
+                return receipt
+        store.delete(receipt_path(name))
+        raise TransferError(f"something keeps replacing {store.locate(tar_path(name))}")
+
+    def fail(self, problem: Problem, replacing: bool) -> dict[str, Any]:
+        """Record why there is no tar. One made from an earlier version of the source goes."""
+        self.problems.append(problem_entry(problem))
+        receipt = self._receipt("failed", problem, self.source.size, None)
+        if replacing:
+            self.store.delete(tar_path(self.source.name))
+            self.store.delete(index_path(self.source.name))
+        self.store.write(receipt_path(self.source.name), dump_json(receipt))
+        return receipt
+
+    def close(self) -> None:
+        self.staged.close()
+
+    def _write(self, sample: Sample) -> None:
+        members = {f"{sample.key}.{field}": npy_bytes(array) for field, array in sample.arrays.items()}
+        types = {field: array.dtype.name + "[]" * array.ndim for field, array in sample.arrays.items()}
+        for field, member in sample.members.items():
+            members[member.name], types[field] = member.data, field_type(field, member.data)
+        merge_types(self.types, types)
+        offset, size = self.writer.add(members)
+        source = {
+            field: {"samples": clip.samples, "rate": clip.rate, "channels": clip.channels}
+            for field, clip in sample.clips.items()
+        }
+        line = {"key": sample.key, "offset": offset, "size": size, "frames": sample.frames, "source": source}
+        self.index.append(json.dumps(line) + "\n")
+        self.seconds += sum(clip.seconds for clip in sample.clips.values())
+
+    def _receipt(
+        self, status: str, cause: Problem | None, source_size: int | None, sha256: str | None
+    ) -> dict[str, Any]:
+        written = len(self.index)
+        return {
+            "format_version": FORMAT_VERSION,
+            "name": self.source.name,
+            "source": {"url": self.source.shown, "size": source_size},
+            "status": status,
+            "cause": str(cause) if cause else None,
+            "counts": {
+                "read": written + self.filtered + self.rejected,
+                "written": written,
+                "filtered": self.filtered,
+                "rejected": self.rejected,
+            },
+            "audio_seconds": self.seconds,
+            "fields": self.types,
+            "size": self.writer.size if sha256 else None,
+            "sha256": sha256,
+            "run": self.stamp.run,
+            "rank": self.stamp.rank,
+            "timing": {"started": self.started, "finished": time.time()},
+            "problems": self.problems,
+        }

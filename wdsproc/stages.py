@@ -1,0 +1,103 @@
+"""The stages of `tokenize`, for a `DataPipeline` of your own.
+
+    pipeline = wds.DataPipeline(
+        wds.SimpleShardList("audio-{000..099}.tar"),
+        wds.split_by_node,
+        wds.split_by_worker,
+        stages.read_shards(),
+        stages.decode(),
+        stages.clip_ids(),
+        stages.encode("mimi"),
+        stages.to_dicts(handler=wds.warn_and_continue),
+    )
+
+Between `read_shards` and `to_dicts` flow wdsproc's own events, whose types are not public.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from wdsproc.codecs.encoder import Encoder
+from wdsproc.jobs.lanes import encode_windows
+from wdsproc.jobs.publishing import consult
+from wdsproc.jobs.settings import Handler
+from wdsproc.jobs.tokenizing import Codecs, codec_list, fit_for, refuse_scattered
+from wdsproc.jobs.windows import windows
+from wdsproc.samples import captions, decoding
+from wdsproc.samples.selection import Selection
+from wdsproc.shards.events import Begin, Event, Sample
+from wdsproc.shards.reading import ShardReader
+from wdsproc.shards.sources import Source, Transfer
+
+__all__ = ["clip_ids", "decode", "encode", "read_shards", "to_dicts"]
+
+Stage = Callable[[Iterable[Any]], Iterable[Any]]
+
+
+def read_shards(transfer: Transfer = Transfer()) -> Stage:
+    """In place of `tarfile_to_samples`: takes `{"url": ...}` items, and misses no damage."""
+    return partial(_read, transfer=transfer)
+
+
+def decode(selection: Selection = Selection()) -> Stage:
+    """Decode the recordings to mono, parse JSON and text, and apply the length limits."""
+    return partial(_decode, selection=selection)
+
+
+def clip_ids(selection: Selection = Selection()) -> Stage:
+    """Add `clip.npy`."""
+    return partial(captions.add_clip_ids, names=selection.caption_fields)
+
+
+def encode(codecs: Codecs) -> Stage:
+    """Replace each recording by its tokens. The models are loaded now, on the local device."""
+    return partial(_encode, encoder=Encoder(codec_list(codecs)))
+
+
+def _reraise(error: Exception) -> bool:
+    raise error
+
+
+def to_dicts(handler: Handler = _reraise) -> Stage:
+    """Give webdataset's dicts, each key once a shard. A recording is `(wave, rate)` until it is encoded.
+
+    `handler` gets a DataError for each rejected sample and each fault of a shard or its transfer.
+    """
+    return partial(_to_dicts, handler=handler)
+
+
+def _read(shards: Iterable[dict[str, Any]], transfer: Transfer) -> Iterator[Event]:
+    return refuse_scattered(ShardReader(transfer)(Source(shard["url"]) for shard in shards))
+
+
+def _decode(events: Iterable[Event], selection: Selection) -> Iterator[Event]:
+    return decoding.filter_by_length(decoding.decode(events, selection), selection)
+
+
+def _encode(events: Iterable[Event], encoder: Encoder) -> Iterator[Event]:
+    for window in encode_windows(windows(fit_for(events, encoder.infos), encoder.window_seconds), encoder):
+        yield from window.events if window else ()
+
+
+def _to_dicts(events: Iterable[Event], handler: Handler) -> Iterator[dict[str, Any]]:
+    source, retrying = Source(""), False
+    given: set[str] = set()
+    for event in events:
+        if not consult(handler, event, source):
+            return
+        if isinstance(event, Begin):
+            source, given = event.source, given if retrying else set()
+        elif isinstance(event, Sample) and event.key not in given:
+            given.add(event.key)
+            raw = {field: member.data for field, member in event.members.items()}
+            waves = {field: (c.wave, c.rate) for field, c in event.clips.items() if c.wave is not None}
+            yield {
+                "__key__": event.key,
+                "__url__": source.shown,
+                **raw,
+                **event.parsed,
+                **waves,
+                **event.arrays,
+            }
+        retrying = not getattr(event, "final", True)
