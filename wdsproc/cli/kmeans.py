@@ -43,7 +43,8 @@ def run(arguments: Namespace) -> int:
         selection=options.selection(arguments),
         run=options.run_settings(arguments),
     )
-    line = f"{made['path']}: {made['clusters']} centroids of layer {made['layer']}, from {made['frames']:,} frames"
+    line = f"{made['path']}: {made['clusters']} centroids of layer {made['layer']}"
+    line += f", from {made['frames']:,} frames"
     problems = [f"  {problem['url']}: {problem['code']}: {problem['detail']}" for problem in made["problems"]]
     emit(arguments, made, [line, *at_most(problems)])
     return made["exit_code"]

@@ -34,7 +34,8 @@ def at_most(lines: list[str], most: int = MOST_LINES) -> list[str]:
 def summary_lines(summary: Summary) -> Iterator[str]:
     shards, samples, run = summary.shards, summary.samples, summary.run
     if run.get("dry_run"):
-        yield f"Would write {count(len(run['would_write']), 'shard')} to {summary.out}, and skip {run['skipped']:,}."
+        would = count(len(run["would_write"]), "shard")
+        yield f"Would write {would} to {summary.out}, and skip {run['skipped']:,}."
         yield from at_most([f"  {shard['url']} -> {shard['output']}" for shard in run["would_write"]])
         return
     whose = "" if run.get("rank") is None else f" (the share of rank {run['rank']})"
@@ -43,8 +44,8 @@ def summary_lines(summary: Summary) -> Iterator[str]:
     )
     yield f"{summary.out}: {count(shards['total'], 'shard')}{whose}" + (f": {states}" if states else "")
     yield (
-        f"  samples: {samples['read']:,} read = {samples['written']:,} written + {samples['filtered']:,} filtered"
-        f" + {samples['rejected']:,} rejected"
+        f"  samples: {samples['read']:,} read = {samples['written']:,} written"
+        f" + {samples['filtered']:,} filtered + {samples['rejected']:,} rejected"
     )
     if summary.audio_seconds:
         yield f"  audio: {duration(summary.audio_seconds)}"

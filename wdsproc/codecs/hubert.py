@@ -158,7 +158,7 @@ def _refuse_fairseq_file(path: Path) -> None:
     same = _ON_THE_HUB.get(path.stem)
     hint = f"this one is {same}" if same else f"HuBERT Base is {_ON_THE_HUB['hubert_base_ls960']}"
     raise UsageError(
-        f"{path} looks like a fairseq checkpoint, which is a pickle of fairseq's classes. Use its copy on the "
-        f"Hub ({hint}), or convert your own with convert_hubert_original_pytorch_checkpoint_to_pytorch.py "
-        "from the transformers repository, as docs/codecs.md shows, and pass the folder"
+        f"{path} looks like a fairseq checkpoint, which is a pickle of fairseq's classes. Use its copy on "
+        f"the Hub ({hint}), or convert your own with convert_hubert_original_pytorch_checkpoint_to_pytorch.py"
+        " from the transformers repository, as docs/codecs.md shows, and pass the folder"
     )

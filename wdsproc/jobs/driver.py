@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from wdsproc.core.errors import WdsprocError
@@ -66,10 +67,8 @@ class FolderJob:
                         mine = self._work(share, Stamp(run, team.rank.index), set(existing), produce, bar)
                         for outcomes in team.gather(mine):
                             self.outcomes.update({name: Outcome(*each) for name, each in outcomes.items()})
-                    last = round_number == _ROUNDS
-                    share = Share(
-                        team, self.sources, team.share(lambda: self._missed(recipe, run, share, last))
-                    )  # noqa: B023
+                    missed = partial(self._missed, recipe, run, share, last=round_number == _ROUNDS)
+                    share = Share(team, self.sources, team.share(missed))
                     if not share.todo:
                         break
             if run:

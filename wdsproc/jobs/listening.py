@@ -16,7 +16,8 @@ from wdsproc.codecs.resample import resampled_length
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import UsageError
 from wdsproc.jobs.driver import disk_errors
-from wdsproc.jobs.stored import (
+from wdsproc.output.folder import OutputFolder, Survey
+from wdsproc.output.stored import (
     array_of,
     for_output,
     own_shard,
@@ -25,7 +26,6 @@ from wdsproc.jobs.stored import (
     stored_samples,
     token_recipe,
 )
-from wdsproc.output.folder import OutputFolder, Survey
 from wdsproc.samples import fields
 from wdsproc.shards.sources import TAR_SUFFIX, Transfer
 from wdsproc.shards.staging import write_atomically

@@ -145,7 +145,8 @@ def _workers(encoder: Encoder) -> int:
 def _facts(encoder: Encoder) -> dict[str, Any]:
     codecs = {}
     for info, each, kernels in zip(encoder.infos, encoder.settings, encoder.kernel_names(), strict=True):
-        given = asdict(each) | {"weights": each.weights or find(each.name).weights, "kernels": kernels}
+        given: dict[str, Any] = asdict(each)
+        given.update(weights=each.weights or find(each.name).weights, kernels=kernels)
         for key in ("weights", "kmeans"):
             if given[key] and os.path.exists(given[key]):
                 given[key] = os.path.abspath(given[key])

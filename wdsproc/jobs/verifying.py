@@ -14,7 +14,9 @@ from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import DataError, TransferError, UsageError
 from wdsproc.jobs.lanes import token_field
 from wdsproc.jobs.settings import Spot
-from wdsproc.jobs.stored import (
+from wdsproc.output.folder import OutputFolder, Survey
+from wdsproc.output.receipts import FINISHED
+from wdsproc.output.stored import (
     array_of,
     for_output,
     own_shard,
@@ -23,8 +25,6 @@ from wdsproc.jobs.stored import (
     stored_samples,
     token_recipe,
 )
-from wdsproc.output.folder import OutputFolder, Survey
-from wdsproc.output.receipts import FINISHED
 from wdsproc.samples.decoding import read_member
 from wdsproc.shards.events import Abort, Begin, Clip, End, Sample
 from wdsproc.shards.lists import Shards, expand

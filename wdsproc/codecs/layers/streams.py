@@ -29,7 +29,8 @@ PadMode = Literal["zeros", "reflect", "replicate", "none"]
 class Stream(Protocol):
     """A `[length, channels]` array for each clip, to be read roughly in order."""
 
-    lengths: Sequence[int]
+    @property
+    def lengths(self) -> Sequence[int]: ...
 
     def rows(self, clip: int, start: int, stop: int) -> list[Tensor]:
         """Pieces that, joined, are those rows of the clip."""

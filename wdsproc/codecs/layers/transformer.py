@@ -73,6 +73,7 @@ class Transformer:
 
     def _rotation(self, positions: np.ndarray, head_width: int) -> tuple[Tensor, Tensor]:
         """Cosines and sines, `[rows, 1, 1, head_width / 2]`, rounded in float32 as upstream's are."""
+        assert self.rope_theta
         device, dtype = self.kernels.device, self.kernels.dtype
         rates = 1.0 / self.rope_theta ** (torch.arange(0, head_width, 2, dtype=torch.float32) / head_width)
         angles = upload(positions.astype(np.float32), device)[:, None, None, None] * upload(rates, device)

@@ -1,0 +1,51 @@
+import json
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from wdsproc.cli.main import run
+
+ROOT = Path(__file__).parent.parent
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+# For the processes that tests start: our own aws and torchrun, and the toy codec.
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+os.environ["PYTHONPATH"] = str(ROOT)
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capfd):
+    """Runs a command in this process, which saves importing torch again."""
+
+    def call(*words):
+        capfd.readouterr()
+        status = run([str(word) for word in words])
+        return Result(status, *capfd.readouterr())
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = ROOT.parent / "shared"
+    if not (folder / "speech").is_dir():
+        pytest.skip("the recorded speech and unusual FLAC files in ../shared are absent")
+    return folder

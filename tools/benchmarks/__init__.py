@@ -1,0 +1,1 @@
+"""The parts of bench.py. Each has `add_arguments(parser)` and `run(arguments, scratch)`."""

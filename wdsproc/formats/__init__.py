@@ -1,0 +1,1 @@
+"""Other layouts in and out, the training reader and the report."""
