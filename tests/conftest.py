@@ -1,13 +1,18 @@
 import json
 import os
 import sys
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import seeded
 from hypothesis import HealthCheck, settings
 
+from tests.support.models import TINY
+from wdsproc import CodecSettings, UsageError
 from wdsproc.cli.main import run
+from wdsproc.codecs.weights import WeightFiles
 
 ROOT = Path(__file__).parent.parent
 
@@ -49,3 +54,25 @@ def shared():
     if not (folder / "speech").is_dir():
         pytest.skip("the recorded speech and unusual FLAC files in ../shared are absent")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_weights(tmp_path_factory):
+    """A codec's name to a folder for `--weights`: the real architecture, small, with seeded weights."""
+    return cache(
+        lambda name: seeded.make(name.partition("-")[0], tmp_path_factory.mktemp(name), **TINY[name])
+    )
+
+
+@pytest.fixture(scope="session")
+def published():
+    """A Hub repository's name, once its weights are at hand. Skips where they do not download."""
+
+    def fetch(repository):
+        try:
+            WeightFiles(CodecSettings(weights=repository)).hub_layout()
+        except UsageError as error:
+            pytest.skip(str(error))
+        return repository
+
+    return fetch
