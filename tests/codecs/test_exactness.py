@@ -1,0 +1,92 @@
+"""The fast engine against the publishers' packages, on small shapes of the real models."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.models import TINY, assert_same, clips_of, engines
+from wdsproc import CodecSettings, load_codec
+
+every_model = pytest.mark.parametrize("name", TINY)
+
+
+def border_lengths(info):
+    hop, least = round(info.sample_rate / info.frame_rate), info.min_samples
+    around = [least - 1 + n * hop + step for n in (1, 2, 6, 7) for step in (-1, 0, 1)]
+    return [least, least + 1, least + 6, *around, 31 * hop + 77]
+
+
+def fresh(name, weights, **changes):
+    return load_codec(CodecSettings(name.partition("-")[0], weights, device="cpu", **changes))
+
+
+@every_model
+@pytest.mark.parametrize("kernels", ["native", "torch"])
+def test_equals_the_reference_on_and_around_frame_borders(name, kernels, tiny_weights, monkeypatch):
+    _, reference = engines(name, tiny_weights(name))
+    monkeypatch.setenv("WDSPROC_KERNELS", kernels)
+    fast = fresh(name, tiny_weights(name))
+    if fast.kernels.name != kernels:
+        pytest.skip("the native kernels were not built for this CPU")
+    clips = clips_of(border_lengths(fast.info), fast.info.sample_rate)
+    assert fast.info == reference.info
+    assert_same(fast.encode(clips), reference.encode(clips))
+
+
+@every_model
+def test_the_comparison_catches_a_zero_padded_batch(name, tiny_weights):
+    fast, reference = engines(name, tiny_weights(name))
+    clips = clips_of([4000 + 701 * n for n in range(6)], fast.info.sample_rate)
+    alone, axis = fast.encode(clips), fast.info.axes.index("frames")
+    padded = reference.encode([torch.nn.functional.pad(clip, (0, 12000 - len(clip))) for clip in clips])
+    with pytest.raises(AssertionError):
+        assert_same(alone, [b.narrow(axis, 0, a.shape[axis]) for a, b in zip(alone, padded, strict=True)])
+
+
+@every_model
+@settings(max_examples=8)
+@given(
+    lengths=st.lists(st.integers(0, 6000), min_size=2, max_size=6), gain=st.sampled_from([1.0, 1e-3, 300.0])
+)
+def test_packed_equals_alone(name, tiny_weights, lengths, gain):
+    fast, _ = engines(name, tiny_weights(name))
+    clips = clips_of([fast.info.min_samples + n for n in lengths], fast.info.sample_rate)
+    clips[0] = clips[0] * gain
+    assert_same(fast.encode(clips), [fast.encode([clip])[0] for clip in clips])
+
+
+@every_model
+@settings(max_examples=8)
+@given(rows=st.integers(3, 200), tiles=st.integers(1, 12), off=st.integers(-2, 2), other=st.integers(0, 3000))
+def test_tiled_equals_whole(name, tiny_weights, rows, tiles, off, other):
+    fast, _ = engines(name, tiny_weights(name))
+    kernels, least = fast.kernels, fast.info.min_samples
+    clips = clips_of([max(least, rows * tiles + off), least + other], fast.info.sample_rate)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernels, "tile_rows", lambda _: 1 << 20)
+        whole = fast.encode(clips)
+        patch.setattr(kernels, "tile_rows", lambda _: rows)
+        assert_same(fast.encode(clips), whole)
+
+
+@pytest.mark.parametrize("name", ["mimi", "encodec", "speechtokenizer"])
+def test_fewer_codebooks_are_the_first_ones(name, tiny_weights):
+    fast, _ = engines(name, tiny_weights(name))
+    clips = clips_of([9000], fast.info.sample_rate)
+    (one,) = fresh(name, tiny_weights(name), codebooks=1).encode(clips)
+    assert one.dtype == torch.int16
+    assert torch.equal(one, fast.encode(clips)[0][:1])
+
+
+@every_model
+def test_bf16_is_close_but_not_exact(name, tiny_weights):
+    fast, _ = engines(name, tiny_weights(name))
+    clips = clips_of([40000, 900], fast.info.sample_rate)
+    exact, rough = fast.encode(clips)[0], fresh(name, tiny_weights(name), precision="bf16").encode(clips)[0]
+    assert (rough.shape, rough.dtype) == (exact.shape, exact.dtype)
+    if exact.is_floating_point():
+        assert 1e-4 < (rough - exact).norm() / exact.norm() < 0.1
+    else:
+        assert (rough[0] == exact[0]).float().mean() > 0.5
+        assert not torch.equal(rough, exact)

@@ -1,0 +1,170 @@
+"""Checkpoints are read whole or refused, and settings mean what they say."""
+
+import json
+import pickle
+import shutil
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.models import assert_same, clips_of, engines
+from wdsproc import CodecSettings, UsageError, load_codec
+
+
+def load(name, weights, **settings):
+    return load_codec(CodecSettings(name, str(weights), device="cpu", **settings))
+
+
+def changed_copy(folder, target, tensors=None, **config):
+    shutil.copytree(folder, target, ignore=shutil.ignore_patterns("*.th"))
+    path = target / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    if tensors:
+        save_file(tensors(load_file(Path(folder, "model.safetensors"))), target / "model.safetensors")
+    return target
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "said"),
+    [
+        ("mimi", {"pad_mode": "reflect"}, "pad_mode"),
+        ("mimi", {"hidden_size": 32}, "has shape"),
+        ("mimi", {"tensors": lambda t: t | {"encoder.extra": torch.ones(1)}}, "encoder.extra"),
+        ("mimi", {"tensors": lambda t: {k: v for k, v in t.items() if "downsample" not in k}}, "is missing"),
+        ("hubert", {"hidden_act": "relu"}, "hidden_act"),
+        ("hubert", {"tensors": lambda t: t | {"encoder.layers.0.gate": torch.ones(1)}}, "layers.0.gate"),
+        ("speechtokenizer", {"n_residual_layers": 2}, "n_residual_layers"),
+        ("encodec", {"use_causal_conv": False}, "use_causal_conv"),
+    ],
+)
+def test_what_is_not_understood_is_refused(name, change, said, tiny_weights, tmp_path):
+    with pytest.raises(UsageError, match=said) as error:
+        load(name, changed_copy(tiny_weights(name), tmp_path / "w", **change))
+    assert "--engine reference" in str(error.value)
+
+
+def test_config_keys_that_do_not_shape_the_model_are_ignored(tiny_weights, tmp_path):
+    folder = changed_copy(tiny_weights("mimi"), tmp_path / "w", notes="fine-tuned", attention_dropout=0.3)
+    assert load("mimi", folder).info == engines("mimi", tiny_weights("mimi"))[0].info
+
+
+def test_a_cut_checkpoint_is_named(tiny_weights, tmp_path):
+    path = changed_copy(tiny_weights("mimi"), tmp_path / "w") / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:5000])
+    with pytest.raises(UsageError, match="model.safetensors is not a readable checkpoint"):
+        load("mimi", path.parent)
+
+
+def test_encodec_in_each_layout_and_spelling(tiny_weights, tmp_path):
+    def respell(tensors):
+        new = {
+            "weight_g": "parametrizations.weight.original0",
+            "weight_v": "parametrizations.weight.original1",
+        }
+        return {k[:-8] + new.get(k[-8:], k[-8:]): v for k, v in tensors.items()}
+
+    folder, clips = tiny_weights("encodec"), clips_of([5000], 24000)
+    expected = engines("encodec", folder)[1].encode(clips)
+    for weights in (Path(folder, "encodec_24khz.th"), changed_copy(folder, tmp_path / "w", respell)):
+        for engine in ("fast", "reference"):
+            assert_same(load("encodec", weights, engine=engine).encode(clips), expected)
+
+
+def test_the_hub_layout_is_the_one_that_transformers_reads(tiny_weights):
+    from transformers import EncodecModel
+
+    (clip,) = clips = clips_of([5000], 24000)
+    with torch.no_grad():
+        model = EncodecModel.from_pretrained(tiny_weights("encodec")).eval()
+        theirs = model.encode(clip[None, None], bandwidth=24).audio_codes[0, 0]
+    assert theirs.shape == (32, 16)
+    assert_same(load("encodec", tiny_weights("encodec"), bandwidth=24).encode(clips), [theirs])
+
+
+def test_only_the_reference_needs_the_encodec_package(tiny_weights, monkeypatch):
+    monkeypatch.setitem(sys.modules, "encodec", None)
+    assert load("encodec", tiny_weights("encodec")).info.frame_rate == 75
+    with pytest.raises(UsageError, match=r"pip install '\.\[encodec\]'"):
+        load("encodec", tiny_weights("encodec"), engine="reference")
+
+
+def test_speechtokenizer_in_the_published_subfolder(tiny_weights, tmp_path):
+    shutil.copytree(tiny_weights("speechtokenizer"), tmp_path / "speechtokenizer_hubert_avg")
+    assert (
+        load("speechtokenizer", tmp_path).info
+        == engines("speechtokenizer", tiny_weights("speechtokenizer"))[0].info
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "said"),
+    [
+        ("mimi", {"codebooks": 9}, "1 to 8"),
+        ("mimi", {"codebooks": 0}, "1 to 8"),
+        ("mimi", {"layer": 2}, "mimi has no --layer"),
+        ("mimi", {"precision": "tf32"}, "needs a GPU"),
+        ("encodec", {"bandwidth": 5}, "1.5, 3, 6, 12 or 24"),
+        ("encodec", {"bandwidth": 3, "codebooks": 8}, "is 4 codebooks"),
+        ("hubert", {"layer": 13}, "1 to 12"),
+        ("hubert", {"max_chunk": 100}, "at least 400"),
+    ],
+)
+def test_settings_out_of_range(name, settings, said, tiny_weights):
+    with pytest.raises(UsageError, match=said):
+        load(name, tiny_weights(name), **settings)
+
+
+def test_a_fairseq_file_is_pointed_to_the_hub(tmp_path):
+    with pytest.raises(UsageError, match="facebook/hubert-large-ll60k.*convert_hubert"):
+        load("hubert", tmp_path / "hubert_large_ll60k.pt")
+
+
+@pytest.mark.parametrize(("name", "normalized"), [("hubert", False), ("hubert-large", True)])
+def test_hubert_follows_fairseq(name, normalized, tiny_weights):
+    """Whole-clip normalization for Large alone, chunks without overlap, and no final norm."""
+    from transformers import HubertModel
+
+    model = HubertModel.from_pretrained(tiny_weights(name)).eval()
+    (clip,) = clips = [3 * clips_of([8000 + 399], 16000)[0] + 0.1]
+    wave = torch.nn.functional.layer_norm(clip, clip.shape) if normalized else clip
+    with torch.no_grad():
+        parts = [
+            model(part[None], output_hidden_states=True).hidden_states[3][0] for part in wave.split(4000)[:2]
+        ]
+    for codec in engines(name, tiny_weights(name), layer=3, max_chunk=4000):
+        assert_same(codec.encode(clips), [torch.cat(parts)])
+
+
+def test_normalization_follows_the_checkpoint_unless_overridden(tiny_weights, tmp_path):
+    folder = changed_copy(tiny_weights("hubert"), tmp_path / "w")
+    (folder / "preprocessor_config.json").write_text('{"do_normalize": true}')
+    assert load("hubert", folder).info.settings["normalize"] is True
+    assert load("hubert", folder, normalize=False).info.settings["normalize"] is False
+
+
+def test_float16_is_the_features_rounded(tiny_weights):
+    clips = clips_of([3000], 16000)
+    (half,) = load("hubert", tiny_weights("hubert"), float16=True).encode(clips)
+    assert torch.equal(half, engines("hubert", tiny_weights("hubert"))[0].encode(clips)[0].half())
+
+
+def test_units_from_a_bare_array_or_a_trusted_pickle(tiny_weights, tmp_path):
+    weights, clips = tiny_weights("hubert"), clips_of([16000], 16000)
+    (features,) = engines("hubert", weights)[1].encode(clips)
+    centroids = features[::3] + 0.01
+    nearest = torch.cdist(features, centroids).argmin(1)[None]
+    np.save(tmp_path / "km.npy", centroids.numpy())
+    (tmp_path / "km.bin").write_bytes(pickle.dumps(SimpleNamespace(cluster_centers_=centroids.numpy())))
+    assert_same(load("hubert", weights, kmeans=str(tmp_path / "km.npy")).encode(clips), [nearest])
+    with pytest.raises(UsageError, match="--allow-pickle"):
+        load("hubert", weights, kmeans=str(tmp_path / "km.bin"))
+    trusted = load("hubert", weights, kmeans=str(tmp_path / "km.bin"), allow_pickle=True)
+    assert_same(trusted.encode(clips), [nearest])
+    np.save(tmp_path / "km.npy", centroids.numpy()[:, :5])
+    with pytest.raises(UsageError, match="width 5"):
+        load("hubert", weights, kmeans=str(tmp_path / "km.npy"))
