@@ -1,0 +1,113 @@
+"""Runs the commands of docs/recipes.md. Only `--weights` and the bucket's name are ours."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import wdsproc
+from tests.support.s3 import s3  # noqa: F401
+from tests.support.shards import array, audio, read_tar, tar_bytes
+from tests.support.sources import load_dataset, write_codes, write_files, write_parquet, write_zip
+
+PAGE = (Path(__file__).parent.parent / "docs/recipes.md").read_text()
+RECIPES = dict(re.findall(r"^## (.*?)\n.*?```sh\n(.*?)```", PAGE, re.MULTILINE | re.DOTALL))
+
+
+@pytest.fixture
+def follow(cli, tiny_weights, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(title, codec=None, bucket=""):
+        for line in RECIPES[title].replace("s3://my-bucket", bucket).splitlines():
+            program, command, *words = shlex.split(line)
+            words += ["--weights", tiny_weights(codec)] if command in ("tokenize", "kmeans") else []
+            result = cli(command, *words)
+            assert (program, result.status) == ("wdsproc", 0), f"{line}\n{result.err}"
+
+    return run
+
+
+def stored(folder, name):
+    return array(read_tar(Path(folder, "000000.tar"))[name])
+
+
+def test_the_page_has_no_command_that_is_not_run_here():
+    assert len(RECIPES) == PAGE.count("```sh") == 5
+
+
+def test_wavs_to_pheme(follow):
+    write_files(
+        Path("wavs"), {"a.wav": audio(0.4, 1, format="WAV"), "b.wav": audio(format="WAV"), "a.txt": "hi"}
+    )
+    follow("A folder of WAVs to Pheme files", "speechtokenizer")
+    semantic, acoustic = np.load("pheme/semantic/a.npy"), np.load("pheme/acoustic/a.npy")
+    assert (semantic.shape, acoustic.shape, acoustic.dtype) == ((20,), (7, 20), np.int64)
+    assert np.array_equal(np.vstack([semantic, acoustic]), stored("tokens", "a.speechtokenizer.npy"))
+
+
+def test_fairseq_table_to_features_and_units(follow):
+    clips = {
+        f"u{n}": audio(0.01 if n == 1 else 1 + n / 10, n) for n in range(5)
+    }  # u1 is too short for HuBERT
+    entries = write_zip(Path("covost/flac.zip"), {f"{name}.flac": data for name, data in clips.items()})
+    rows = "".join(f'{name}\t{entries[f"{name}.flac"]}\t1\t"So, he said\n' for name in clips)
+    Path("covost/train.tsv").write_text(f"id\taudio\tn_frames\ttgt_text\n{rows}")
+    follow("A zipped fairseq table to HuBERT features and units", "hubert")
+    features, units = Path("fairseq/features"), Path("fairseq/units")
+    assert (features / "train_1_2.ids").read_text().split() == ["u3", "u4"]
+    wanted = [stored("features", f"{name}.hubert.npy") for name in ("u3", "u4")]
+    assert (features / "train_1_2.len").read_text().split() == [str(len(each)) for each in wanted]
+    assert np.array_equal(np.load(features / "train_1_2.npy"), np.concatenate(wanted))
+    ids, labels = ((units / f"train_0_1.{kind}").read_text().splitlines() for kind in ("ids", "km"))
+    assert ids == ["u0", "u2", "u3", "u4"]
+    assert labels == [" ".join(map(str, stored("units", f"{name}.hubert_units.npy")[0])) for name in ids]
+    assert len((units / "dict.km.txt").read_text().splitlines()) == 100
+
+
+def test_parallel_speech_to_a_dataset(follow):
+    rows = [
+        {"enA.audio": {"bytes": audio(0.2, n), "path": None}, "enA.url": "u", "enA.duration_start": 1.5}
+        | {"jaA.audio": {"bytes": audio(0.4, 9 - n, format="WAV"), "path": "j.wav"}}
+        for n in range(2)
+    ]
+    write_parquet(Path("parallel/train-00000-of-00001.parquet"), rows)
+    follow("Parallel speech in parquet to an EnCodec dataset", "encodec")
+    codes = {side: stored("tokens", f"1.{side}.audio.encodec.npy") for side in ("enA", "jaA")}
+    assert codes["jaA"].shape == (8, 30)
+    assert load_dataset(Path("dataset").absolute())["train"][1] == {
+        "id": "1",
+        "length": 15,
+        "enA.duration_start": 1.5,
+        **{f"{side}.audio.tokens": each.T.tolist() for side, each in codes.items()},
+    }
+
+
+def test_codes_to_a_dataset(follow):
+    made = write_codes(Path("codes"), {"a": 5, "b.1": 7})["b.1"]
+    follow("`.pt` codes to a dataset")
+    dataset = load_dataset(Path("dataset").absolute())["train"]
+    assert dataset[1] == {
+        "id": "b.1",
+        "length": 7,
+        "original_key": "b.1",
+        "acoustic_tokens": made["acoustic_codes"].T.tolist(),
+        "semantic_tokens": made["semantic_codes"][:, None].tolist(),
+        "flame_tokens": made["flame_codes"][:, None].tolist(),
+    }
+    assert dataset.features["flame_tokens"].feature.feature.dtype == "int16"
+
+
+def test_laion_on_s3(follow, s3):  # noqa: F811
+    for n, split in enumerate(("train", "test")):
+        text = json.dumps({"text": ["a dog", "barking"]}).encode()
+        s3.put(f"laion/{split}/0.tar", tar_bytes({"1.flac": audio(0.3, n, 48000), "1.json": text}))
+    follow("LAION shards on S3, checked and tokenized", "mimi", s3.url)
+    assert s3.tars("tokens").keys() == {"train/0.tar", "test/0.tar"}
+    members = read_tar(write_files(Path("copy"), s3.tars("tokens")) / "test/0.tar")
+    assert (array(members["1.mimi.npy"]).shape, array(members["1.clip.npy"]).shape) == ((8, 4), (2, 77))
+    wdsproc.export(s3 / "tokens", "pheme", format="npy", split="test")
+    assert np.array_equal(np.load("pheme/acoustic/1.npy"), array(members["1.mimi.npy"])[1:])

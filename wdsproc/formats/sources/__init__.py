@@ -1,0 +1,1 @@
+"""What `pack` reads: one module for each kind of source, each giving rows."""
