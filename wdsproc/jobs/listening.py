@@ -15,20 +15,24 @@ from wdsproc.codecs.registry import load_codec
 from wdsproc.codecs.resample import resampled_length
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import UsageError
+from wdsproc.formats.reader_catalog import is_chosen
 from wdsproc.jobs.driver import disk_errors
 from wdsproc.output.folder import OutputFolder, Survey
 from wdsproc.output.stored import (
     array_of,
-    for_output,
-    own_shard,
     reference_settings,
     require_same_model,
-    stored_samples,
+    samples_by_key,
     token_recipe,
 )
 from wdsproc.samples import fields
-from wdsproc.shards.sources import TAR_SUFFIX, Transfer
+from wdsproc.shards.sources import TAR_SUFFIX, Transfer, redact
 from wdsproc.shards.staging import write_atomically
+
+
+class NoDecoder(UsageError):
+    def __init__(self, stream: str) -> None:
+        super().__init__(f"{stream} has no decoder: it cannot be turned back into sound")
 
 
 class Decoder:
@@ -44,12 +48,12 @@ class Decoder:
     ) -> None:
         settings = reference_settings(folder, survey, stream, {each.name: each for each in codecs}, device)
         if settings.name == "hubert":
-            raise UsageError(f"{stream} has no decoder: it cannot be turned back into sound")
+            raise NoDecoder(stream)
         codec = load_codec(settings)
         require_same_model(folder.recipe(), codec.info, settings)
         self._decode: Any = getattr(codec, "decode", None)
         if self._decode is None:
-            raise UsageError(f"{stream} has no decoder: it cannot be turned back into sound")
+            raise NoDecoder(stream)
         self.rate, self.device = codec.info.sample_rate, choose(device)
 
     @torch.inference_mode()
@@ -63,6 +67,17 @@ def wav_bytes(wave: np.ndarray, rate: int) -> bytes:
     buffer = io.BytesIO()
     soundfile.write(buffer, wave.clip(-1, 1), rate, "PCM_16", format="WAV")
     return buffer.getvalue()
+
+
+def require_writable(path: str | os.PathLike[str]) -> None:
+    """Asked before the work, of a file that `write_file` is to write after it."""
+    if "://" in os.fspath(path) or os.path.isdir(path):
+        raise UsageError(f"{redact(os.fspath(path))}: -o must name a local file")
+
+
+def write_file(path: str | os.PathLike[str], data: bytes) -> None:
+    with disk_errors(os.fspath(path)):
+        write_atomically(Path(path), data)
 
 
 def split_token_field(field: str, row: dict[str, Any]) -> tuple[str, str]:
@@ -88,6 +103,7 @@ def listen(
 
     `shard` chooses among samples with the same key, and `field` (`mimi`, `en.mimi`) among its streams.
     """
+    require_writable(path)
     folder = OutputFolder(out, transfer)
     token_recipe(folder)
     survey = folder.survey()
@@ -104,16 +120,14 @@ def listen(
         )
     ((name, row),) = rows.items()
     choices = [f.removesuffix(".npy") for f in row["frames"]]
-    wanted = [f for f in choices if f == field.removesuffix(".npy")] if field else choices
+    wanted = [f for f in choices if is_chosen(f, [field.removesuffix(".npy")] if field else None)]
     audible = [f for f in wanted if not fields.extension(f).startswith("hubert")] or wanted[:1]
     if len(audible) != 1:
         raise UsageError(f"{key!r} has {', '.join(choices)}: choose one with --field")
-    stream, audio = split_token_field(audible[0], row)
+    stream, audio = split_token_field(f"{audible[0]}.npy", row)
     decoder = Decoder(folder, survey, stream, codecs, device)
-    samples = stored_samples(own_shard(folder, survey, name), for_output(transfer))
-    (sample,) = (sample for sample in samples if sample.key == row["key"])
+    (sample,) = samples_by_key(folder, survey, name, [row["key"]], transfer).values()
     wave = decoder(array_of(sample, f"{audible[0]}.npy"), row["source"][audio])
-    with disk_errors(os.fspath(path)):
-        write_atomically(Path(path), wav_bytes(wave, decoder.rate))
+    write_file(path, wav_bytes(wave, decoder.rate))
     facts = {"shard": name, "key": row["key"], "field": audible[0], "rate": decoder.rate}
     return {"path": os.fspath(path), **facts, "seconds": len(wave) / decoder.rate}

@@ -1,10 +1,8 @@
 """Proof for the user: the tars are what their receipts say, and their tokens are the publisher's."""
 
 import os
-import random
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,27 +11,26 @@ from wdsproc.codecs.encoder import Encoder
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import DataError, TransferError, UsageError
 from wdsproc.jobs.lanes import token_field
+from wdsproc.jobs.originals import choose_samples, source_clips, source_of
 from wdsproc.jobs.settings import Spot
 from wdsproc.output.folder import OutputFolder, Survey
-from wdsproc.output.receipts import FINISHED
+from wdsproc.output.receipts import FINISHED, index_path
 from wdsproc.output.stored import (
     array_of,
     for_output,
     own_shard,
     reference_settings,
     require_same_model,
-    stored_samples,
+    samples_by_key,
     token_recipe,
 )
-from wdsproc.samples.decoding import read_member
-from wdsproc.shards.events import Abort, Begin, Clip, End, Sample
+from wdsproc.shards.events import Abort, Begin, End, Sample
 from wdsproc.shards.lists import Shards, expand
 from wdsproc.shards.reading import ShardReader
-from wdsproc.shards.sources import TAR_SUFFIX, Source, Transfer, location
+from wdsproc.shards.sources import Transfer
 
 LEAST_AGREEMENT = 0.999
 MOST_RELATIVE_ERROR = 1e-3
-_MOST_SHARDS = 8
 
 
 @dataclass
@@ -44,10 +41,11 @@ class Agreement:
     frames: int = 0
     equal: list[int] = field(default_factory=list)
     equal_in_last_frames: int = 0
+    wrong_last_frames: int = 0
     wrong_shapes: int = 0
     relative_error: float | None = None
 
-    def add(self, stored: np.ndarray, reference: np.ndarray) -> None:
+    def add(self, stored: np.ndarray, reference: np.ndarray, frame_axis: int = -1) -> None:
         self.clips += 1
         if stored.shape != reference.shape:
             self.wrong_shapes += 1
@@ -56,10 +54,11 @@ class Agreement:
             error = np.linalg.norm(ours - theirs) / max(float(np.linalg.norm(theirs)), 1e-30)
             self.relative_error = max(self.relative_error or 0.0, float(np.nan_to_num(error, nan=1.0)))
         else:
-            same = np.atleast_2d(stored == reference)
+            same = np.atleast_2d(np.moveaxis(stored == reference, frame_axis, -1))
             self.equal = (same.sum(1) + (self.equal or 0)).tolist()
             self.frames += same.shape[1]
-            self.equal_in_last_frames += int(same[:, -1].sum())
+            self.equal_in_last_frames += int(same[:, -1:].sum())
+            self.wrong_last_frames += not same[:, -1:].all()
 
     @property
     def share(self) -> float | None:
@@ -72,11 +71,9 @@ class Agreement:
         if self.relative_error is not None:
             return self.relative_error <= MOST_RELATIVE_ERROR
         # A fault in padding touches only last frames, which are too few to move the total.
-        last_codes = self.clips * len(self.equal)
-        allowed = (
-            len(self.equal) + (1 - LEAST_AGREEMENT) * last_codes
-        )  # one near-tie changes a frame's later codes
-        return (self.share or 0) >= LEAST_AGREEMENT and last_codes - self.equal_in_last_frames <= allowed
+        # One may be a near-tie, which changes that frame in all later codebooks too.
+        allowed = 1 + (1 - LEAST_AGREEMENT) * self.clips
+        return (self.share or 0) >= LEAST_AGREEMENT and self.wrong_last_frames <= allowed
 
     def to_json(self) -> dict[str, Any]:
         codebooks = [equal / self.frames for equal in self.equal]
@@ -119,7 +116,9 @@ def verify(
     folder = OutputFolder(out, transfer)
     recipe, survey = token_recipe(folder) if clips else folder.recipe(), folder.survey()
     names = sorted(name for name, brief in survey.briefs.items() if brief.status in FINISHED)
-    faults = {name: fault for name in names if (fault := _tar_fault(folder, survey, name, transfer))}
+    indexed = {name: _places(index) for name, index in folder.indexes(names, survey.listing)}
+    checked = ((name, _tar_fault(folder, survey, name, indexed.get(name), transfer)) for name in names)
+    faults = {name: fault for name, fault in checked if fault}
     errors = list(faults.values()) if names else [f"{folder.url} has no finished shard"]
     tars = (path.removesuffix(".tar") for path in survey.listing if path.endswith(".tar"))
     errors += [f"{folder.store.locate(name)}.tar has no receipt" for name in sorted(set(tars) - set(names))]
@@ -130,30 +129,38 @@ def verify(
     for info, settings in zip(encoder.infos, encoder.settings, strict=True):
         require_same_model(recipe, info, settings)
     streams = {info.name: Agreement() for info in encoder.infos}
-    chosen = _choose(folder, survey, [name for name in names if name not in faults], clips, seed, max_seconds)
+    sound = [name for name in names if name not in faults]
+    chosen = choose_samples(folder, survey, sound, clips, seed, max_seconds)
     if not chosen:
         errors.append(f"no sound tar has a sample of at most {max_seconds:g} s to compare: see --max-seconds")
     moved = None if sources is None else expand(sources, transfer)
     for name, receipt in folder.receipts(chosen, survey.listing):
         try:
-            stored = stored_samples(own_shard(folder, survey, name), for_output(transfer))
-            samples = {sample.key: sample for sample in stored if sample.key in chosen[name]}
-            for key, audio, clip in _source_clips(_source(receipt, moved), chosen[name], transfer):
+            samples = samples_by_key(folder, survey, name, chosen[name], transfer)
+            for key, audio, clip in source_clips(source_of(receipt, moved), chosen[name], transfer):
                 for info, (array,) in zip(encoder.infos, encoder([(clip.wave, clip.rate)]), strict=True):
-                    streams[info.name].add(array_of(samples[key], token_field(audio, info.name)), array)
+                    stored = array_of(samples[key], token_field(audio, info.name))
+                    streams[info.name].add(stored, array, info.axes.index("frames"))
         except (TransferError, DataError) as error:
             errors.append(f"{error} (if the source has moved, see --sources)")
     return VerifyReport(len(names), errors, streams)
 
 
-def _tar_fault(folder: OutputFolder, survey: Survey, name: str, transfer: Transfer) -> str | None:
+def _places(index: list[dict[str, Any]]) -> int:
+    """A hash of where the samples are, as the indexes of a large folder would not fit in memory."""
+    return hash(tuple((row.get("key"), row.get("offset")) for row in index))
+
+
+def _tar_fault(
+    folder: OutputFolder, survey: Survey, name: str, indexed: int | None, transfer: Transfer
+) -> str | None:
     brief, shard = survey.briefs[name], own_shard(folder, survey, name)
-    places: list[tuple[str, int]] = []
+    places: list[dict[str, Any]] = []
     for event in ShardReader(for_output(transfer), content=False, hashed=lambda _: True)([shard]):
         if isinstance(event, Begin):
             places = []
         elif isinstance(event, Sample):
-            places.append((event.key, event.offset))
+            places.append({"key": event.key, "offset": event.offset})
         elif isinstance(event, Abort) and event.problem and event.final:
             return f"{shard.shown}: {event.problem.detail}"
         elif isinstance(event, End) and event.sha256 != brief.sha256:
@@ -161,55 +168,7 @@ def _tar_fault(folder: OutputFolder, survey: Survey, name: str, transfer: Transf
     counts = brief.counts
     if not len(places) == counts["written"] == counts["read"] - counts["filtered"] - counts["rejected"]:
         return f"{shard.shown} holds {len(places)} samples, which does not fit its receipt's {counts}"
+    if indexed != _places(places):
+        state = "is missing" if indexed is None else f"does not describe {shard.shown}"
+        return f"{folder.store.locate(index_path(name))} {state}"
     return None
-
-
-def _choose(
-    folder: OutputFolder, survey: Survey, names: list[str], clips: int, seed: int, max_seconds: float
-) -> dict[str, dict[str, list[str]]]:
-    """By shard and key, the audio fields to compare. Few shards, as each must be fetched whole."""
-    draw = random.Random(seed)
-    names = [name for name in names if survey.briefs[name].counts["written"]]
-    indexes = dict(folder.indexes(draw.sample(names, min(len(names), _MOST_SHARDS)), survey.listing))
-    rows = [
-        (name, row)
-        for name in sorted(indexes)
-        for row in indexes[name]
-        if all(clip["samples"] <= max_seconds * clip["rate"] for clip in row["source"].values())
-    ]
-    chosen: dict[str, dict[str, list[str]]] = defaultdict(dict)
-    for name, row in draw.sample(rows, min(len(rows), clips)):
-        chosen[name][row["key"]] = list(row["source"])
-    return chosen
-
-
-def _source(receipt: dict[str, Any], moved: list[Source] | None) -> Source:
-    url, name = receipt["source"]["url"], receipt["name"]
-    if moved is None:
-        place = location(url)  # never a receipt's `pipe:` command: a folder must not decide what we run
-        if place is None:
-            raise TransferError(f"{name} was read from a stream")
-        return Source(place)
-    matches = [s for s in moved if TAR_SUFFIX.sub("", location(s.url) or f"/{name}").endswith(f"/{name}")]
-    if not matches:
-        raise TransferError(f"none of the sources is named {name}")
-    return replace(min(matches, key=lambda source: len(source.url)), name=name)
-
-
-def _source_clips(
-    source: Source, wanted: dict[str, list[str]], transfer: Transfer
-) -> Iterator[tuple[str, str, Clip]]:
-    left = dict(wanted)
-    for event in ShardReader(transfer)([source]):
-        if isinstance(event, Abort) and event.problem and event.final:
-            raise TransferError(f"{source.shown}: {event.problem.detail}")
-        if isinstance(event, Sample) and event.key in left and set(left[event.key]) <= event.members.keys():
-            try:
-                for audio in left[event.key]:
-                    read_member(event, audio, as_audio=True)
-            except DataError:
-                continue  # a later copy of the key may be the one that was kept
-            yield from ((event.key, audio, event.clips[audio]) for audio in left.pop(event.key))
-        if not left:
-            return
-    raise DataError("missing_audio", f"{source.shown} no longer holds {next(iter(left))} whole")

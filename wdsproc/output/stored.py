@@ -1,7 +1,7 @@
 """Reading back what a job stored: its samples, and the codecs that made them."""
 
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import fields, replace
 from typing import Any
 
@@ -51,7 +51,20 @@ def stored_samples(source: Source, transfer: Transfer, expected: int | None = No
         )
 
 
+def samples_by_key(
+    folder: OutputFolder, survey: Survey, name: str, keys: Collection[str], transfer: Transfer
+) -> dict[str, Sample]:
+    """Those samples of one of the folder's shards, all of which its index names."""
+    shard = own_shard(folder, survey, name)
+    found = {each.key: each for each in stored_samples(shard, for_output(transfer)) if each.key in keys}
+    if missing := [key for key in keys if key not in found]:
+        raise DataError("count_mismatch", f"{shard.shown} lacks {missing[0]}, which its index names")
+    return found
+
+
 def array_of(sample: Sample, field: str) -> np.ndarray:
+    if field not in sample.members:
+        raise DataError("incomplete_sample", f"{sample.key} has no {field}")
     try:
         return np.load(io.BytesIO(sample.members[field].data), allow_pickle=False)
     except (ValueError, EOFError) as error:

@@ -1,0 +1,47 @@
+"""Write one HTML page about an output folder, to decide whether to train on it."""
+
+from argparse import ArgumentParser, Namespace
+
+from wdsproc.cli import options
+from wdsproc.cli.output import emit
+from wdsproc.core.text import count
+from wdsproc.formats.report_settings import MAX_SHARDS, MOST_CLIP_SECONDS
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="OUT", help="the output folder, local or s3://")
+    parser.add_argument("-o", "--out", required=True, metavar="FILE.html", help="the page to write")
+    about = "samples to play, source beside reconstruction; loads the publisher's decoder"
+    parser.add_argument("--clips", type=int, default=0, metavar="N", help=about)
+    about = "count codes and captions in at most this many shards (default %(default)s)"
+    parser.add_argument("--max-shards", type=int, default=MAX_SHARDS, metavar="N", help=about)
+    parser.add_argument("--seed", type=int, default=0, help="chooses those shards and clips")
+    parser.add_argument(
+        "--sources", nargs="+", metavar="SHARDS", help="the clips' shards, if they have moved"
+    )
+    options.add_stored_codec_flags(parser)
+    options.add_transfer_flags(parser)
+
+
+def run(arguments: Namespace) -> int:
+    from wdsproc.jobs.reporting import report
+
+    made = report(
+        arguments.folder,
+        arguments.out,
+        clips=arguments.clips,
+        max_shards=arguments.max_shards,
+        seed=arguments.seed,
+        sources=arguments.sources,
+        codecs=options.stored_codecs(arguments),
+        device=arguments.device,
+        transfer=options.transfer(arguments),
+    )
+    lines = [f"{made['path']}: {count(made['samples']['written'], 'sample')} of {arguments.folder}"]
+    lines += [f"  {finding['text']}" for finding in made["findings"]]
+    if made["clips"] < arguments.clips:
+        lines.append(
+            f"  Only {count(made['clips'], 'clip')} of at most {MOST_CLIP_SECONDS:g} s found to play."
+        )
+    emit(arguments, made, lines)
+    return 0

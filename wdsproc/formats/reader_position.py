@@ -1,0 +1,73 @@
+"""Where a reader is in its epoch, as the training process and its loader's workers each see it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.utils.data import get_worker_info
+
+from wdsproc.core.errors import UsageError
+
+_EPOCH, _START, _MOVES, _BEGAN, _WORKERS, _FINISHERS, _FINISHED = range(7)
+_MOST_WORKERS = 1024
+
+
+@dataclass
+class Cursor:
+    """One process's way through one pass: items `item`, `item + stride` and so on, counted in `epoch`."""
+
+    epoch: int
+    item: int
+    stride: int
+    moves: int
+
+
+class Position:
+    """The epoch and the starting point are in shared memory, so that persistent workers follow them."""
+
+    def __init__(self) -> None:
+        self._shared = torch.zeros(_FINISHED + _MOST_WORKERS, dtype=torch.int64).share_memory_()
+        self._cursor: Cursor | None = None
+        self._restored: tuple[int, int] | None = None  # in a worker, by torchdata's StatefulDataLoader
+
+    @property
+    def epoch(self) -> int:
+        return int(self._shared[_EPOCH])
+
+    def move(self, epoch: int, item: int) -> None:
+        """Let passes start there, until one has been finished."""
+        if get_worker_info():
+            self._restored = epoch, item
+            return
+        moves = int(self._shared[_MOVES]) + 1
+        self._shared[:_FINISHED] = torch.tensor([epoch, item, moves, item, 0, 0])
+        self._cursor = None
+
+    def begin(self) -> Cursor:
+        worker = get_worker_info()
+        number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
+        epoch, start, moves, _, _, finishers, *finished = self._shared.tolist()
+        # No worker can find all others finished before it has begun, so all of one pass agree on this.
+        if finishers and all(each == moves for each in finished[:finishers]):
+            start = 0
+        self._shared[_BEGAN], self._shared[_WORKERS] = start, workers if worker else 0
+        self._cursor = Cursor(*(self._restored or (epoch, start + number)), workers, moves)
+        self._restored = None
+        return self._cursor
+
+    def finish(self, cursor: Cursor) -> None:
+        worker = get_worker_info()
+        if cursor.moves == self._shared[_MOVES]:
+            self._shared[_FINISHED + (worker.id if worker else 0)] = cursor.moves
+            self._shared[_FINISHERS] = cursor.stride
+
+    def now(self, done: int | None) -> tuple[int, int]:
+        """The epoch, and the number in it of the next item."""
+        epoch, _, _, began, workers = self._shared[:_FINISHERS].tolist()
+        if done is not None:
+            return epoch, began + done
+        if workers and not get_worker_info():
+            raise UsageError(
+                "a DataLoader's workers read ahead, so only the training loop knows where it is: call "
+                "state_dict(done=N) with the number of batches taken since the loop over the loader began"
+            )
+        return (self._cursor.epoch, self._cursor.item) if self._cursor else (epoch, began)

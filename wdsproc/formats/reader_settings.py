@@ -1,0 +1,62 @@
+"""What to ask of the training reader. `wdsproc.load` describes each setting."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, Literal
+
+from wdsproc.core.errors import UsageError
+
+Codebooks = int | Sequence[int]
+Caption = int | Literal["random", "all"]
+
+
+def require_whole(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
+        raise UsageError(f"{name} must be a whole number of {least} or more, not {value!r}")
+
+
+@dataclass(frozen=True)
+class Order:
+    """All that decides which samples a rank gets, and when."""
+
+    shuffle: bool
+    seed: int
+    interleave: int
+    batch_size: int | None
+    batch_frames: int | None
+    equal_batches: bool
+    crop_frames: int | None
+    world_size: int
+
+    def __post_init__(self) -> None:
+        require_whole("seed", self.seed, 0)
+        require_whole("interleave", self.interleave, 1)
+        for name in ("batch_size", "batch_frames", "crop_frames"):
+            if getattr(self, name) is not None:
+                require_whole(name, getattr(self, name), 1)
+
+    @property
+    def batched(self) -> bool:
+        return bool(self.batch_size or self.batch_frames)
+
+
+@dataclass(frozen=True)
+class Content:
+    """All that decides what is in a sample."""
+
+    streams: Sequence[str] | None
+    codebooks: Codebooks | Mapping[str, Codebooks] | None
+    caption: Caption
+    crop_frames: int | None
+    crop: Literal["random", "start"]
+
+    def __post_init__(self) -> None:
+        if self.caption not in ("random", "all") and not (type(self.caption) is int and self.caption >= 0):
+            raise UsageError(f"caption must be a number from 0, 'random' or 'all', not {self.caption!r}")
+        if self.crop not in ("random", "start"):
+            raise UsageError(
+                f"crop must be 'random' or 'start', not {self.crop!r}; crop_frames is the length"
+            )
+        if self.streams is not None and not self.streams:
+            raise UsageError("streams is empty: name at least one, or leave it out for all")
