@@ -11,7 +11,7 @@ setup(
         Extension(
             f"wdsproc.codecs.layers._native_{name}",
             ["wdsproc/codecs/layers/native.c"],
-            extra_compile_args=["-O3", "-mfma", "-ffp-contract=fast", *flags],
+            extra_compile_args=["-O3", "-fno-wrapv", "-mfma", "-ffp-contract=fast", *flags],
             optional=True,  # without a compiler, torch's kernels take over
         )
         for name, flags in BUILDS.items()

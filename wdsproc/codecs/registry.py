@@ -30,7 +30,7 @@ CODECS = {
         "wdsproc.codecs.encodec:load", "facebook/encodec_24khz", ("weights", "codebooks", "bandwidth"), 120
     ),
     "speechtokenizer": Entry(
-        "wdsproc.codecs.speechtokenizer:load", "fnlp/SpeechTokenizer", ("weights", "codebooks"), 120
+        "wdsproc.codecs.speechtokenizer:load", "fnlp/SpeechTokenizer", ("weights", "codebooks"), 240
     ),
     "hubert": Entry(
         "wdsproc.codecs.hubert:load",

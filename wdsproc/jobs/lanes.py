@@ -33,6 +33,7 @@ def encode_windows(
 
     def begin_lane() -> None:
         torch.set_num_threads(1 if encoder.thread_safe else threads)
+        torch.set_flush_denormal(encoder.thread_safe)  # subnormals slow an Intel CPU many times over
         if on_gpu:
             torch.cuda.set_device(encoder.device)
             torch.cuda.synchronize()  # the weights were copied on another stream

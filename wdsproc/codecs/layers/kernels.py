@@ -71,6 +71,21 @@ class Kernels:
         """`weight` is `[out, in, taps]`."""
         return _ProductConv(self, weight, bias, stride, activation)
 
+    def residual(
+        self, narrow: Conv, widen: Conv, shortcut: Conv | None, centre: int
+    ) -> Callable[[Tensor], Tensor]:
+        """SEANet's block. `centre` is the tap of `narrow` under which the skip connection passes."""
+
+        def run(x: Tensor) -> Tensor:
+            inner = narrow(self.activate(x, "elu"))
+            skipped = x[centre : centre + inner.shape[0]]
+            return widen(inner, add=shortcut(skipped) if shortcut else skipped)
+
+        return run
+
+    def on_pieces(self, run: Callable[[Tensor], Tensor], pieces: list[Tensor]) -> Tensor:
+        return run(join(pieces))
+
     def grouped_conv(self, weight: Tensor, bias: Tensor, groups: int) -> Callable[[Tensor], Tensor]:
         weight, bias = self.put(weight), self.put(bias)
         return lambda x: functional.conv1d(x.T[None], weight, bias, groups=groups)[0].T.contiguous()
@@ -90,6 +105,10 @@ class Kernels:
             return out
 
         return run
+
+
+def join(pieces: list[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
 def tap_major(weight: Tensor) -> Tensor:

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from wdsproc.codecs.checkpoint import Checkpoint
 from wdsproc.codecs.layers.kernels import Activation, Kernels
 from wdsproc.codecs.layers.streams import Layer, PadMode
@@ -75,11 +73,5 @@ class Seanet:
         shortcut = None
         if shape.conv_shortcut:
             shortcut = kernels.conv(*self.checkpoint.affine(f"{name}.shortcut.conv", channels, channels, 1))
-        centre = taps - 1 if shape.causal else taps // 2
-
-        def run(x: Tensor) -> Tensor:
-            inner = narrow(kernels.activate(x, "elu"))
-            skipped = x[centre : centre + inner.shape[0]]
-            return widen(inner, add=shortcut(skipped) if shortcut else skipped)
-
+        run = kernels.residual(narrow, widen, shortcut, taps - 1 if shape.causal else taps // 2)
         return Layer(run, channels, taps, 1, narrow.group, shape.mode, shape.causal)

@@ -21,7 +21,7 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
-from wdsproc.codecs.layers.kernels import Kernels
+from wdsproc.codecs.layers.kernels import Kernels, join
 
 PadMode = Literal["zeros", "reflect", "replicate", "none"]
 
@@ -84,7 +84,7 @@ class Tiled:
     """The stream of `layer` applied to each clip of `source`."""
 
     def __init__(self, source: Stream, layer: Layer, kernels: Kernels) -> None:
-        self.source, self.layer = source, layer
+        self.source, self.layer, self.kernels = source, layer, kernels
         stride, group = layer.stride, layer.group
         padded = [length + sum(layer.padding(length)) for length in source.lengths]
         self.lengths: Sequence[int] = [(length - layer.taps) // stride + 1 for length in padded]
@@ -122,7 +122,7 @@ class Tiled:
             base = self.starts[clip] * stride
             pieces += self._padded(clip, position - base, until - base)
             position, clip = until, clip + 1
-        out = self.layer.run(join(pieces))
+        out = self.kernels.on_pieces(self.layer.run, pieces)
         # Reflection looks back, so keep a margin behind where the next tile begins.
         clip = min(bisect_right(self.starts, stop) - 1, last_clip)
         row = min((stop - self.starts[clip]) * stride, self.source.lengths[clip])
@@ -162,10 +162,6 @@ class Tiled:
         if at_start:
             return grown[1 : size + 1].flip(0)
         return torch.cat([extra, grown[:-1].flip(0)])[:size]
-
-
-def join(pieces: list[Tensor]) -> Tensor:
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
 def through(stream: Stream, layers: Sequence[Layer], kernels: Kernels) -> Stream:

@@ -1,0 +1,104 @@
+"""The C kernels against torch's, in every build that this CPU can run."""
+
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from wdsproc.codecs.layers.kernels import Kernels
+from wdsproc.codecs.layers.native import NativeKernels, open_library
+
+PLAIN = Kernels(torch.device("cpu"))
+WIDTHS = st.sampled_from([1, 5, 16, 32, 48, 160, 544])
+ACTIVATIONS = st.sampled_from(["identity", "elu", "gelu"])
+
+
+@pytest.fixture(scope="module", params=["avx2", "avx512"])
+def native(request):
+    spec = find_spec(f"wdsproc.codecs.layers._native_{request.param}")
+    if not spec or torch.backends.cpu.get_cpu_capability().lower() not in (request.param, "avx512"):
+        pytest.skip(f"the {request.param} kernels were not built, or this CPU cannot run them")
+    return NativeKernels(open_library(spec.origin))
+
+
+def affine(width, channels, taps):
+    return torch.randn(width, channels, taps) / (channels * taps) ** 0.5, torch.randn(width)
+
+
+def in_pieces(x, cuts):
+    return [piece.clone() for piece in x.tensor_split(sorted(cut % len(x) for cut in cuts))]
+
+
+@settings(max_examples=60)
+@given(
+    shape=st.sampled_from([(1, 1), (3, 1), (7, 1), (2, 2), (3, 2), (4, 2), (10, 5)]),
+    channels=WIDTHS,
+    width=WIDTHS,
+    groups=st.integers(1, 120),
+    activation=ACTIVATIONS,
+    cuts=st.lists(st.integers(0, 1000), max_size=4),
+)
+def test_convolution(native, shape, channels, width, groups, activation, cuts):
+    torch.manual_seed(0)
+    (taps, stride), (weight, bias) = shape, affine(width, channels, shape[0])
+    conv = native.conv(weight, bias, stride, activation)
+    rows = groups * conv.group
+    x, add = torch.randn((rows - 1) * stride + taps, channels), torch.randn(rows, width)
+    plain = functional.conv1d(x.T[None], weight, bias, stride)[0].T
+    torch.testing.assert_close(conv(x, add), PLAIN.activate(plain + add, activation), rtol=1e-5, atol=2e-5)
+    assert torch.equal(native.on_pieces(conv, in_pieces(x, cuts)), conv(x))
+    assert torch.equal(conv(x[: (conv.group - 1) * stride + taps]), conv(x)[: conv.group])
+
+
+@settings(max_examples=25)
+@given(
+    channels=st.sampled_from([8, 32, 64, 256]),
+    groups=st.integers(1, 300),
+    shortcut=st.booleans(),
+    centre=st.integers(1, 2),
+    cuts=st.lists(st.integers(0, 1000), max_size=4),
+)
+def test_residual_block(native, channels, groups, shortcut, centre, cuts):
+    torch.manual_seed(0)
+    parts = (
+        affine(channels // 2, channels, 3),
+        affine(channels, channels // 2, 1),
+        affine(channels, channels, 1),
+    )
+    ours, plain = (
+        k.residual(
+            *(k.conv(*part, 1, "elu") for part in parts[:2]), k.conv(*parts[2]) if shortcut else None, centre
+        )
+        for k in (native, PLAIN)
+    )
+    x = torch.randn(2 * groups + 2, channels)
+    torch.testing.assert_close(native.on_pieces(ours, in_pieces(x, cuts)), plain(x), rtol=1e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("activation", ["elu", "gelu"])
+def test_activations_are_as_close_as_float32_allows(native, activation):
+    x = torch.cat(
+        [torch.linspace(-20, 20, 1 << 16), torch.tensor([-1e30, -200, -1e-30, 0, 1e-9, 90, 1e5, 1e30] * 2)]
+    )
+    exact = getattr(functional, activation)(x.double())
+    torch.testing.assert_close(native.activate(x, activation).double(), exact, rtol=2e-7, atol=2e-7)
+
+
+def test_lstm(native):
+    torch.manual_seed(0)
+    weights = [parameter.detach() * 8 for parameter in torch.nn.LSTM(20, 272).parameters()]
+    batches = np.array([15, 15, 13, 7, 1, 1])
+    x, start = torch.randn(batches.sum(), 20), torch.randn(2, 15, 272)
+    ours, plain = start.clone(), start.clone()
+    out = native.lstm(*weights)(x, batches, *ours)
+    torch.testing.assert_close(out, PLAIN.lstm(*weights)(x, batches, *plain), rtol=0, atol=2e-4)
+    torch.testing.assert_close(ours, plain, rtol=0, atol=2e-4)
+
+
+def test_a_wrong_shape_never_reaches_c(native):
+    with pytest.raises(ValueError, match="expected float32"):
+        native.linear(torch.ones(32, 32))(torch.ones(4, 16))
