@@ -5,18 +5,20 @@ import contextlib
 import importlib
 import json
 import os
-import signal
 import sys
 from collections.abc import Sequence
-from types import FrameType
 from typing import NoReturn
 
 from wdsproc.cli.output import say
-from wdsproc.core.errors import Stopped, UsageError, WdsprocError
+from wdsproc.cli.signals import stop_on_signals, stop_with_parent
+from wdsproc.core.errors import Reported, Stopped, UsageError, WdsprocError
 from wdsproc.core.ranks import under_torchrun
 from wdsproc.core.version import VERSION
 
-COMMANDS = ("demo", "tokenize", "status", "verify", "listen", "kmeans", "check", "repair")
+COMMANDS = (
+    *("demo", "tokenize", "status", "verify", "listen", "kmeans"),
+    *("check", "repair", "pack", "export", "report"),
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -40,39 +42,44 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def execute(argv: Sequence[str], arguments: argparse.Namespace) -> int:
+    """Parse `argv` into `arguments`, and run the command."""
+    argv = list(argv[1:] if argv[:1] == ["--"] else argv)
+    build_parser().parse_args(argv, arguments)
+    arguments.argv, arguments.stdout = argv, sys.stdout
+    with contextlib.redirect_stdout(sys.stderr):  # whatever a library prints must not spoil the JSON
+        return arguments.run(arguments)
+
+
 def run(argv: Sequence[str]) -> int:
     """Run one command and return its exit status."""
-    argv = list(argv[1:] if argv[:1] == ["--"] else argv)
+    arguments = argparse.Namespace(answered=False)
     try:
-        arguments = build_parser().parse_args(argv)
-        arguments.argv, arguments.stdout = argv, sys.stdout
-        with contextlib.redirect_stdout(sys.stderr):  # whatever a library prints must not spoil the JSON
-            return arguments.run(arguments)
+        return execute(argv, arguments)
     except (WdsprocError, Stopped) as error:
-        if not getattr(error, "reported", False):
+        if not isinstance(error, Reported):
             say(f"wdsproc: {error}")
-            if "--json" in argv:
-                print(json.dumps({"error": str(error), "exit_code": error.exit_code}), flush=True)
+        follower = under_torchrun() and os.environ.get("RANK", "0") != "0"
+        if "--json" in argv and not arguments.answered and not follower:
+            print(json.dumps({"error": str(error), "exit_code": error.exit_code}), flush=True)
         return error.exit_code
 
 
-def stop_on_signals() -> None:
-    def stop(number: int, _frame: FrameType | None) -> None:
-        for each in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(each, signal.SIG_IGN)  # so that a second one cannot interrupt the clean-up
-        raise Stopped(number)
-
-    signal.signal(signal.SIGINT, stop)
-    signal.signal(signal.SIGTERM, stop)
-
-
 def main() -> NoReturn:
-    stop_on_signals()
-    status = run(sys.argv[1:])
-    sys.stdout.flush()
-    sys.stderr.flush()
-    # No rerun can mend a damaged source, so it must not cost torchrun's restarts.
-    status = 0 if status == 3 and under_torchrun() else status
+    try:
+        with stop_on_signals():
+            if under_torchrun():
+                stop_with_parent()
+            status = run(sys.argv[1:])
+            sys.stdout.flush()
+            sys.stderr.flush()
+    except Stopped as stop:
+        status = stop.exit_code
+    except BrokenPipeError:  # as after `| head`
+        status = 141
+    if under_torchrun():
+        # No rerun can mend a damaged source, so it must not cost torchrun's restarts.
+        os._exit(0 if status == 3 else status)  # without waiting for a call to a store that is gone
     if status not in (0, 2, 3):
         os._exit(status)  # without waiting for a thread that is deep in a long clip
     sys.exit(status)

@@ -23,6 +23,7 @@ def say(*lines: str) -> None:
 
 def emit(arguments: Namespace, result: dict[str, Any], lines: Iterable[str]) -> None:
     say(*lines)
+    arguments.answered = True
     if arguments.json:
         print(json.dumps(result), file=arguments.stdout, flush=True)
 

@@ -11,6 +11,17 @@ class WdsprocError(Exception):
     exit_code = 1
 
 
+class Reported(WdsprocError):
+    """Another rank has failed and said why. This one only leaves with the same status."""
+
+    def __init__(self, message: str, exit_code: int) -> None:
+        super().__init__(message, exit_code)
+        self.exit_code = exit_code
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class UsageError(WdsprocError):
     """A wrong call: running it again unchanged cannot help."""
 

@@ -23,13 +23,13 @@ from wdsproc.output.recipe import Recipe
 from wdsproc.output.sink import Stamp
 from wdsproc.output.summary import Summary, summarize
 from wdsproc.shards.lists import Shards
-from wdsproc.shards.sources import Source, scheme
+from wdsproc.shards.sources import Source, can_reread, scheme
 from wdsproc.shards.staging import sweep
 
 Produce = Callable[[Share, contextlib.ExitStack], Iterator[Window | None]]
 Announce = Callable[[Summary], None]
 _ROUNDS = 3
-_DESCRIBE_SECONDS = 600
+_FIRST_DESCRIBE_SECONDS, _DESCRIBE_SECONDS = 60, 600
 
 
 class FolderJob:
@@ -44,7 +44,8 @@ class FolderJob:
         self.outcomes: dict[str, Outcome] = {}
 
         def look() -> list[Any]:
-            sources, root, self.survey = find_inputs(shards, self.folder, settings)
+            with disk_errors(self.folder.url):
+                sources, root, self.survey = find_inputs(shards, self.folder, settings)
             return [[(source.url, source.size, source.name) for source in sources], root]
 
         rows, self.root = team.share(look)
@@ -55,7 +56,9 @@ class FolderJob:
     ) -> Summary:
         """The leader calls `announce` before any rank may leave, as the first to fail ends the others."""
         team, began = self.team, time.monotonic()
-        with disk_errors(self.folder.url):
+        store = self.folder.store
+        local = store.url if scheme(store.url) == "file" else f"{store.staging} (set TMPDIR to move it)"
+        with disk_errors(local):
             run, todo, existing = team.share(lambda: self._begin(recipe, facts))
             share = Share(team, self.sources, todo)
             planned = share.expected()
@@ -72,7 +75,7 @@ class FolderJob:
                     if not share.todo:
                         break
             if run:
-                sweep(self.folder.store.staging)
+                sweep(store.staging)
             return Summary(**team.share(lambda: self._conclude(planned, began, announce)))
 
     def _begin(self, recipe: Recipe, facts: dict[str, Any]) -> list[Any]:
@@ -101,12 +104,12 @@ class FolderJob:
 
     def _missed(self, recipe: Recipe, run: str, share: Share, last: bool) -> list[int]:
         """The last look at the folder: what a dead rank had claimed, or what has gone since."""
-        survey = self.survey = self.folder.describe(recipe)
+        survey = self.survey = self.folder.describe(recipe, (source.name for source in self.sources))
         missed = []
         for source in [] if last else share.expected():
             outcome, brief = self.outcomes.get(source.name), survey.finished(source.name)
             done = brief and (outcome or brief.run == run or self._done_elsewhere(source, survey))
-            if not done and not (outcome and outcome.failure) and scheme(source.url) != "stdin":
+            if not done and not (outcome and outcome.failure) and can_reread(source):
                 missed.append(share.numbers[source.url])
         if not self.team.together:  # the others' shares are theirs to finish, or a rerun's
             return [n for n in missed if n % self.team.rank.world_size == self.team.rank.index]
@@ -144,9 +147,11 @@ class FolderJob:
         stop = threading.Event()
 
         def keep_fresh() -> None:
-            while not stop.wait(_DESCRIBE_SECONDS):
+            pause = _FIRST_DESCRIBE_SECONDS  # a job that is pre-empted often must get to it too
+            while not stop.wait(pause):
+                pause = _DESCRIBE_SECONDS
                 with contextlib.suppress(WdsprocError, OSError):
-                    self.folder.describe(recipe)
+                    self.folder.describe(recipe, (source.name for source in self.sources))
 
         thread = threading.Thread(target=keep_fresh, daemon=True)
         if self.team.rank.index == 0:

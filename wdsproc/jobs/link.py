@@ -1,17 +1,36 @@
 """torchrun's own TCPStore, behind calls that cannot hang."""
 
+import contextlib
 import os
 import queue
+import socket
 import threading
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as TimedOut
 from datetime import timedelta
 from typing import Any
 
+from wdsproc.core.errors import UsageError
+
 
 def patience() -> float:
     """How many seconds of silence mean that a rank or the store is gone."""
-    return float(os.environ.get("WDSPROC_PATIENCE", "60"))
+    text = os.environ.get("WDSPROC_PATIENCE", "60")
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < 1e6:
+            return float(text)
+    raise UsageError(f"WDSPROC_PATIENCE={text!r} is not a number of seconds above 0")
+
+
+def host_store(host: str, port: int, **options: Any) -> Any:
+    """torch listens on every interface, which a job that stays on one machine has no need of."""
+    from torch.distributed import TCPStore
+
+    if host in ("127.0.0.1", "localhost"):
+        listener = socket.create_server(("127.0.0.1", port))
+        host, port = listener.getsockname()
+        options["master_listen_fd"] = listener.detach()
+    return TCPStore(host, port, is_master=True, **{"wait_for_workers": False, **options})
 
 
 class LinkLost(Exception):
@@ -35,7 +54,7 @@ class Link:
         self._calls.put((answer, method, arguments))
         try:
             return answer.result(patience())
-        except (TimedOut, RuntimeError) as error:
+        except (TimedOut, RuntimeError, OSError) as error:
             self.lost = True
             raise LinkLost from error
 
@@ -57,10 +76,9 @@ class Link:
         while call := self._calls.get():
             answer, method, arguments = call
             try:
-                store = store or TCPStore(
+                store = store or (host_store if host_it else TCPStore)(
                     os.environ["MASTER_ADDR"],
                     int(os.environ["MASTER_PORT"]),
-                    is_master=host_it,
                     timeout=timedelta(seconds=patience()),
                     wait_for_workers=False,
                 )

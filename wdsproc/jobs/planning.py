@@ -15,7 +15,7 @@ from wdsproc.core.ranks import Rank
 from wdsproc.core.version import VERSION
 from wdsproc.jobs.settings import RunSettings
 from wdsproc.output.folder import RECIPE, OutputFolder, Survey
-from wdsproc.output.receipts import tar_path
+from wdsproc.output.receipts import index_path, tar_path
 from wdsproc.shards.lists import Shards, expand
 from wdsproc.shards.names import name_sources
 from wdsproc.shards.sources import Source, Transfer, location, scheme
@@ -71,8 +71,14 @@ def refuse_overwriting(sources: Sequence[Source], folder: OutputFolder, survey: 
 
 def still_to_do(sources: Sequence[Source], survey: Survey, redo: str | None) -> list[int]:
     """Positions in `sources`."""
-    briefs = (survey.finished(source.name, source.size) for source in sources)
-    return [number for number, brief in enumerate(briefs) if not brief or redo in ("all", brief.status)]
+
+    def is_left(source: Source) -> bool:
+        brief = survey.finished(source.name, source.size)
+        if not brief or redo in ("all", brief.status):
+            return True
+        return brief.index_size not in (None, survey.listing[index_path(source.name)].size)
+
+    return [number for number, source in enumerate(sources) if is_left(source)]
 
 
 def launch_facts(rank: Rank) -> dict[str, Any]:

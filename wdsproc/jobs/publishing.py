@@ -102,9 +102,7 @@ class Publisher:
                 assert isinstance(event, End)
                 sink.publish(event.size, replacing)
                 return Outcome(None, sink.seconds)
-            # A source that is merely out of reach says nothing against the output that it once gave.
-            if not (replacing and failure.code == "transfer_failed"):
-                sink.fail(failure, replacing)
+            sink.fail(failure, replacing)
             return Outcome(str(failure), 0.0)
         except TransferError as error:
             return Outcome(f"transfer_failed: cannot write to {self.store.url}: {error}", 0.0)

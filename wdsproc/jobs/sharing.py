@@ -6,7 +6,7 @@ from typing import Any
 import webdataset as wds
 
 from wdsproc.jobs.team import Team
-from wdsproc.shards.sources import Source
+from wdsproc.shards.sources import Source, can_reread
 
 
 class Share:
@@ -31,7 +31,7 @@ class Share:
 
     def wanted(self, source: Source) -> bool:
         """False once another rank has begun it."""
-        return self.team.holder(self.numbers[source.url]) in (None, self.team.rank.index)
+        return self.team.taken_by(self.numbers[source.url]) is None
 
     def expected(self) -> list[Source]:
         """What this rank's progress is measured against."""
@@ -51,8 +51,8 @@ class Share:
                 return
             theirs = (n for n in reversed(range(owner, len(self.sources), world)) if n in self.todo)
             for number in wds.split_by_worker(theirs):
-                holder = self.team.holder(number)
+                holder = self.team.taken_by(number)
                 if holder == owner:
                     break
-                if holder is None:
+                if holder is None and can_reread(self.sources[number]):  # a look at a stream would eat it
                     yield self.sources[number]

@@ -1,6 +1,7 @@
 """Where an output folder stands, during a run or after it."""
 
 import os
+from dataclasses import replace
 
 from wdsproc.output.folder import OutputFolder
 from wdsproc.output.summary import Summary, summarize
@@ -23,5 +24,9 @@ def status(
             if run is runs[0] or not never_found:
                 read_since = brief is not None and brief.started >= run["started"]
                 sources.setdefault(name, Source(shard["url"], None if read_since else shard["size"], name))
+    if not runs:
+        sources = {name: Source(name, None, name) for name in survey.briefs}
     accepted = accept_damaged or recipe["job"] == "repair"
-    return summarize(folder.url, survey, list(sources.values()), accepted, {})
+    summary = summarize(folder.url, survey, list(sources.values()), accepted, {})
+    # A job writes its recipe before its list of shards, and may be seen, or killed, in between.
+    return summary if sources else replace(summary, complete=False, exit_code=1, seconds_left=None)

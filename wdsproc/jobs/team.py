@@ -13,23 +13,13 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from wdsproc.core.errors import UsageError, WdsprocError
+from wdsproc.core.errors import Reported, UsageError, WdsprocError
 from wdsproc.core.ranks import Rank
 from wdsproc.jobs.link import Link, LinkLost, patience
 
 T = TypeVar("T")
 _PART_BYTES = 4 << 20  # the store refuses values above 8 MiB
 _BEAT_SECONDS = 1.0
-
-
-class Reported(WdsprocError):
-    """The leader has failed and said why. The others only leave with the same status."""
-
-    reported = True
-
-    def __init__(self, message: str, exit_code: int) -> None:
-        super().__init__(message)
-        self.exit_code = exit_code
 
 
 class Team:
@@ -39,9 +29,13 @@ class Team:
         self.rank = rank
         self.tally: list[float] = []  # this rank's progress, which its heartbeat carries
         self._link: Link | None = None
+        self._job = f"wdsproc/{os.environ.get('TORCHELASTIC_RUN_ID')}"
         self._session = ""
+        self._name = f"{rank.index} {uuid.uuid4().hex}"  # a restarted rank is somebody else
         self._step = 0
         self._beats: dict[int, tuple[bytes, float]] = {}  # by rank: its last heartbeat, and when it changed
+        self._tallies: dict[int, list[float]] = {}
+        self._leaving = self._superseded = False
         self._closing = threading.Event()
         self._heart = threading.Thread(target=self._beat, daemon=True)
         if rank.launcher == "torchrun" and rank.world_size > 1:
@@ -88,35 +82,42 @@ class Team:
         self._step += 1
         values = [value]
         if not self.leads:
-            self._send(f"{self._step}/from/{self.rank.index}", {"value": value})
+            self._send(f"{self._step}/from/{self.rank.index}", {"value": value, "tally": self.tally})
         elif self.together:
             with self._or_alone():
                 for sender in range(1, self.rank.world_size):
                     if message := self._receive(f"{self._step}/from/{sender}", sender):
                         values.append(message["value"])
+                        self._note_tally(sender, message["tally"])
         return values
 
     def claim(self, number: int) -> bool:
         """Take the shard at this position in the list. Claims last until the next `gather`."""
+        self._stop_if_superseded()
         with self._or_alone():
-            return (
-                int(self._call("compare_set", self._claim_key(number), "", str(self.rank.index)))
-                == self.rank.index
-            )
+            return self._call("compare_set", self._claim_key(number), "", self._name).decode() == self._name
         return number % self.rank.world_size == self.rank.index
 
-    def holder(self, number: int) -> int | None:
+    def taken_by(self, number: int) -> int | None:
+        """The rank that has claimed the shard, unless that was this very process or one of its workers."""
         with self._or_alone():
-            found = self._peek(self._claim_key(number))
-            return None if found is None else int(found)
-        return number % self.rank.world_size
+            name = (self._peek(self._claim_key(number)) or b"").decode()
+            return None if name in ("", self._name) else int(name.split()[0])
+        owner = number % self.rank.world_size
+        return None if owner == self.rank.index else owner
+
+    def first_to_say(self, message: str) -> bool:
+        """So that a fault which every rank meets, such as missing weights, is reported once."""
+        with self._or_alone():
+            return self._call("add", f"{self._session}/said/{zlib.crc32(ascii(message).encode())}", 1) == 1
+        return True
 
     def others_tallies(self) -> list[list[float]]:
-        beats = list(self._beats.items())
-        return [json.loads(beat)[1] for rank, (beat, _) in beats if rank != self.rank.index and beat]
+        return list(self._tallies.values())
 
     def leave(self) -> None:
         """Wait briefly for the others: the first exit with a status other than 0 ends them all."""
+        self._leaving = True
         with self._or_alone():
             self._call("add", f"{self._session}/left", 1)
             deadline = time.monotonic() + min(patience(), 5)
@@ -135,46 +136,70 @@ class Team:
     def _join(self) -> None:
         """Agree on a fresh prefix for keys, as the store keeps those of earlier launches.
 
-        No variable tells launches apart, so each rank posts a random number that rank 0 must answer.
+        No variable tells launches apart, so each rank posts a random name that rank 0 must answer.
         """
-        mine, others = uuid.uuid4().hex, range(1, self.rank.world_size)
-        deadline = time.monotonic() + 5 * patience()  # imports from a shared disk can be that slow
+        began = time.monotonic()
         if self.rank.index:
-            self._call("set", f"wdsproc/hello/{self.rank.index}", mine)
-            while (answer := self._peek(f"wdsproc/welcome/{mine}")) is None:
-                if time.monotonic() > deadline:
+            self._call("set", f"{self._job}/hello/{self.rank.index}", self._name)
+            self._call("add", f"{self._job}/hellos", 1)
+            while (answer := self._peek(f"{self._job}/welcome/{self._name}")) is None:
+                if time.monotonic() - began > 5 * patience():  # imports from a shared disk can be that slow
                     raise LinkLost
                 time.sleep(0.05)
             self._session = answer.decode()
-            self._call("set", self._beat_key(self.rank.index), "")
+            self._call("add", f"{self._session}/joined", 1)
             return
-        self._session = f"wdsproc/{mine}"
-        absent = list(others)
-        while absent := [rank for rank in absent if self._peek(self._beat_key(rank)) is None]:
-            if time.monotonic() > deadline:
-                break
-            for rank in absent:
-                if hello := self._peek(f"wdsproc/hello/{rank}"):
-                    self._call("set", f"wdsproc/welcome/{hello.decode()}", self._session)
-            time.sleep(0.05)
-        for rank in [0, *absent]:
+        self._session = f"{self._job}/{uuid.uuid4().hex}"
+        for rank in range(self.rank.world_size):
             self._call("set", self._beat_key(rank), "")
+        self._call("set", f"{self._job}/latest", self._session)
+        hellos = None
+        while self._call("add", f"{self._session}/joined", 0) < self.rank.world_size - 1:
+            hellos = self._welcome(hellos)
+            self._pulse()
+            if time.monotonic() - began > 2 * patience():  # the others can still join later
+                break
+            time.sleep(0.05)
+
+    def _welcome(self, answered: int | None) -> int:
+        """A static rendezvous restarts only the node that failed, so ranks can arrive at any time.
+
+        They catch up by themselves, as all that the leader has shared is still in the store.
+        """
+        hellos = self._call("add", f"{self._job}/hellos", 0)
+        for rank in range(1, self.rank.world_size) if hellos != answered else ():
+            if name := self._peek(f"{self._job}/hello/{rank}"):
+                self._call("set", f"{self._job}/welcome/{name.decode()}", self._session)
+        return hellos
+
+    def _pulse(self) -> None:
+        self._call("set", self._beat_key(self.rank.index), json.dumps([time.time(), self.tally]))
 
     def _beat(self) -> None:
         """Rank 0 listens to everyone; the others listen to rank 0."""
         watched = [0] if self.rank.index else list(range(1, self.rank.world_size))
+        hellos = None
         with contextlib.suppress(LinkLost):
-            while self.rank.index and self._peek(self._beat_key(0)) is None:
-                self._call("set", self._beat_key(self.rank.index), json.dumps([time.time(), []]))
-                if self._closing.wait(0.1):
-                    return
             while not self._closing.is_set():
-                self._call("set", self._beat_key(self.rank.index), json.dumps([time.time(), self.tally]))
-                beats = self._call("multi_get", [self._beat_key(rank) for rank in watched])
+                self._pulse()
+                keys = [f"{self._job}/latest", *map(self._beat_key, watched)]
+                latest, *beats = self._call("multi_get", keys)
+                self._superseded = latest.decode() != self._session
                 for rank, beat in zip(watched, beats, strict=True):
                     if rank not in self._beats or self._beats[rank][0] != beat:
                         self._beats[rank] = (beat, time.monotonic())
-                self._closing.wait(_BEAT_SECONDS)
+                        self._note_tally(rank, json.loads(beat)[1] if beat else [])
+                if self.rank.index == 0 and not (self._leaving or self._superseded):
+                    hellos = self._welcome(hellos)
+                self._closing.wait(min(_BEAT_SECONDS, patience() / 4))
+
+    def _note_tally(self, rank: int, tally: list[float]) -> None:
+        self._tallies[rank] = max(self._tallies.get(rank, []), tally)  # a heartbeat can be out of date
+
+    def _stop_if_superseded(self) -> None:
+        """Going on beside a new leader would do every shard twice. A restart joins it."""
+        if self._superseded:
+            raise WdsprocError("rank 0 was restarted, so this rank must be too (see --max-restarts)")
 
     def _send(self, key: str, message: dict[str, Any]) -> None:
         if not self.together:
@@ -190,8 +215,9 @@ class Team:
         """None if the sender's heart stops first."""
         key, began = f"{self._session}/{key}", time.monotonic()
         while (parts := self._peek(key)) is None:
+            self._stop_if_superseded()
             now = time.monotonic()
-            heard = self._beats[sender][1] if sender in self._beats else began + 5 * patience()
+            heard = self._beats[sender][1] if sender in self._beats else began
             if now - heard > patience():
                 return None
             time.sleep(min(0.5, 0.01 + (now - began) / 20))
@@ -227,12 +253,12 @@ def open_team(rank: Rank) -> Iterator[Team]:
     try:
         yield team
         team.leave()
-    except Reported:
+    except (Reported, UsageError) as error:
+        speaks = not isinstance(error, Reported) and team.first_to_say(str(error))
         team.leave()
-        time.sleep(1)  # for the leader to say why, before our exit has torchrun end it
-        raise
-    except UsageError:
-        team.leave()
-        raise
+        if speaks:
+            raise
+        time.sleep(2)  # for the other rank to say why, before our exit has torchrun end it
+        raise Reported(str(error), error.exit_code) from None
     finally:
         team.close()

@@ -23,6 +23,7 @@ from wdsproc.core.errors import WdsprocError
 
 _TICK_SECONDS = 0.2
 _SET_PARENT_DEATH_SIGNAL = 1
+_STOPS = {signal.SIGINT, signal.SIGTERM}
 
 
 def in_workers(pipeline: Iterable[Any], workers: int) -> Generator[Any, None, None]:
@@ -41,15 +42,19 @@ def in_workers(pipeline: Iterable[Any], workers: int) -> Generator[Any, None, No
             ours, theirs = socket.socketpair()
             stack.enter_context(ours)
             parent = os.getpid()
-            with warnings.catch_warnings():
-                warnings.simplefilter(
-                    "ignore", DeprecationWarning
-                )  # our other threads hold no lock that it needs
-                child = os.fork()
-            if child == 0:
-                ours.close()
-                _work(pipeline, theirs, worker, workers, parent)
-            children.append(child)
+            # Until a worker has its own handlers, a signal would unwind the parent's stack in it.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+            try:
+                with warnings.catch_warnings():
+                    # Our other threads hold no lock that a worker needs.
+                    warnings.simplefilter("ignore", DeprecationWarning)
+                    child = os.fork()
+                if child == 0:
+                    ours.close()
+                    _work(pipeline, theirs, worker, workers, parent)
+                children.append(child)
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()
             selector.register(
                 ours, selectors.EVENT_READ, (ours, stack.enter_context(ours.makefile("rb")), child)
@@ -86,6 +91,7 @@ def _work(
             os._exit(1)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what a signal means
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
         torch.set_num_threads(1)
         os.environ.update(WORKER=str(worker), NUM_WORKERS=str(workers))  # which split_by_worker reads
         writer = channel.makefile("wb")

@@ -22,6 +22,7 @@ from wdsproc.shards.stores import META, Listing, open_store
 RECIPE = f"{META}/recipe.json"
 RUNS = f"{META}/runs/"
 _BRIEFS = f"{META}/summary.json"
+_MOST_LOOKS = 8
 
 
 def dump_json(value: Any) -> bytes:
@@ -142,13 +143,14 @@ class OutputFolder:
             )
         return run
 
-    def describe(self, recipe: Recipe) -> Survey:
+    def describe(self, recipe: Recipe, names: Iterable[str] = ()) -> Survey:
         """Bring `sizes.json`, the card and the summary up to date, and return the look they describe.
 
         It looks again after writing, so the last of several writers cannot leave an older view behind.
+        While any of the shards in `names` has no receipt, a later writer will follow, so twice is enough.
         """
-        survey = self.survey()
-        for _ in range(3):
+        survey, awaited = self.survey(), set(names)
+        for attempt in range(_MOST_LOOKS):
             finished = survey.all_finished()
             sizes: dict[str, dict[str, int]] = defaultdict(dict)
             for name in survey.briefs:
@@ -165,9 +167,11 @@ class OutputFolder:
                 name: [stamp, vars(brief)] for name, (stamp, brief) in sorted((self._known or {}).items())
             }
             files[_BRIEFS] = json.dumps(briefs).encode()
-            self.store.update(files, survey.listing)
+            if not self.store.update(files, survey.listing):
+                break
             described, survey = survey, self.survey()
-            if survey.briefs == described.briefs:
+            unchanged = survey.briefs == described.briefs and survey.all_finished() == finished
+            if unchanged or (attempt and awaited - survey.briefs.keys()):
                 break
         return survey
 

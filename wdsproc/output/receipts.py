@@ -40,6 +40,7 @@ class Brief:
     rank: int
     started: float
     finished: float
+    index_size: int | None = None
 
     @classmethod
     def of(cls, receipt: dict[str, Any]) -> "Brief":
@@ -60,6 +61,7 @@ class Brief:
             receipt["rank"],
             receipt["timing"]["started"],
             receipt["timing"]["finished"],
+            receipt.get("index_size"),
         )
 
 

@@ -10,7 +10,7 @@ from wdsproc.core.errors import TransferError
 from wdsproc.core.problems import Problem
 from wdsproc.output.card import field_type, merge_types
 from wdsproc.output.folder import dump_json
-from wdsproc.output.receipts import index_path, problem_entry, receipt_path, tar_path
+from wdsproc.output.receipts import FINISHED, index_path, problem_entry, receipt_path, tar_path
 from wdsproc.output.recipe import FORMAT_VERSION
 from wdsproc.shards.events import Dropped, Sample
 from wdsproc.shards.sources import Source
@@ -88,13 +88,15 @@ class ShardSink:
         store, name = self.store, self.source.name
         sha256 = self.writer.finish()
         receipt = self._receipt("damaged" if self.damage else "done", self.damage, source_size, sha256)
+        index = "".join(self.index).encode()
+        receipt["index_size"] = len(index)
         if replacing:  # or a crash would leave the old receipt vouching for the new tar
             store.delete(receipt_path(name))
         # Another job may be publishing the same shard. Whoever writes the last receipt then finds
         # the tar to be their own, or writes both again.
         for _ in range(5):
             store.publish(self.staged, tar_path(name), sha256)
-            store.write(index_path(name), "".join(self.index).encode())
+            store.write(index_path(name), index)
             receipt["timing"]["finished"] = time.time()
             store.write(receipt_path(name), dump_json(receipt))
             if store.holds(self.staged, tar_path(name), sha256):
@@ -106,10 +108,17 @@ class ShardSink:
         """Record why there is no tar. One made from an earlier version of the source goes."""
         self.problems.append(problem_entry(problem))
         receipt = self._receipt("failed", problem, self.source.size, None)
-        if replacing:
-            self.store.delete(tar_path(self.source.name))
-            self.store.delete(index_path(self.source.name))
-        self.store.write(receipt_path(self.source.name), dump_json(receipt))
+        store, name, data = self.store, self.source.name, dump_json(receipt)
+        if problem.code == "transfer_failed":
+            # A source that is merely out of reach says nothing against what an earlier run, or another
+            # job, has made of it.
+            there = store.create(receipt_path(name), data)
+            if there == data or _is_finished(there):
+                return receipt
+        elif replacing:
+            store.delete(tar_path(name))
+            store.delete(index_path(name))
+        store.write(receipt_path(name), data)
         return receipt
 
     def close(self) -> None:
@@ -155,3 +164,10 @@ class ShardSink:
             "timing": {"started": self.started, "finished": time.time()},
             "problems": self.problems,
         }
+
+
+def _is_finished(receipt: bytes | None) -> bool:
+    try:
+        return json.loads(receipt or b"")["status"] in FINISHED
+    except (ValueError, KeyError, TypeError):
+        return False

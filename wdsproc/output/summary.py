@@ -10,7 +10,7 @@ from wdsproc.output.folder import Survey
 from wdsproc.output.receipts import Brief
 from wdsproc.shards.sources import Source
 
-_RECENT_SECONDS = 3600
+_GRACE_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,9 @@ def summarize(
             problems.append({"name": source.name, "url": source.shown, "status": status, "cause": cause})
     complete = not shards["failed"] and not shards["left"]
     ranks = rank_speeds(finished)
-    live = [rank for rank in ranks if time.time() - rank["last_finished"] < _RECENT_SECONDS]
+    # A rank that is overdue has died or run out of work, and no longer adds to the pace.
+    overdue = _GRACE_SECONDS + 2 * max((brief.finished - brief.started for brief in finished), default=0)
+    live = [rank for rank in ranks if time.time() - rank["last_finished"] < overdue]
     pace = sum(rank["shards"] / rank["seconds"] for rank in live)
     return Summary(
         out,
@@ -77,7 +79,7 @@ def summarize(
 
 
 def rank_speeds(briefs: Sequence[Brief]) -> list[dict[str, Any]]:
-    """For each rank of the latest launch, its seconds of audio per second."""
+    """For each rank, its seconds of audio per second in the latest run that it finished a shard in."""
     workers: dict[tuple[str, int], list[Brief]] = defaultdict(list)
     for brief in briefs:
         workers[brief.run, brief.rank].append(brief)

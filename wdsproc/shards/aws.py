@@ -17,11 +17,13 @@ from wdsproc.shards.children import Child
 _PERMANENT = re.compile(
     r"\((40[0134]|NoSuch\w+|AccessDenied|InvalidAccessKeyId|SignatureDoesNotMatch|InvalidObjectState)\)"
     r"|Unable to locate credentials|could not be found|Unknown options|Invalid bucket name|aws: error"
+    r"|\((ExpiredToken|InvalidToken|AllAccessDisabled)\)|returned error: 40[0134]"  # the last is curl's
 )
 # The options that `aws s3api` shares with `aws s3`.
 _SHARED = re.compile(
     r"--(profile|region|endpoint-url|ca-bundle|cli-|no-sign-request|no-verify-ssl|request-payer)"
 )
+_PAYER = "--request-payer=requester"
 
 
 class Entry(NamedTuple):
@@ -72,11 +74,13 @@ class Aws:
         self._api("delete-object", f"--bucket={bucket}", f"--key={key}")
 
     def _api(self, *arguments: str) -> Any:
-        shared, keep = [], False
+        shared: list[str] = []
+        keep = False
         for word in self.options:
             keep = bool(_SHARED.match(word)) if word.startswith("--") else keep
-            if keep and word != "requester":  # `aws s3` lets that value be left out; `aws s3api` does not
-                shared.append("--request-payer=requester" if word == "--request-payer" else word)
+            # `aws s3` lets this option's only value be left out; `aws s3api` does not.
+            if keep and shared[-1:] + [word] != [_PAYER, "requester"]:
+                shared.append(_PAYER if word == "--request-payer" else word)
         return json.loads(self._run(["s3api", *arguments, "--output", "json", *shared]) or "null")
 
     def _run(self, arguments: Sequence[str], attempt: int = 0) -> bytes:

@@ -12,7 +12,7 @@ from wdsproc.core.errors import TransferError
 from wdsproc.shards.sources import redact
 
 # The guard waits on a pipe that only we hold. However we end, even by SIGKILL, it then ends the child.
-_GUARD = 'read _; kill -s KILL -- "-$1" 2>/dev/null'
+_GUARD = 'read group || exit; read _; kill -s KILL -- "-$group" 2>/dev/null'
 
 
 class Child:
@@ -21,21 +21,29 @@ class Child:
     def __init__(self, argv: Sequence[str], stall_seconds: float | None) -> None:
         self.stall_seconds = stall_seconds
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - closed by close()
-        self._process = subprocess.Popen(
-            argv,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=self._errors,
-            start_new_session=True,
-        )
-        self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD, "sh", str(self._process.pid)],
+        self._guard = subprocess.Popen(  # first, so that the child is never without it
+            ["/bin/sh", "-c", _GUARD],
+            bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        assert self._process.stdout
+        try:
+            self._process = subprocess.Popen(
+                argv,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=self._errors,
+                start_new_session=True,
+            )
+        except (OSError, ValueError) as error:
+            self._guard.communicate()
+            self._errors.close()
+            lasting = isinstance(error, (FileNotFoundError, PermissionError, ValueError))
+            raise TransferError(f"cannot start {argv[0]}: {error}", lasting) from error
+        assert self._guard.stdin and self._process.stdout
+        self._guard.stdin.write(b"%d\n" % self._process.pid)
         self._output = self._process.stdout
         self._poll = select.poll()
         self._poll.register(self._output, select.POLLIN)

@@ -13,10 +13,13 @@ from wdsproc.shards.cursors import StreamCursor, open_cursor
 from wdsproc.shards.events import Abort, Begin, End, Event, Sample
 from wdsproc.shards.grouping import adjacent_members, whole_samples
 from wdsproc.shards.scanner import scan
-from wdsproc.shards.sources import Source, Transfer, scheme
+from wdsproc.shards.sources import Source, Transfer, can_reread
 from wdsproc.shards.transports import Incoming, open_source
 
-_CUTS = ("truncated", "no_end_marker", "empty_file", "restarted_download", "bad_compression", "not_a_tar")
+_TRANSFER_FAULTS = {
+    *("truncated", "no_end_marker", "empty_file", "restarted_download"),
+    *("bad_compression", "not_a_tar", "bad_header", "data_after_end"),
+}
 
 
 @dataclass(frozen=True)
@@ -38,14 +41,14 @@ class ShardReader:
             yield from self._attempts(source)
 
     def _attempts(self, source: Source) -> Iterator[Event]:
-        retries = 0 if scheme(source.url) == "stdin" else self.transfer.retries
+        retries = self.transfer.retries if can_reread(source) else 0
         short_lengths: list[int] = []
         for attempt in range(retries + 1):
             yield Begin(source)
             try:
                 # The object may have been replaced since it was listed, so a retry asks for its size anew.
                 fresh = replace(source, size=None) if attempt else source
-                with closing(self._attempt(fresh, short_lengths if attempt < retries else None)) as events:
+                with closing(self._attempt(fresh, short_lengths if retries else None)) as events:
                     asked = time.monotonic()
                     for event in events:
                         if time.monotonic() - asked > 1:
@@ -68,16 +71,13 @@ class ShardReader:
             cursor = open_cursor(incoming, lambda *span: self._read_again(source, *span), digest is not None)
             looks_cut = False
             for event in self.group(adjacent_members(scan(cursor, self.content))):
-                looks_cut = looks_cut or (isinstance(event, Problem) and event.code in _CUTS)
+                looks_cut = looks_cut or (isinstance(event, Problem) and event.code in _TRANSFER_FAULTS)
                 yield event
+            while incoming.descriptor is None and incoming.read(1 << 20):
+                pass  # only a stream's end tells whether the transfer succeeded
             # With no size to compare, only a second transfer of the same length shows the shard at fault.
-            repeatable = incoming.size is None and scheme(source.url) != "file"
-            if (
-                looks_cut
-                and repeatable
-                and short_lengths is not None
-                and incoming.received not in short_lengths
-            ):
+            unsure = looks_cut and incoming.size is None
+            if unsure and short_lengths is not None and incoming.received not in short_lengths:
                 short_lengths.append(incoming.received)
                 raise TransferError(f"the stream of {incoming.received} bytes is not a whole tar")
             size = incoming.received if incoming.size is None else incoming.size
@@ -85,7 +85,7 @@ class ShardReader:
 
     def _read_again(self, source: Source, position: int, size: int) -> bytes | None:
         """The target of a hard link that the stream has long passed."""
-        if scheme(source.url) == "stdin" or (scheme(source.url) == "file" and source.size is None):
+        if not can_reread(source):
             return None
         with open_source(source, self.transfer) as incoming:
             cursor = StreamCursor(incoming, lambda *span: None)

@@ -52,6 +52,13 @@ def scheme(url: str) -> str:
     return match[match.lastindex or 0] if match else "file"
 
 
+def can_reread(source: Source) -> bool:
+    """Standard input and named pipes give their bytes once, and to whoever reads first."""
+    if scheme(source.url) == "file":
+        return os.path.isfile(source.url) or not os.path.exists(source.url)
+    return scheme(source.url) != "stdin"
+
+
 def redact(text: str) -> str:
     """Without the query strings, passwords and tokens that addresses and commands can hold."""
     if "://" in text or text.startswith("pipe:"):

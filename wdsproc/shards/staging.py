@@ -4,9 +4,11 @@ import contextlib
 import fcntl
 import hashlib
 import os
+import shutil
 import socket
 import time
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 _HOST = hashlib.sha256(socket.gethostname().encode()).hexdigest()[:8]
@@ -48,6 +50,18 @@ class Staged:
             self.file.close()
 
 
+@contextlib.contextmanager
+def scratch_folder(folder: Path) -> Iterator[Path]:
+    """A temporary folder, which a staged file of the same name vouches for."""
+    with contextlib.closing(Staged(folder)) as staged:
+        scratch = staged.path.with_suffix(".d")
+        try:
+            scratch.mkdir()
+            yield scratch
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
 def write_atomically(target: Path, data: bytes, folder: Path | None = None) -> None:
     with contextlib.closing(Staged(folder or target.parent)) as staged:
         staged.file.write(data)
@@ -66,4 +80,5 @@ def sweep(folder: Path) -> None:
             except OSError:  # no locks on this file system
                 ours = False
             if ours or time.time() - path.stat().st_mtime > _QUIET_SECONDS:
+                shutil.rmtree(path.with_suffix(".d"), ignore_errors=True)
                 path.unlink()

@@ -11,7 +11,7 @@ from pathlib import Path
 from wdsproc.core.errors import TransferError, UsageError
 from wdsproc.shards.aws import Aws, Entry
 from wdsproc.shards.sources import Transfer, redact, scheme
-from wdsproc.shards.staging import Staged, write_atomically
+from wdsproc.shards.staging import Staged, scratch_folder, write_atomically
 
 META = "__wdsproc__"
 Listing = Mapping[str, Entry]
@@ -40,8 +40,8 @@ class Store(ABC):
     def write(self, name: str, data: bytes) -> None: ...
 
     @abstractmethod
-    def update(self, files: Mapping[str, bytes], listing: Listing) -> None:
-        """Write those of `files` that differ from what is there."""
+    def update(self, files: Mapping[str, bytes], listing: Listing) -> bool:
+        """Write those of `files` that differ from what is there, and say whether any did."""
 
     @abstractmethod
     def create(self, name: str, data: bytes) -> bytes | None:
@@ -98,15 +98,17 @@ class LocalStore(Store):
     def write(self, name: str, data: bytes) -> None:
         write_atomically(self.root / name, data, self.staging)
 
-    def update(self, files: Mapping[str, bytes], listing: Listing) -> None:
-        for name, data in files.items():
-            if self.read(name) != data:
-                self.write(name, data)
+    def update(self, files: Mapping[str, bytes], listing: Listing) -> bool:
+        changed = [name for name, data in files.items() if self.read(name) != data]
+        for name in changed:
+            self.write(name, files[name])
+        return bool(changed)
 
     def create(self, name: str, data: bytes) -> bytes | None:
         with contextlib.closing(Staged(self.staging)) as staged:
             staged.file.write(data)
             staged.sync()
+            (self.root / name).parent.mkdir(parents=True, exist_ok=True)
             try:
                 os.link(staged.path, self.root / name)
             except OSError:  # it exists, or the file system has no hard links
@@ -143,13 +145,17 @@ class S3Store(Store):
     def __init__(self, url: str, aws: Aws) -> None:
         self.url, self.aws = url.rstrip("/"), aws
         self.staging = Path(tempfile.gettempdir()) / f"wdsproc-{os.getuid()}"
+        try:
+            self.staging.mkdir(0o700, exist_ok=True)  # others share the parent folder
+        except OSError as error:
+            raise UsageError(f"cannot make {self.staging}: {error.strerror}; set TMPDIR") from error
 
     def list(self) -> Listing:
         top = self.locate("")
         return {url.removeprefix(top): entry for url, entry in self.aws.list(top).items() if url[-1] != "/"}
 
     def read(self, name: str) -> bytes | None:
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder(self.staging) as folder:
             try:
                 self._copy(self.locate(name), f"{folder}/file")
             except TransferError as error:
@@ -161,10 +167,11 @@ class S3Store(Store):
     def read_many(self, names: Iterable[str], listing: Listing) -> Iterator[tuple[str, bytes]]:
         """One `aws s3 sync`, which passes over the files not wanted as it finds stand-ins of their size."""
         wanted = set(names)
-        if not wanted:
+        if len(wanted) < 2:
+            yield from ((name, data) for name in wanted if (data := self.read(name)) is not None)
             return
         top = os.path.commonpath([os.path.dirname(name) for name in wanted])
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder(self.staging) as folder:
             for name, entry in listing.items():
                 if name.startswith(f"{top}/") and name not in wanted and ".." not in name.split("/"):
                     os.makedirs(os.path.dirname(f"{folder}/{name}"), exist_ok=True)
@@ -173,7 +180,7 @@ class S3Store(Store):
             self.aws.s3(
                 "sync", self.locate(f"{top}/"), f"{folder}/{top}", "--size-only", "--only-show-errors"
             )
-            yield from LocalStore(folder).read_many(sorted(wanted), listing)
+            yield from LocalStore(str(folder)).read_many(sorted(wanted), listing)
 
     def write(self, name: str, data: bytes) -> None:
         with contextlib.closing(Staged(self.staging)) as staged:
@@ -181,15 +188,17 @@ class S3Store(Store):
             staged.file.flush()
             self._copy(str(staged.path), self.locate(name))
 
-    def update(self, files: Mapping[str, bytes], listing: Listing) -> None:
-        with tempfile.TemporaryDirectory() as folder:
+    def update(self, files: Mapping[str, bytes], listing: Listing) -> bool:
+        with scratch_folder(self.staging) as folder:
             for name, data in files.items():
                 # A small object's ETag is its MD5. Where it is not, the file is merely written again.
                 if listing.get(name) != (len(data), hashlib.md5(data, usedforsecurity=False).hexdigest()):
                     Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                     Path(folder, name).write_bytes(data)
-            if os.listdir(folder):
-                self._copy(folder, self.locate(""), "--recursive")
+            changed = bool(os.listdir(folder))
+            if changed:
+                self._copy(str(folder), self.locate(""), "--recursive")
+            return changed
 
     def create(self, name: str, data: bytes) -> bytes | None:
         if (existing := self.read(name)) is not None:
