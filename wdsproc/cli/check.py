@@ -49,9 +49,11 @@ def run(arguments: Namespace) -> int:
         raise UsageError("give either SHARDS or --tar-path")
     if arguments.shards and (arguments.start or arguments.end is not None or arguments.exclude):
         raise UsageError("--start, --end and --exclude go with --tar-path")
+    taken = set(map(os.path.realpath, arguments.shards))
     for path in filter(None, (arguments.good_list, arguments.bad_list)):
-        if TAR_SUFFIX.search(path) or os.path.isdir(path) or path in arguments.shards:
-            raise UsageError(f"{path} is a tar, a folder or an input: write the list to another file")
+        if TAR_SUFFIX.search(path) or os.path.isdir(path) or os.path.realpath(path) in taken:
+            raise UsageError(f"{path} is a tar, a folder or in use: write the list to another file")
+        taken.add(os.path.realpath(path))
     shards, settings = arguments.shards, options.run_settings(arguments)
 
     from wdsproc.jobs.checking import check

@@ -1,6 +1,7 @@
 """Text as people save it, and text that is safe to show."""
 
 import codecs
+import re
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -9,10 +10,12 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
+# Another script's code page, or damaged UTF-8. Read as Windows-1252, either would be silent nonsense.
+_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
 
 
 def guess_encoding(data: bytes, whole: bool = True) -> str:
-    """The byte-order mark's encoding, else UTF-16 or UTF-8 where they fit, else Windows-1252."""
+    """By the byte-order mark, else the first of UTF-16, UTF-8 and Windows-1252 that fits, else UTF-8."""
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return encoding
@@ -22,7 +25,7 @@ def guess_encoding(data: bytes, whole: bool = True) -> str:
     try:
         codecs.getincrementaldecoder("utf-8")().decode(data, final=whole)
     except UnicodeDecodeError:
-        return "cp1252"
+        return "utf-8" if _NOT_WESTERN.search(data) else "cp1252"
     return "utf-8"
 
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import posixpath
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -35,7 +34,7 @@ def expectations(sources: Sequence[Source], transfer: Transfer) -> list[dict[str
             return f"the sizes.json beside it does not parse: {error}"
         if not isinstance(table, dict):
             return "the sizes.json beside it is not an object of tar names and counts"
-        return {posixpath.basename(name.strip()): count for name, count in table.items()}
+        return {name.strip().replace("\\", "/").lower(): count for name, count in table.items()}
 
     @cache
     def briefs(folder: str) -> tuple[str, dict[str, Brief]]:
@@ -48,23 +47,30 @@ def expectations(sources: Sequence[Source], transfer: Transfer) -> list[dict[str
 
     found: list[dict[str, Any]] = []
     for source in sources:
-        found.append(known := {})
+        known: dict[str, Any] = {}
+        found.append(known)
         place = location(source.url)
         # A pipe's command may reach its file with credentials or a host that we know nothing of.
         if place is None or (scheme(source.url) == "pipe" and not os.path.isfile(place)):
             continue
-        folder, _, file = place.rpartition("/")
+        folder = place.rpartition("/")[0]
         table = sizes(folder)
         if isinstance(table, str):
             known["bad_sizes"] = table
-        elif file in table:
-            count = str(table[file]).strip().removesuffix(".0")
+        elif entry := next((name for name in _endings(place.lower()) if name in table), None):
+            count = str(table[entry]).strip().removesuffix(".0")
             if count.isascii() and count.isdigit():
                 known["count"] = int(count)
             else:
-                known["bad_sizes"] = f"sizes.json gives {table[file]!r} as its count"
+                known["bad_sizes"] = f"sizes.json gives {table[entry]!r} as its count"
         top, receipts = briefs(folder) if scheme(place) != "http" else (folder, {})
         brief = receipts.get(place[len(top) + 1 :].removesuffix(".tar"))
         if brief and brief.sha256:
             known.update(sha256=brief.sha256, written=brief.counts["written"])
     return found
+
+
+def _endings(place: str) -> list[str]:
+    """How a `sizes.json` may name a shard: `0.tar`, `train/0.tar` and so on, or `./0.tar`."""
+    parts = place.split("/")
+    return [*("/".join(parts[-n:]) for n in range(1, len(parts) + 1)), f"./{parts[-1]}"]

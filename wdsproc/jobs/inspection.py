@@ -1,16 +1,19 @@
 """Judging samples for what they hold, with no model in view. `check` and `repair` share this."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from wdsproc.core.errors import DataError
 from wdsproc.core.problems import Problem
 from wdsproc.samples import fields
 from wdsproc.samples.decoding import read_member
-from wdsproc.shards.events import Sample
+from wdsproc.shards.events import Abort, End, Event, Sample
+from wdsproc.shards.headers import BLOCK
 
 Shape = frozenset[str]
 """The fields of a sample."""
+_BATCH_BYTES = 1 << 20
 
 
 def member_problems(sample: Sample) -> Iterator[Problem]:
@@ -24,12 +27,41 @@ def member_problems(sample: Sample) -> Iterator[Problem]:
                 yield warning
 
 
-def common_fields(shapes: Mapping[Shape, int]) -> Shape:
-    """Those that more than half of the samples have."""
+def with_member_problems(events: Iterable[Event], threads: int) -> Iterator[Event]:
+    """Follow each sample by its members' problems. The decoders release the GIL, so threads help."""
+    if threads < 2:
+        yield from _inspected(events)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        pending: deque[Future[list[Event]]] = deque()
+        batch: list[Event] = []
+        size = 0
+        for event in events:
+            batch.append(event)
+            size += (
+                sum(m.size + BLOCK for m in event.members.values()) if isinstance(event, Sample) else BLOCK
+            )
+            last = isinstance(event, (End, Abort))
+            if last or size > _BATCH_BYTES:
+                pending.append(pool.submit(list, _inspected(batch)))
+                batch, size = [], 0
+            while len(pending) > (0 if last else threads):
+                yield from pending.popleft().result()
+
+
+def _inspected(events: Iterable[Event]) -> Iterator[Event]:
+    for event in events:
+        yield event
+        if isinstance(event, Sample):
+            yield from member_problems(event)
+
+
+def common_fields(shapes: Mapping[Shape, int], share: float = 0.5) -> Shape:
+    """Those that more than `share` of the samples have."""
     counts: Counter[str] = Counter()
     for shape, samples in shapes.items():
         counts.update(dict.fromkeys(shape, samples))
-    return frozenset(field for field, samples in counts.items() if 2 * samples > sum(shapes.values()))
+    return frozenset(field for field, samples in counts.items() if samples > share * sum(shapes.values()))
 
 
 def missing_audio(shapes: Mapping[Shape, int]) -> dict[Shape, str]:

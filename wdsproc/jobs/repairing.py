@@ -15,7 +15,7 @@ import webdataset as wds
 from wdsproc.core.problems import Problem
 from wdsproc.core.ranks import cores_per_rank, find_rank
 from wdsproc.jobs.driver import Announce, FolderJob
-from wdsproc.jobs.inspection import common_fields, member_problems, missing_audio
+from wdsproc.jobs.inspection import Shape, common_fields, member_problems, missing_audio
 from wdsproc.jobs.settings import RunSettings
 from wdsproc.jobs.sharing import Share
 from wdsproc.jobs.team import open_team
@@ -24,9 +24,10 @@ from wdsproc.jobs.workers import in_workers
 from wdsproc.output.recipe import make_recipe
 from wdsproc.output.summary import Summary
 from wdsproc.shards.events import Begin, Dropped, End, Event, Sample
-from wdsproc.shards.grouping import judge
+from wdsproc.shards.grouping import all_fields, judge
 from wdsproc.shards.lists import Shards
 from wdsproc.shards.reading import ShardReader
+from wdsproc.shards.scanner import Member, State
 
 
 def repair(
@@ -85,6 +86,7 @@ class _Pile:
         self.places: dict[int, int] = {}  # in the file, by a member's offset in the tar
         self.faults: dict[int, Problem] = {}  # likewise
         self.damaged = False
+        self.joined: set[str] = set()
         self.scattered: Problem | None = None
 
     def add(self, piece: Sample) -> None:
@@ -103,6 +105,7 @@ class _Pile:
             return
         sample.members.update(piece.members)
         sample.clips.update(piece.clips)
+        self.joined.add(piece.key)
         detail = "its members lay apart, as may others'; they are together now"
         self.scattered = self.scattered or Problem("scattered_sample", detail, piece.key, piece.offset)
 
@@ -110,26 +113,48 @@ class _Pile:
         if self.scattered:
             yield self.scattered
         samples = [sample for copies in self.copies.values() for sample in copies]
-        shapes = Counter(frozenset(sample.members) for sample in samples)
-        intact = Counter(frozenset(sample.members) for sample in samples if not sample.near_damage)
-        usual = common_fields(intact) if intact and not self.scattered else frozenset().union(*shapes)
-        if self.scattered and not self.damaged:
-            usual = frozenset()
-        lacking = missing_audio(shapes)
+        usual = self._usual_fields(samples)
+        lacking = missing_audio(Counter(frozenset(sample.members) for sample in samples))
         for copies in self.copies.values():
-            kept = False
             for sample in copies:
                 # In a scattered shard any sample may have lost a member to damage elsewhere.
                 sample.near_damage |= bool(self.scattered) or len(copies) > 1
-                verdict = self._judge(sample, usual if len(samples) > 1 or len(usual) > 1 else None, lacking)
-                if isinstance(verdict, Sample) and kept:
-                    verdict = sample.drop("repeated_key", "an earlier sample with this key was kept")
-                kept = kept or isinstance(verdict, Sample)
-                yield self._filled(verdict) if isinstance(verdict, Sample) else verdict
+            verdicts = [self._judge(sample, usual, lacking) for sample in copies]
+            if len(copies) > 1 and usual and not any(isinstance(each, Sample) for each in verdicts):
+                verdicts = [self._judge(self._mended(each, copies, usual), usual, lacking) for each in copies]
+            kept = next((verdict for verdict in verdicts if isinstance(verdict, Sample)), None)
+            for sample, verdict in zip(copies, verdicts, strict=True):
+                if verdict is kept:
+                    yield self._filled(kept)
+                else:
+                    yield sample.drop("repeated_key", "another copy was kept") if kept else verdict
 
-    def _judge(
-        self, sample: Sample, usual: frozenset[str] | None, lacking: dict[frozenset[str], str]
-    ) -> Sample | Dropped:
+    def _usual_fields(self, samples: list[Sample]) -> Shape | None:
+        """What a sample beside damage must have to be whole. None if nothing shows that."""
+        if self.scattered:
+            # Halves may outnumber whole samples, so go by those that were put together.
+            joined = Counter(frozenset(sample.members) for sample in samples if sample.key in self.joined)
+            return common_fields(joined, 0.25) if self.damaged else frozenset()
+        if intact := Counter(frozenset(sample.members) for sample in samples if not sample.near_damage):
+            return common_fields(intact)
+        return all_fields(samples)
+
+    def _mended(self, sample: Sample, copies: list[Sample], usual: Shape) -> Sample:
+        """With its bad members replaced by repeats of them. A whole copy may be another recording."""
+        spares = {
+            field: member
+            for copy in copies
+            if not usual <= copy.members.keys()
+            for field, member in copy.members.items()
+            if self._is_good(member)
+        }
+        members = {f: m if self._is_good(m) else spares.get(f, m) for f, m in sample.members.items()}
+        return replace(sample, members=members)
+
+    def _is_good(self, member: Member) -> bool:
+        return member.state is State.WHOLE and member.offset not in self.faults
+
+    def _judge(self, sample: Sample, usual: Shape | None, lacking: dict[Shape, str]) -> Sample | Dropped:
         verdict = judge(sample, usual)
         fault = next(
             (self.faults[m.offset] for m in sample.members.values() if m.offset in self.faults), None

@@ -10,8 +10,17 @@ from wdsproc.core import limits
 from wdsproc.core.errors import DataError
 from wdsproc.samples import containers
 from wdsproc.samples.containers import FlacInfo
-from wdsproc.samples.decoders import Blocks, DecoderError, check_limits, with_ffmpeg, with_libsndfile
+from wdsproc.samples.decoders import (
+    Blocks,
+    DecoderError,
+    check_limits,
+    flac_at_once,
+    with_ffmpeg,
+    with_libsndfile,
+)
 from wdsproc.shards.events import Clip
+
+_VALUES_AT_ONCE = 1 << 23
 
 
 class Decoded(NamedTuple):
@@ -24,16 +33,16 @@ def decode_audio(data: bytes, keep: bool = True) -> Decoded:
     """Raises DataError. `keep=False` only checks, and the clip has no wave."""
     if not data:
         raise DataError("empty_audio", "it has no bytes")
-    body = containers.without_id3(data)
+    body = containers.without_tags(data)
     if flac := containers.flac_info(body):
         return _decode_flac(body, flac, keep)
     mended = containers.checked(body)
     unusual = None if mended is body else "soundfile reads a WAV without a length as empty"
     try:
-        if containers.mp3_without_count(body):
-            clip = _gather(with_ffmpeg(body), keep)
+        if frames := containers.uncounted_mp3(body):
+            clip = _gather(with_ffmpeg(frames), keep)
         else:
-            clip = _gather(with_libsndfile(mended, "float32"), keep)
+            clip = _gather(with_libsndfile(mended), keep)
     except DecoderError as first:
         try:
             clip, unusual = _gather(with_ffmpeg(mended), keep), f"soundfile says: {first}"
@@ -44,21 +53,33 @@ def decode_audio(data: bytes, keep: bool = True) -> Decoded:
 
 def _decode_flac(data: bytes, info: FlacInfo, keep: bool) -> Decoded:
     check_limits(info.rate, info.channels, info.samples)
-    # The MD5 exposes a stated length that is too low. Without one, only reading past it does.
-    stream = data if info.md5 else containers.flac_without_length(data)
+    if clip := _small_sound_flac(data, info, keep):
+        return Decoded(clip, True, None)
     unusual = None if info.samples else "soundfile cannot read a FLAC without a length"
+    if info.bits not in (8, 16, 24):
+        unusual = f"soundfile cannot read {info.bits}-bit FLAC"
     try:
-        dtype = "int16" if info.bits <= 16 else "int32"
-        clip = _verified(with_libsndfile(stream, dtype, info.samples), info, keep)
-    except (DecoderError, DataError) as first:
-        try:
-            clip = _verified(with_ffmpeg(containers.flac_without_length(data)), info, keep)
-        except DecoderError as second:
-            if isinstance(first, DataError):
-                raise first from None
-            raise DataError("undecodable_audio", f"{first} (FFmpeg: {second})") from second
-        unusual = unusual or f"soundfile cannot read this {info.bits}-bit FLAC"
+        # Not libsndfile, which stops at a stated length that is too low and makes a lost frame silence.
+        clip = _verified(with_ffmpeg(containers.flac_without_length(data), gapless=True), info, keep)
+    except DecoderError as error:
+        raise DataError("undecodable_audio", f"FFmpeg says: {error}") from error
     return Decoded(_not_empty(clip), info.md5 is not None, unusual)
+
+
+def _small_sound_flac(data: bytes, info: FlacInfo, keep: bool) -> Clip | None:
+    """The usual case, quickly. Any doubt is left to the decoder that streams, which says what is wrong."""
+    if not info.md5 or not info.samples or info.bits not in (16, 24) or len(data) > _VALUES_AT_ONCE:
+        return None
+    frames = containers.flac_frames(data)
+    # Each frame begins with a sync code, which bounds the sound whatever length the header states.
+    codes = np.frombuffer(frames, np.uint8)
+    most_frames = np.count_nonzero(codes[np.flatnonzero(codes[:-1] == 0xFF) + 1] >> 1 == 0x7C)
+    if not 0 < most_frames * info.block_samples * info.channels <= _VALUES_AT_ONCE:
+        return None
+    try:
+        return _verified(flac_at_once(data[8:42], frames), info, keep)
+    except (DecoderError, DataError):
+        return None
 
 
 def _verified(blocks: Blocks, info: FlacInfo, keep: bool) -> Clip:

@@ -19,18 +19,30 @@ CLIP_FIELD = "clip.npy"
 CONTEXT_LENGTH = 77
 END_TOKEN = 49407
 _MOST_CACHED_WORDS = 200_000
+_ENOUGH_CHARACTERS = 4000  # 75 tokens of the longest kind are 2,400
 
 
 def find_captions(parsed: dict[str, Any], names: Sequence[str]) -> list[str]:
     """The text under the first of `names` that has any: a JSON key in any case, or a text member."""
     documents = _members(parsed, "json")
     for name in names:
-        found = [text for document in documents for text in _texts(_lookup(document, name))]
+        found = [text for document in documents for text in _texts_under(document, name)]
         found = found or [text.strip() for member in _members(parsed, name) for text in _texts(member)]
         if found:
             return found
     # A JSON that is a bare string, or a list of strings, is its own caption.
-    return [text for document in documents for text in _texts(document)]
+    bare = (item for document in documents for item in _listed(document) if isinstance(item, str))
+    return _texts(list(bare))
+
+
+def _texts_under(document: Any, name: str) -> list[str]:
+    """A list of objects, such as segments, gives each one's text, as the document or under the key."""
+    values = [item for each in _listed(document) for item in _listed(_lookup(each, name))]
+    return _texts([_lookup(value, name) if isinstance(value, dict) else value for value in values])
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _members(parsed: dict[str, Any], name: str) -> list[Any]:
@@ -43,19 +55,18 @@ def _lookup(document: Any, name: str) -> Any:
     """`a.b` is that key if there is one, else `b` inside `a`."""
     if not isinstance(document, dict):
         return None
-    if name in document:
+    if document.get(name) is not None:
         return document[name]
     for key, value in document.items():
-        if key.strip().lower() == name.lower():
+        if value is not None and key.strip().lower() == name.lower():
             return value
     outer, dot, inner = name.partition(".")
     return _lookup(_lookup(document, outer), inner) if dot else None
 
 
 def _texts(value: Any) -> list[str]:
-    items = value if isinstance(value, list) else [value]
     # An empty caption among others keeps its row, so that rows match the list.
-    texts = [str(item) for item in items if type(item) in (str, int, float) and item == item]
+    texts = [str(item) for item in _listed(value) if type(item) in (str, int, float) and item == item]
     return texts if any(text.strip() for text in texts) else []
 
 
@@ -83,7 +94,12 @@ def clip_ids(captions: Sequence[str]) -> np.ndarray:
     tokenizer = clip_tokenizer()
     if len(tokenizer.cache) > _MOST_CACHED_WORDS:  # it never forgets a word by itself
         tokenizer.cache = {word: bpe for word, bpe in tokenizer.cache.items() if word.startswith("<")}
-    return tokenizer(list(captions), CONTEXT_LENGTH).numpy().astype(np.int32)
+    # The tokenizer works through all of a long transcript, only to keep its start.
+    ids = tokenizer([caption[:_ENOUGH_CHARACTERS] for caption in captions], CONTEXT_LENGTH)
+    for row, caption in enumerate(captions):
+        if len(caption) > _ENOUGH_CHARACTERS and ids[row, -1] != END_TOKEN:
+            ids[row] = tokenizer(caption, CONTEXT_LENGTH)[0]
+    return ids.numpy().astype(np.int32)
 
 
 def add_clip_ids(events: Iterable[Event], names: Sequence[str]) -> Iterator[Event]:

@@ -1,7 +1,10 @@
 """What an audio file declares about itself. Decoders read cut files short without a word."""
 
+import math
+import re
 import struct
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from wdsproc.core.errors import DataError
@@ -24,16 +27,23 @@ class FlacInfo:
     bits: int
     samples: int  # 0 if unknown
     md5: bytes | None
+    block_samples: int  # the most in a frame
 
 
-def without_id3(data: bytes) -> bytes:
+def without_tags(data: bytes) -> bytes:
+    """Without ID3v2 in front, nor ID3v1 or APE behind a FLAC or MP3, whose decoders take those for frames."""
     start = 0
     while data[start : start + 3] == b"ID3" and len(data) >= start + 10:
         size = sum((byte & 0x7F) << (7 * (3 - n)) for n, byte in enumerate(data[start + 6 : start + 10]))
         start += 10 + size + (10 if data[start + 5] & 0x10 else 0)
     body = data[start:].lstrip(b"\0") if start else data
-    if body.startswith(b"fLaC") and body[-128:].startswith(b"TAG"):  # an ID3v1 tag, which libFLAC trips on
-        return body[:-128]
+    if not body.startswith((b"fLaC", b"\xff")):
+        return body
+    if body[-128:].startswith(b"TAG"):
+        body = body[:-128]
+    if body[-32:].startswith(b"APETAGEX") and len(body) > 32:
+        size, _, flags = struct.unpack("<3I", body[-20:-8])
+        body = body[: max(0, len(body) - size - 32 * (flags >> 31))]
     return body
 
 
@@ -44,7 +54,17 @@ def flac_info(data: bytes) -> FlacInfo | None:
         raise DataError("undecodable_audio", "the FLAC's STREAMINFO block is cut or missing")
     packed, md5 = int.from_bytes(data[18:26], "big"), data[26:42]
     rate, channels, bits = packed >> 44, (packed >> 41 & 7) + 1, (packed >> 36 & 31) + 1
-    return FlacInfo(rate, channels, bits, packed & (1 << 36) - 1, md5 if any(md5) else None)
+    samples, block_samples = packed & (1 << 36) - 1, int.from_bytes(data[10:12], "big")
+    return FlacInfo(rate, channels, bits, samples, md5 if any(md5) else None, block_samples)
+
+
+def flac_frames(data: bytes) -> bytes:
+    """All that follows the metadata blocks."""
+    position, last = 4, False
+    while not last and position < len(data):
+        last = data[position] > 127
+        position += 4 + int.from_bytes(data[position + 1 : position + 4], "big")
+    return data[position:]
 
 
 def flac_without_length(data: bytes) -> bytes:
@@ -60,15 +80,9 @@ def checked(data: bytes) -> bytes:
         _check_ogg(data)
     elif _mp3_frame_size(data[:4]):
         _check_mp3(data)
-    elif (
-        data.startswith(b"FORM")
-        and len(data) + 1 < 8 + int.from_bytes(data[4:8], "big") < _UNSET_SIZES[1] >> 1
-    ):
-        raise DataError("truncated_audio", "the AIFF is shorter than it declares")
-    elif data[4:8] == b"ftyp":
-        _check_mp4(data)
-    elif data.startswith(b"\x1a\x45\xdf\xa3"):
-        _check_matroska(data)
+    for (at, magic), (name, length) in _LENGTHS.items():
+        if data.startswith(magic, at) and (declared := length(data)) > len(data):
+            raise DataError("truncated_audio", f"the {name} declares {declared} bytes but holds {len(data)}")
     return data
 
 
@@ -136,50 +150,123 @@ def _mp3_frame_size(header: bytes) -> int:
     return samples * 125 * _MP3_KBPS[version == 3, layer][speed - 1] // hertz + (header[2] >> 1 & 1)
 
 
-def mp3_without_count(data: bytes) -> bool:
-    """libsndfile guesses the length of such a file from its first frame, and stops there."""
-    return bool(_mp3_frame_size(data[:4])) and _mp3_declared_frames(data) is None
+def uncounted_mp3(data: bytes) -> bytes | None:
+    """An MP3 whose header does not count all its frames, without its padding. None for any other file.
 
-
-def _mp3_declared_frames(data: bytes) -> int | None:
-    at = max(data.find(b"Xing", 4, 44), data.find(b"Info", 4, 44))
-    if at < 0 or len(data) < at + 12 or not data[at + 7] & 1:
+    libsndfile would guess such a file's length from its first frame, and stop there.
+    """
+    frames, end = _walk_mp3(data)
+    if not frames or frames <= _mp3_declares(data)[0] + 1:
         return None
-    return int.from_bytes(data[at + 8 : at + 12], "big") or None
+    return data if data[end:].strip(b"\0") else data[:end]
+
+
+def _walk_mp3(data: bytes) -> tuple[int, int]:
+    """How many frames follow one another from the start, and where they end."""
+    frames = position = 0
+    while size := _mp3_frame_size(data[position : position + 4]):
+        frames, position = frames + 1, position + size
+    return frames, position
+
+
+def _mp3_declares(data: bytes) -> tuple[int, int]:
+    """The frames and bytes in its Xing header, or zeros."""
+    at = max(data.find(b"Xing", 4, 44), data.find(b"Info", 4, 44))
+    if at < 0 or len(data) < at + 16 or not data[at + 7] & 1:
+        return 0, 0
+    frames, size = struct.unpack_from(">II", data, at + 8)
+    return frames, size if data[at + 7] & 2 else 0
 
 
 def _check_mp3(data: bytes) -> None:
-    position = frames = 0
-    while size := _mp3_frame_size(data[position : position + 4]):
-        position, frames = position + size, frames + 1
-    if position > len(data) or data[position:][:4] in (b"\xff", data[:2], data[:2] + data[-1:]):
+    frames, end = _walk_mp3(data)
+    if end > len(data) or (0 < len(data) - end < 4 and data[end] == 0xFF):
         raise DataError("truncated_audio", "the MP3 ends inside a frame")
-    declared = _mp3_declared_frames(data)
-    if declared is not None and frames < declared:
+    declared, size = _mp3_declares(data)
+    # Encoders differ on whether the frame that holds the count is counted.
+    if frames < declared or (frames == declared and end < size):
         raise DataError("truncated_audio", f"the MP3 declares {declared} frames but holds {frames - 1}")
 
 
-def _check_mp4(data: bytes) -> None:
+def _aiff_length(data: bytes) -> int:
+    size = int.from_bytes(data[4:8], "big")
+    return 7 + size if size < 1 << 30 else 0  # writers differ on the last, padding byte
+
+
+def _au_length(data: bytes) -> int:
+    start, size = int.from_bytes(data[4:8], "big"), int.from_bytes(data[8:12], "big")
+    return 0 if size == 0xFFFFFFFF else start + size
+
+
+def _w64_length(data: bytes) -> int:
+    size = int.from_bytes(data[16:24], "little")
+    return size - 7 if size < 1 << 40 else 0  # less its padding
+
+
+def _sphere_length(data: bytes) -> int:
+    stated = dict(re.findall(rb"(\w+) -i (\d{1,12})\n", data[:1024]))
+    if b"embedded" in data[:1024]:  # compressed
+        return 0
+    return 1024 + math.prod(
+        int(stated.get(key, 0)) for key in (b"sample_count", b"channel_count", b"sample_n_bytes")
+    )
+
+
+def _caf_length(data: bytes) -> int:
+    position = 8
+    while position + 12 <= len(data):
+        size = int.from_bytes(data[position + 4 : position + 12], "big", signed=True)
+        if size < 0 or not data[position : position + 4].isalpha():
+            return 0
+        position += 12 + size
+    return position
+
+
+def _wavpack_length(data: bytes) -> int:
+    position = 0
+    while data[position : position + 4] == b"wvpk":
+        position += 8 + int.from_bytes(data[position + 4 : position + 8], "little")
+    return position
+
+
+def _mp4_length(data: bytes) -> int:
     position = 0
     while position + 8 <= len(data):
         size = int.from_bytes(data[position : position + 4], "big")
         if size == 1:
             size = int.from_bytes(data[position + 8 : position + 16], "big")
         if size < 8 or not data[position + 4 : position + 8].isalnum():
-            return
+            return 0
         position += size
-    if position > len(data):
-        raise DataError("truncated_audio", f"the MP4 declares {position} bytes but holds {len(data)}")
+    return position
 
 
-def _check_matroska(data: bytes) -> None:
+def _matroska_length(data: bytes) -> int:
+    """A recorder leaves the outer elements' sizes unknown, and then their children's are what there is."""
     position = 0
-    for _ in ("header", "segment"):
-        width = 9 - data[position + 4].bit_length() if position + 4 < len(data) else 9
+    while position < len(data):
+        size_at = position + 9 - data[position].bit_length()
+        width = 9 - data[size_at].bit_length() if size_at < len(data) else 1
+        if size_at > position + 4 or width > 8:
+            return 0
         unknown = (1 << 7 * width) - 1
-        size = int.from_bytes(data[position + 4 : position + 4 + width], "big") & unknown
-        if width > 8 or size == unknown:
-            return
-        position += 4 + width + size
-    if position > len(data):
-        raise DataError("truncated_audio", f"the WebM declares {position} bytes but holds {len(data)}")
+        size = int.from_bytes(data[size_at : size_at + width], "big") & unknown
+        is_segment = data[position:size_at] == b"\x18\x53\x80\x67"
+        position = size_at + width + (0 if size == unknown else size)
+        if is_segment and size != unknown:
+            break
+    return position
+
+
+# By where a magic number lies and what it is: the format's name, and its least length (0 if unknown).
+_LENGTHS: dict[tuple[int, bytes], tuple[str, Callable[[bytes], int]]] = {
+    (0, b"FORM"): ("AIFF", _aiff_length),
+    (0, b"RIFX"): ("WAV", _aiff_length),
+    (0, b".snd"): ("AU", _au_length),
+    (0, b"riff"): ("Wave64", _w64_length),
+    (0, b"NIST"): ("SPHERE", _sphere_length),
+    (0, b"caff"): ("CAF", _caf_length),
+    (0, b"wvpk"): ("WavPack", _wavpack_length),
+    (4, b"ftyp"): ("MP4", _mp4_length),
+    (0, b"\x1a\x45\xdf\xa3"): ("WebM", _matroska_length),
+}

@@ -12,6 +12,7 @@ from wdsproc.core.errors import DataError, first_line
 
 Blocks = Iterator[tuple[int, np.ndarray]]
 _BLOCK_VALUES = 1 << 20
+_STRICT = {"err_detect": "crccheck+explode"}
 # Not every format that FFmpeg knows: playlists among them would open other files and addresses.
 _FFMPEG_FORMATS = "aac,ac3,aiff,amr,ape,asf,au,caf,flac,matroska,mov,mp3,nistsphere,ogg,w64,wav,wv"
 
@@ -22,17 +23,14 @@ class DecoderError(Exception):
 
 class _Forward(soundfile.SoundFile):
     def seekable(self) -> bool:
-        return (
-            False  # soundfile would seek after each read, which fails at the end of a FLAC without a length
-        )
+        """soundfile would seek after each read, which is slow and not exact in lossy formats."""
+        return False
 
 
 def check_limits(rate: int, channels: int, samples: int) -> None:
     if not 0 < rate <= limits.SAMPLE_RATE or channels > limits.CHANNELS:
-        raise DataError(
-            "over_limit",
-            f"it has {channels} channels at {rate} Hz; the limits are {limits.CHANNELS} and {limits.SAMPLE_RATE}",
-        )
+        bounds = f"the limits are {limits.CHANNELS} and {limits.SAMPLE_RATE}"
+        raise DataError("over_limit", f"it has {channels} channels at {rate} Hz; {bounds}")
     if samples > min(limits.AUDIO_SAMPLES, rate * limits.AUDIO_SECONDS):
         most = min(limits.AUDIO_SAMPLES / rate, limits.AUDIO_SECONDS)
         raise DataError(
@@ -40,22 +38,25 @@ def check_limits(rate: int, channels: int, samples: int) -> None:
         )
 
 
-def with_libsndfile(data: bytes, dtype: str, expected: int = 0) -> Blocks:
-    """Reads in blocks, so that a header's claim is never allocated. `expected` samples size the blocks."""
+def with_libsndfile(data: bytes) -> Blocks:
+    """Reads in blocks, so that a header's claim is never allocated."""
     try:
         with _Forward(io.BytesIO(data)) as file:
             rate, channels = file.samplerate, file.channels
-            size = min(_BLOCK_VALUES // channels, (expected or file.frames) + 1)
+            size = min(_BLOCK_VALUES // channels, file.frames + 1)
             check_limits(rate, channels, 0)
-            while len(block := file.read(size, dtype, always_2d=True)):
+            while len(block := file.read(size, "float32", always_2d=True)):
                 yield rate, block
                 size = max(size, 4096)
     except soundfile.SoundFileError as error:
         raise DecoderError(getattr(error, "error_string", None) or first_line(error)) from error
 
 
-def with_ffmpeg(data: bytes) -> Blocks:
-    """Blocks come in the codec's own sample type, integers aligned to the top bit."""
+def with_ffmpeg(data: bytes, gapless: bool = False) -> Blocks:
+    """Blocks come in the codec's own sample type, integers aligned to the top bit.
+
+    `gapless` is for FLAC, whose frames are numbered: FFmpeg passes over one that it cannot find.
+    """
     import av
 
     try:
@@ -64,12 +65,36 @@ def with_ffmpeg(data: bytes) -> Blocks:
             if not container.streams.audio or container.streams.audio[0].codec_context is None:
                 raise DecoderError("it holds no sound")
             stream = container.streams.audio[0]
-            stream.codec_context.options = {"err_detect": "crccheck+explode"}
+            stream.codec_context.options = dict(_STRICT)
             stream.codec_context.thread_count = 1
+            due = None
             for frame in container.decode(stream):
+                if gapless and due is not None and frame.pts != due:
+                    raise DecoderError(f"the frame at sample {due} is missing or damaged")
+                due = None if frame.pts is None else frame.pts + frame.samples
                 yield frame.sample_rate, _samples(frame)
     except (av.FFmpegError, OSError, EOFError) as error:
         raise DecoderError(getattr(error, "strerror", None) or first_line(error)) from error
+
+
+def flac_at_once(streaminfo: bytes, frames: bytes) -> Blocks:
+    """One block, from FFmpeg's FLAC decoder alone: half libsndfile's time, but all of it is in memory."""
+    import av
+
+    context: Any = av.CodecContext.create("flac", "r")
+    context.extradata, context.thread_count, context.options = streaminfo, 1, dict(_STRICT)
+    try:
+        decoded = context.decode(av.Packet(frames))
+    except av.FFmpegError as error:
+        raise DecoderError(first_line(error)) from error
+    if not decoded:
+        raise DecoderError("it holds no frames")
+    first = decoded[0]
+    channels, width = len(first.layout.channels), first.format.bytes
+    data = b"".join([memoryview(f.planes[0])[: f.samples * channels * width] for f in decoded])
+    if len(data) % (channels * width):
+        raise DecoderError("its frames differ in their channels")
+    yield first.sample_rate, np.frombuffer(data, f"i{width}").reshape(-1, channels)
 
 
 def _samples(frame: Any) -> np.ndarray:

@@ -27,6 +27,8 @@ def read_member(sample: Sample, field: str, as_audio: bool, keep_wave: bool = Tr
             warning = ("text_encoding", "it is not plain UTF-8") if text.encode() != member.data else None
         elif kind == "npy":
             fields.npy_layout(member.data)
+        elif kind in fields.IMAGE and not fields.check_image(member.data):
+            warning = ("unknown_image", f"it is in no known image format; it begins {member.data[:16]!r}")
     except DataError as error:
         code = error.code if member.state is State.WHOLE else "broken_member"
         raise DataError(code, f"{member.name}: {error.detail}") from error

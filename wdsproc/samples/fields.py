@@ -12,12 +12,14 @@ from wdsproc.core import limits
 from wdsproc.core.errors import DataError, first_line
 from wdsproc.core.text import decode_text
 
-AUDIO = frozenset(
-    "aac aif aifc aiff amr ape au caf flac m4a mka mp2 mp3 oga ogg opus sph w64 wav wave weba webm wma wv".split()  # noqa: SIM905
-)
+AUDIO = frozenset({
+    "aac", "aif", "aifc", "aiff", "amr", "ape", "au", "caf", "flac", "m4a", "mka", "mp2", "mp3", "oga", "ogg",
+    "opus", "sph", "w64", "wav", "wave", "weba", "webm", "wma", "wv",
+})  # fmt: skip
+IMAGE = frozenset({"bmp", "gif", "jpeg", "jpg", "png", "webp"})
 JSON = frozenset({"json", "jsn"})
 TEXT = frozenset({"txt", "text", "transcript"})
-_STRINGS_AND_BRACKETS = re.compile(r'"(?:[^"\\]|\\.)*"?|[\[\]{}]', re.DOTALL)
+_STRINGS_AND_BRACKETS = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[\[\]{}]', re.DOTALL)
 
 
 def extension(field: str) -> str:
@@ -33,9 +35,12 @@ def read_text(data: bytes, code: str = "bad_text") -> str:
     if len(data) > limits.TEXT_BYTES:
         raise DataError("over_limit", f"it is more than {limits.TEXT_BYTES >> 20} MiB of text")
     try:
-        return decode_text(data)
+        text = decode_text(data)
     except UnicodeDecodeError as error:
-        raise DataError(code, f"it is not text: {error}") from error
+        raise DataError(code, f"it is not text in UTF-8, UTF-16 or Windows-1252: {error}") from error
+    if "\0" in text:
+        raise DataError(code, "it holds zero bytes, as a hole in the file leaves")
+    return text
 
 
 def parse_json(text: str) -> Any:
@@ -66,3 +71,20 @@ def npy_layout(data: bytes) -> tuple[np.dtype, tuple[int, ...]]:
     if declared != present or min(shape, default=0) < 0:
         raise DataError("bad_npy", f"it declares {declared} bytes of values but holds {present}")
     return dtype, shape
+
+
+def check_image(data: bytes) -> bool:
+    """Raises DataError if the image is broken. False if it is in no format that we know."""
+    from PIL import Image, UnidentifiedImageError
+
+    try:
+        with Image.open(io.BytesIO(data), formats=("JPEG", "PNG", "WEBP", "GIF", "BMP")) as image:
+            image.draft(None, (1, 1))  # a JPEG is still read to its end, but decoded small
+            image.load()
+    except UnidentifiedImageError:
+        return False
+    except Image.DecompressionBombError as error:
+        raise DataError("over_limit", first_line(error)) from error
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        raise DataError("bad_image", first_line(error)) from error
+    return True

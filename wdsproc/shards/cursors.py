@@ -194,8 +194,10 @@ class _Decompressed:
         try:
             out: bytes = self.decoder.decompress(data, CHUNK)
         except (zlib.error, lzma.LZMAError, OSError) as error:
+            out = b"" if before is None else _until_fault(before, data)
+            self.made += len(out)
             self._fail(f"{self.name} says: {error}")
-            return b"" if before is None else _until_fault(before, data)
+            return out
         self.backlog = len(out) == CHUNK and not self.decoder.eof
         if self.decoder.eof:
             self.pending, self.used = self.decoder.unused_data + self.pending[self.used :], 0

@@ -11,7 +11,8 @@ from wdsproc.shards.scanner import Member, State
 _JUNK_FOLDER = re.compile(r"(^|/)__MACOSX/|^(\./)?__[^/]*__(/|$)")
 _JUNK_FILES = ("thumbs.db", "desktop.ini")
 _DOCUMENT = re.compile(
-    r"(readme|licen[cs]e|copying|notice|changelog|metadata|manifest|sizes)\.(md|txt|rst|html|pdf|csv|tsv|jsonl?)",
+    r"((readme|licen[cs]e)([-_.][a-z]+)?|copying|notice|changelog|metadata|manifest|sizes)"
+    r"\.(md|markdown|txt|rst|html|pdf|csv|tsv|jsonl?)",
     re.IGNORECASE,
 )
 _NEIGHBOURS = 4
@@ -27,6 +28,17 @@ def split_name(name: str) -> tuple[str, str] | None:
         prefix, dot, extension = field.rpartition(".")
         field = prefix + dot + extension.lower()
     return folder + slash + stem, field
+
+
+def all_in_samples(lines: str, width: int) -> frozenset[str] | None:
+    """The fields of names, one a line, that come in like groups of `width`. None if any may be junk."""
+    parts = [split_name(name) for name in lines.split("\n", width)[:width]]
+    fields = frozenset(part[1] for part in parts if part)
+    if len(fields) < width or any(name.endswith(f".{f.lower()}") for name in _JUNK_FILES for f in fields):
+        return None
+    if "__" in lines and any(map(_JUNK_FOLDER.search, lines.split("\n"))):
+        return None
+    return None if width == 1 and _DOCUMENT.search(lines) else fields
 
 
 def adjacent_members(items: Iterable[Member | Problem]) -> Iterator[Sample | Problem]:
@@ -92,6 +104,7 @@ def whole_samples(items: Iterable[Sample | Problem]) -> Iterator[Sample | Droppe
         earlier = seen.get(hash(item.key))
         if earlier is not None and earlier & fields:
             yield Problem("repeated_key", "an earlier sample has the same key", item.key, item.offset)
+            item.near_damage = True  # it may be one member that was appended anew
         elif earlier is not None:
             detail = f"its {', '.join(sorted(fields))} lies apart from its {', '.join(sorted(earlier))}"
             yield Problem("scattered_sample", detail, item.key, item.offset)
@@ -102,12 +115,12 @@ def whole_samples(items: Iterable[Sample | Problem]) -> Iterator[Sample | Droppe
             waiting.append(item)
             continue
         if waiting or item.near_damage:
-            usual = frozenset.intersection(*neighbours) if neighbours else _all_fields([*waiting, item])
+            usual = frozenset.intersection(*neighbours) if neighbours else all_fields([*waiting, item])
             yield from (judge(sample, usual) for sample in [*waiting, item])
             waiting = []
         else:
             yield judge(item, fields)
-    yield from (judge(sample, _all_fields(waiting)) for sample in waiting)
+    yield from (judge(sample, all_fields(waiting)) for sample in waiting)
 
 
 def judge(sample: Sample, usual: frozenset[str] | None) -> Sample | Dropped:
@@ -140,7 +153,8 @@ def first_copies(events: Iterable[Event]) -> Iterator[Event]:
         yield event
 
 
-def _all_fields(samples: list[Sample]) -> frozenset[str] | None:
+def all_fields(samples: list[Sample]) -> frozenset[str] | None:
+    """The best guess at a whole sample's fields when all lie beside damage. One member shows nothing."""
     if len(samples) == 1 and len(samples[0].members) == 1:
         return None
     return frozenset(field for sample in samples for field in sample.members)

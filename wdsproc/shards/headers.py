@@ -4,7 +4,7 @@ import zlib
 from typing import NamedTuple
 
 BLOCK = 512
-ZERO_BLOCK = bytes(BLOCK)
+RECORD = 20 * BLOCK  # by default, a tar is padded to a multiple of this
 MAGIC, MAGIC_AT = b"ustar", 257
 _ADLER_MODULUS = 65521
 _BLANK_CHECKSUM = 8 * ord(" ")
@@ -36,6 +36,13 @@ def parse_header(block: bytes) -> Header | None:
     if block[345] and block[MAGIC_AT : MAGIC_AT + 6] == MAGIC + b"\0":
         name = block[345:500].partition(b"\0")[0] + b"/" + name
     return Header(name, kind, size, block[157:257].partition(b"\0")[0] if block[157] else b"")
+
+
+def parse_extension(kind: bytes, data: bytes) -> dict[bytes, bytes] | None:
+    """The content of a PAX header, or of GNU's long name or link, as PAX records."""
+    if kind in (b"L", b"K"):
+        return {b"path" if kind == b"L" else b"linkpath": data.partition(b"\0")[0]}
+    return parse_pax(data)
 
 
 def parse_pax(data: bytes) -> dict[bytes, bytes] | None:

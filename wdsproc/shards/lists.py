@@ -4,11 +4,12 @@ import fnmatch
 import glob
 import os
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from wdsproc.core.errors import TransferError, UsageError
 from wdsproc.core.text import decode_text
@@ -30,9 +31,9 @@ def expand(shards: Shards, transfer: Transfer, keep_missing: bool = False) -> li
     A missing file in a range or a list stays, to be reported as unreadable. An argument that matches
     nothing at all is an error, unless `keep_missing` and it is a plain file name.
     """
-    arguments = [shards] if isinstance(shards, (str, os.PathLike)) else list(shards)
+    given = [shards] if isinstance(shards, (str, os.PathLike)) else shards
     found: dict[str, Source] = {}
-    for argument in map(os.fspath, arguments):
+    for argument in (os.fspath(each) for each in given):
         sources = list(_Expander(transfer).entry(argument, ""))
         absent = all(scheme(s.url) == "file" and not os.path.exists(s.url) for s in sources)
         if absent and not (keep_missing and [s.url for s in sources] == [argument]):
@@ -84,6 +85,8 @@ class _Expander:
         name = os.path.expanduser(name.removeprefix("file://"))
         if self.open_lists and not os.path.exists(os.path.join(folder, name)):
             name = name.replace("\\", "/")  # a list saved on Windows
+            spellings = (unicodedata.normalize(form, name) for form in ("NFC", "NFD"))  # or on a Mac
+            name = next((each for each in spellings if os.path.exists(os.path.join(folder, each))), name)
         path = os.path.join(folder, name)
         if os.path.isdir(path):
             yield from _sized(self._matches(path, _tars_below(path)))
@@ -119,7 +122,8 @@ class _Expander:
         except (TransferError, UnicodeDecodeError) as error:
             raise UsageError(f"cannot read the list {redact(url)}: {error}") from error
         self.open_lists.append(place)
-        for line in map(str.strip, lines):
+        # Files joined with `cat` have a byte-order mark inside, and `copy` ends them with a Ctrl-Z.
+        for line in (line.strip("\ufeff\x1a").strip() for line in lines):
             if "\0" in line:
                 raise UsageError(f"{redact(url)} is neither a tar nor a text file")
             if not line.startswith(("#", "pipe:")):
@@ -140,7 +144,7 @@ class _Expander:
 def _braces(text: str) -> list[str]:
     try:
         urls = list(islice(braceexpand(text, escape=False), _MOST_SHARDS + 1)) if "{" in text else [text]
-    except UnbalancedBracesError as error:
+    except ValueError as error:
         raise UsageError(f"{redact(text)} has unbalanced braces") from error
     if len(urls) > _MOST_SHARDS:
         raise UsageError(f"{redact(text)} names more than {_MOST_SHARDS:,} shards")
@@ -187,7 +191,7 @@ def _glob_match(parts: Sequence[str], pattern: Sequence[str]) -> bool:
 
 
 def _with_s3_sizes(sources: list[Source], transfer: Transfer) -> list[Source]:
-    """A few listings, however many shards. Without the right to list, sizes are asked for one by one later."""
+    """A few listings, however many shards. Without the right to list, each size is asked for later."""
     buckets: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for source in sources:
         if scheme(source.url) == "s3" and source.size is None:
@@ -195,7 +199,7 @@ def _with_s3_sizes(sources: list[Source], transfer: Transfer) -> list[Source]:
     aws, sizes = Aws(transfer.aws_input, transfer.retries), {}
     for folders in buckets.values():
         together = len(folders) > _MOST_LISTINGS
-        for urls in [[url for urls in folders.values() for url in urls]] if together else folders.values():
+        for urls in [list(chain(*folders.values()))] if together else folders.values():
             try:
                 listing = aws.list(os.path.commonprefix(urls), recursive=together)
             except TransferError as error:

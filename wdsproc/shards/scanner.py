@@ -1,6 +1,6 @@
 """The tar scanner. Unlike `tarfile`, it reports every fault and then finds the next good header."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 
@@ -11,18 +11,19 @@ from wdsproc.shards.headers import (
     BLOCK,
     MAGIC,
     MAGIC_AT,
-    ZERO_BLOCK,
+    RECORD,
     Header,
     decode_name,
+    parse_extension,
     parse_header,
-    parse_pax,
 )
 
 _FILES = (b"0", b"\0", b"7")
 _EXTENSIONS = (b"x", b"X", b"g", b"L", b"K")  # headers that describe the header after them
 _WITHOUT_CONTENT = (b"1", b"2", b"3", b"4", b"5", b"6")
-_DEFAULT_RECORD = 20 * BLOCK
 _MOST_BLOCKS_PER_RECORD = 8192
+_NAME_BYTES = 100
+_SIZES = limits.MEMBER_BYTES + 1
 
 
 class State(Enum):
@@ -51,12 +52,18 @@ def scan(cursor: Cursor, content: bool = True) -> Iterator[Member | Problem]:
 class _Scanner:
     def __init__(self, cursor: Cursor, content: bool) -> None:
         self.cursor, self.content = cursor, content
-        self.first_block = b""
-        self.places: dict[int, tuple[int, int]] = {}  # by the hash of a name, for hard links
+        self.began = False
+        self.entries = 0
+        self.first_block = self.first_name = b""  # of the first entry, by which a restart is known
+        # Where each member's content is and its size, for hard links. One number, by the hash of its
+        # name, as a shard can have millions.
+        self.places: dict[int, int] = {}
         # A member waits here until the header after it shows that it ended where it should.
         self.held: Member | None = None
-        self.held_at = 0
+        self.held_at = self.held_hash = 0
         self.padding = b""
+        # Damage waits here until the entry after it shows whether the tar began again.
+        self.gap: Problem | None = None
 
     def run(self) -> Iterator[Member | Problem]:
         cursor = self.cursor
@@ -71,7 +78,7 @@ class _Scanner:
                     return
                 extended, start = {}, None
                 continue
-            self.first_block = self.first_block or block
+            self.began = True
             if self.held:
                 yield self.held
                 self.held = None
@@ -84,21 +91,37 @@ class _Scanner:
                     extended |= records
                     continue
             else:
+                # A name that was cut or spelled with "?" stood in an extended header that is lost.
+                nameless = (
+                    self.gap and start == at and (len(header.name) == _NAME_BYTES or b"?" in header.name)
+                )
                 if extended:
                     header = _extend(header, extended)
+                if problem := self._before_entry(header, block, start):
+                    yield problem
                 if problem := self._entry(header, start):
                     yield problem
+                if nameless and self.held:
+                    self.held.state = State.BROKEN
             extended, start = {}, None
+
+    def _before_entry(self, header: Header, block: bytes, start: int) -> Problem | None:
+        problem, self.gap = self.gap, None
+        if not self.entries:
+            self.first_block, self.first_name = block, header.name
+        elif (block, header.name) == (self.first_block, self.first_name):
+            # The first member twice in a row is a plain repeat, and the whole tar twice is named as it is.
+            explained = problem.code == "data_after_end" if problem else self.entries == 1
+            detail = "the tar's first member comes again, as when a download restarts"
+            problem = problem if explained else Problem("restarted_download", detail, offset=start)
+        self.entries += 1
+        return problem
 
     def _extension(self, header: Header) -> dict[bytes, bytes] | None:
         if header.size > CHUNK:
             return None
         data = self.cursor.read(header.size + -header.size % BLOCK)[: header.size]
-        if len(data) < header.size:
-            return None
-        if header.kind in (b"L", b"K"):
-            return {b"path" if header.kind == b"L" else b"linkpath": data.partition(b"\0")[0]}
-        return parse_pax(data)
+        return parse_extension(header.kind, data) if len(data) == header.size else None
 
     def _entry(self, header: Header, start: int) -> Problem | None:
         cursor, name, size = self.cursor, decode_name(header.name), header.size
@@ -111,11 +134,16 @@ class _Scanner:
             else:
                 data = b""
                 cursor.skip(size + fill)
-            self.held = Member(name, start, size, data)
+            self.held, self.held_hash = Member(name, start, size, data), hash(header.name)
             if size > limits.MEMBER_BYTES:
                 self.held.state = State.OVERSIZED
+            elif self.first_block in data and not name.endswith(".tar"):
+                # The download restarted inside it. By chance a header may lie where it should end.
+                cursor.step_back(self.held_at, data + self.padding)
+                self.held.state, self.held_at = State.BROKEN, -1
+                self.gap = Problem("bad_header", f"a header lies inside {name}", offset=self._find_header())
             else:
-                self.places[hash(header.name)] = (self.held_at, size)
+                self.places[self.held_hash] = self.held_at * _SIZES + size
             return None
         if header.kind not in _WITHOUT_CONTENT:
             cursor.skip(size + -size % BLOCK)
@@ -127,7 +155,8 @@ class _Scanner:
         return Problem("skipped_member", f"{name} is {kind}, so it holds no data", offset=start)
 
     def _hard_link(self, header: Header, name: str, start: int) -> Problem:
-        target, place = decode_name(header.link), self.places.get(hash(header.link))
+        target, packed = decode_name(header.link), self.places.get(hash(header.link))
+        place = None if packed is None else divmod(packed, _SIZES)
         data = None if place is None else self.cursor.recall(*place) if self.content else b""
         self.held_at = -1
         if place is None or data is None:
@@ -142,14 +171,15 @@ class _Scanner:
         stored = member is not None and self.held_at >= 0 and member.state is State.WHOLE
         tail = self._tail(member, at) if member and stored else b""
         zeros = 0
-        if block == ZERO_BLOCK or not block.strip(b"\0"):
+        if not block.strip(b"\0"):
             zeros, ended = self._pass_zeros(block)
         else:
             ended = False
             cursor.step_back(at, block)
         cut = member is not None and self.held_at >= 0 and at < self.held_at + member.size
         found = None
-        if member and stored and not zeros:  # bytes may be missing, so the next header may lie inside it
+        # Bytes may be missing, so the next header may lie inside it. Those of a tar in the tar do not count.
+        if member and stored and not zeros and not member.name.endswith(".tar"):
             cursor.step_back(self.held_at, member.data + self.padding)
         if not ended or (cut and stored):
             found = self._find_header()
@@ -159,9 +189,14 @@ class _Scanner:
             member.state = self._judge(member, tail, at, block, found, zeros, ended)
         problem = self._explain(at, block, zeros, ended and not mid_entry, found)
         if member:
+            if stored and member.state is not State.WHOLE:  # so that no link passes it on
+                self.places.pop(self.held_hash, None)
             yield member
             self.held = None
-        if problem:
+        if self.gap:
+            yield self.gap
+        self.gap = problem
+        if problem and found is None:
             yield problem
         return found is not None
 
@@ -177,12 +212,14 @@ class _Scanner:
         self, member: Member, tail: bytes, at: int, block: bytes, found: int | None, zeros: int, ended: bool
     ) -> State:
         """Whether the damage after a member began inside it."""
-        if found is not None and found < at and not member.name.endswith(".tar"):
+        if found is not None and found < at:
             return State.BROKEN if found < self.held_at + member.size else State.DOUBTFUL
         used = (member.size - 1) % BLOCK + 1 if member.size else 0
+        if ended and zeros > BLOCK and zeros % BLOCK and used and not tail[used - 1]:
+            return State.DOUBTFUL  # bytes are missing, and the end marker may have moved up into it
         if zeros:
             ends_in_zeros = used and not tail[:used][-16:].strip(b"\0")
-            overlong = zeros >= _DEFAULT_RECORD + 2 * BLOCK and (at + zeros) % _DEFAULT_RECORD == 0
+            overlong = zeros >= RECORD + 2 * BLOCK and (at + zeros) % RECORD == 0
             return State.DOUBTFUL if ends_in_zeros and (overlong or not ended) else State.WHOLE
         if len(block) < BLOCK and not tail[used:].strip(b"\0"):
             return State.WHOLE
@@ -191,10 +228,9 @@ class _Scanner:
 
     def _explain(self, at: int, block: bytes, zeros: int, ended: bool, found: int | None) -> Problem | None:
         member = self.held
-        if not self.first_block and found is None:
-            return _not_a_tar(block, zeros, ended) if not self.cursor.problems else None
-        if found is not None and self._peek() == self.first_block and not zeros:
-            return Problem("restarted_download", "the tar begins again from its first byte", offset=found)
+        if not self.began and found is None:
+            explained = any(problem.is_damage for problem in self.cursor.problems)
+            return None if explained else _not_a_tar(block, zeros, ended)
         if member and member.state is State.BROKEN and found is None and self.held_at + member.size > at:
             detail = f"the tar ends {at - self.held_at} bytes into {member.name}, which has {member.size}"
             return Problem("truncated", detail, offset=at)
@@ -207,7 +243,7 @@ class _Scanner:
         if len(block) < BLOCK and found is None:
             return Problem("truncated", "the tar ends inside a header", offset=at)
         goes_on = "no header follows" if found is None else f"the next good header is at byte {found}"
-        if zeros >= 2 * BLOCK and (found is None or (found == at + zeros and found % _DEFAULT_RECORD == 0)):
+        if zeros >= 2 * BLOCK and (found is None or (found == at + zeros and found % RECORD == 0)):
             return Problem("data_after_end", f"data follows the end marker; {goes_on}", offset=at + zeros)
         if zeros:
             return Problem("hole", f"{zeros} zero bytes lie where a header should; {goes_on}", offset=at)
@@ -216,14 +252,19 @@ class _Scanner:
     def _judge_padding(self, at: int, zeros: int) -> Problem | None:
         """Tar fills its last record with zeros. Many more than that is a file that was never filled in."""
         filler, total = zeros - 2 * BLOCK, at + zeros
-        if filler < _DEFAULT_RECORD:
+        doubtful = self.held is not None and self.held.state is State.DOUBTFUL
+        if doubtful and zeros % BLOCK:
+            return Problem("truncated", "the tar's length is not a whole number of blocks", offset=total)
+        if filler < RECORD:
             return None
         detail = f"the tar ends in {zeros} zero bytes"
-        factors = range(filler // BLOCK + 1, _MOST_BLOCKS_PER_RECORD + 1)
-        doubtful = self.held is not None and self.held.state is State.DOUBTFUL
+        factors: Iterable[int] = range(filler // BLOCK + 1, _MOST_BLOCKS_PER_RECORD + 1)
+        if total % RECORD == 0:
+            # A plain tar with its end zeroed has this length too, so only a factor that people choose counts.
+            factors = (factor for factor in factors if factor <= 256 or factor % 100 == 0 or factor % 64 == 0)
         if doubtful or not any(total % (factor * BLOCK) == 0 for factor in factors):
             return Problem("hole", f"{detail}, as an unfinished download does", offset=at)
-        return Problem("long_padding", detail, offset=at) if total % _DEFAULT_RECORD == 0 else None
+        return Problem("long_padding", detail, offset=at) if total % RECORD == 0 else None
 
     def _pass_zeros(self, block: bytes) -> tuple[int, bool]:
         """How many zero bytes there are, in whole blocks unless they reach the end, and whether they do."""
@@ -249,11 +290,6 @@ class _Scanner:
                     return self.cursor.position
                 hit = window.find(MAGIC, hit + 1)
         return None
-
-    def _peek(self) -> bytes:
-        block = self.cursor.read(BLOCK)
-        self.cursor.step_back(self.cursor.position - len(block), block)
-        return block
 
 
 def _extend(header: Header, records: dict[bytes, bytes]) -> Header:

@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+
+from wdsproc import Selection
+from wdsproc.samples import captions
+from wdsproc.samples.captions import clip_ids, clip_tokenizer, find_captions
+
+
+@pytest.mark.parametrize(
+    "parsed, expected",
+    [
+        ({"json": {"text": "a", "caption": "b"}, "txt": "c"}, ["a"]),
+        ({"json": {"text": ["a", "", "b"]}}, ["a", "", "b"]),
+        ({"json": {"text": None, "caption": "b", "sentence": "c"}}, ["b"]),
+        ({"json": {"text": [], "caption": " ", "sentence": "c", "transcript": "d"}}, ["c"]),
+        ({"json": {"TRANSCRIPT ": "d"}}, ["d"]),
+        ({"json": {"text": None, "Text": "a"}}, ["a"]),
+        ({"json": {"text": 42}}, ["42"]),
+        ({"json": {"text": float("nan")}}, []),
+        ({"json": {"id": "x"}, "txt": "c\r\n"}, ["c"]),
+        ({"fr.txt": "b", "en.txt": "a"}, ["a", "b"]),
+        ({"json": "bare"}, ["bare"]),
+        ({"json": ["a", "b"]}, ["a", "b"]),
+        ({"json": [{"text": "a"}, {"text": "b"}]}, ["a", "b"]),
+        ({"json": {"text": [{"text": "a", "by": 1}]}}, ["a"]),
+        ({"json": None}, []),
+        ({"json": [0.5, 1.5]}, []),
+        ({"json": {"text": True}}, []),
+        ({}, []),
+    ],
+)
+def test_where_captions_come_from(parsed, expected):
+    assert find_captions(parsed, Selection.caption_fields) == expected
+
+
+def test_chosen_fields_may_be_nested_or_members():
+    parsed = {"json": {"text": "a", "meta": {"Title": "b"}}, "en.txt": "c", "fr.txt": "d"}
+    assert find_captions(parsed, ["meta.title"]) == ["b"]
+    assert find_captions(parsed, ["absent", "fr.txt"]) == ["d"]
+
+
+def test_clip_ids_are_open_clips(monkeypatch):
+    texts = [
+        "A dog!",
+        "",
+        "cafÃ© &amp; 音声 🎵",
+        "!!! 1.5\r\n",
+        "\ud800",
+        "word " * 2000,
+        " " * 5000 + "late",
+    ]
+    monkeypatch.setattr(captions, "_MOST_CACHED_WORDS", 3)
+    ids = clip_ids(texts)
+    again = clip_ids(texts[:1])
+    assert len(clip_tokenizer().cache) < 10
+
+    import open_clip
+
+    assert ids.dtype == np.int32
+    np.testing.assert_array_equal(ids, open_clip.tokenize(texts))
+    np.testing.assert_array_equal(again, ids[:1])
+    assert clip_ids([]).shape == (0, 77)

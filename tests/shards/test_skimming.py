@@ -1,0 +1,75 @@
+import tarfile
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.damage import DAMAGE
+from tests.support.scanning import scanned
+from tests.support.shards import tar_bytes
+from wdsproc.shards import skimming
+from wdsproc.shards.events import Sample
+from wdsproc.shards.grouping import adjacent_members, whole_samples
+from wdsproc.shards.skimming import skim
+
+KEYS = [
+    "a",
+    "b",
+    "./a",
+    "v1.0/é",
+    "",
+    "d/",
+    "README",
+    "thumbs",
+    "__MACOSX/a",
+    "x__y",
+    "a\nb",
+    "n" * 120,
+    "a.1",
+]
+FIELDS = ["flac", "FLAC", "json", "en.flac", "txt", "db", "", "x/y.z"]
+
+
+@pytest.fixture(scope="module")
+def skimmed(tmp_path_factory):
+    path = tmp_path_factory.mktemp("skim") / "a.tar"
+
+    def call(data):
+        path.write_bytes(data)
+        return skim(str(path))
+
+    return call
+
+
+@pytest.mark.parametrize(
+    "key, format",
+    [
+        ("a", tarfile.USTAR_FORMAT),
+        ("folder.1/" * 15, tarfile.USTAR_FORMAT),
+        ("n" * 120, tarfile.GNU_FORMAT),
+        ("音", tarfile.PAX_FORMAT),
+    ],
+)
+def test_it_vouches_for_a_plain_tar(skimmed, monkeypatch, key, format):
+    monkeypatch.setattr(skimming, "_HEADERS_AT_ONCE", 3)
+    members = {f"{key}{n}.{field}": b"x" * 256 * n for n in range(5) for field in ("FLAC", "json")}
+    assert skimmed(tar_bytes(members, format)) == (5, {"flac", "json"})
+
+
+def test_it_vouches_for_no_damaged_tar(skimmed):
+    assert [kind for kind, (data, _, _) in DAMAGE.items() if skimmed(data)] == []
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.sampled_from(KEYS), min_size=1, max_size=3),
+    st.lists(st.sampled_from(FIELDS), min_size=1, max_size=2),
+    st.sampled_from([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]),
+)
+def test_the_scanner_agrees_with_whatever_it_vouches_for(skimmed, keys, fields, format):
+    data = tar_bytes([(f"{key}.{field}", b"1") for key in keys for field in fields], format)
+    if plain := skimmed(data):
+        members, problems = scanned(data)
+        events = list(whole_samples(adjacent_members([*members, *problems])))
+        assert all(isinstance(event, Sample) for event in events)
+        assert [set(sample.members) for sample in events] == [plain.fields] * plain.samples
