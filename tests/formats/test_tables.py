@@ -120,6 +120,18 @@ def test_columns_can_be_named_and_dropped_and_unlisted_audio_is_pointed_out(pack
     assert "1 file not packed, being in no row of the metadata: sub/b.flac" in result.err
 
 
+def test_a_length_with_thousands_marks_is_not_misread(pack, tmp_path):
+    pack("train.tsv", ".\na.wav\t16.000\nsub/b.flac\t800.0\n")
+    members = packed(tmp_path / "out")
+    assert (members["a.json"], members["sub/b.json"]) == ({"n_frames": "16.000"}, {"n_frames": 800})
+
+
+def test_a_file_is_found_however_its_accents_are_stored(pack, tmp_path):
+    write_files(tmp_path / "in", {"e\u0301.wav": A})
+    pack("table.csv", "file_name\n\u00e9.wav\n")
+    assert list(packed(tmp_path / "out").values()) == [A]
+
+
 def test_several_audio_columns_are_one_sample(pack, tmp_path):
     pack("metadata.csv", "id,en_file_name,fr_file_name\nx,a.wav,sub/b.flac\n")
     assert packed(tmp_path / "out") == {"x.en.wav": A, "x.fr.flac": B, "x.json": {"id": "x"}}

@@ -77,6 +77,15 @@ def test_a_rerun_does_not_lose_samples_that_the_source_has_lost(cli, pack, sourc
     assert cli("status", out, "--json").json["shards"]["total"] == 2
 
 
+def test_a_source_that_gains_a_split_is_not_packed_twice(cli, out, tmp_path):
+    words = ("pack", write_files(tmp_path / "tree", {"train/a.wav": WAV}), "-o", out)
+    cli(*words)
+    write_files(tmp_path / "tree", {"test/b.wav": WAV})
+    assert cli(*words).status == 2 and cli(*words, "--redo", "all").status == 0
+    assert list(tars_of(out)) == ["test/000000.tar", "train/000000.tar"] and not (out / "sizes.json").exists()
+    assert cli("status", out, "--json").json["shards"]["total"] == 2
+
+
 def test_another_source_needs_another_split(cli, pack, source, out, tmp_path):
     other = write_files(tmp_path / "other", {f"{n}.wav": audio(0.1, 5) for n in range(7)})
     pack("--split", "train")

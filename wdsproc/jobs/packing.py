@@ -61,17 +61,17 @@ def pack(
         folder.check_recipe(recipe, create=False)
         planned, present = _plan(cut(SOURCES[kind].rows(origin), limit), origin, known_as)
         refuse_overwriting(planned, folder, survey)
-        earlier = Earlier(folder, survey, planned)
+        earlier = Earlier(folder, survey, planned, known_as, split)
         kept = set() if run.redo == "all" else earlier.unchanged()
         kept = {name for name in kept if survey.briefs[name].status != run.redo}
         if run.redo != "all":
-            earlier.refuse_losses(known_as, kept, present)
+            earlier.refuse_losses(kept, present)
         del present
         todo = {shard.name: shard for shard in planned if shard.name not in kept}
         if not run.dry_run:
             folder.check_recipe(recipe, create=True)
             earlier.withdraw(kept)
-            facts = {"job": "pack", "root": None, "source": known_as, "kind": kind, **launch_facts(Rank())}
+            facts = {"job": "pack", "root": None, "source": known_as, "split": split, **launch_facts(Rank())}
             writer = _Writer(folder, Stamp(folder.record_run(planned, facts, {}), 0), run, len(planned) > 1)
             if todo:
                 batches = cut(SOURCES[kind].rows(origin), limit)

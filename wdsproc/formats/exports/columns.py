@@ -48,11 +48,11 @@ class Columns:
         # A JSON's own `id` or `length` needs a column only if it says something else than ours.
         kept = [name for name in self.values if name not in ("id", "length") or name in self._differing]
         self.names = {name: _unique(name, "json_", taken) for name in kept}
-        for name, column in self.names.items():
-            if name != column:
-                tokens.note(f"the JSON's {name} is the column {column}, as its name is taken")
+        for name, given in self.names.items():
+            if name != given:
+                tokens.note(f"the JSON's {name} is the column {given}, as its name is taken")
             if self.values[name] == json_types.AS_JSON:
-                tokens.note(f"{column} holds JSON text, as no one type fits its values")
+                tokens.note(f"{given} holds JSON text, as no one type fits its values")
 
     def row(self, sample: Sample) -> dict[str, Any]:
         arrays = dict(self._arrays(sample))

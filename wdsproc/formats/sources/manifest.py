@@ -8,20 +8,22 @@ from wdsproc.formats.sources.records import Line, Record, encoding_fault, is_bla
 
 # Besides tabs, what a spreadsheet or an editor puts in their place.
 _PADDING = ' \t\r\n,;|"'
-_ENTRY = re.compile(
-    rf'[\s,;|"]*([^\t]+?\.(?:{"|".join(RECORDINGS)}|zip:\d+:\d+))(?:[\s,;|"]+(\d+)(?:\.0+)?)?[\s,;|"]*',
-    re.IGNORECASE,
-)
+_PATH = rf"[^\t]+?\.(?:{'|'.join(sorted(RECORDINGS))}|zip:\d+:\d+)"
+_NUMBER = r"\d(?:[\d.,e+\xa0]*\d)?"
+_ENTRY = re.compile(rf'[\s,;|"]*({_PATH})(?:[\s,;|"]+({_NUMBER}))?[\s,;|"]*', re.IGNORECASE)
 
 
 def find_root(lines: Sequence[Line]) -> Line | None:
-    """The line above the first entry, which is line 0 and empty if there is none. None without entries."""
-    above = (0, "")
+    """Of the lines above the first entry, the one most like a folder: the others are titles.
+
+    It is line 0, and empty, if there is none. Without any entry this is no manifest, which gives None.
+    """
+    above = [(0, "")]
     for number, line in lines:
         if _ENTRY.fullmatch(line):
-            return above
-        if not is_blank(line) and not (above[0] and re.search(r"\S\t\S", line)):  # the last is a bad entry
-            above = (number, line.strip(_PADDING))
+            return max(above, key=lambda each: (each[1].startswith(("/", ".")), "/" in each[1], each[0]))
+        if "\t" not in line.strip(_PADDING):  # which would be a bad entry
+            above.append((number, line.strip(_PADDING)))
     return None
 
 
@@ -34,4 +36,4 @@ def manifest_records(lines: Iterable[Line], root: Line) -> Iterator[Record]:
             yield Record(number, {"audio": entry[1], **length}, encoding_fault(line))
         else:
             path = line.partition("\t")[0].strip()
-            yield Record(number, {"audio": path}, "it is not a recording's path, a tab and a whole number")
+            yield Record(number, {"audio": path}, "it is not a recording's path, a tab and a number")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NoReturn
 
 from wdsproc.core.errors import UsageError
@@ -101,6 +101,7 @@ def find_column(columns: Iterable[str], *wanted: str) -> str | None:
     return next((known[_bare(name)] for name in wanted if _bare(name) in known), None)
 
 
+@lru_cache(4096)  # every row of a table asks again
 def _bare(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name).lower()
 

@@ -20,6 +20,7 @@ class Kind(Protocol):
 
 # Where a folder fits several, the first wins.
 SOURCES: dict[str, Kind] = {"hub": hub, "table": table, "parquet": parquet, "audio": tree, "codes": codes}
+_TABLES = ("tsv", "csv", "jsonl")
 
 
 def recognize(origin: Origin, kind: str | None) -> str:
@@ -33,7 +34,7 @@ def recognize(origin: Origin, kind: str | None) -> str:
             f"{origin.path} does not exist. A source is a local file or folder, or hf://datasets/OWNER/NAME"
         )
     if not found:
-        tables = origin.with_extension(("tsv", "csv", "jsonl", "tar"))
+        tables = origin.with_extension((*_TABLES, "tar"))
         wanted = f"source of the kind {kind}" if kind else "audio, metadata file, parquet or .pt file"
         hint = (
             f"; name a table such as {tables[0]} itself, and give tars to `wdsproc tokenize`"
@@ -44,9 +45,11 @@ def recognize(origin: Origin, kind: str | None) -> str:
     chosen, *others = found
     if origin.subset is not None and chosen != "hub":
         raise UsageError("--subset is for a dataset on the Hub, or a clone of one")
-    if origin.audio_columns and chosen in ("audio", "codes"):
-        raise UsageError(f"--audio-columns is for tables and parquet files, and {origin.path} has neither")
+    if (origin.audio_columns or origin.root) and chosen in ("audio", "codes"):
+        raise UsageError(f"--audio-columns and --root are for tables and parquet; {origin.path} has neither")
     if chosen in ("parquet", "audio"):
         for other in others:
             origin.note_files(found[other], f"as the source was taken for {chosen} (see --kind {other})")
+    if chosen == "audio":
+        origin.note_files(origin.with_extension(_TABLES), "as a table is read only if it is the source")
     return chosen

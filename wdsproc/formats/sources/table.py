@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -58,6 +59,8 @@ def _open(origin: Origin, path: str) -> tuple[Iterator[Record], str]:
         raise UsageError(f"{path} has no rows")
     if extension(path) in ("jsonl", "ndjson", "json"):
         keys = {key: None for record in records.json_records(top) for key in record.values}
+        if not keys and top[0][1].lstrip().startswith("["):
+            raise UsageError(f"{path} is one JSON array: write one object a line, as `jq -c '.[]'` does")
         if not keys:
             raise UsageError(f"{path}, line {top[0][0]}: {next(records.json_records(top)).fault}")
         if not _audio_columns(origin, keys):
@@ -145,9 +148,12 @@ class _Table:
             return None
         sliced = _SLICE.fullmatch(cell.strip())
         text = sliced[1] if sliced else cell.strip()
-        if "\\" in text and not os.path.exists(os.path.join(self.base, text)):  # typed on Windows
-            text = text.replace("\\", "/")
         path = os.path.join(self.base, text)
+        if ("\\" in text or not text.isascii()) and not os.path.exists(path):
+            # Windows separates folders with backslashes, and macOS stores accents as separate characters.
+            spellings = (unicodedata.normalize(form, text.replace("\\", "/")) for form in ("NFC", "NFD"))
+            paths = [os.path.join(self.base, spelling) for spelling in spellings]
+            path = next(filter(os.path.exists, paths), paths[0])
         if self.unnamed:
             self.unnamed.pop(os.path.abspath(path), None)
         return _Entry(path, (int(sliced[2]), int(sliced[3])) if sliced else None)
@@ -182,5 +188,6 @@ def _stem(column: str) -> str:
 
 def _typed(column: str, value: Any) -> Any:
     """Cells stay text, since `007` may be a name. Only fairseq's lengths are known to be numbers."""
+    # Not `16.000`, which is sixteen thousand in much of the world.
     is_length = column.endswith("n_frames") and isinstance(value, str)
-    return int(float(value)) if is_length and re.fullmatch(r"[0-9]{1,15}(\.0+)?", value) else value
+    return int(float(value)) if is_length and re.fullmatch(r"[0-9]{1,15}(\.0)?", value) else value
