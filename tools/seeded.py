@@ -35,6 +35,34 @@ SPEECHTOKENIZER_CONFIG = {
 }
 
 
+SMALL: dict[str, dict[str, Any]] = {
+    "mimi": {
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_filters": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "codebook_dim": 32,
+        "vector_quantization_hidden_dimension": 32,
+        "upsample_groups": 64,
+        "num_quantizers": 8,
+        "sliding_window": 12,
+    },
+    "encodec": {},  # the package builds one size only
+    "speechtokenizer": {"n_filters": 8, "dimension": 64, "semantic_dimension": 32},
+    "hubert": {
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_attention_heads": 2,
+        "conv_dim": [32] * 7,
+        "num_conv_pos_embeddings": 16,
+        "num_conv_pos_embedding_groups": 2,
+    },
+}
+
+
 def sound(samples: int, rate: int, seed: int = 0) -> np.ndarray:
     """Something like speech: harmonics and noise whose pitch, colour and loudness wander."""
     random = np.random.default_rng(seed)

@@ -5,39 +5,12 @@ from dataclasses import replace
 from functools import cache
 
 import torch
-from seeded import sound
+from seeded import SMALL, sound
 
 from wdsproc import CodecSettings, load_codec
 
-_HUBERT = {
-    "hidden_size": 64,
-    "intermediate_size": 128,
-    "num_attention_heads": 2,
-    "conv_dim": [32] * 7,
-    "num_conv_pos_embeddings": 16,
-    "num_conv_pos_embedding_groups": 2,
-}
 LARGE = {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "conv_bias": True}
-TINY = {
-    "mimi": {
-        "hidden_size": 64,
-        "intermediate_size": 128,
-        "num_filters": 16,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 2,
-        "num_key_value_heads": 2,
-        "head_dim": 32,
-        "codebook_dim": 32,
-        "vector_quantization_hidden_dimension": 32,
-        "upsample_groups": 64,
-        "num_quantizers": 8,
-        "sliding_window": 12,
-    },
-    "encodec": {},  # the package builds one size only
-    "speechtokenizer": {"n_filters": 8, "dimension": 64, "semantic_dimension": 32},
-    "hubert": _HUBERT,
-    "hubert-large": _HUBERT | LARGE,
-}
+TINY = SMALL | {"hubert-large": SMALL["hubert"] | LARGE}
 
 
 def clips_of(lengths, rate, seed=0):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, cuda
 
 from wdsproc.core.errors import UsageError
 from wdsproc.core.ranks import local_rank
@@ -15,14 +15,14 @@ from wdsproc.core.ranks import local_rank
 def choose(name: str | None) -> torch.device:
     """The named device; without a name or an index, the local rank's GPU."""
     try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        device = torch.device(name or ("cuda" if cuda.is_available() else "cpu"))
     except RuntimeError as error:
         raise UsageError(f"--device {name}: use cpu, cuda or cuda:N") from error
     if device.type == "cpu":
         return torch.device("cpu")
     if device.type != "cuda":
         raise UsageError(f"--device {name}: use cpu, cuda or cuda:N")
-    gpus = torch.cuda.device_count()
+    gpus = cuda.device_count()
     if (device.index or 0) >= gpus:
         raise UsageError(f"--device {name}: torch sees {gpus} GPUs here")
     return device if device.index is not None else torch.device("cuda", local_rank() % gpus)
@@ -30,7 +30,7 @@ def choose(name: str | None) -> torch.device:
 
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
-        return f"{device} ({torch.cuda.get_device_name(device)})"
+        return f"{device} ({cuda.get_device_name(device)})"
     return f"cpu ({torch.backends.cpu.get_cpu_capability()})"
 
 

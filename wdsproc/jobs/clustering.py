@@ -70,7 +70,7 @@ def kmeans(
     (info,) = encoder.infos
     sources = random.Random(seed).sample(sources, min(len(sources), max_shards))
     loader = wds.DataPipeline(
-        [replace(source, name=str(number)) for number, source in enumerate(sources)],
+        lambda: (replace(source, name=str(number)) for number, source in enumerate(sources)),
         wds.split_by_worker,
         ShardReader(run.transfer),
         partial(decode, selection=selection),

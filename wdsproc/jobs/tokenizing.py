@@ -57,6 +57,8 @@ def tokenize(
     with open_team(find_rank(run.rank, run.world_size)) as team:
         job = FolderJob(shards, out, run, team)
         encoder = Encoder(settings)
+        if selection.clip:
+            clip_tokenizer()  # before the fork, so that the workers share it
         streams = {
             info.name: stream_recipe(info, each.name, each.precision)
             for info, each in zip(encoder.infos, settings, strict=True)
@@ -68,8 +70,6 @@ def tokenize(
 def _pipeline(
     encoder: Encoder, selection: Selection, run: RunSettings, share: Share, stack: ExitStack
 ) -> Iterator[Window | None]:
-    if selection.clip:
-        clip_tokenizer()  # before the fork, so that the workers share it
     loader = wds.DataPipeline(
         *share.stages(),
         ShardReader(run.transfer, wanted=share.wanted),
