@@ -8,9 +8,10 @@ import torch
 
 import wdsproc
 from tests.support.shards import array, audio, read_tar, speech_members, write_tar
-from tests.support.sources import load_dataset, write_codes
+from tests.support.sources import load_dataset, write_codes, write_files
 from tests.support.toy import TOY
 from wdsproc.formats.exports import parquet
+from wdsproc.formats.exports.delivery import staged_folder
 
 CLIP = audio(0.1)
 
@@ -211,6 +212,15 @@ def test_a_damaged_token_shard_leaves_nothing_behind(export, tmp_path, out, name
     result = export(source, name)
     assert result.status == 1 and "000001.tar" in result.err
     assert sorted(path.name for path in tmp_path.iterdir()) == ["pt", "tokens"]
+
+
+def test_what_a_killed_export_left_goes_but_a_running_ones_files_stay(export, tokens, tmp_path):
+    with staged_folder(tmp_path / "running", overwrite=False) as running:
+        killed = write_files(running.with_name(".killed.d"), {"a.npy": b"half"})
+        (running / "kept").touch()
+        assert export(tokens, "npy").status == 0 and not killed.exists()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["export", "running"]
+    assert (tmp_path / "running/kept").exists()
 
 
 @pytest.mark.parametrize(
