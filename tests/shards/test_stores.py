@@ -13,7 +13,7 @@ from forked import Job
 from tests.support.aws import aws, pauses  # noqa: F401
 from tests.support.s3 import s3  # noqa: F401
 from wdsproc.core.errors import TransferError, UsageError
-from wdsproc.shards.aws import Aws
+from wdsproc.shards.aws import Aws, Entry
 from wdsproc.shards.sources import Transfer
 from wdsproc.shards.staging import Staged, scratch_folder, sweep
 from wdsproc.shards.stores import hash_blocks, open_store
@@ -81,6 +81,20 @@ def test_a_listing_takes_the_options_that_apply_to_it(s3, aws, payer):
     listing = Aws([*payer, "--storage-class", "STANDARD_IA", "--region", "us-east-1"]).list(s3 / "in/")
     assert {url: entry.size for url, entry in listing.items()} == {url: 3}
     assert aws.calls()[0].endswith("json --request-payer=requester --region us-east-1")
+
+
+def test_many_files_are_read_with_one_call_that_fetches_no_others(s3, aws, monkeypatch):
+    files = {f"receipts/{split}/{n:02d}.json": b"%d" % n for split in ("a[1]", "b") for n in range(30)}
+    for name, data in files.items():
+        s3.put(f"out/{name}", data)
+    wanted = [name for name in files if int(name[-7:-5]) % 2 and name != "receipts/b/29.json"]
+    wanted = [name for name in wanted if not name.startswith("receipts/b/1")]
+    said, real = [], Aws.s3
+    monkeypatch.setattr(Aws, "s3", lambda aws, *words: said.append(real(aws, *words[:-1], "--no-progress")))
+    listing = {name: Entry(len(data), "") for name, data in files.items()}
+    read = dict(open_store(s3 / "out", Transfer()).read_many(wanted, listing))
+    assert read == {name: files[name] for name in wanted}
+    assert len(aws.calls()) == 1 and said[0].count(b"download:") == len(wanted)
 
 
 def test_a_missing_bucket_is_said_at_once(s3, aws, pauses):

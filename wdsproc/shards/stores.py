@@ -1,11 +1,13 @@
 """A folder to write to, on a local disk or on S3. Only finished files ever get a name in it."""
 
+import bisect
 import contextlib
+import glob
 import hashlib
 import os
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from wdsproc.core.errors import TransferError, UsageError
@@ -15,6 +17,7 @@ from wdsproc.shards.staging import Staged, scratch_folder, write_atomically
 
 META = "__wdsproc__"
 Listing = Mapping[str, Entry]
+_MOST_PATTERNS = 12  # the CLI tries each of them on every object
 
 
 class Store(ABC):
@@ -165,21 +168,25 @@ class S3Store(Store):
             return Path(folder, "file").read_bytes()
 
     def read_many(self, names: Iterable[str], listing: Listing) -> Iterator[tuple[str, bytes]]:
-        """One `aws s3 sync`, which passes over the files not wanted as it finds stand-ins of their size."""
+        """One `aws s3 sync` of the files that start as the wanted ones do.
+
+        It passes over the others among those, as it finds stand-ins of their size.
+        """
         wanted = set(names)
         if len(wanted) < 2:
             yield from ((name, data) for name in wanted if (data := self.read(name)) is not None)
             return
         top = os.path.commonpath([os.path.dirname(name) for name in wanted])
+        starts = _few_starts(wanted, len(top) + 1)
+        only = ["--exclude=*", *(f"--include={glob.escape(start[len(top) + 1 :])}*" for start in starts)]
         with scratch_folder(self.staging) as folder:
             for name, entry in listing.items():
-                if name.startswith(f"{top}/") and name not in wanted and ".." not in name.split("/"):
+                if name.startswith(starts) and name not in wanted and ".." not in name.split("/"):
                     os.makedirs(os.path.dirname(f"{folder}/{name}"), exist_ok=True)
                     with open(f"{folder}/{name}", "wb") as file:
                         file.truncate(entry.size)
-            self.aws.s3(
-                "sync", self.locate(f"{top}/"), f"{folder}/{top}", "--size-only", "--only-show-errors"
-            )
+            ends = self.locate(f"{top}/"), f"{folder}/{top}"
+            self.aws.s3("sync", *ends, *only, "--size-only", "--only-show-errors")
             yield from LocalStore(str(folder)).read_many(sorted(wanted), listing)
 
     def write(self, name: str, data: bytes) -> None:
@@ -225,6 +232,13 @@ class S3Store(Store):
 
     def _copy(self, source: str, target: str, *options: str) -> None:
         self.aws.s3("cp", source, target, "--only-show-errors", *options)
+
+
+def _few_starts(names: Collection[str], shortest: int) -> tuple[str, ...]:
+    """The longest beginnings of `names` of which there are only a few."""
+    lengths = range(shortest + 1, max(map(len, names)) + 1)
+    more = bisect.bisect(lengths, _MOST_PATTERNS, key=lambda length: len({name[:length] for name in names}))
+    return tuple(sorted({name[: shortest + more] for name in names}))
 
 
 def hash_blocks(blocks: Iterable[bytes]) -> str:
