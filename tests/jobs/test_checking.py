@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from tests.support.damage import DAMAGE, MEMBERS, TAR, layout
 from tests.support.recordings import flipped
+from tests.support.s3 import s3  # noqa: F401
 from tests.support.scanning import HERE, codes, reports, tokenize_here, write_all
 from tests.support.shards import audio, tar_bytes
 from wdsproc import RunSettings, check
@@ -188,6 +189,14 @@ def test_laions_flags(cli, tmp_path):
     assert run(f"pipe:cat {tmp_path}", *flags, "--exclude", 0, 1) == (0, ["2.tar"])
     assert run(tmp_path, "--start", 2) == (0, ["2.tar", "10.tar"])
     assert run(tmp_path, "--start", 2, "--end", 4) == (1, ["2.tar", "3.tar"])
+
+
+def test_laions_flags_on_s3_take_the_shards_that_exist(cli, s3):  # noqa: F811
+    for name, data in {"0.tar": TAR, "5.tar": CUT, "7.tar": b"", "sizes.json": b'{"0.tar": 9}'}.items():
+        s3.put(name, data)
+    result = cli("check", "--tar-path", f"pipe:aws s3 cp {s3}", "--exclude", 7, "--workers", 0, "--json")
+    found = {shard["url"]: [p["code"] for p in shard["problems"]] for shard in result.json["shards"]}
+    assert (result.status, found) == (1, {s3 / "0.tar": ["count_mismatch"], s3 / "5.tar": ["no_end_marker"]})
 
 
 @pytest.mark.parametrize(

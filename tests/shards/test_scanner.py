@@ -97,7 +97,20 @@ def test_the_members_of_a_tar_in_the_tar_stay_inside_it():
     members = {"a.tar": tar_bytes({"inner.x": b"1"}), "b.x": b"2", "c.x": b"3"}
     data = tar_bytes(members)
     assert whole(scanned(data)[0]) == members
+    assert whole(scanned(tar_bytes({"a.pth": members["a.tar"]}))[0]) == {"a.pth": members["a.tar"]}
     assert [member.name for member in scanned(flipped(data, layout(data)["b.x"][0]))[0]] == ["a.tar", "c.x"]
+
+
+def test_lost_blocks_that_leave_a_header_where_a_member_should_end():
+    data = tar_bytes({"a.x": b"a" * 2048, "b.x": b"b", "c.x": b"c"})
+    found, problems = scanned(data[:1024] + data[2048:])
+    assert whole(found) == {"b.x": b"b", "c.x": b"c"}
+    assert [(problem.code, problem.offset) for problem in problems] == [("bad_header", 1536)]
+
+
+def test_a_restart_inside_an_extended_header_loses_nothing():
+    data = tar_bytes({"é.x": b"1"}, tarfile.PAX_FORMAT)
+    assert whole(scanned(data[:1000] + data)[0]) == {"é.x": b"1"}
 
 
 def test_a_name_like_a_compressors_magic():

@@ -66,6 +66,11 @@ def _cases():
         "hole": (_overwritten(flac + 2001, bytes(at["s04.flac"] - flac)), "hole", _without(3, 4)),
         "zeroed end": (TAR[: at["s01.flac"] + 2000].ljust(len(TAR), b"\0"), "hole", KEYS[:1]),
         "zeroed from a header": (TAR[:flac].ljust(10240 * 103, b"\0"), "hole", KEYS[:3]),
+        "zeroed from mid-sample": (
+            TAR[: at["s01.json"]].ljust(len(TAR), b"\0"),
+            "incomplete_sample",
+            KEYS[:1],
+        ),
         "noise over a header": (_overwritten(json - 900, noise(1200)), "bad_header", _without(3)),
         "noise between samples": (TAR[:flac] + noise(777) + TAR[flac:], "bad_header", KEYS),
         "noise in front": (noise(1001) + TAR, "bad_header", KEYS),

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +42,8 @@ def decode_audio(data: bytes, keep: bool = True) -> Decoded:
     try:
         if frames := containers.uncounted_mp3(body):
             clip = _gather(with_ffmpeg(frames), keep)
+        elif containers.is_chained_ogg(body):
+            clip, unusual = _gather(with_ffmpeg(body), keep), "soundfile reads only the first of its streams"
         else:
             clip = _gather(with_libsndfile(mended), keep)
     except DecoderError as first:
@@ -60,8 +63,13 @@ def _decode_flac(data: bytes, info: FlacInfo, keep: bool) -> Decoded:
         unusual = f"soundfile cannot read {info.bits}-bit FLAC"
     try:
         # Not libsndfile, which stops at a stated length that is too low and makes a lost frame silence.
-        clip = _verified(with_ffmpeg(containers.flac_without_length(data), gapless=True), info, keep)
+        clip = _verified(with_ffmpeg(containers.flac_without_length(data), gapless=not info.md5), info, keep)
     except DecoderError as error:
+        if info.md5:  # which can prove that FFmpeg only tripped over junk behind the last frame
+            with suppress(DecoderError, DataError):
+                return Decoded(
+                    _not_empty(_verified(with_libsndfile(data, "int32"), info, keep)), True, unusual
+                )
         raise DataError("undecodable_audio", f"FFmpeg says: {error}") from error
     return Decoded(_not_empty(clip), info.md5 is not None, unusual)
 

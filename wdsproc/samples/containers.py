@@ -99,13 +99,14 @@ def _checked_wav(data: bytes) -> bytes:
         present = len(data) - position
         if size == 0xFFFFFFFF and long_size:
             size = long_size
+        elif (size, long_size) == (0xFFFFFFFF, 0) or (
+            size == 0 and int.from_bytes(data[4:8], "little") + 8 != len(data)
+        ):
+            length = struct.pack("<I", min(present, 0xFFFFFFFF))
+            chunks = data[8 : position - 4].replace(b"ds64", b"JUNK", 1)
+            return b"".join([b"RIFF", b"\xff" * 4, chunks, length, memoryview(data)[position:]])
         elif size > present and any(0 <= unset - size < 4096 for unset in _UNSET_SIZES):
             return data
-        elif size == 0 and int.from_bytes(data[4:8], "little") + 8 != len(data):
-            length = struct.pack("<I", min(present, 0xFFFFFFFF))
-            return b"".join(
-                [data[:4], b"\xff" * 4, data[8 : position - 4], length, memoryview(data)[position:]]
-            )
         if size > present:
             raise DataError("truncated_audio", f"the WAV declares {size} bytes of sound but holds {present}")
         return data
@@ -129,6 +130,11 @@ def _check_ogg(data: bytes) -> None:
         position = end
     if next_page or not position:
         raise DataError("truncated_audio", f"the Ogg stream stops at byte {position}, before its last page")
+
+
+def is_chained_ogg(data: bytes) -> bool:
+    """Whether it has the first pages of several streams. libsndfile would stop after one."""
+    return data.startswith(b"OggS") and data.find(b"OggS\0\2", 1) > 0
 
 
 def _ogg_checksum(page: bytes) -> int:

@@ -21,6 +21,15 @@ class DecoderError(Exception):
     """One decoder gave up. Another may still read the file."""
 
 
+class _Bytes(io.BytesIO):
+    def seek(self, offset: int, whence: int = 0, /) -> int:
+        """A bad header can ask for any place. An exception here would only be printed, from a C callback."""
+        try:
+            return super().seek(offset, whence)
+        except (ValueError, OverflowError):
+            return -1
+
+
 class _Forward(soundfile.SoundFile):
     def seekable(self) -> bool:
         """soundfile would seek after each read, which is slow and not exact in lossy formats."""
@@ -38,14 +47,14 @@ def check_limits(rate: int, channels: int, samples: int) -> None:
         )
 
 
-def with_libsndfile(data: bytes) -> Blocks:
+def with_libsndfile(data: bytes, dtype: str = "float32") -> Blocks:
     """Reads in blocks, so that a header's claim is never allocated."""
     try:
-        with _Forward(io.BytesIO(data)) as file:
+        with _Forward(_Bytes(data)) as file:
             rate, channels = file.samplerate, file.channels
             size = min(_BLOCK_VALUES // channels, file.frames + 1)
             check_limits(rate, channels, 0)
-            while len(block := file.read(size, "float32", always_2d=True)):
+            while len(block := file.read(size, dtype, always_2d=True)):
                 yield rate, block
                 size = max(size, 4096)
     except soundfile.SoundFileError as error:

@@ -45,6 +45,7 @@ def adjacent_members(items: Iterable[Member | Problem]) -> Iterator[Sample | Pro
     """Each run of members with one key, whole or not. Those beside damage are marked `near_damage`."""
     sample: Sample | None = None
     document: Sample | None = None  # a README, unless the next member shows it to be a sample's
+    first: Sample | None = None
     after_damage = False
     for item in items:
         if isinstance(item, Problem):
@@ -52,6 +53,8 @@ def adjacent_members(items: Iterable[Member | Problem]) -> Iterator[Sample | Pro
                 after_damage = True
                 if sample:
                     sample.near_damage = True
+            elif item.code == "long_padding" and sample and sample is not first:
+                sample.near_damage = True  # if it is a half, the zeros were members once
             yield item
             continue
         parts = split_name(item.name)
@@ -83,6 +86,7 @@ def adjacent_members(items: Iterable[Member | Problem]) -> Iterator[Sample | Pro
         if sample:
             yield sample
         sample, after_damage = Sample(key, item.offset, {field: item}, after_damage), False
+        first = first or sample
     if sample:
         yield sample
     if document:

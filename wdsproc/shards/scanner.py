@@ -61,7 +61,7 @@ class _Scanner:
         # A member waits here until the header after it shows that it ended where it should.
         self.held: Member | None = None
         self.held_at = self.held_hash = 0
-        self.padding = b""
+        self.padding = self.extension = b""
         # Damage waits here until the entry after it shows whether the tar began again.
         self.gap: Problem | None = None
 
@@ -120,7 +120,8 @@ class _Scanner:
     def _extension(self, header: Header) -> dict[bytes, bytes] | None:
         if header.size > CHUNK:
             return None
-        data = self.cursor.read(header.size + -header.size % BLOCK)[: header.size]
+        self.extension = self.cursor.read(header.size + -header.size % BLOCK)
+        data = self.extension[: header.size]
         return parse_extension(header.kind, data) if len(data) == header.size else None
 
     def _entry(self, header: Header, start: int) -> Problem | None:
@@ -137,8 +138,8 @@ class _Scanner:
             self.held, self.held_hash = Member(name, start, size, data), hash(header.name)
             if size > limits.MEMBER_BYTES:
                 self.held.state = State.OVERSIZED
-            elif self.first_block in data and not name.endswith(".tar"):
-                # The download restarted inside it. By chance a header may lie where it should end.
+            elif data and not name.endswith(".tar") and self._holds_header(data):
+                # Blocks were lost, or the download restarted. By chance a header may lie where it should end.
                 cursor.step_back(self.held_at, data + self.padding)
                 self.held.state, self.held_at = State.BROKEN, -1
                 self.gap = Problem("bad_header", f"a header lies inside {name}", offset=self._find_header())
@@ -153,6 +154,17 @@ class _Scanner:
             return self._hard_link(header, name, start)
         kind = {b"2": "a symbolic link", b"S": "a sparse file"}.get(header.kind, "not a regular file")
         return Problem("skipped_member", f"{name} is {kind}, so it holds no data", offset=start)
+
+    def _holds_header(self, data: bytes) -> bool:
+        if self.first_block in data:
+            return True
+        marks = data[MAGIC_AT::BLOCK] + MAGIC[:1]  # the last block's mark may lie in the padding
+        index = marks.find(MAGIC[:1])
+        while index >= 0:
+            if parse_header((data[index * BLOCK : (index + 1) * BLOCK] + self.padding)[:BLOCK]):
+                return index > 0 or len(data) % BLOCK > 0  # else it is a tar, as some checkpoints are
+            index = marks.find(MAGIC[:1], index + 1)
+        return False
 
     def _hard_link(self, header: Header, name: str, start: int) -> Problem:
         target, packed = decode_name(header.link), self.places.get(hash(header.link))
@@ -175,7 +187,8 @@ class _Scanner:
             zeros, ended = self._pass_zeros(block)
         else:
             ended = False
-            cursor.step_back(at, block)
+            behind = self.extension if mid_entry else b""  # which the next header may have slid into
+            cursor.step_back(at - len(behind), behind + block)
         cut = member is not None and self.held_at >= 0 and at < self.held_at + member.size
         found = None
         # Bytes may be missing, so the next header may lie inside it. Those of a tar in the tar do not count.

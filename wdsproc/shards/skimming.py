@@ -13,7 +13,7 @@ from wdsproc.core import limits
 from wdsproc.shards.grouping import all_in_samples
 from wdsproc.shards.headers import BLOCK, RECORD, parse_extension, parse_header
 
-_HEADERS_AT_ONCE = 2048
+_HEADERS_AT_ONCE = 400  # few enough to stay in the cache
 _FILE, _FOLDER, _PAX, _LONG_NAME = b"05xL"
 _OCTAL_PLACES = 8 ** np.arange(5, -1, -1)
 _SIZE_AND_CHECKSUM = np.r_[124:135, 148:154]
