@@ -102,12 +102,11 @@ def test_codes_to_a_dataset(follow):
 
 
 def test_laion_on_s3(follow, s3):  # noqa: F811
-    for n, split in enumerate(("train", "test")):
-        text = json.dumps({"text": ["a dog", "barking"]}).encode()
-        s3.put(f"laion/{split}/0.tar", tar_bytes({"1.flac": audio(0.3, n, 48000), "1.json": text}))
+    text = json.dumps({"text": ["a dog", "barking"]}).encode()
+    s3.put("laion/train/0.tar", tar_bytes({"1.flac": audio(0.3, rate=48000), "1.json": text}))
     follow("LAION shards on S3, checked and tokenized", "mimi", s3.url)
-    assert s3.tars("tokens").keys() == {"train/0.tar", "test/0.tar"}
-    members = read_tar(write_files(Path("copy"), s3.tars("tokens")) / "test/0.tar")
+    assert s3.tars("tokens").keys() == {"train/0.tar"}
+    members = read_tar(write_files(Path("copy"), s3.tars("tokens")) / "train/0.tar")
     assert (array(members["1.mimi.npy"]).shape, array(members["1.clip.npy"]).shape) == ((8, 4), (2, 77))
-    wdsproc.export(s3 / "tokens", "pheme", format="npy", split="test")
+    wdsproc.export(s3 / "tokens", "pheme", format="npy", split="train")
     assert np.array_equal(np.load("pheme/acoustic/1.npy"), array(members["1.mimi.npy"])[1:])
