@@ -22,6 +22,7 @@ from itertools import count
 from pathlib import Path
 
 import numpy as np
+import webdataset as wds
 
 sys.path.insert(0, str(Path(__file__).parent.parent))  # the valid files are made as the tests make them
 
@@ -88,9 +89,11 @@ def with_checksums_mended(data: bytes) -> bytes:
 def tars() -> list[bytes]:
     keys = ["a", "d/é", "folder/" * 15 + "b", "c"]
     members = {f"{key}.{field}": b"x" * 256 * n for n, key in enumerate(keys) for field in ("wav", "txt")}
-    return [
-        tar_bytes(members, kind) for kind in (tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT)
-    ]
+    with wds.TarWriter(timed := io.BytesIO(), mtime=1700000000.25) as writer:
+        for key in "abc":
+            writer.write({"__key__": key, "wav": b"x" * 700, "txt": b"y"})
+    kinds = (tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT)
+    return [*(tar_bytes(members, kind) for kind in kinds), timed.getvalue()]
 
 
 def compressed_tars() -> list[bytes]:

@@ -1,10 +1,13 @@
+import io
 import tarfile
 
 import pytest
+import webdataset as wds
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.damage import DAMAGE
+from tests.support.damage import DAMAGE, layout
+from tests.support.recordings import flipped
 from tests.support.scanning import scanned
 from tests.support.shards import tar_bytes
 from wdsproc.shards import skimming
@@ -54,6 +57,17 @@ def test_it_vouches_for_a_plain_tar(skimmed, monkeypatch, key, format):
     monkeypatch.setattr(skimming, "_HEADERS_AT_ONCE", 3)
     members = {f"{key}{n}.{field}": b"x" * 256 * n for n in range(5) for field in ("FLAC", "json")}
     assert skimmed(tar_bytes(members, format)) == (5, {"flac", "json"})
+
+
+def test_the_times_that_webdataset_writes_are_checked_too(skimmed):
+    buffer = io.BytesIO()
+    with wds.TarWriter(buffer, mtime=1700000000.25) as writer:
+        for n in range(3):
+            writer.write({"__key__": str(n), "a": b"1" * 700 * n, "b": b"2"})
+    data = buffer.getvalue()
+    assert skimmed(data) == (3, {"a", "b"})
+    last = layout(data)["2.b"][0]
+    assert [skimmed(flipped(data, last + at)) for at in (3, 512, 1024 + 3)] == [None] * 3
 
 
 def test_it_vouches_for_no_damaged_tar(skimmed):

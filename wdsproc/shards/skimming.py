@@ -5,6 +5,7 @@ It can only say yes. Whatever it does not expect, harmless or not, is left to th
 
 import os
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,8 @@ from wdsproc.shards.grouping import all_in_samples
 from wdsproc.shards.headers import BLOCK, RECORD, parse_extension, parse_header
 
 _HEADERS_AT_ONCE = 400  # few enough to stay in the cache
-_FILE, _FOLDER, _PAX, _LONG_NAME = b"05xL"
+_FILE, _FOLDER, _PAX = map(ord, "05x")
+_TIMES = re.compile(rb"([0-9]+ [acm]time=[0-9.]+\n)+")
 _OCTAL_PLACES = 8 ** np.arange(5, -1, -1)
 _SIZE_AND_CHECKSUM = np.r_[124:135, 148:154]
 _KEY = re.compile(rb"^((?:.*/)?[^./\n]+)\.", re.MULTILINE)
@@ -38,37 +40,75 @@ def skim(path: str) -> Skimmed | None:
 def _names(descriptor: int) -> list[bytes] | None:
     """Of the regular files."""
     names: list[bytes] = []
-    position, ended = 0, False
-    while not ended:
-        blocks: list[bytes] = []
-        long_names: dict[int, bytes] = {}
-        extension = False
-        while extension or len(blocks) < _HEADERS_AT_ONCE:
-            block = os.pread(descriptor, BLOCK, position)
-            try:
-                size, kind = int(block[124:135], 8), block[156]
-            except (ValueError, IndexError):
-                ended = True
-                break
-            if kind != _FILE or size > limits.MEMBER_BYTES or size < 0:
-                if kind in (_PAX, _LONG_NAME) and 0 < size < RECORD and not extension:
-                    records = parse_extension(block[156:157], os.pread(descriptor, size, position + BLOCK))
-                    if records is None or any(key == b"size" or b"sparse" in key for key in records):
-                        return None
-                    if b"path" in records:
-                        long_names[len(blocks) + 1] = records[b"path"]
-                elif kind != _FOLDER or size:
-                    return None
-            extension = kind != _FILE and kind != _FOLDER
-            blocks.append(block)
-            position += (size + 2 * BLOCK - 1) & -BLOCK
-        found = None if extension else _checked_names(blocks, long_names)
+    walk = _Walk(descriptor)
+    while not walk.ended:
+        batch = walk.batch()
+        found = None if batch is None else _checked_names(*batch)
         if found is None:
             return None
         names += found
-    rest = os.pread(descriptor, 2 * BLOCK + RECORD, position)
+    rest = os.pread(descriptor, 2 * BLOCK + RECORD, walk.position)
     whole = 2 * BLOCK <= len(rest) < 2 * BLOCK + RECORD and len(rest) % BLOCK == 0
     return names if whole and rest == bytes(len(rest)) else None
+
+
+class _Walk:
+    """From header to header, trusting each size until its batch is checked."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor, self.position, self.ended = descriptor, 0, False
+        # webdataset puts a PAX header with a time before every member. By size: the last such header,
+        # and a test for records laid out as its are, which is far quicker than parsing them.
+        self.harmless: dict[int, tuple[bytes, Callable[[bytes, int], object]]] = {}
+
+    def batch(self) -> tuple[list[bytes], dict[int, bytes]] | None:
+        """Header blocks, and the long names that go with some."""
+        descriptor, harmless, most = self.descriptor, self.harmless, limits.MEMBER_BYTES
+        blocks: list[bytes] = []
+        long_names: dict[int, bytes] = {}
+        # One read takes in a small member, such as a caption, and the header after it.
+        reach = (7 if harmless else 3) * BLOCK
+        chunk, start, at, extended = b"", self.position, 0, False
+        while extended or len(blocks) < _HEADERS_AT_ONCE:
+            if at >= len(chunk):
+                start, at = start + at, 0
+                chunk = os.pread(descriptor, reach, start)
+            block = chunk[at : at + BLOCK]
+            try:
+                size, kind = int(block[124:135], 8), block[156]
+            except (ValueError, IndexError):
+                self.ended = True
+                break
+            if (kind == _FILE and 0 <= size <= most) or (kind == _FOLDER and not size):
+                blocks.append(block)
+                extended = False
+            elif extended or not 0 < size < RECORD:
+                return None
+            else:
+                extended, known = True, harmless.get(size)
+                if kind == _PAX and known and known[1](chunk, at + BLOCK):
+                    if block != known[0]:
+                        blocks.append(block)
+                else:
+                    records = self._records(block, os.pread(descriptor, size, start + at + BLOCK))
+                    if records is None:
+                        return None
+                    blocks.append(block)
+                    if b"path" in records:
+                        long_names[len(blocks)] = records[b"path"]
+            at += (size + 2 * BLOCK - 1) & -BLOCK
+        self.position = start + at
+        return None if extended else (blocks, long_names)
+
+    def _records(self, block: bytes, data: bytes) -> dict[bytes, bytes] | None:
+        kind = block[156:157]
+        records = parse_extension(kind, data) if kind in (b"x", b"L") else None
+        if records is None or any(key == b"size" or b"sparse" in key for key in records):
+            return None
+        if _TIMES.fullmatch(data):
+            layout = re.sub(rb"(?<==)[0-9.]+", lambda time: b"[0-9.]{%d}" % len(time[0]), data)
+            self.harmless[len(data)] = block, re.compile(layout).match
+        return records
 
 
 def _checked_names(blocks: list[bytes], long_names: dict[int, bytes]) -> list[bytes] | None:
