@@ -1,0 +1,38 @@
+"""One very long clip: the whole job's peak memory, and its processor time for each minute of audio."""
+
+import argparse
+import resource
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import jobs
+from benchmarks.common import print_table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    jobs.add_codecs_flag(parser, jobs.CODECS[:3])
+    parser.add_argument("--minutes", type=int, nargs="+", default=[20, 60])
+
+
+def run(arguments: argparse.Namespace, scratch: Path) -> None:
+    speech, rows = np.concatenate(jobs.speech_clips(arguments)), []
+    for codec in arguments.codecs:
+        flags = ["--codec", codec, "--weights", jobs.weights_for(codec, scratch), "--device", "cpu"]
+        for minutes in arguments.minutes:
+            shard = jobs.write_shard(
+                scratch / "long.tar", [jobs.encoded(np.resize(speech, minutes * 60 * jobs.RATE))]
+            )
+            before = _processor_seconds()
+            peak = jobs.run_wdsproc([shard], scratch / f"{codec}-{minutes}", *flags).peak_bytes
+            rows.append(
+                (codec, minutes, f"{peak / 1e9:.2f}", f"{(_processor_seconds() - before) / minutes:.1f}")
+            )
+            print(*rows[-1], file=sys.stderr)
+    print_table(("Codec", "Minutes", "Peak (GB)", "Processor seconds a minute"), rows)
+
+
+def _processor_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime

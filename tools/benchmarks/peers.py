@@ -1,0 +1,150 @@
+"""The scripts that people would write instead of using wdsproc, each from tars to tars.
+
+loop    the publisher's model, one clip at a time
+padded  the same in zero-padded batches of clips sorted by length
+onnx    the same model exported to ONNX Runtime, one clip at a time
+"""
+
+import argparse
+import io
+import json
+import math
+import multiprocessing
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import open_clip
+import soundfile
+import torch
+import torchaudio
+import webdataset as wds
+from torch import Tensor
+
+RATES = {"mimi": 24000, "encodec": 24000, "speechtokenizer": 16000, "hubert": 16000}
+HOPS = {"mimi": 1920, "encodec": 320, "speechtokenizer": 320}
+Model = Callable[[Tensor], Tensor]
+"""`[batch, samples]` to `[batch, codebooks, frames]`, or for HuBERT `[batch, frames, width]`."""
+
+
+def upstream(codec: str, weights: str, device: str = "cpu") -> Model:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if codec == "mimi":
+        model = transformers.MimiModel.from_pretrained(weights).eval().to(device)
+        return lambda batch: model.encode(batch[:, None], num_quantizers=8).audio_codes
+    if codec == "hubert":
+        model = transformers.AutoModel.from_pretrained(weights, num_hidden_layers=9).eval().to(device)
+        return lambda batch: model(batch).last_hidden_state
+    if codec == "encodec":
+        from encodec import EncodecModel
+
+        model = EncodecModel.encodec_model_24khz(pretrained=False).eval().to(device)
+        model.load_state_dict(torch.load(f"{weights}/encodec_24khz.th", weights_only=True))
+        model.set_target_bandwidth(6.0)
+        return lambda batch: model.encode(batch[:, None])[0][0]
+    from speechtokenizer import SpeechTokenizer
+
+    files = f"{weights}/config.json", f"{weights}/SpeechTokenizer.pt"
+    model = SpeechTokenizer.load_from_checkpoint(*files).eval().to(device)
+    return lambda batch: model.encode(batch[:, None]).transpose(0, 1)
+
+
+def export_onnx(codec: str, weights: str, path: Path) -> None:
+    """From transformers' models, whose padding follows the input's length even when traced."""
+    import transformers
+
+    class Encode(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = transformers.AutoModel.from_pretrained(weights).eval()
+
+        def forward(self, batch: Tensor) -> Tensor:
+            if codec == "encodec":
+                return self.model.quantizer.encode(self.model.encoder(batch[:, None]), 6.0).transpose(0, 1)
+            return self.model.encode(batch[:, None], num_quantizers=8).audio_codes
+
+    # It looks for packed sequences, of which there are none, with an operator that ONNX lacks.
+    unpacked = mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None)
+    with warnings.catch_warnings(), torch.no_grad(), unpacked:
+        warnings.simplefilter("ignore")
+        example = torch.randn(1, 11 * 24000 + 1)  # longer than Mimi's window, so that its mask is traced
+        axes = {"wave": {1: "samples"}}
+        torch.onnx.export(
+            Encode().eval(), (example,), path, input_names=["wave"], dynamic_axes=axes, dynamo=False
+        )
+
+
+def onnx_runtime(path: str) -> Model:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda batch: torch.from_numpy(session.run(None, {"wave": batch.numpy()})[0])
+
+
+@torch.inference_mode()
+def tokenize(codec: str, model: Model, shard: Path, out: Path, batch_size: int, device: str = "cpu") -> None:
+    samples = list(wds.tarfile_to_samples()([{"url": str(shard)}]))
+    for sample in samples:
+        wave, rate = soundfile.read(io.BytesIO(sample.pop("flac")), dtype="float32")
+        sample["wave"] = torchaudio.functional.resample(torch.from_numpy(wave).to(device), rate, RATES[codec])
+        sample["clip.npy"] = open_clip.tokenize(json.loads(sample["json"])["text"]).int().numpy()
+    ordered = sorted(samples, key=lambda sample: len(sample["wave"])) if batch_size > 1 else samples
+    for start in range(0, len(ordered), batch_size):
+        batch = ordered[start : start + batch_size]
+        waves = [sample.pop("wave") for sample in batch]
+        results = model(torch.nn.utils.rnn.pad_sequence(waves, batch_first=True)).cpu()
+        for sample, wave, result in zip(batch, waves, results, strict=True):
+            if codec == "hubert":
+                sample["hubert.npy"] = result[: (len(wave) - 400) // 320 + 1].numpy()
+            else:
+                sample[f"{codec}.npy"] = result[:, : math.ceil(len(wave) / HOPS[codec])].short().numpy()
+    out.mkdir(parents=True, exist_ok=True)
+    with wds.TarWriter(str(out / shard.name)) as writer:
+        for sample in samples:
+            writer.write(sample)
+
+
+def _work(arguments: argparse.Namespace, shards: Sequence[Path], barrier: Any) -> None:
+    torch.set_num_threads(arguments.threads)
+    codec, peer = arguments.codec, arguments.peer
+    model = onnx_runtime(arguments.weights) if peer == "onnx" else upstream(codec, arguments.weights)
+    barrier.wait(600)
+    ready = time.time()
+    for shard in shards:
+        tokenize(codec, model, shard, arguments.out, 8 if peer == "padded" else 1)
+    print(json.dumps([ready, time.time()]), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer", choices=["loop", "padded", "onnx"])
+    parser.add_argument("codec", choices=RATES)
+    parser.add_argument("weights")
+    parser.add_argument("processes", type=int)
+    parser.add_argument("threads", type=int)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("shards", type=Path, nargs="+")
+    arguments = parser.parse_args()
+    context, count = multiprocessing.get_context("fork"), arguments.processes
+    barrier = context.Barrier(count)
+    workers = [
+        context.Process(target=_work, args=(arguments, arguments.shards[n::count], barrier))
+        for n in range(count)
+    ]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    raise SystemExit(any(worker.exitcode for worker in workers))
+
+
+if __name__ == "__main__":
+    main()

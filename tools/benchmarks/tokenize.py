@@ -1,0 +1,155 @@
+"""The whole job on the CPU beside its peers, tar to tar, in seconds of audio per second."""
+
+import argparse
+import json
+import os
+import random
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks import jobs, peers
+from benchmarks.common import measure, print_table
+from wdsproc import CodecSettings
+from wdsproc.codecs.layers.native import choose_kernels
+from wdsproc.core.ranks import cores_per_rank
+
+# Two operations for each multiplication in the publisher's encoder, for one second of audio.
+GFLOP = {"mimi": 5.5, "encodec": 3.1, "speechtokenizer": 11.8, "hubert": 11.8}
+PEERS = ("loop", "padded", "onnx")
+SETS = ("short", "long")
+HEADER = ("Codec", "Clips", "Tool", "Speed", "Of the limit", "Start-up (s)", "Peak (GB)", "Agreement")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    jobs.add_codecs_flag(parser)
+    parser.add_argument(
+        "--sets", nargs="+", choices=SETS, default=SETS, help="as they are, or joined to 10-30 s"
+    )
+    parser.add_argument("--peers", nargs="+", choices=PEERS[1:], default=PEERS[1:], help="beside the loop")
+    parser.add_argument("--no-peers", dest="peers", action="store_const", const=(), help="only the loop")
+    parser.add_argument("--seconds", type=float, help="of audio for each core (default: all of the speech)")
+    parser.add_argument("--precision", choices=["bf16"], help="also run wdsproc at this precision")
+
+
+def run(arguments: argparse.Namespace, scratch: Path) -> None:
+    cores, clips = cores_per_rank(), jobs.speech_clips(arguments)
+    inputs = {name: _shards(clips, name, arguments.seconds, cores, scratch) for name in arguments.sets}
+    rate, rows = _matrix_rate(cores), []
+    for codec in arguments.codecs:
+        weights = jobs.weights_for(codec, scratch)
+        for name, (shards, seconds) in inputs.items():
+            folder = scratch / f"{codec}-{name}"
+            for tool, out, timing in _contestants(codec, weights, shards, cores, folder, arguments):
+                same = jobs.in_words(jobs.agreement(out, folder / "loop-1", codec))
+                rows.append((codec, name, tool, seconds / timing.seconds, timing, same))
+                print(*rows[-1], file=sys.stderr)
+            rate = max(rate, _matrix_rate(cores))
+    sizes = ", ".join(f"{name}: {seconds:.0f} s of audio" for name, (_, seconds) in inputs.items())
+    print(f"{cores} cores, best fp32 matrix rate {rate:.0f} GFLOP/s; {sizes}\n")
+    print_table(
+        HEADER,
+        (
+            (
+                *row,
+                f"{speed:.1f}",
+                f"{speed * GFLOP[row[0]] / rate:.0%}",
+                f"{timing.startup:.1f}",
+                f"{timing.peak_bytes / 1e9:.1f}",
+                same,
+            )
+            for *row, speed, timing, same in rows
+        ),
+    )
+
+
+def _contestants(
+    codec: str, weights: str, shards: list[Path], cores: int, folder: Path, arguments: argparse.Namespace
+) -> Iterator[tuple[str, Path, jobs.Timing]]:
+    """The loop comes first, as the others are compared with it, and wdsproc right after it."""
+
+    def peer(name: str, files: object) -> Iterator[tuple[str, Path, jobs.Timing]]:
+        for processes in sorted({1, cores}):
+            out = folder / f"{name}-{processes}"
+            command = [
+                sys.executable,
+                "-m",
+                "benchmarks.peers",
+                name,
+                codec,
+                files,
+                processes,
+                cores // processes,
+            ]
+            run = measure(
+                [*command, out, *shards], os.environ | {"PYTHONPATH": str(Path(__file__).parent.parent)}
+            )
+            ready, done = zip(*map(json.loads, run.output.splitlines()), strict=True)
+            timing = jobs.Timing(min(ready) - run.launched, max(done) - min(ready), run.peak_bytes)
+            yield f"{name}, {processes} process{'es' * (processes > 1)}", out, timing
+
+    yield from peer("loop", weights)
+    for precision in filter(None, ("fp32", arguments.precision)):
+        flags = ["--codec", codec, "--weights", weights, "--device", "cpu", "--precision", precision]
+        yield f"wdsproc {precision}", folder / precision, jobs.run_wdsproc(shards, folder / precision, *flags)
+    if "onnx" in arguments.peers and codec in ("mimi", "encodec"):
+        if not (exported := folder.with_name(f"{codec}.onnx")).exists():
+            peers.export_onnx(codec, weights, exported)
+        yield from peer("onnx", exported)
+    if "padded" in arguments.peers:
+        yield from peer("padded", weights)
+
+
+def _shards(
+    clips: list[np.ndarray], name: str, seconds: float | None, cores: int, scratch: Path
+) -> tuple[list[Path], float]:
+    """One shard for each core, of about equal length, so that no tool waits for its last process."""
+    draw = random.Random(0)
+    if name == "long":
+        joined = np.concatenate(clips)
+        cuts = np.cumsum([draw.randint(10 * jobs.RATE, 30 * jobs.RATE) for _ in clips])
+        clips = np.split(joined, cuts[cuts < len(joined)])[:-1]
+    room = seconds * jobs.RATE if seconds else float("inf")
+    shares: list[list[np.ndarray]] = [[] for _ in range(cores)]
+    for clip in draw.sample(clips, len(clips)):
+        share = min(shares, key=lambda share: sum(map(len, share)))
+        if sum(map(len, share)) + len(clip) <= room and len(clip) <= room / 2:
+            share.append(clip)
+    paths = [
+        jobs.write_shard(scratch / name / f"{n}.tar", map(jobs.encoded, share))
+        for n, share in enumerate(shares)
+    ]
+    return paths, sum(len(clip) for share in shares for clip in share) / jobs.RATE
+
+
+def _matrix_rate(cores: int) -> float:
+    """GFLOP/s with a product running on every core: the best of torch's, oneDNN's and our own."""
+    x, weight = torch.randn(2, 1024, 1024)
+    products: list[Callable[[Tensor], object]] = [weight.mm, choose_kernels(CodecSettings()).linear(weight)]
+    if torch.backends.mkldnn.is_available():
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, len(x))
+        products.append(lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], ""))
+    together, best = threading.Barrier(cores), 0.0
+
+    def span(product: Callable[[Tensor], object]) -> tuple[float, float]:
+        torch.set_num_threads(1)
+        product(x)
+        together.wait()
+        began = time.perf_counter()
+        for _ in range(10):
+            product(x)
+        return began, time.perf_counter()
+
+    with ThreadPoolExecutor(cores) as pool:
+        for product in 3 * products:
+            began, ended = zip(*pool.map(span, [product] * cores), strict=True)
+            best = max(best, cores * 10 * 2 * 1024**3 / (max(ended) - min(began)) / 1e9)
+    torch.set_num_threads(cores)
+    return best
