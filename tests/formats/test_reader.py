@@ -153,7 +153,7 @@ def test_folders_with_other_recipes_are_not_mixed(corpus, tmp_path):
         ({"split": "test"}, "no split 'test', only train, valid"),
         ({"streams": "mimi"}, "no stream 'mimi', only toy"),
         ({"codebooks": 5}, "toy has 0 to 3"),
-        ({"codebooks": []}, "each of codebooks"),
+        ({"codebooks": []}, "codebooks is empty"),
         ({"codebooks": {"mimi": 1}}, "names 'mimi'"),
         ({"caption": "last"}, "caption must be"),
         ({"crop": 100}, "crop_frames is the length"),

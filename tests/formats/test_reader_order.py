@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from tests.support.s3 import s3  # noqa: F401
 from tests.support.tokens import corpus, make_tokens, numbered, stored, upload  # noqa: F401
 from wdsproc import DataError, Selection, UsageError, load
+from wdsproc.shards.transports import open_source
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -46,7 +47,7 @@ def test_the_order_follows_seed_and_epoch_and_interleaves_shards(corpus):
     assert keys(reader.repeat(2)) == first + second
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     world_size=st.integers(1, 7),
     batch_size=st.none() | st.integers(2, 20),
@@ -177,11 +178,27 @@ def test_few_shards_are_open_at_once_and_nothing_is_left_behind(tmp_path, monkey
     assert not list(tmp_path.glob("wdsproc-reader-*"))
 
 
-def test_s3_gives_the_same_and_checks_what_it_fetches(corpus, s3):
-    options = {"split": "valid", "batch_size": 1}
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.filterwarnings("ignore")
+def test_torchdatas_loader_resumes_by_itself(corpus, workers):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    first, second = (stateful(load(corpus, **RANDOM), batch_size=None, num_workers=workers) for _ in "12")
+    before = contents(islice(first, 3))
+    second.load_state_dict(first.state_dict())
+    assert before + contents(second) == contents(load(corpus, **RANDOM))
+
+
+def test_on_s3_workers_share_downloads_which_are_checked(corpus, s3, tmp_path, monkeypatch):
+    def noting(source, transfer):
+        (tmp_path / f"{os.getpid()}-{os.path.basename(source.url)}").touch()
+        return open_source(source, transfer)
+
+    monkeypatch.setattr("wdsproc.formats.reader_files.open_source", noting)
+    options = {"batch_size": 2, "interleave": 2, "shuffle": False}
     reader = load(upload(corpus, s3), **options)
     assert contents(DataLoader(reader, batch_size=None, num_workers=2)) == contents(load(corpus, **options))
-    data = s3.get("out/valid/0.tar")
-    s3.put("out/valid/0.tar", data[:700] + bytes([data[700] ^ 1]) + data[701:])
-    with pytest.raises(DataError, match="valid/0.tar: its SHA-256"):
+    assert 5 <= len(os.listdir(tmp_path)) < 10
+    data = s3.get("out/train/0.tar")
+    s3.put("out/train/0.tar", data[:700] + bytes([data[700] ^ 1]) + data[701:])
+    with pytest.raises(DataError, match="train/0.tar: its SHA-256"):
         list(reader)

@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
+from tests.support.shards import write_tar
 from tests.support.tokens import clip, corpus, make_tokens, numbered, rewrite_tokens  # noqa: F401
 from tests.support.toy import TOY
 from wdsproc import CodecSettings
@@ -123,3 +124,15 @@ def test_the_fast_engines_agree_with_the_publishers_and_other_weights_are_refuse
     edit(out / "__wdsproc__/recipe.json", recipe["streams"]["mimi"]["weights_sha256"], "0" * 64)
     refused = cli("verify", out)
     assert refused.status == 2 and "is not what made mimi: weights_sha256" in refused.err
+
+
+def test_a_folder_without_tokens_has_its_tars_checked_and_a_report(cli, tmp_path):
+    write_tar(tmp_path / "in" / "0.tar", {"a.wav": clip(5), "a.txt": b"hello"})
+    assert cli("repair", tmp_path / "in", "-o", tmp_path / "out").status == 0
+    assert cli("verify", tmp_path / "out", "--json").json == {
+        "ok": True,
+        "shards": 1,
+        "errors": [],
+        "streams": {},
+    }
+    assert cli("report", tmp_path / "out", "-o", tmp_path / "a.html", "--json").json["captions"]["total"] == 1

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from wdsproc.cli import options
+from wdsproc.cli import stored
 from wdsproc.cli.output import emit
 
 
@@ -12,22 +12,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("-o", "--out", required=True, metavar="FILE.wav", help="the file to write")
     parser.add_argument("--shard", metavar="NAME", help="where several shards have the key")
     parser.add_argument("--field", help="where the sample has several streams, such as mimi or en.mimi")
-    options.add_stored_codec_flags(parser)
-    options.add_transfer_flags(parser)
+    stored.add_flags(parser, sources=False)
 
 
 def run(arguments: Namespace) -> int:
     from wdsproc.jobs.listening import listen
 
     made = listen(
-        arguments.folder,
-        arguments.key,
-        arguments.out,
-        shard=arguments.shard,
-        field=arguments.field,
-        codecs=options.stored_codecs(arguments),
-        device=arguments.device,
-        transfer=options.transfer(arguments),
+        arguments.folder, arguments.key, arguments.out, **stored.keywords(arguments, "shard", "field")
     )
     emit(
         arguments,

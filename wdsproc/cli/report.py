@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from wdsproc.cli import options
+from wdsproc.cli import stored
 from wdsproc.cli.output import emit
 from wdsproc.core.text import count
 from wdsproc.formats.report_settings import MAX_SHARDS, MOST_CLIP_SECONDS
@@ -16,11 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     about = "count codes and captions in at most this many shards (default %(default)s)"
     parser.add_argument("--max-shards", type=int, default=MAX_SHARDS, metavar="N", help=about)
     parser.add_argument("--seed", type=int, default=0, help="chooses those shards and clips")
-    parser.add_argument(
-        "--sources", nargs="+", metavar="SHARDS", help="the clips' shards, if they have moved"
-    )
-    options.add_stored_codec_flags(parser)
-    options.add_transfer_flags(parser)
+    stored.add_flags(parser, sources=True)
 
 
 def run(arguments: Namespace) -> int:
@@ -29,13 +25,7 @@ def run(arguments: Namespace) -> int:
     made = report(
         arguments.folder,
         arguments.out,
-        clips=arguments.clips,
-        max_shards=arguments.max_shards,
-        seed=arguments.seed,
-        sources=arguments.sources,
-        codecs=options.stored_codecs(arguments),
-        device=arguments.device,
-        transfer=options.transfer(arguments),
+        **stored.keywords(arguments, "clips", "max_shards", "seed", "sources"),
     )
     lines = [f"{made['path']}: {count(made['samples']['written'], 'sample')} of {arguments.folder}"]
     lines += [f"  {finding['text']}" for finding in made["findings"]]

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from wdsproc.cli import options
+from wdsproc.cli import stored
 from wdsproc.cli.output import at_most, emit
 from wdsproc.core.text import count
 from wdsproc.jobs.settings import Spot
@@ -17,26 +17,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     about = "pass over longer clips, which the reference needs much memory for (default %(default)g)"
     parser.add_argument("--max-seconds", type=float, default=Spot.max_seconds, metavar="S", help=about)
-    parser.add_argument(
-        "--sources", nargs="+", metavar="SHARDS", help="where the sources are, if they have moved"
-    )
-    options.add_stored_codec_flags(parser)
-    options.add_transfer_flags(parser)
+    stored.add_flags(parser, sources=True)
 
 
 def run(arguments: Namespace) -> int:
     from wdsproc.jobs.verifying import verify
 
-    report = verify(
-        arguments.out,
-        clips=arguments.clips,
-        seed=arguments.seed,
-        max_seconds=arguments.max_seconds,
-        sources=arguments.sources,
-        codecs=options.stored_codecs(arguments),
-        device=arguments.device,
-        transfer=options.transfer(arguments),
-    )
+    report = verify(arguments.out, **stored.keywords(arguments, "clips", "seed", "max_seconds", "sources"))
     lines = [
         f"{arguments.out}: {count(report.shards, 'shard')} checked, {count(len(report.errors), 'error')}"
     ]

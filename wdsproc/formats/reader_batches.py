@@ -58,7 +58,7 @@ def collate(samples: Sequence[dict[str, Any]], padded_axes: Mapping[str, int], p
         arrays = [value for value in values if isinstance(value, np.ndarray)]
         if not arrays:
             batch[name] = values
-        elif name in padded_axes:
+        elif name in padded_axes and len({each.ndim for each in arrays}) == 1:
             batch[name], lengths = _padded(values, arrays, padded_axes[name], pad)
             batch[f"{name}.lengths"] = torch.from_numpy(lengths)
             batch[f"{name}.mask"] = torch.from_numpy(np.arange(lengths.max()) < lengths[:, None])
@@ -78,7 +78,7 @@ def _padded(
     lengths = np.zeros(len(values), np.int64)
     for number, array in enumerate(values):
         if array is not None:
-            stacked[(number, *map(slice, array.shape))] = array
+            stacked[number][tuple(map(slice, array.shape))] = array
             lengths[number] = array.shape[axis]
     return torch.from_numpy(stacked), lengths
 

@@ -105,7 +105,7 @@ class OpenShards:
         try:
             with contextlib.ExitStack() as on_failure:
                 path = Path(shard.url) if local else self._copy_of(shard)
-                file: BinaryIO = on_failure.enter_context(path.open("rb") if local else path.open("a+b"))
+                file = on_failure.enter_context(path.open("rb" if local else "a+b"))
                 if not local:
                     fcntl.flock(file, fcntl.LOCK_EX)
                     if os.fstat(file.fileno()).st_size != shard.size:

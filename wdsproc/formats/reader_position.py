@@ -50,8 +50,8 @@ class Position:
         if finishers and all(each == moves for each in finished[:finishers]):
             start = 0
         self._shared[_BEGAN], self._shared[_WORKERS] = start, workers if worker else 0
-        self._cursor = Cursor(*(self._restored or (epoch, start + number)), workers, moves)
-        self._restored = None
+        epoch, item = self._restored or (epoch, start + number)
+        self._cursor, self._restored = Cursor(epoch, item, workers, moves), None
         return self._cursor
 
     def finish(self, cursor: Cursor) -> None:

@@ -38,7 +38,7 @@ class Stream:
         stated = self.facts.get("settings", {}).get(
             "codebooks", 1 if self.name.endswith("hubert_units") else None
         )
-        return len(self.codebooks) if self.codebooks else stated
+        return len(self.codebooks) if self.codebooks and stated != 1 else stated
 
 
 def caption_fields(recipe: Recipe) -> Sequence[str]:
@@ -144,7 +144,9 @@ def _numbers(codebooks: Codebooks) -> list[int]:
         require_whole("codebooks", codebooks, 1)
         return list(range(codebooks))  # type: ignore[arg-type]
     numbers = list(codebooks)  # type: ignore[arg-type]
-    for number in numbers or [None]:
+    if not numbers:
+        raise UsageError("codebooks is empty: name at least one, or leave it out for all")
+    for number in numbers:
         require_whole("each of codebooks", number, 0)
     return numbers
 

@@ -10,7 +10,7 @@ from wdsproc.formats.report_html import Html, aside, tag
 
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 700, 215, 52, 8, 22
 _SKEWED = 8  # the longest over the median, above which even bins would crowd all into the first few
-_STEPS_IN_A_DECADE = (1, 1.25, 1.5, 1.75, 2, 2.5, 3, 4, 5, 6, 7, 8.5)
+_STEPS_IN_A_DECADE = (1, 1.25, 1.6, 2, 2.5, 3.15, 4, 5, 6.3, 8)  # round numbers, evenly spread
 
 
 def histogram(counts: Mapping[float, int], unit: str, noun: str) -> list[Html]:
@@ -35,17 +35,23 @@ def histogram(counts: Mapping[float, int], unit: str, noun: str) -> list[Html]:
             tall = round(max(height * scale, 1.5), 1)  # a lone outlier must still show
             x, y = round(_LEFT + number * width + 1, 1), round(floor - tall, 1)
             marks.append(tag("rect", about, x=x, y=y, width=round(width - 2, 1), height=tall, rx=1.5))
-    for number in range(0, len(edges), 4 if skewed or len(edges) > 12 else 2):
+    every = 4 if len(edges) > 12 else 2
+    for number in [n for n, edge in enumerate(edges) if (_is_round(edge) if skewed else n % every == 0)]:
         label = f"{edges[number]:g} s" if unit == "s" else f"{edges[number]:g}"
         marks.append(tag("text", label, x=round(_LEFT + number * width), y=_HEIGHT - 5, text_anchor="middle"))
     about_all = (
-        f"Shortest {values[0]:g} {unit}, median {median:g}, 95% within {high:g}, longest {values[-1]:g}. "
+        f"Shortest {values[0]:g} {unit}, median {median:g} {unit}, 95% within {high:g} {unit}, "
+        f"longest {values[-1]:g} {unit}. "
         f"{count(int(weights.sum()), noun)}{', on a logarithmic axis' if skewed else ''}."
     )
     return [
         tag("svg", marks, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=about_all),
         aside(about_all),
     ]
+
+
+def _is_round(number: float) -> bool:
+    return math.isclose(number, _round_step(0.999 * number))
 
 
 def _round_step(least: float) -> float:
@@ -61,5 +67,4 @@ def _even_edges(longest: float) -> list[float]:
 def _growing_edges(shortest: float, longest: float) -> list[float]:
     decades = range(math.floor(math.log10(shortest)), math.floor(math.log10(longest)) + 2)
     edges = [round(step * 10.0**decade, 6) for decade in decades for step in _STEPS_IN_A_DECADE]
-    first = (sum(edge <= shortest for edge in edges) - 1) // 4 * 4  # so that labels fall on 1, 2 and 5
-    return edges[first : sum(edge <= longest for edge in edges) + 1]
+    return edges[sum(edge <= shortest for edge in edges) - 1 : sum(edge <= longest for edge in edges) + 1]

@@ -35,7 +35,7 @@ def findings(summary: Summary, recipe: Recipe, facts: Facts) -> Iterator[tuple[s
                 "warn",
                 f"{name} was encoded in {stream['precision']}, so it can differ from the publisher's.",
             )
-        if low := _collapsed(facts, name, stream["codebook_size"]):
+        if low := _collapsed(facts, name, stream["codebook_size"] or 0):
             yield "warn", f"{name} has low entropy in codebook {', '.join(low)}: look for silence or repeats."
         if below := sum(number for rate, number in facts.rates.items() if rate < stream["sample_rate"]):
             share, rate = percent(below, facts.rates.total()), f"{stream['sample_rate']:,} Hz"
@@ -52,7 +52,7 @@ def findings(summary: Summary, recipe: Recipe, facts: Facts) -> Iterator[tuple[s
         yield "note", f"{percent(facts.uncaptioned, facts.samples_read)} of samples have no caption."
 
 
-def _collapsed(facts: Facts, stream: str, size: int | None) -> list[str]:
+def _collapsed(facts: Facts, stream: str, size: int) -> list[str]:
     codebooks = facts.codes[stream].codebooks() if size and stream in facts.codes else []
     return [
         str(number)

@@ -24,11 +24,11 @@ h3 { margin: 14px 0 4px; font-size: 14px } h2 + h3 { margin-top: 0 } p { margin:
 h1, p, td, li { overflow-wrap: anywhere } header p { margin: 2px 0 0 }
 section, .tile { background: var(--card); border: 1px solid var(--line); border-radius: 10px;
   padding: 16px 18px; overflow-x: auto }
-.tiles { display: grid; gap: 14px; grid-template-columns: repeat(auto-fit, minmax(150px, 1fr)) }
-.tile { padding: 12px 18px } .tile b { display: block; font-size: 24px; line-height: 1.3 }
-.dim, th, .tile span { color: var(--dim) } p.dim { font-size: 13px }
+.tiles { display: flex; flex-wrap: wrap; gap: 14px }
+.tile { flex: 1 0 auto; padding: 12px 18px } .tile b { display: block; font-size: 24px; line-height: 1.3 }
+.dim, th, .tile span { color: var(--dim) } p.dim { font-size: 13px } h3 .dim { font-weight: 400 }
 ul { margin: 0; padding: 0; list-style: none } li { padding: 2px 0 }
-li b { display: inline-block; min-width: 78px } .good b { color: var(--good) } .warn b { color: var(--warn) }
+li b { display: inline-block; min-width: 90px } .good b { color: var(--good) } .warn b { color: var(--warn) }
 .bad b { color: var(--bad) } .note b { color: var(--dim) }
 table { width: 100%; border-collapse: collapse; font-variant-numeric: tabular-nums }
 th { font-size: 12px; font-weight: 600 } th, td { padding: 4px 14px 4px 0; text-align: left }
@@ -110,4 +110,4 @@ def percent(part: float, whole: float) -> str:
     share = part / whole if whole else 0
     if 0 < share < 0.001 or 0.999 < share < 1:
         return "<0.1%" if share < 0.5 else ">99.9%"
-    return f"{share:.1%}".replace(".0%", "%")
+    return f"{share:.0%}" if share in (0, 1) else f"{share:.1%}"

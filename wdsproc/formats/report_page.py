@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -36,7 +37,7 @@ class Excerpt:
 def render(
     summary: Summary, recipe: Recipe, run: dict[str, Any], facts: Facts, excerpts: Sequence[Excerpt]
 ) -> str:
-    name = summary.out.rstrip("/").rpartition("/")[2]
+    name = os.path.basename(os.path.abspath(summary.out))
     made = f"{summary.out}, written by wdsproc {recipe['job']}. Report by wdsproc {VERSION}."
     found = sorted(findings(summary, recipe, facts), key=lambda each: list(_LEVELS).index(each[0]))
     lines = [tag("li", tag("b", _LEVELS[level]), " ", text, class_=level) for level, text in found]

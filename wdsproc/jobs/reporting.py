@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from wdsproc.codecs.settings import CodecSettings
@@ -22,7 +21,7 @@ from wdsproc.output.recipe import Recipe
 from wdsproc.output.stored import array_of, samples_by_key, token_recipe
 from wdsproc.samples.captions import find_captions
 from wdsproc.shards.lists import Shards, expand
-from wdsproc.shards.sources import Source, Transfer, location
+from wdsproc.shards.sources import Source, Transfer
 
 
 def report(
@@ -51,7 +50,7 @@ def report(
         {name: _decoder(folder, survey, name, codecs, device) for name in recipe["streams"]} if clips else {}
     )
     moved = expand(sources, transfer) if clips and sources is not None else None
-    summary = replace(status(out, transfer=transfer), out=location(folder.url) or folder.url)
+    summary = status(out, transfer=transfer)
     facts = gather(folder, survey, recipe, max_shards, seed, transfer)
     excerpts: list[Excerpt] = []
     if clips:

@@ -22,7 +22,6 @@ from wdsproc.output.stored import (
     reference_settings,
     require_same_model,
     samples_by_key,
-    token_recipe,
 )
 from wdsproc.shards.events import Abort, Begin, End, Sample
 from wdsproc.shards.lists import Shards, expand
@@ -109,12 +108,13 @@ def verify(
     """Check every tar, then encode the sources of `clips` samples again with the reference engine.
 
     `sources` and `codecs` say where the shards, weights and centroids are, if they have moved.
-    Samples above `max_seconds` are passed over, as the reference needs memory in proportion.
+    A folder from `pack` or `repair` has only its tars checked. Samples above `max_seconds` are passed over,
+    as the reference needs memory in proportion.
     """
     if clips < 0:
         raise UsageError("--clips must be 0 or more")
     folder = OutputFolder(out, transfer)
-    recipe, survey = token_recipe(folder) if clips else folder.recipe(), folder.survey()
+    recipe, survey = folder.recipe(), folder.survey()
     names = sorted(name for name, brief in survey.briefs.items() if brief.status in FINISHED)
     indexed = {name: _places(index) for name, index in folder.indexes(names, survey.listing)}
     checked = ((name, _tar_fault(folder, survey, name, indexed.get(name), transfer)) for name in names)
@@ -122,7 +122,7 @@ def verify(
     errors = list(faults.values()) if names else [f"{folder.url} has no finished shard"]
     tars = (path.removesuffix(".tar") for path in survey.listing if path.endswith(".tar"))
     errors += [f"{folder.store.locate(name)}.tar has no receipt" for name in sorted(set(tars) - set(names))]
-    if not clips or not names:
+    if not clips or not names or not recipe.get("streams"):
         return VerifyReport(len(names), errors, {})
     given = {each.name: each for each in codecs}
     encoder = Encoder([reference_settings(folder, survey, name, given, device) for name in recipe["streams"]])

@@ -88,7 +88,9 @@ def reference_settings(
     if not runs:
         raise UsageError(f"{folder.url} has no run record that says how {stream} was made")
     stored: dict[str, Any] = runs[0]["codecs"][stream]
-    settings = CodecSettings(**{field.name: stored[field.name] for field in fields(CodecSettings)})
+    settings = CodecSettings(
+        **{each.name: stored[each.name] for each in fields(CodecSettings) if each.name in stored}
+    )
     if ":" in settings.name and settings.name not in given:  # a folder must not decide what code we import
         raise UsageError(
             f"{stream} was made by {settings.name}: if you trust it, pass --codec {settings.name}"
