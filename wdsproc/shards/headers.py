@@ -7,6 +7,7 @@ BLOCK = 512
 RECORD = 20 * BLOCK  # by default, a tar is padded to a multiple of this
 MAGIC, MAGIC_AT = b"ustar", 257
 _ADLER_MODULUS = 65521
+_ASCII = bytes(range(128))
 _BLANK_CHECKSUM = 8 * ord(" ")
 
 
@@ -29,7 +30,7 @@ def parse_header(block: bytes) -> Header | None:
     total = (zlib.adler32(block) & 0xFFFF) - 1 - sum(checksum) + _BLANK_CHECKSUM
     if (total - stated) % _ADLER_MODULUS:
         # Some old tars summed signed bytes.
-        high = sum(byte > 127 for byte in block[:148] + block[156:])
+        high = len((block[:148] + block[156:]).translate(None, _ASCII))
         if (total - 256 * high - stated) % _ADLER_MODULUS:
             return None
     name, kind = block[:100].partition(b"\0")[0], block[156:157]

@@ -158,10 +158,11 @@ class _Scanner:
     def _holds_header(self, data: bytes) -> bool:
         if self.first_block in data:
             return True
-        marks = data[MAGIC_AT::BLOCK] + MAGIC[:1]  # the last block's mark may lie in the padding
+        marks = data[MAGIC_AT::BLOCK] + self.padding[MAGIC_AT - BLOCK :][:1]
         index = marks.find(MAGIC[:1])
         while index >= 0:
-            if parse_header((data[index * BLOCK : (index + 1) * BLOCK] + self.padding)[:BLOCK]):
+            block = (data[index * BLOCK : (index + 1) * BLOCK] + self.padding)[:BLOCK]
+            if block.startswith(MAGIC, MAGIC_AT) and parse_header(block):
                 return index > 0 or len(data) % BLOCK > 0  # else it is a tar, as some checkpoints are
             index = marks.find(MAGIC[:1], index + 1)
         return False
