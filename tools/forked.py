@@ -21,7 +21,7 @@ import psutil
 
 ROOT = Path(__file__).resolve().parent.parent
 LOOPBACK = "127.0.0.1"
-LONG_SECONDS = 100  # only a hang takes this long, however busy the machine
+LONG_SECONDS = 240  # only a hang takes this long, however busy the machine
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(

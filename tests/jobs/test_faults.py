@@ -2,21 +2,33 @@
 
 # ruff: noqa: F811 - fixtures are imported by name
 
+import functools
 import os
 import signal
+import time
 
 import pytest
+from chaos import Broken, Chaos
 from forked import wait_until
 
 from tests.support.cluster import SHARDS, site, statuses, wait_until_gone  # noqa: F401
-from tests.support.shards import speech_members, tars_of, write_tar
+from tests.support.shards import audio, speech_members, tars_of, write_tar
+from tests.support.toy import TOY
+from wdsproc.core.errors import TransferError
+from wdsproc.shards.stores import LocalStore
+
+
+@functools.cache
+def long_members():
+    clip = audio(10)
+    return {f"s{n:02d}.flac": clip for n in range(24)}
 
 
 def slow_source(site):
-    """Delivers the first half of a long shard, then waits for the gate: a tar is half written by then."""
+    """Delivers most of a long shard, then waits for the gate: a tar is half written by then."""
     for path in site.shards[1:]:
         path.unlink()
-    path = write_tar(site.shards[0], speech_members(24, seconds=10))
+    path = write_tar(site.shards[0], long_members())
     half, gate = path.stat().st_size * 3 // 4, site.folder / "gate"
     wait = f"while [ ! -e {gate} ]; do sleep 0.05; done"
     return f"pipe:head -c {half} {path} ; {wait}; tail -c +{half + 1} {path}", gate
@@ -108,6 +120,23 @@ def test_a_full_disk_keeps_what_is_finished(site):
     site.rerun_finishes()
 
 
+def test_slow_uploads_hold_the_job_back_and_a_failed_one_leaves_no_receipt(site, cli, monkeypatch):
+    on_disk, publish = [], LocalStore.publish
+
+    def slowly(store, file, name, sha256):
+        time.sleep(0.2)
+        on_disk.append(len(staged(site)))
+        if name == "006.tar":
+            raise TransferError("Access Denied")
+        publish(store, file, name, sha256)
+
+    monkeypatch.setattr(LocalStore, "publish", slowly)
+    result = cli("tokenize", site.source, "-o", site.out, "--codec", TOY, "--no-clip", "--workers", 1)
+    assert len(on_disk) == SHARDS and max(on_disk) <= 5
+    assert result.status == 1 and "Access Denied" in result.err and "006" not in site.receipts()
+    assert site.rerun_finishes()["run"]["shards"] == 1
+
+
 def test_a_second_job_leaves_the_live_files_of_the_first(site):
     source, gate = slow_source(site)
     first = start_half_written(site, source)
@@ -133,6 +162,15 @@ def test_a_failed_transfer_does_not_undo_the_work_of_another_job(site):
     gate.touch()
     assert unlucky.wait() == 1
     site.assert_finished()
+
+
+def test_the_chaos_script_passes_a_sound_job_and_notices_a_cut_tar(tmp_path):
+    chaos, out = Chaos(tmp_path, seed=1), tmp_path / "out"
+    chaos.attack(out)
+    chaos.finish(out)
+    os.truncate(out / "003.tar", 1024)
+    with pytest.raises(Broken, match="003.tar"):
+        chaos.inspect(out)
 
 
 def test_a_rerun_does_only_what_has_changed_gone_or_is_new(site):

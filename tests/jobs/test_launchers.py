@@ -4,12 +4,11 @@
 
 import os
 import signal
-import subprocess
 from argparse import Namespace
 
 import psutil
 import pytest
-from forked import LOOPBACK, ROOT, free_port, torchrun, wait_until, wdsproc
+from forked import LOOPBACK, wait_until, wdsproc
 
 from tests.support.cluster import SHARDS, site, statuses, wait_until_gone  # noqa: F401
 from tests.support.web import web  # noqa: F401
@@ -103,37 +102,20 @@ def test_one_command_ends_with_one_line_when_a_rank_dies(site):
     wait_until_gone(family)
 
 
-def command_of(site, script, **variables):
-    """The command that a script ends in, caught by stand-ins that print their arguments."""
-    stand_ins = site.folder / "bin"
-    stand_ins.mkdir(exist_ok=True)
-    for name in ("srun", "torchrun", "wdsproc"):
-        (stand_ins / name).write_text(f'#!/bin/sh\nprintf "%s\\n" {name} "$@"\n')
-        (stand_ins / name).chmod(0o755)
-    env = {"PATH": f"{stand_ins}:{os.environ['PATH']}", **{k: str(v) for k, v in variables.items()}}
-    return subprocess.check_output([ROOT / "tools" / script, *site.words()], env=env, text=True).splitlines()
-
-
-def test_the_torchrun_script(site):
-    program, *words = command_of(site, "torchrun.sh", HEAD=LOOPBACK, PORT=free_port(), RANKS=2)
-    assert program == "torchrun"
-    env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
-    job = site.start(["--local-addr", LOOPBACK, *words], env, main=torchrun)
-    assert job.wait() == 0 and job.json["run"]["shards"] == SHARDS
-    site.assert_finished()
-
-
 def test_the_sbatch_script_as_an_array_whose_ids_start_at_1(site):
     for task in (1, 2):
         array = {"SLURM_ARRAY_TASK_ID": task, "SLURM_ARRAY_TASK_MIN": 1, "SLURM_ARRAY_TASK_COUNT": 2}
-        assert site.start(command_of(site, "slurm.sbatch", **array)[1:]).wait() == 0
+        (program, *words), _ = site.command_of("slurm.sbatch", **array)
+        assert program == "wdsproc" and site.start(words).wait() == 0
     site.assert_finished()
 
 
 def test_the_sbatch_script_gives_torchrun_flags_that_it_takes(site):
     from torch.distributed.run import parse_args
 
-    words = command_of(site, "slurm.sbatch", SLURMD_NODENAME="n7", SLURM_JOB_ID=51234, SLURM_JOB_NUM_NODES=3)
+    words, _ = site.command_of(
+        "slurm.sbatch", SLURMD_NODENAME="n7", SLURM_JOB_ID=51234, SLURM_JOB_NUM_NODES=3
+    )
     flags = parse_args(words[words.index("torchrun") + 1 :])
     assert (words[0], flags.nnodes, flags.rdzv_endpoint) == ("srun", "3", "n7:21234")
     assert [word for word in flags.training_script_args if word != "--"] == list(map(str, site.words()))

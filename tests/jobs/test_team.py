@@ -20,8 +20,7 @@ def who_did(site):
 
 
 def test_a_rank_takes_what_another_has_prefetched_but_not_begun(site):
-    site.hold(0, after=0)
-    site.hold(1, after=0)
+    site.hold(0, after=0), site.hold(1, after=0)
     leader, slow = site.ranks(2)
     site.held(0), site.held(1)
     site.release(0)

@@ -6,9 +6,9 @@ import json
 
 import psutil
 import pytest
-from forked import LOOPBACK, free_port
+from forked import LOOPBACK, free_port, torchrun
 
-from tests.support.cluster import SHARDS, site, statuses, wait_until_gone  # noqa: F401
+from tests.support.cluster import NOT_SHARED, SHARDS, site, statuses, wait_until_gone  # noqa: F401
 
 
 def static(port, node):
@@ -17,15 +17,18 @@ def static(port, node):
 
 def c10d(port, node, nodes=2):
     settings = f"is_host={int(node == 0)},last_call_timeout=1,read_timeout=20"
+    settings += ",keep_alive_interval=1,keep_alive_max_attempt=8"
     rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"{LOOPBACK}:{port}", "--rdzv-conf", settings]
     return ["--nnodes", nodes, "--rdzv-id", "job", *rendezvous]
 
 
-def test_a_killed_rank_is_restarted_and_a_damaged_source_costs_no_restart(site, cli):
+def test_the_script_restarts_a_killed_rank_and_a_damaged_source_costs_no_restart(site, cli):
     site.shards[6].write_bytes(site.shards[6].read_bytes()[:20000])
     for rank in range(2):
         site.hold(rank, after=1)
-    agent = site.agent("--nproc-per-node", 2, "--master-port", free_port(), "--max-restarts", 2)
+    (program, *words), env = site.command_of("torchrun.sh", HEAD=LOOPBACK, PORT=free_port(), RANKS=2)
+    assert program == "torchrun"
+    agent = site.start(["--local-addr", LOOPBACK, *words], env, main=torchrun)
     first = [site.held(0), site.held(1)]
     site.wait_for_receipts(2)
     first[1].kill()
@@ -58,7 +61,7 @@ def test_a_node_is_killed_and_restarted_under_a_static_rendezvous(site):
 
 
 def test_an_elastic_job_takes_a_node_in_and_loses_it(site):
-    port, env = free_port(), {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
+    port, env = free_port(), {NOT_SHARED: 1}
     site.hold(0, after=1)
     site.hold(1, after=1)
     host = site.agent(*c10d(port, 0, "1:2"), "--max-restarts", 2, env=env)
@@ -70,6 +73,7 @@ def test_an_elastic_job_takes_a_node_in_and_loses_it(site):
     guest.kill()
     again = site.agent(*c10d(port, 1, "1:2"), "--max-restarts", 2, env=env)
     wait_until_gone(pair)
+    site.held(0), site.held(1)
     site.release(0), site.release(1)
     assert statuses([host, again]) == [0, 0]
     site.assert_finished()

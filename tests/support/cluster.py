@@ -3,25 +3,37 @@
 Import the `site` fixture into a test module to use it.
 """
 
+import functools
 import hashlib
 import json
+import os
+import subprocess
 
 import psutil
 import pytest
-from forked import LOOPBACK, Job, alive, rank_variables, torchrun, wait_until
+from forked import LOOPBACK, ROOT, Job, alive, rank_variables, torchrun, wait_until
 
-from tests.support.shards import receipt, speech_shards, tars_of
+from tests.support.shards import receipt, speech_members, tar_bytes, tars_of
 from tests.support.toy import TOY
 from wdsproc import RunSettings, Selection, tokenize
 from wdsproc.jobs.link import host_store
 
 SHARDS = 8
+NOT_SHARED = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
+
+
+@functools.cache
+def _shard(number):
+    return tar_bytes(speech_members(seed=number))
 
 
 class Site:
     def __init__(self, folder):
         self.folder, self.source, self.out = folder, folder / "in", folder / "out"
-        self.shards = speech_shards(self.source, SHARDS)
+        self.source.mkdir()
+        self.shards = [self.source / f"{number:03d}.tar" for number in range(SHARDS)]
+        for number, path in enumerate(self.shards):
+            path.write_bytes(_shard(number))
         self.jobs = []
         self.store = None
 
@@ -44,6 +56,18 @@ class Site:
     def agent(self, *flags, words=None, env=None):
         command = ["--local-addr", LOOPBACK, *flags, "-m", "wdsproc", "--", *(words or self.words())]
         return self.start(command, env, main=torchrun)
+
+    def command_of(self, script, **variables):
+        """The command that a script in tools/ ends in, and the variable that it sets for torchrun."""
+        stand_ins = self.folder / "bin"
+        stand_ins.mkdir(exist_ok=True)
+        for name in ("srun", "torchrun", "wdsproc"):
+            (stand_ins / name).write_text(f'#!/bin/sh\nprintf "%s\\n" "${NOT_SHARED}" {name} "$@"\n')
+            (stand_ins / name).chmod(0o755)
+        env = {"PATH": f"{stand_ins}:{os.environ['PATH']}", **{k: str(v) for k, v in variables.items()}}
+        printed = subprocess.check_output([ROOT / "tools" / script, *self.words()], env=env, text=True)
+        value, *words = printed.splitlines()
+        return words, {NOT_SHARED: value}
 
     def hold(self, rank, after):
         (self.folder / "count").write_text(str(after))

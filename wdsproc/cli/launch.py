@@ -27,7 +27,7 @@ def gpus_to_launch_on(arguments: Namespace) -> int:
 
 def launch(argv: Sequence[str], ranks: int) -> int:
     """The ranks hand back their status or their error, so the command ends as a single process would."""
-    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.api import DefaultLogsSpecs, SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
@@ -44,6 +44,7 @@ def launch(argv: Sequence[str], ranks: int) -> int:
         rdzv_configs={"rank": 0},
         local_addr=host,
         max_restarts=0,
+        logs_specs=DefaultLogsSpecs(os.devnull),  # or it leaves a temporary folder behind
     )
     errors, report = multiprocessing.Pipe(duplex=False)
     logging.disable(logging.ERROR)  # torch would add a page about each failure

@@ -6,6 +6,7 @@ import importlib
 import json
 import os
 import sys
+import threading
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -76,10 +77,10 @@ def main() -> NoReturn:
     except Stopped as stop:
         status = stop.exit_code
     except BrokenPipeError:  # as after `| head`
-        status = 141
+        os._exit(141)
     if under_torchrun():
         # No rerun can mend a damaged source, so it must not cost torchrun's restarts.
         os._exit(0 if status == 3 else status)  # without waiting for a call to a store that is gone
-    if status not in (0, 2, 3):
+    if status not in (0, 2, 3) and sum(not thread.daemon for thread in threading.enumerate()) > 1:
         os._exit(status)  # without waiting for a thread that is deep in a long clip
     sys.exit(status)

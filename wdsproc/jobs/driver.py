@@ -1,6 +1,7 @@
 """What every job that fills an output folder does around its pipeline: plan, work, look again, sum up."""
 
 import contextlib
+import gc
 import os
 import threading
 import time
@@ -44,7 +45,7 @@ class FolderJob:
         self.outcomes: dict[str, Outcome] = {}
 
         def look() -> list[Any]:
-            with disk_errors(self.folder.url):
+            with disk_errors(self.folder.url), _no_collection():
                 sources, root, self.survey = find_inputs(shards, self.folder, settings)
             return [[(source.url, source.size, source.name) for source in sources], root]
 
@@ -162,6 +163,18 @@ class FolderJob:
             stop.set()
         if thread.is_alive():
             thread.join()
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Planning makes millions of objects and no cycles. The collector would go over them again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from urllib.parse import unquote, urlsplit
 
 TAR_SUFFIX = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz)$", re.IGNORECASE)
+_HINTS = re.compile(r"[?@=\s]")
 _SECRETS = (
     (re.compile(r"(https?://)[^\s/@'\"]+@"), r"\1"),
     (re.compile(r"(https?://[^\s?'\"]+)\?[^\s'\"]*"), r"\1"),
     (
-        re.compile(r"(?i)((?:authorization|cookie|[\w-]*(?:token|key|secret)):\s*)(?:\w+ )?[^\s'\"]+"),
+        re.compile(r"(?i)((?:authorization|cookie|token|key|secret):\s*)(?:\w+ )?[^\s'\"]+"),
         r"\1***",
     ),
     (
-        re.compile(r"(?i)(\s(?:-u|--user|--password|--oauth2-bearer)[ =]|\w*(?:token|secret)\w*=)\S+"),
+        re.compile(r"(?i)(\s(?:-u|--user|--password|--oauth2-bearer)[ =]|(?:token|secret)\w*=)\S+"),
         r"\1***",
     ),
 )
@@ -61,7 +62,8 @@ def can_reread(source: Source) -> bool:
 
 def redact(text: str) -> str:
     """Without the query strings, passwords and tokens that addresses and commands can hold."""
-    if "://" in text or text.startswith("pipe:"):
+    plain = text.count(":") == 1 and not _HINTS.search(text)  # quick, as a job has 100,000 addresses
+    if ("://" in text and not plain) or text.startswith("pipe:"):
         for pattern, replacement in _SECRETS:
             text = pattern.sub(replacement, text)
     return text
