@@ -1,3 +1,6 @@
+import random
+import string
+
 import numpy as np
 import pytest
 
@@ -49,6 +52,8 @@ def test_clip_ids_are_open_clips(monkeypatch):
         "word " * 2000,
         " " * 5000 + "late",
     ]
+    chance = random.Random(0)
+    texts += ["".join(chance.choices(string.printable[:95] + " " * 9, k=n)) for n in range(150)]
     monkeypatch.setattr(captions, "_MOST_CACHED_WORDS", 3)
     ids = clip_ids(texts)
     again = clip_ids(texts[:1])

@@ -3,9 +3,9 @@ import io
 import tarfile
 
 import numpy as np
+import pytest
 
 from tests.support.scanning import scanned
-from tests.support.shards import array
 from wdsproc.shards.writer import ShardWriter, npy_bytes
 
 SAMPLES = [{"b.y": b"1" * 512, "b.x": b""}, {"音" * 90 + ".x": b"2" * 513}]
@@ -33,7 +33,23 @@ def test_only_a_finished_tar_has_an_end_marker():
     assert [problem.code for problem in scanned(written(finish=False)[0])[1]] == ["no_end_marker"]
 
 
-def test_a_transposed_array_is_stored_in_c_order():
-    values = np.arange(6, dtype=np.int16).reshape(2, 3).T
-    assert npy_bytes(values) == npy_bytes(values.copy())
-    assert array(npy_bytes(values)).flags.c_contiguous
+@pytest.mark.parametrize("name", ["a.x", "d/~ b.X", "n" * 100, "n" * 101, "é.x"])
+def test_headers_are_tarfiles(name):
+    ShardWriter(buffer := io.BytesIO()).add({name: b"1" * 777})
+    info = tarfile.TarInfo(name)
+    info.size, info.mode = 777, 0o444
+    assert buffer.getvalue()[:-1024] == info.tobuf(tarfile.PAX_FORMAT, "utf-8")
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        np.arange(6, dtype=np.int16).reshape(2, 3).T,
+        np.zeros((0, 77), np.int32),
+        np.array(1.5),
+        np.array(["a"]),
+    ],
+)
+def test_arrays_are_saved_as_numpy_saves_them_in_c_order(values):
+    np.save(buffer := io.BytesIO(), values.copy())
+    assert npy_bytes(values) == buffer.getvalue()

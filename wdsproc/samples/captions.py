@@ -17,7 +17,7 @@ from wdsproc.shards.writer import npy_bytes
 
 CLIP_FIELD = "clip.npy"
 CONTEXT_LENGTH = 77
-END_TOKEN = 49407
+_START_TOKEN, END_TOKEN = 49406, 49407
 _MOST_CACHED_WORDS = 200_000
 _ENOUGH_CHARACTERS = 4000  # 75 tokens of the longest kind are 2,400
 
@@ -72,6 +72,19 @@ def _texts(value: Any) -> list[str]:
 
 @cache
 def clip_tokenizer() -> Any:
+    tokenizer = _own_tokenizer()
+    clean = tokenizer.clean_fn
+
+    def clean_quickly(text: str) -> str:
+        """ftfy takes most of the time, and changes nothing in printable ASCII without an HTML entity."""
+        plain = text.isascii() and text.isprintable() and "&" not in text
+        return " ".join(text.lower().split()) if plain else clean(text)
+
+    tokenizer.clean_fn = clean_quickly
+    return tokenizer
+
+
+def _own_tokenizer() -> Any:
     """open_clip's tokenizer, loaded from its own file: the whole package takes seconds longer to import."""
     package = importlib.util.find_spec("open_clip")
     if "open_clip" not in sys.modules and package and package.origin:
@@ -94,12 +107,15 @@ def clip_ids(captions: Sequence[str]) -> np.ndarray:
     tokenizer = clip_tokenizer()
     if len(tokenizer.cache) > _MOST_CACHED_WORDS:  # it never forgets a word by itself
         tokenizer.cache = {word: bpe for word, bpe in tokenizer.cache.items() if word.startswith("<")}
-    # The tokenizer works through all of a long transcript, only to keep its start.
-    ids = tokenizer([caption[:_ENOUGH_CHARACTERS] for caption in captions], CONTEXT_LENGTH)
+    ids, room = np.zeros((len(captions), CONTEXT_LENGTH), np.int32), CONTEXT_LENGTH - 2
     for row, caption in enumerate(captions):
-        if len(caption) > _ENOUGH_CHARACTERS and ids[row, -1] != END_TOKEN:
-            ids[row] = tokenizer(caption, CONTEXT_LENGTH)[0]
-    return ids.numpy().astype(np.int32)
+        # The tokenizer works through all of a long transcript, of which only the start is kept.
+        tokens = tokenizer.encode(caption[:_ENOUGH_CHARACTERS])
+        if len(caption) > _ENOUGH_CHARACTERS and len(tokens) <= room:
+            tokens = tokenizer.encode(caption)
+        tokens = [_START_TOKEN, *tokens[:room], END_TOKEN]
+        ids[row, : len(tokens)] = tokens
+    return ids
 
 
 def add_clip_ids(events: Iterable[Event], names: Sequence[str]) -> Iterator[Event]:

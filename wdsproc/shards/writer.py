@@ -4,6 +4,7 @@ import hashlib
 import io
 import tarfile
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import BinaryIO
 
 import numpy as np
@@ -23,9 +24,7 @@ class ShardWriter:
         """Write one sample's members, by name. Returns the offset and length of all that."""
         start = self.size
         for name, data in members.items():
-            header = tarfile.TarInfo(name)
-            header.size, header.mode = len(data), 0o444
-            self._write(header.tobuf(tarfile.PAX_FORMAT, "utf-8"))
+            self._write(_header(name, len(data)))
             self._write(data)
             self._write(bytes(-len(data) % BLOCK))
         return start, self.size - start
@@ -41,7 +40,36 @@ class ShardWriter:
         self.size += len(data)
 
 
+def _header_by_tarfile(name: str, size: int) -> bytes:
+    header = tarfile.TarInfo(name)
+    header.size, header.mode = size, 0o444
+    return header.tobuf(tarfile.PAX_FORMAT, "utf-8")
+
+
+_BLANK = _header_by_tarfile("", 0)
+_BLANK_SUM = int(_BLANK[148:154], 8) - sum(_BLANK[124:135])
+
+
+def _header(name: str, size: int) -> bytes:
+    """The same bytes as tarfile's, many times sooner where one plain block is enough."""
+    if len(name) > 100 or not name.isascii() or size >= 8**11:
+        return _header_by_tarfile(name, size)
+    spelled, digits = name.encode(), b"%011o" % size
+    checksum = b"%06o" % (_BLANK_SUM + sum(spelled) + sum(digits))
+    return b"".join([spelled, _BLANK[len(spelled) : 124], digits, _BLANK[135:148], checksum, _BLANK[154:]])
+
+
 def npy_bytes(array: np.ndarray) -> bytes:
+    """As `np.save` writes it in C order."""
+    array = np.asarray(array)
+    if array.dtype.kind not in "biufc":
+        np.save(buffer := io.BytesIO(), np.asarray(array, order="C"), allow_pickle=False)
+        return buffer.getvalue()
+    return _npy_header(array.dtype.str, array.shape) + array.tobytes()
+
+
+@lru_cache(maxsize=4096)
+def _npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
     buffer = io.BytesIO()
-    np.save(buffer, np.asarray(array, order="C"), allow_pickle=False)
+    np.lib.format.write_array_header_1_0(buffer, {"descr": dtype, "fortran_order": False, "shape": shape})
     return buffer.getvalue()
