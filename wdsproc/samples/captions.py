@@ -105,8 +105,8 @@ def clip_ids(captions: Sequence[str]) -> np.ndarray:
     if not captions:
         return np.zeros((0, CONTEXT_LENGTH), np.int32)
     tokenizer = clip_tokenizer()
-    if len(tokenizer.cache) > _MOST_CACHED_WORDS:  # it never forgets a word by itself
-        tokenizer.cache = {word: bpe for word, bpe in tokenizer.cache.items() if word.startswith("<")}
+    if len(tokenizer.cache) > _MOST_CACHED_WORDS:  # it never forgets; special tokens map to themselves
+        tokenizer.cache = {word: bpe for word, bpe in tokenizer.cache.items() if word == bpe}
     ids, room = np.zeros((len(captions), CONTEXT_LENGTH), np.int32), CONTEXT_LENGTH - 2
     for row, caption in enumerate(captions):
         # The tokenizer works through all of a long transcript, of which only the start is kept.
