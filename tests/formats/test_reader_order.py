@@ -188,16 +188,17 @@ def test_torchdatas_loader_resumes_by_itself(corpus, workers):
     assert before + contents(second) == contents(load(corpus, **RANDOM))
 
 
-def test_on_s3_workers_share_downloads_which_are_checked(corpus, s3, tmp_path, monkeypatch):
+def test_on_s3_workers_share_downloads_which_are_checked(s3, tmp_path, monkeypatch):
     def noting(source, transfer):
-        (tmp_path / f"{os.getpid()}-{os.path.basename(source.url)}").touch()
+        (tmp_path / f"fetched-{os.getpid()}-{os.path.basename(source.url)}").touch()
         return open_source(source, transfer)
 
     monkeypatch.setattr("wdsproc.formats.reader_files.open_source", noting)
-    options = {"batch_size": 2, "interleave": 2, "shuffle": False}
-    reader = load(upload(corpus, s3), **options)
-    assert contents(DataLoader(reader, batch_size=None, num_workers=2)) == contents(load(corpus, **options))
-    assert 5 <= len(os.listdir(tmp_path)) < 10
+    out = make_tokens(tmp_path, numbered({"train/0": 12, "train/1": 11}))
+    options = {"batch_size": 2, "interleave": 1, "shuffle": False}
+    reader = load(upload(out, s3), **options)
+    assert contents(DataLoader(reader, batch_size=None, num_workers=2)) == contents(load(out, **options))
+    assert len(list(tmp_path.glob("fetched-*"))) == 2
     data = s3.get("out/train/0.tar")
     s3.put("out/train/0.tar", data[:700] + bytes([data[700] ^ 1]) + data[701:])
     with pytest.raises(DataError, match="train/0.tar: its SHA-256"):
