@@ -10,7 +10,7 @@ from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.recurrent import FastRecurrent, read_for
 from wdsproc.codecs.reference import ReferenceCodec, load_state
 from wdsproc.codecs.settings import CodecSettings
-from wdsproc.codecs.weights import WeightFiles, sha256
+from wdsproc.codecs.weights import WeightFiles, hashed
 from wdsproc.core.errors import UsageError, require
 
 _BANDWIDTHS = {1.5: 2, 3.0: 4, 6.0: 8, 12.0: 16, 24.0: 32}
@@ -46,9 +46,13 @@ def load(settings: CodecSettings) -> Codec:
         24000,
         75.0,
         codebook_size=1024,
-        weights_sha256=sha256(path),
         settings={"codebooks": codebooks},
     )
+    return hashed(path, lambda: _build(info, path, settings))
+
+
+def _build(info: StreamInfo, path: Path, settings: CodecSettings) -> Codec:
+    codebooks = info.settings["codebooks"]
     if settings.engine == "fast":
         kernels = choose_kernels(settings)
         return FastRecurrent(info, path, _SHAPE, kernels, width=128, lstm_layers=2, directions=1)

@@ -17,7 +17,7 @@ from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.reference import ReferenceCodec, from_pretrained
 from wdsproc.codecs.settings import DEFAULT_LAYER, DEFAULT_MAX_CHUNK, CodecSettings
 from wdsproc.codecs.units import Units
-from wdsproc.codecs.weights import WeightFiles, read_config, sha256
+from wdsproc.codecs.weights import WeightFiles, hashed, read_config
 from wdsproc.core.errors import UsageError
 
 _RATE = 16000
@@ -65,13 +65,14 @@ def load(settings: CodecSettings) -> Codec:
     config = {key: given.get(key, default) for key, default in _DEFAULTS.items()}
     if settings.engine == "fast":
         check_config(path, config, _DEFAULTS, tuple(_FIXED))
-    info = _describe(settings, config, path, _normalization(settings, files, given))
+    info = _describe(settings, config, _normalization(settings, files, given))
     if settings.engine == "fast":
         kernels = choose_kernels(settings)
-        features: Codec = Chunked(info, FastHubert(path, config, info.settings["layer"], kernels), kernels)
+        layer = info.settings["layer"]
+        features = hashed(path, lambda: Chunked(info, FastHubert(path, config, layer, kernels), kernels))
     else:
         kernels = Kernels(torch.device(settings.device or "cpu"))
-        features = Chunked(info, _reference(info, path, settings), kernels)
+        features = hashed(path, lambda: Chunked(info, _reference(info, path, settings), kernels))
     return Units(features, settings, kernels) if settings.kmeans else features
 
 
@@ -95,7 +96,7 @@ class Chunked:
         return [torch.cat([next(features).to(dtype) for _ in parts]) for parts in chunks]
 
 
-def _describe(settings: CodecSettings, config: dict[str, Any], path: Path, eps: float | None) -> StreamInfo:
+def _describe(settings: CodecSettings, config: dict[str, Any], eps: float | None) -> StreamInfo:
     layer = DEFAULT_LAYER if settings.layer is None else settings.layer
     if not 1 <= layer <= config["num_hidden_layers"]:
         raise UsageError(f"--layer must be 1 to {config['num_hidden_layers']} for {settings.weights}")
@@ -114,7 +115,6 @@ def _describe(settings: CodecSettings, config: dict[str, Any], path: Path, eps: 
         dtype="float16" if settings.float16 else "float32",
         axes=("frames", "width"),
         min_samples=shortest,
-        weights_sha256=sha256(path),
         settings={
             "layer": layer,
             "max_chunk": max_chunk,

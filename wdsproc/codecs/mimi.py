@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from wdsproc.codecs.layers.transformer import Block, Transformer, make_norm
 from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.reference import ReferenceCodec, from_pretrained
 from wdsproc.codecs.settings import CodecSettings
-from wdsproc.codecs.weights import WeightFiles, sha256
+from wdsproc.codecs.weights import WeightFiles, hashed
 from wdsproc.core.errors import UsageError
 
 _FIXED: dict[str, Any] = {
@@ -71,13 +72,17 @@ def load(settings: CodecSettings) -> Codec:
         stated_rate,
         codebook_size=config["codebook_size"],
         semantic_codebooks=config["num_semantic_quantizers"],
-        weights_sha256=sha256(path),
         settings={"codebooks": codebooks, "model": config},
     )
     if settings.engine == "fast":
         if stated_rate != frame_rate:
             refuse(path, f"its config has frame_rate={stated_rate}, not {frame_rate}")
-        return FastMimi(info, Checkpoint(path), choose_kernels(settings))
+        return hashed(path, lambda: FastMimi(info, Checkpoint(path), choose_kernels(settings)))
+    return hashed(path, lambda: _reference(info, path, settings))
+
+
+def _reference(info: StreamInfo, path: Path, settings: CodecSettings) -> Codec:
+    codebooks = info.settings["codebooks"]
     model = from_pretrained("MimiModel", path, settings)
     return ReferenceCodec(
         info,

@@ -21,7 +21,7 @@ class Entry:
     factory: str
     weights: str | None = None
     options: tuple[str, ...] = OPTIONS
-    cpu_window_seconds: float = 40.0  # LSTMs want more, as they step through many clips at once
+    cpu_window_seconds: float = 24.0  # LSTMs want more, as they step through many clips at once
 
 
 CODECS = {

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from pathlib import Path
 from typing import Any
 
 from wdsproc.codecs.checkpoint import check_config, refuse
@@ -11,7 +12,7 @@ from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.recurrent import FastRecurrent, read_for
 from wdsproc.codecs.reference import ReferenceCodec, load_state
 from wdsproc.codecs.settings import CodecSettings
-from wdsproc.codecs.weights import WeightFiles, read_config, sha256
+from wdsproc.codecs.weights import WeightFiles, hashed, read_config
 from wdsproc.core.errors import UsageError, require
 
 _PUBLISHED_FOLDER = "speechtokenizer_hubert_avg"
@@ -48,9 +49,13 @@ def load(settings: CodecSettings) -> Codec:
         config["sample_rate"] / math.prod(config["strides"]),
         codebook_size=config["codebook_size"],
         semantic_codebooks=1,
-        weights_sha256=sha256(path),
         settings={"codebooks": codebooks, "model": config},
     )
+    return hashed(path, lambda: _build(info, path, given, settings))
+
+
+def _build(info: StreamInfo, path: Path, given: dict[str, Any], settings: CodecSettings) -> Codec:
+    codebooks, config = info.settings["codebooks"], info.settings["model"]
     if settings.engine == "fast":
         if config["lstm_layers"] < 2:
             refuse(path, f"its config has lstm_layers={config['lstm_layers']}")

@@ -3,12 +3,16 @@
 import hashlib
 import json
 import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from wdsproc.codecs.protocol import Codec
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import UsageError, first_line
 from wdsproc.core.text import decode_text
@@ -84,9 +88,17 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def sha256(path: Path) -> str:
+def hashed(path: Path, build: Callable[[], Codec]) -> Codec:
+    """The codec, with its weights' SHA-256 in its info. Hashing is as slow as building, so they overlap."""
+    with ThreadPoolExecutor(1) as pool:
+        digest, codec = pool.submit(_sha256, path), build()
+        codec.info = replace(codec.info, weights_sha256=digest.result())
+    return codec
+
+
+def _sha256(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
-        while block := file.read(1 << 20):
+        while block := file.read(16 << 20):
             digest.update(block)
     return digest.hexdigest()
