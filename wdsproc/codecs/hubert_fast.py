@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -63,11 +64,8 @@ class FastHubert:
         """The positional convolution. One gap of zeros pads the clips on both its sides."""
         gap = x.new_zeros(self.position_taps // 2, self.width)
         spaced = torch.cat([gap, *(piece for clip in x.split(lengths) for piece in (clip, gap))])
-        out, start, pieces = self.position(spaced), 0, []
-        for length in lengths:
-            pieces.append(out[start : start + length])
-            start += length + len(gap)
-        return torch.cat(pieces)
+        starts = accumulate((length + len(gap) for length in lengths), initial=0)
+        return self.position(spaced, [(at, at + length) for at, length in zip(starts, lengths, strict=False)])
 
     def _grouped(self, waves: Sequence[Tensor]) -> Stream:
         """Base's first layer, whose group norm needs each channel's mean and variance over the clip.

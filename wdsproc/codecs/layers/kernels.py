@@ -3,7 +3,7 @@
 Activations are time-major, `[rows, channels]`. `native.py` overrides these on x86 CPUs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, Protocol
 
 import numpy as np
@@ -14,6 +14,8 @@ from torch.nn import functional
 Activation = Literal["identity", "elu", "gelu"]
 Lstm = Callable[[Tensor, np.ndarray, Tensor, Tensor], Tensor]
 """Packed `[rows, in]`, the batch size of each step, and `[batch, width]` hidden and cell to update."""
+SpanConv = Callable[[Tensor, Sequence[tuple[int, int]]], Tensor]
+"""`[rows, in]` to the output rows from each start to its stop, joined."""
 
 _SMALLEST_TILE = 1 << 16
 
@@ -86,9 +88,14 @@ class Kernels:
     def on_pieces(self, run: Callable[[Tensor], Tensor], pieces: list[Tensor]) -> Tensor:
         return run(join(pieces))
 
-    def grouped_conv(self, weight: Tensor, bias: Tensor, groups: int) -> Callable[[Tensor], Tensor]:
+    def grouped_conv(self, weight: Tensor, bias: Tensor, groups: int) -> SpanConv:
         weight, bias = self.put(weight), self.put(bias)
-        return lambda x: functional.conv1d(x.T[None], weight, bias, groups=groups)[0].T.contiguous()
+
+        def run(x: Tensor, spans: Sequence[tuple[int, int]]) -> Tensor:
+            out = functional.conv1d(x.T[None], weight, bias, groups=groups)[0].T
+            return torch.cat([out[start:stop] for start, stop in spans])
+
+        return run
 
     def lstm(self, w_in: Tensor, w_hidden: Tensor, b_in: Tensor, b_hidden: Tensor) -> Lstm:
         # Views of one buffer, in cuDNN's order: otherwise it copies the weights at every call.

@@ -4,7 +4,7 @@ import ctypes
 import math
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.util import find_spec
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from wdsproc.codecs.layers.kernels import Activation, Conv, Kernels, Lstm, tap_major
+from wdsproc.codecs.layers.kernels import Activation, Conv, Kernels, Lstm, SpanConv, tap_major
 from wdsproc.codecs.settings import CodecSettings
 
 _ACTIVATIONS = {"identity": 0, "elu": 1, "gelu": 2}
@@ -101,11 +101,20 @@ class NativeKernels(Kernels):
             return run.on_pieces(pieces)
         return super().on_pieces(run, pieces)
 
-    def grouped_conv(self, weight: Tensor, bias: Tensor, groups: int) -> Callable[[Tensor], Tensor]:
+    def grouped_conv(self, weight: Tensor, bias: Tensor, groups: int) -> SpanConv:
         convs = [self.conv(*pair) for pair in zip(weight.chunk(groups), bias.chunk(groups), strict=True)]
         if convs[0].group > 1:
             return super().grouped_conv(weight, bias, groups)
-        return lambda x: torch.cat([c(part) for c, part in zip(convs, x.chunk(groups, 1), strict=True)], 1)
+        overlap = weight.shape[2] - 1
+
+        def run(x: Tensor, spans: Sequence[tuple[int, int]]) -> Tensor:
+            columns = [
+                torch.cat([conv(part[start : stop + overlap]) for start, stop in spans])
+                for conv, part in zip(convs, x.chunk(groups, 1), strict=True)
+            ]
+            return torch.cat(columns, 1)
+
+        return run
 
     def lstm(self, w_in: Tensor, w_hidden: Tensor, b_in: Tensor, b_hidden: Tensor) -> Lstm:
         width = w_hidden.shape[1]
