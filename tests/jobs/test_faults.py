@@ -13,7 +13,6 @@ from forked import wait_until
 
 from tests.support.cluster import SHARDS, site, statuses, wait_until_gone  # noqa: F401
 from tests.support.shards import audio, speech_members, tars_of, write_tar
-from tests.support.toy import TOY
 from wdsproc.core.errors import TransferError
 from wdsproc.shards.stores import LocalStore
 
@@ -131,7 +130,8 @@ def test_slow_uploads_hold_the_job_back_and_a_failed_one_leaves_no_receipt(site,
         publish(store, file, name, sha256)
 
     monkeypatch.setattr(LocalStore, "publish", slowly)
-    result = cli("tokenize", site.source, "-o", site.out, "--codec", TOY, "--no-clip", "--workers", 1)
+    monkeypatch.setenv("HOLD", str(site.folder))
+    result = cli(*site.words("--workers", 1))
     assert len(on_disk) == SHARDS and max(on_disk) <= 5
     assert result.status == 1 and "Access Denied" in result.err and "006" not in site.receipts()
     assert site.rerun_finishes()["run"]["shards"] == 1

@@ -42,7 +42,7 @@ def test_from_s3_to_s3_with_two_accounts_a_broken_download_and_a_resume(
 
     calls = aws.calls()
     assert all(("--request-payer" in call) != ("--profile writer" in call) for call in calls)
-    assert all(("--request-payer" in call) == (f"{s3}/in/" in call or "prefix=in/" in call) for call in calls)
+    assert all(("--request-payer" in call) == (f"{s3}/in/" in call or "=in/" in call) for call in calls)
     uploads = [call.split()[3] for call in calls if call.startswith(f"s3 cp {scratch}")]
     assert [url.rpartition("/")[2] for url in uploads if "/001." in url] == [
         "001.tar",

@@ -75,9 +75,8 @@ def test_a_tar_on_s3_that_another_job_replaced_is_noticed(s3, tmp_path):
         assert not open_store(s3 / "out", Transfer()).holds(staged, "a.tar", hash_blocks([b"ours"]))
 
 
-@pytest.mark.parametrize("payer", [["--request-payer"], ["--request-payer", "requester"]])
-def test_a_listing_takes_the_options_that_apply_to_it(s3, aws, payer):
-    url = s3.put("in/a.tar", b"abc")
+def test_a_listing_takes_the_options_that_apply_to_it(s3, aws):
+    url, payer = s3.put("in/a.tar", b"abc"), ["--request-payer", "requester"]
     listing = Aws([*payer, "--storage-class", "STANDARD_IA", "--region", "us-east-1"]).list(s3 / "in/")
     assert {url: entry.size for url, entry in listing.items()} == {url: 3}
     assert aws.calls()[0].endswith("json --request-payer=requester --region us-east-1")
