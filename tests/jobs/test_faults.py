@@ -132,6 +132,7 @@ def test_slow_uploads_hold_the_job_back_and_a_failed_one_leaves_no_receipt(site,
     monkeypatch.setattr(LocalStore, "publish", slowly)
     monkeypatch.setenv("HOLD", str(site.folder))
     result = cli(*site.words("--workers", 1))
+    monkeypatch.undo()
     assert len(on_disk) == SHARDS and max(on_disk) <= 5
     assert result.status == 1 and "Access Denied" in result.err and "006" not in site.receipts()
     assert site.rerun_finishes()["run"]["shards"] == 1
