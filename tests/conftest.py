@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pytest
 import seeded
+import torch
 from hypothesis import HealthCheck, settings
 
 from tests.support.models import TINY
@@ -24,6 +25,9 @@ settings.load_profile("seeded")
 # For the processes that tests start: our own aws and torchrun, and the toy codec.
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 os.environ["PYTHONPATH"] = str(ROOT)
+# Test files run side by side, and thread pools that share a core spin on each other.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 
 class Result(NamedTuple):

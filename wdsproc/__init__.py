@@ -14,11 +14,15 @@ if TYPE_CHECKING:
     from wdsproc.codecs.settings import CodecSettings
     from wdsproc.core.errors import DataError, TransferError, UsageError, WdsprocError
     from wdsproc.core.problems import Problem
+    from wdsproc.formats.reader import load
     from wdsproc.jobs.checking import CheckReport, check
     from wdsproc.jobs.clustering import kmeans
     from wdsproc.jobs.demos import demo
+    from wdsproc.jobs.exporting import export
     from wdsproc.jobs.listening import listen
+    from wdsproc.jobs.packing import pack
     from wdsproc.jobs.repairing import repair
+    from wdsproc.jobs.reporting import report
     from wdsproc.jobs.settings import RunSettings
     from wdsproc.jobs.statuses import status
     from wdsproc.jobs.tokenizing import tokenize
@@ -33,11 +37,15 @@ _HOMES = {
     "codecs.settings": ("CodecSettings",),
     "core.errors": ("DataError", "TransferError", "UsageError", "WdsprocError"),
     "core.problems": ("Problem",),
+    "formats.reader": ("load",),
     "jobs.checking": ("CheckReport", "check"),
     "jobs.clustering": ("kmeans",),
     "jobs.demos": ("demo",),
+    "jobs.exporting": ("export",),
     "jobs.listening": ("listen",),
+    "jobs.packing": ("pack",),
     "jobs.repairing": ("repair",),
+    "jobs.reporting": ("report",),
     "jobs.settings": ("RunSettings",),
     "jobs.statuses": ("status",),
     "jobs.tokenizing": ("tokenize",),
@@ -48,8 +56,9 @@ _HOMES = {
 }
 __all__ = [
     "CheckReport", "Codec", "CodecSettings", "DataError", "Problem", "RunSettings", "Selection", "StreamInfo",
-    "Summary", "Transfer", "TransferError", "UsageError", "VerifyReport", "WdsprocError", "__version__", "check",
-    "demo", "kmeans", "listen", "load_codec", "repair", "status", "tokenize", "verify",
+    "Summary", "Transfer", "TransferError", "UsageError", "VerifyReport", "WdsprocError", "__version__",
+    "check", "demo", "export", "kmeans", "listen", "load", "load_codec", "pack", "repair", "report", "status",
+    "tokenize", "verify",
 ]  # fmt: skip
 
 

@@ -1,4 +1,4 @@
-"""A codec that costs nothing, for the tests of everything around the models: `--codec tests.support.toy:load`."""
+"""A codec that costs nothing, for testing everything around the models: `--codec tests.support.toy:load`."""
 
 import os
 import time
