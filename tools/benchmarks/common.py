@@ -48,7 +48,7 @@ def measure(command: Sequence[object], env: Mapping[str, str] | None = None) -> 
                 tree = [child, *child.children(recursive=True)]
                 peak = max(peak, sum(process.memory_full_info().pss for process in tree))
             with contextlib.suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
-                status = child.wait(0.5)
+                status = child.wait(1.5)  # reading a process's pages is costly
                 break
         ended = time.time()
         for file in (output, errors):
