@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL_INPUTS := setup.cfg setup.py wdsproc/codecs/layers/native.c
+INSTALL_INPUTS := setup.cfg setup.py $(wildcard wdsproc/codecs/layers/*.[ch])
 
 .PHONY: demo test lint bench clean
 

@@ -9,8 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from wdsproc.codecs.layers.kernels import Kernels
-from wdsproc.codecs.layers.native import NativeKernels, open_library
+from wdsproc.codecs.layers import native_library
+from wdsproc.codecs.layers.kernels import Kernels, Residual
+from wdsproc.codecs.layers.native import NativeKernels
+from wdsproc.codecs.layers.native_library import open_library
 
 PLAIN = Kernels(torch.device("cpu"))
 WIDTHS = st.sampled_from([1, 5, 16, 32, 48, 160, 544])
@@ -54,29 +56,37 @@ def test_convolution(native, shape, channels, width, groups, activation, cuts):
     assert torch.equal(conv(x[: (conv.group - 1) * stride + taps]), conv(x)[: conv.group])
 
 
-@settings(max_examples=25)
+@settings(max_examples=40)
 @given(
-    channels=st.sampled_from([8, 32, 64, 256]),
+    channels=st.sampled_from([8, 32, 64, 96, 256, 288]),
+    patch=st.sampled_from([None, 8, 11]),
     groups=st.integers(1, 300),
     shortcut=st.booleans(),
     centre=st.integers(1, 2),
     cuts=st.lists(st.integers(0, 1000), max_size=4),
 )
-def test_residual_block(native, channels, groups, shortcut, centre, cuts):
-    torch.manual_seed(0)
-    parts = (
-        affine(channels // 2, channels, 3),
-        affine(channels, channels // 2, 1),
-        affine(channels, channels, 1),
-    )
-    ours, plain = (
-        k.residual(
-            *(k.conv(*part, 1, "elu") for part in parts[:2]), k.conv(*parts[2]) if shortcut else None, centre
-        )
-        for k in (native, PLAIN)
-    )
-    x = torch.randn(2 * groups + 2, channels)
+def test_residual_block(native, channels, patch, groups, shortcut, centre, cuts):
+    def block(kernels):
+        torch.manual_seed(0)
+        first = kernels.conv(*affine(channels, patch, 1)) if patch else None
+        narrow = kernels.conv(*affine(channels // 2, channels, 3), 1, "elu")
+        widen = kernels.conv(*affine(channels, channels // 2, 1), 1, "elu")
+        skip = kernels.conv(*affine(channels, patch or channels, 1)) if shortcut else None
+        return kernels.residual(Residual(first, narrow, widen, skip, centre))
+
+    ours, plain, x = block(native), block(PLAIN), torch.randn(2 * groups + 2, patch or channels)
     torch.testing.assert_close(native.on_pieces(ours, in_pieces(x, cuts)), plain(x), rtol=1e-5, atol=2e-5)
+
+
+@settings(max_examples=25)
+@given(taps=st.sampled_from([2, 5, 16, 128]), lengths=st.lists(st.integers(1, 300), min_size=1, max_size=4))
+def test_grouped_convolution_pads_each_clip_alone(native, taps, lengths):
+    torch.manual_seed(0)
+    (weight, bias), clips = affine(24, 6, taps), [torch.randn(length, 24) for length in lengths]
+    alone = [functional.conv1d(x.T, weight, bias, padding=taps // 2, groups=4).T[: len(x)] for x in clips]
+    for kernels in (native, PLAIN):
+        ours = kernels.grouped_conv(weight, bias, 4)(clips)
+        torch.testing.assert_close(ours, torch.cat(alone), rtol=1e-5, atol=2e-5)
 
 
 @pytest.mark.parametrize("activation", ["elu", "gelu"])
@@ -97,6 +107,12 @@ def test_lstm(native):
     out = native.lstm(*weights)(x, batches, *ours)
     torch.testing.assert_close(out, PLAIN.lstm(*weights)(x, batches, *plain), rtol=0, atol=2e-4)
     torch.testing.assert_close(ours, plain, rtol=0, atol=2e-4)
+
+
+def test_a_build_of_other_sources_is_not_called(native, monkeypatch):
+    monkeypatch.setattr(native_library, "_REVISION", 0)
+    with pytest.warns(RuntimeWarning, match="install wdsproc again"):
+        assert open_library(native.library._name) is None
 
 
 def test_a_wrong_shape_never_reaches_c(native):

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +25,9 @@ class FastHubert:
         checkpoint = Checkpoint(path, tensors)
         self.width, self.stable = config["hidden_size"], config["do_stable_layer_norm"]
         self._read_convolutions(checkpoint)
-        self.position_taps, groups = (
-            config["num_conv_pos_embeddings"],
-            config["num_conv_pos_embedding_groups"],
-        )
+        taps, groups = config["num_conv_pos_embeddings"], config["num_conv_pos_embedding_groups"]
         name = "encoder.pos_conv_embed.conv"
-        weight = checkpoint.weight(name, self.width, self.width // groups, self.position_taps, norm_axis=2)
+        weight = checkpoint.weight(name, self.width, self.width // groups, taps, norm_axis=2)
         self.position = kernels.grouped_conv(weight, checkpoint.take(f"{name}.bias", self.width), groups)
         self.encoder_norm = self._norm(checkpoint, "encoder.layer_norm", self.width)
         blocks = [self._block(checkpoint, f"encoder.layers.{n}") for n in range(layer)]
@@ -57,15 +53,8 @@ class FastHubert:
         front = through(self._grouped(waves) if self.first else stream_of(waves), self.layers, kernels)
         lengths = list(front.lengths)
         x = collect(front, self.width, kernels)
-        x += kernels.activate(self._positions(x, lengths), "gelu")
+        x += kernels.activate(self.position(x.split(lengths)), "gelu")
         return list(self.transformer(x if self.stable else self.encoder_norm(x), lengths).split(lengths))
-
-    def _positions(self, x: Tensor, lengths: list[int]) -> Tensor:
-        """The positional convolution. One gap of zeros pads the clips on both its sides."""
-        gap = x.new_zeros(self.position_taps // 2, self.width)
-        spaced = torch.cat([gap, *(piece for clip in x.split(lengths) for piece in (clip, gap))])
-        starts = accumulate((length + len(gap) for length in lengths), initial=0)
-        return self.position(spaced, [(at, at + length) for at, length in zip(starts, lengths, strict=False)])
 
     def _grouped(self, waves: Sequence[Tensor]) -> Stream:
         """Base's first layer, whose group norm needs each channel's mean and variance over the clip.

@@ -4,7 +4,8 @@ Activations are time-major, `[rows, channels]`. `native.py` overrides these on x
 """
 
 from collections.abc import Callable, Sequence
-from typing import Literal, Protocol
+from itertools import accumulate
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,8 +15,8 @@ from torch.nn import functional
 Activation = Literal["identity", "elu", "gelu"]
 Lstm = Callable[[Tensor, np.ndarray, Tensor, Tensor], Tensor]
 """Packed `[rows, in]`, the batch size of each step, and `[batch, width]` hidden and cell to update."""
-SpanConv = Callable[[Tensor, Sequence[tuple[int, int]]], Tensor]
-"""`[rows, in]` to the output rows from each start to its stop, joined."""
+GroupedConv = Callable[[Sequence[Tensor]], Tensor]
+"""Clips of `[rows, width]`, each with `taps // 2` rows of zeros around it, to as many rows, joined."""
 
 _SMALLEST_TILE = 1 << 16
 
@@ -27,6 +28,19 @@ class Conv(Protocol):
     def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
         """`activation(conv(x) + add)`, without padding."""
         ...
+
+
+class Residual(NamedTuple):
+    """SEANet's block: `widen(narrow(elu(y)), add=shortcut(x))`, where `y = first(x)`.
+
+    Without `first`, y is x. Without `shortcut`, y is added. It passes under the tap `centre` of `narrow`.
+    """
+
+    first: Conv | None
+    narrow: Conv
+    widen: Conv
+    shortcut: Conv | None
+    centre: int
 
 
 class Kernels:
@@ -73,27 +87,27 @@ class Kernels:
         """`weight` is `[out, in, taps]`."""
         return _ProductConv(self, weight, bias, stride, activation)
 
-    def residual(
-        self, narrow: Conv, widen: Conv, shortcut: Conv | None, centre: int
-    ) -> Callable[[Tensor], Tensor]:
-        """SEANet's block. `centre` is the tap of `narrow` under which the skip connection passes."""
-
+    def residual(self, block: Residual) -> Callable[[Tensor], Tensor]:
         def run(x: Tensor) -> Tensor:
-            inner = narrow(self.activate(x, "elu"))
-            skipped = x[centre : centre + inner.shape[0]]
-            return widen(inner, add=shortcut(skipped) if shortcut else skipped)
+            y = block.first(x) if block.first else x
+            inner = block.narrow(self.activate(y, "elu"))
+            rows = slice(block.centre, block.centre + len(inner))
+            return block.widen(inner, add=block.shortcut(x[rows]) if block.shortcut else y[rows])
 
         return run
 
     def on_pieces(self, run: Callable[[Tensor], Tensor], pieces: list[Tensor]) -> Tensor:
         return run(join(pieces))
 
-    def grouped_conv(self, weight: Tensor, bias: Tensor, groups: int) -> SpanConv:
+    def grouped_conv(self, weight: Tensor, bias: Tensor, groups: int) -> GroupedConv:
         weight, bias = self.put(weight), self.put(bias)
 
-        def run(x: Tensor, spans: Sequence[tuple[int, int]]) -> Tensor:
-            out = functional.conv1d(x.T[None], weight, bias, groups=groups)[0].T
-            return torch.cat([out[start:stop] for start, stop in spans])
+        def run(clips: Sequence[Tensor]) -> Tensor:
+            gap = clips[0].new_zeros(weight.shape[2] // 2, len(weight))  # pads the clips on both its sides
+            spaced = torch.cat([gap, *(piece for clip in clips for piece in (clip, gap))])
+            out = functional.conv1d(spaced.T[None], weight, bias, groups=groups)[0].T
+            starts = accumulate((len(clip) + len(gap) for clip in clips), initial=0)
+            return torch.cat([out[at : at + len(clip)] for clip, at in zip(clips, starts, strict=False)])
 
         return run
 

@@ -2,9 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
 
 from wdsproc.codecs.checkpoint import Checkpoint
-from wdsproc.codecs.layers.kernels import Activation, Kernels
+from wdsproc.codecs.layers.kernels import Activation, Kernels, Residual
 from wdsproc.codecs.layers.streams import Layer, PadMode
 
 
@@ -42,10 +47,13 @@ class Seanet:
     def front(self, last_activation: Activation) -> list[Layer]:
         """`[samples, 1]` to `[frames, shape.width]`."""
         channels, strides = self.shape.filters, self.shape.strides
-        layers = [self.conv(0, 1, channels, self.shape.first_taps)]
+        taps = self.shape.first_taps
+        layers = [Layer(partial(_patches, taps), 1, taps, mode=self.shape.mode, causal=self.shape.causal)]
+        weight, bias = self.checkpoint.affine("encoder.layers.0.conv", channels, 1, taps)
+        first = torch.cat([weight[:, 0], bias[:, None]], 1)
         for stage, stride in enumerate(strides):
             activation = last_activation if stage == len(strides) - 1 else "identity"
-            layers.append(self._residual(1 + 3 * stage, channels))
+            layers.append(self._residual(1 + 3 * stage, channels, None if stage else first))
             layers.append(self.conv(3 + 3 * stage, channels, 2 * channels, 2 * stride, stride, activation))
             channels *= 2
         return layers
@@ -63,7 +71,8 @@ class Seanet:
         conv = self.kernels.conv(weight, bias, stride, activation)
         return Layer(conv, channels, taps, stride, conv.group, self.shape.mode, self.shape.causal)
 
-    def _residual(self, module: int, channels: int) -> Layer:
+    def _residual(self, module: int, channels: int, first: Tensor | None) -> Layer:
+        """`first` is a matrix that makes the block's input from narrower rows."""
         kernels, shape, name = self.kernels, self.shape, f"encoder.layers.{module}"
         hidden, taps = channels // shape.compress, shape.residual_taps
         narrow = kernels.conv(
@@ -72,6 +81,19 @@ class Seanet:
         widen = kernels.conv(*self.checkpoint.affine(f"{name}.block.3.conv", channels, hidden, 1), 1, "elu")
         shortcut = None
         if shape.conv_shortcut:
-            shortcut = kernels.conv(*self.checkpoint.affine(f"{name}.shortcut.conv", channels, channels, 1))
-        run = kernels.residual(narrow, widen, shortcut, taps - 1 if shape.causal else taps // 2)
-        return Layer(run, channels, taps, 1, narrow.group, shape.mode, shape.causal)
+            weight, bias = self.checkpoint.affine(f"{name}.shortcut.conv", channels, channels, 1)
+            folded = weight[:, :, 0] if first is None else (weight[:, :, 0].double() @ first.double()).float()
+            shortcut = kernels.linear(folded, bias)
+        centre = taps - 1 if shape.causal else taps // 2
+        block = Residual(None if first is None else kernels.linear(first), narrow, widen, shortcut, centre)
+        width = channels if first is None else first.shape[1]
+        return Layer(kernels.residual(block), width, taps, 1, narrow.group, shape.mode, shape.causal)
+
+
+def _patches(taps: int, wave: Tensor) -> Tensor:
+    """Each run of `taps` samples, and a 1 that stands for the bias.
+
+    On these the first convolution is a matrix, which gives the same whether padding comes before or after
+    it. So it can run inside the first residual block, and its wide output is never stored.
+    """
+    return pad(wave[:, 0].unfold(0, taps, 1), (0, 1), value=1.0)

@@ -1,0 +1,113 @@
+"""Convolutions and residual blocks, prepared for `native.c`."""
+
+import ctypes
+import struct
+from collections.abc import Callable
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from wdsproc.codecs.layers.kernels import Activation, Residual, tap_major
+from wdsproc.codecs.layers.native_library import ACTIVATIONS, address, floats, pack
+
+
+class _Plan(ctypes.Structure):
+    """`conv` in native.c."""
+
+    _fields_ = [
+        *(
+            (name, ctypes.c_int64)
+            for name in ("step", "reach", "depth", "width", "activation", "winograd_taps")
+        ),
+        *((name, ctypes.c_void_p) for name in ("weights", "bias", "odd_weights")),
+    ]
+
+
+class NativeConv:
+    """`stride` rows side by side make one wide row. A kernel with 2 or 3 taps over those runs in
+    Winograd's form. Three taps at stride 2 are two taps on the even rows and a product on the odd ones.
+    """
+
+    def __init__(
+        self, library: ctypes.CDLL, weight: Tensor, bias: Tensor | None, stride: int, activation: Activation
+    ) -> None:
+        self.library, self.stride = library, stride
+        self.width, self.channels, self.taps = weight.shape
+        self.spare = -self.width % library.lanes()
+        self.bias = None if bias is None else pad(bias, (0, self.spare)).contiguous()
+        self.odd: Tensor | None = None
+        fits = self.channels % library.lanes() == 0
+        if fits and (self.taps, stride) == (3, 2):
+            self.odd, wide = pack(library, weight[:, :, 1].T), tap_major(weight[:, :, ::2]).chunk(2)
+        else:
+            fits = fits and self.taps in (2 * stride, 3 * stride)
+            wide = tap_major(weight).chunk(self.taps // stride if fits else 1)
+        if fits:
+            even = wide[0] + wide[2] if len(wide) == 3 else wide[0]
+            points = (wide[0], (even + wide[1]) / 2, (even - wide[1]) / 2, wide[-1])
+            self.weights, self.group = pack(library, *points), 5 - len(wide)
+        else:
+            self.weights, self.group = pack(library, wide[0]), 1
+        self.plan = _Plan(
+            *(stride * self.channels, self.taps * self.channels, len(wide[0]), self.width + self.spare),
+            *(ACTIVATIONS[activation], len(wide) if fits else 0),
+            *(self.weights.data_ptr(), address(self.bias), address(self.odd)),
+        )
+        self.address = ctypes.addressof(self.plan)
+
+    def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
+        return self.on_pieces([x], add)
+
+    def on_pieces(self, pieces: list[Tensor], add: Tensor | None = None) -> Tensor:
+        x, width = _Input(pieces, self.channels, self), self.width + self.spare
+        if add is not None:
+            add = _checked(pad(add, (0, self.spare)) if self.spare else add, width).view(x.rows, width)
+        out = floats(x.rows, width)
+        _call(self.library.convolve, self.address, x.table, x.rows, address(add), out.data_ptr())
+        return out[:, : self.width] if self.spare else out
+
+
+class NativeResidual:
+    """None of the convolutions may have spare columns."""
+
+    def __init__(self, block: Residual) -> None:
+        self.convs = cast("tuple[NativeConv, ...]", block[:4])  # kept, as the plan points into them
+        first, self.narrow, widen, _ = self.convs
+        self.channels, self.width = (first or self.narrow).channels, widen.width
+        self.plan = struct.pack("5q", *(conv.address if conv else 0 for conv in self.convs), block.centre)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.on_pieces([x])
+
+    def on_pieces(self, pieces: list[Tensor]) -> Tensor:
+        x = _Input(pieces, self.channels, self.narrow)
+        out = floats(x.rows, self.width)
+        _call(self.narrow.library.residual, self.plan, x.table, x.rows, out.data_ptr())
+        return out
+
+
+class _Input:
+    """An array of native.c's `piece`, and how many rows a convolution makes of it."""
+
+    def __init__(self, pieces: list[Tensor], channels: int, conv: NativeConv) -> None:
+        self.pieces = [_checked(piece, channels) for piece in pieces]
+        table = [number for piece in self.pieces for number in (piece.data_ptr(), piece.numel())]
+        self.table = struct.pack(f"{len(table)}q", *table)
+        self.rows = (sum(table[1::2]) // channels - conv.taps) // conv.stride + 1
+        if self.rows % conv.group:
+            raise ValueError(f"{self.rows} rows are not whole groups of {conv.group}")
+
+
+def _call(function: Callable[..., int], *arguments: object) -> None:
+    """torch allocates the scratch space, so that running out of memory raises."""
+    scratch = floats(function(*arguments, None))
+    function(*arguments, scratch.data_ptr())
+
+
+def _checked(x: Tensor, channels: int) -> Tensor:
+    """C trusts its pointers, so a wrong shape or type has to stop here."""
+    if x.shape[1] != channels or x.dtype != torch.float32:
+        raise ValueError(f"expected float32 [rows, {channels}], got {x.dtype} {list(x.shape)}")
+    return x.contiguous()

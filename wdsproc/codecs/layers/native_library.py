@@ -1,0 +1,65 @@
+"""Loading the build of `native.c` that this CPU runs, and memory in the form that it reads."""
+
+import ctypes
+import math
+import warnings
+from functools import cache
+from importlib.util import find_spec
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+ACTIVATIONS = {"identity": 0, "elu": 1, "gelu": 2}
+LINE = 16  # floats in a cache line
+_REVISION = 2
+_SIGNATURES = {"activate": "pnnp", "convolve": "ppnppp", "residual": "ppnpp", "lstm": "ppnpnpnpp"}
+
+
+@cache
+def installed_library() -> ctypes.CDLL | None:
+    capability = torch.backends.cpu.get_cpu_capability().lower()
+    spec = find_spec(f"{__package__}._native_{capability}") if capability in ("avx2", "avx512") else None
+    return open_library(spec.origin) if spec and spec.origin else None
+
+
+def open_library(path: str) -> ctypes.CDLL | None:
+    """None for a build of other sources, which a checkout keeps after `git pull`. Calling it would crash."""
+    library = ctypes.CDLL(path)
+    if not hasattr(library, "revision") or library.revision() != _REVISION:
+        message = f"{path} is out of date, so torch's slower kernels are used: install wdsproc again"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return None
+    for name, signature in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.argtypes = [ctypes.c_void_p if kind == "p" else ctypes.c_int64 for kind in signature]
+        function.restype = ctypes.c_int64
+    return library
+
+
+def pack(library: ctypes.CDLL, *weights: Tensor) -> Tensor:
+    """Each `[depth, width]` in the order that a product reads it, with zeros to fill the last panel."""
+    (depth, width), panel = weights[0].shape, 2 * library.lanes()
+    missing, block = -width % panel, library.depth_block()
+    packed = _on_huge_pages(len(weights), depth, width + missing)
+    for weight, plane in zip(weights, packed, strict=True):
+        for rows, place in zip(weight.split(block), plane.split(block), strict=True):
+            panels = (pad(rows, (0, missing)) if missing else rows).unflatten(1, (-1, panel))
+            place.view(-1, len(rows), panel).copy_(panels.transpose(0, 1))
+    return packed
+
+
+def floats(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
+
+
+def address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def _on_huge_pages(*shape: int) -> Tensor:
+    """numpy asks for them, which spares page faults and TLB misses, but does not align to cache lines."""
+    count = math.prod(shape)
+    values = np.empty(count + LINE, np.float32)
+    return torch.from_numpy(values[-values.ctypes.data % 64 // 4 :][:count]).view(shape)

@@ -1,0 +1,182 @@
+/* Matrix products, in three loop orders for three ways of missing the cache.
+ *
+ * All add up in the same order, so a row's result never depends on which one runs, on where the row
+ * lies, or on how many rows there are. */
+#include "vectors.h"
+
+#define PANEL (2 * LANES)             /* outputs computed at once */
+#define ROWS (LANES == 16 ? 12 : 6)   /* rows computed at once: ROWS * 2 sums stay in registers */
+#define DEPTH 256                     /* ROWS rows of this depth stay in L1 */
+#define LINE 16                       /* floats in a cache line */
+#define SPAN (DEPTH + LINE)           /* not a power of two, which would put all rows in one cache set */
+#define CACHED_WEIGHTS (LANES * 8192) /* floats that stay in L2 */
+#define FETCH(pointer) __builtin_prefetch(pointer, 0, 2)
+
+/* out[rows, width] = activation(x w + bias + add). `bias` and `add` may be null, and `add` may be `out`.
+ * Row r is at x + r * step. For each DEPTH rows, w is [panels, rows, PANEL]. */
+typedef struct {
+    const float *x;
+    size step, rows, depth;
+    const float *w;
+    size width;
+    const float *bias, *add;
+    size activation;
+    float *out;
+} product;
+
+/* The part of a product that is summed in registers: up to ROWS rows, DEPTH deep, one panel wide. */
+typedef struct {
+    const float *x, *w, *bias, *add;
+    float *out;
+    size step, depth, width;
+    const float *ahead[2]; /* two places that a later cell needs, fetched bit by bit meanwhile */
+    size pace;             /* with FAR_WEIGHTS, floats of each for one step of depth */
+} cell;
+
+enum { ALL_NEAR, FAR_ROWS, FAR_WEIGHTS };
+
+INLINE cell cell_at(const product *p, size row, size k, size column) {
+    const float *carried = k ? p->out : p->add;
+    size depth = least(p->depth - k, DEPTH), at = row * p->width + column;
+    return (cell){
+        p->x + row * p->step + k, p->w + k * rounded_up(p->width, PANEL) + column * depth,
+        k || !p->bias ? 0 : p->bias + column, carried ? carried + at : 0, p->out + at, p->step, depth, p->width,
+    };
+}
+
+#define EACH_ROW UNROLLED for (int r = 0; r < rows; r++)
+#define EACH_VECTOR UNROLLED for (int v = 0; v < vectors; v++)
+
+/* `count` steps of depth. Row r is at thirds[r / 3] + r % 3 * bytes, so that few registers address all.
+ * The assembly keeps the compiler from reordering the sums, whereupon it would spill them. */
+INLINE void advance(const int rows, const int vectors, const int kind, const int count, vec sums[][2], cell *c,
+                    const char **thirds, size bytes) {
+    if (kind != FAR_ROWS) __asm__ volatile("" : "+r"(bytes));
+    UNROLLED for (int k = 0; k < count; k++, c->w += PANEL) {
+        vec weights[2];
+        EACH_VECTOR weights[v] = AT(c->w + v * LANES);
+        for (int line = 0; kind == FAR_ROWS && line < PANEL; line += LINE)
+            __builtin_prefetch(c->w + 16 * PANEL + line);
+        for (int i = 0; kind == FAR_WEIGHTS && i < 2; c->ahead[i++] += c->pace) FETCH(c->ahead[i]);
+        EACH_ROW {
+            vec x = splat(((const float *)(thirds[r / 3] + r % 3 * bytes))[k]);
+            EACH_VECTOR __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sums[r][v]) : "v"(weights[v]), "v"(x));
+        }
+    }
+    UNROLLED for (int i = 0; 3 * i < rows; i++) {
+        thirds[i] += count * sizeof(float);
+        if (kind != FAR_ROWS) __asm__ volatile("" : "+r"(thirds[i]));
+    }
+}
+
+INLINE void multiply(const int rows, const int vectors, const int kind, cell c) {
+    const size bytes = (kind == FAR_ROWS ? SPAN : c.step) * sizeof(float), chunk = kind == FAR_ROWS ? LINE : 4;
+    const char *thirds[ROWS / 3];
+    vec sums[ROWS][2];
+    EACH_ROW thirds[r / 3] = (const char *)c.x + r / 3 * 3 * bytes;
+    EACH_ROW EACH_VECTOR sums[r][v] = (vec){0};
+    for (size n = 0; n < c.depth / chunk; n++) {
+        for (int i = 0; kind != FAR_WEIGHTS && i < 2; c.ahead[i++] += LINE) FETCH(c.ahead[i]);
+        for (int line = 0; kind == FAR_ROWS && n < rows && line < PANEL; line += LINE)
+            __builtin_prefetch((c.add ? c.add : c.out) + n * c.width + line);
+#pragma GCC unroll 1
+        for (int k = 0; k < chunk; k += 4) advance(rows, vectors, kind, 4, sums, &c, thirds, bytes);
+    }
+#pragma GCC unroll 1
+    for (size k = c.depth % chunk; k > 0; k--) advance(rows, vectors, kind, 1, sums, &c, thirds, bytes);
+    if (c.bias) EACH_ROW EACH_VECTOR sums[r][v] += AT(c.bias + v * LANES);
+    if (c.add) EACH_ROW EACH_VECTOR sums[r][v] += AT(c.add + r * c.width + v * LANES);
+    EACH_ROW EACH_VECTOR AT(c.out + r * c.width + v * LANES) = sums[r][v];
+}
+
+/* Constant counts let the compiler keep every sum in a register. */
+#define CASE(n, ...) case n: if (n <= ROWS) multiply(n <= ROWS ? n : 1, __VA_ARGS__, *c); break;
+#define CASES(n, ...) CASE(n + 1, __VA_ARGS__) CASE(n + 2, __VA_ARGS__) CASE(n + 3, __VA_ARGS__)
+#define KERNEL(name, ...)                                                                                \
+    static __attribute__((noinline)) void name(int rows, const cell *c) {                                \
+        switch (rows) { CASES(0, __VA_ARGS__) CASES(3, __VA_ARGS__) CASES(6, __VA_ARGS__) CASES(9, __VA_ARGS__) } \
+    }
+KERNEL(near_panel, 2, ALL_NEAR)
+KERNEL(near_half_panel, 1, ALL_NEAR)
+KERNEL(far_rows_panel, 2, FAR_ROWS)
+KERNEL(far_weights_panel, 2, FAR_WEIGHTS)
+
+/* Two ranges of memory that will be needed soon, and how far each has been fetched. */
+typedef struct {
+    const float *at[2], *end[2];
+} upcoming;
+
+/* For rows and weights that are in cache already. The width is a multiple of LANES. */
+static void near_product(const product *p, upcoming *next) {
+    for (size r = 0; r < p->rows; r += ROWS) {
+        int count = least(p->rows - r, ROWS);
+        for (size k = 0; k < p->depth; k += DEPTH) {
+            for (size column = 0; column < p->width; column += PANEL) {
+                cell c = cell_at(p, r, k, column);
+                for (int i = 0; i < 2; next->at[i++] += c.depth / 4 * LINE)
+                    c.ahead[i] = next->at[i] < next->end[i] ? next->at[i] : c.w;
+                (column + PANEL <= p->width ? near_panel : near_half_panel)(count, &c);
+            }
+        }
+        if (p->activation) apply(p->out + r * p->width, count * p->width, p->activation, p->out + r * p->width);
+    }
+}
+
+INLINE void gather(const cell *c, int rows, float sign, size apart, float *packed) {
+    for (const float *x = c->x; rows > 0; rows--, x += c->step, packed += SPAN) {
+        size k = 0;
+        if (sign)
+            for (; k < c->depth; k += LANES) AT(packed + k) = AT(x + k) + sign * AT(x + apart + k);
+        for (; k + LANES <= c->depth; k += LANES) AT(packed + k) = AT(x + k);
+        for (; k < c->depth; k++) packed[k] = x[k];
+    }
+}
+
+/* For many rows and many weights: all rows stream past each block of weights that fits the cache.
+ * To each row it first adds `sign` times the floats `apart` from it. The width is a multiple of PANEL. */
+static void large_product(const product *p, float sign, size apart) {
+    float packed[ROWS * SPAN] __attribute__((aligned(64)));
+    size columns = CACHED_WEIGHTS / least(p->depth, DEPTH) / PANEL * PANEL;
+    for (size first = 0; first < p->width; first += columns) {
+        size last = least(first + columns, p->width);
+        for (size k = 0; k < p->depth; k += DEPTH) {
+            for (size r = 0; r < p->rows; r += ROWS) {
+                int count = least(p->rows - r, ROWS), fetched = 0;
+                cell c = cell_at(p, r, k, first);
+                const float *following = c.x + ROWS * p->step;
+                gather(&c, count, sign, apart, packed);
+                for (size column = first; column < last; column += PANEL, fetched += sign ? 1 : 2) {
+                    c = cell_at(p, r, k, column);
+                    c.x = packed;
+                    c.ahead[0] = following + fetched % ROWS * p->step;
+                    c.ahead[1] = c.ahead[0] + (sign ? apart : p->step);
+                    far_rows_panel(count, &c);
+                }
+                size runs = columns < p->width ? count : 1; /* whole rows lie end to end */
+                for (size i = 0; p->activation && k + c.depth == p->depth && i < runs; i++) {
+                    float *y = p->out + (r + i) * p->width + first;
+                    apply(y, (last - first) * count / runs, p->activation, y);
+                }
+            }
+        }
+    }
+}
+
+/* For few rows and many weights, which are read once, straight through: while the rows pass one panel,
+ * the two halves of the next are fetched. The width is a multiple of PANEL, and there is no activation. */
+static void short_product(const product *p) {
+    size groups = (p->rows + ROWS - 1) / ROWS;
+    for (size k = 0; k < p->depth; k += DEPTH) {
+        for (size column = 0; column < p->width; column += PANEL) {
+            for (size group = 0; group < groups; group++) {
+                size first = p->rows * group / groups;
+                cell c = cell_at(p, first, k, column);
+                size half = c.depth * PANEL / 2;
+                c.pace = (PANEL / 2 + groups - 1) / groups;
+                c.ahead[0] = c.w + 2 * half + half * group / groups;
+                c.ahead[1] = c.ahead[0] + half;
+                far_weights_panel(p->rows * (group + 1) / groups - first, &c);
+            }
+        }
+    }
+}
