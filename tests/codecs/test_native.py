@@ -37,7 +37,7 @@ def in_pieces(x, cuts):
 
 @settings(max_examples=60)
 @given(
-    shape=st.sampled_from([(1, 1), (3, 1), (7, 1), (2, 2), (3, 2), (4, 2), (10, 5)]),
+    shape=st.sampled_from([(1, 1), (3, 1), (5, 1), (7, 1), (2, 2), (3, 2), (4, 2), (10, 5)]),
     channels=WIDTHS,
     width=WIDTHS,
     groups=st.integers(1, 120),

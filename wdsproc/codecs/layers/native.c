@@ -89,7 +89,7 @@ static void winograd(const conv *op, const float *x, size rows, const float *add
     for (int point = 0; point < 4; point++) {
         product p = {
             next ? scratch + point * groups * span : x + plus[point] * op->step, next ? span : made * op->step,
-            groups, op->depth, op->weights + point * op->depth * rounded_up(op->width, PANEL), op->width,
+            groups, op->depth, op->weights + point * op->depth * op->width, op->width,
             .bias = point == 1 ? op->bias : 0, /* the second product enters every output once */
             .out = sums + point * groups * op->width,
         };
@@ -121,10 +121,10 @@ static const float *part_of(const piece *x, size start, size count, float *buffe
 }
 
 /* How many rows to take at once: few, so that what passes between steps stays in cache, or 0 for all,
- * if the weights are too many to stay there too. Only a small block can have half a panel. */
+ * if the weights are too many to stay there too. Only a small block can end in part of a panel. */
 static size rows_at_once(const conv *op, size width, size weights) {
     if (weights > CACHED_WEIGHTS && op->width % PANEL == 0 && width % PANEL == 0) return 0;
-    return rounded_up(CACHED_VALUES / width + 1, group_of(op) * ROWS);
+    return rounded_up(CACHED_VALUES / width + 1, group_of(op) * TALL);
 }
 
 /* How many floats `run` needs to work in. */
@@ -188,7 +188,9 @@ void lstm(float *gates, const size *batches, size steps, const float *w, size wi
           float *memory, float *out) {
     unsigned mode = flush_subnormals();
     for (size t = 0; t < steps; t++) {
-        short_product(&(product){hidden, step, batches[t], width, w, 4 * width, .add = gates, .out = gates});
+        product p = {hidden, step, batches[t], width, w, 4 * width, .add = gates, .out = gates};
+        if (p.rows > ROWS) short_product(&p);
+        else large_product(&p, 0, 0); /* which uses each weight once, and fetches it straight to L1 */
         for (size r = 0; r < batches[t]; r++, gates += 4 * width, out += width)
             for (size c = 0; c < width; c += LANES) {
                 const float *g = gates + c;
@@ -203,4 +205,5 @@ void lstm(float *gates, const size *batches, size steps, const float *w, size wi
 
 size revision(void) { return 2; } /* of these functions' arguments, as native_library.py expects */
 size lanes(void) { return LANES; }
+size panel(void) { return PANEL; }
 size depth_block(void) { return DEPTH; }

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from wdsproc.codecs.layers.kernels import Activation, Conv, GroupedConv, Kernels, Lstm, Residual
-from wdsproc.codecs.layers.native_conv import NativeConv, NativeResidual
+from wdsproc.codecs.layers.native_conv import NativeConv, NativeResidual, SplitConv
 from wdsproc.codecs.layers.native_library import ACTIVATIONS, LINE, floats, installed_library, pack
 from wdsproc.codecs.layers.spectral import SpectralConv
 from wdsproc.codecs.settings import CodecSettings
+
+_SPLIT_FROM = 256  # channels; with fewer, the passes over memory cost more than they save
 
 
 def choose_kernels(settings: CodecSettings) -> Kernels:
@@ -51,6 +53,8 @@ class NativeKernels(Kernels):
     def conv(
         self, weight: Tensor, bias: Tensor | None, stride: int = 1, activation: Activation = "identity"
     ) -> Conv:
+        if (stride, activation) == (1, "identity") and weight.shape[2] > 3 and weight.shape[1] >= _SPLIT_FROM:
+            return SplitConv(self.library, weight, bias)
         return NativeConv(self.library, weight, bias, stride, activation)
 
     def residual(self, block: Residual) -> Callable[[Tensor], Tensor]:

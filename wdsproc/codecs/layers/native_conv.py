@@ -1,6 +1,7 @@
 """Convolutions and residual blocks, prepared for `native.c`."""
 
 import ctypes
+import math
 import struct
 from collections.abc import Callable
 from typing import cast
@@ -67,6 +68,25 @@ class NativeConv:
         out = floats(x.rows, width)
         _call(self.library.convolve, self.address, x.table, x.rows, address(add), out.data_ptr())
         return out[:, : self.width] if self.spare else out
+
+
+class SplitConv:
+    """Many taps at stride 1 as a sum of convolutions of 3, so that each can run in Winograd's form."""
+
+    def __init__(self, library: ctypes.CDLL, weight: Tensor, bias: Tensor | None) -> None:
+        self.taps = weight.shape[2]
+        self.parts = [
+            NativeConv(library, part, None if n else bias, 1, "identity")
+            for n, part in enumerate(weight.split(3, 2))
+        ]
+        self.group = math.lcm(*(part.group for part in self.parts))
+
+    def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
+        rows = len(x) - self.taps + 1
+        for n, part in enumerate(self.parts):
+            add = part(x[3 * n : 3 * n + rows + part.taps - 1], add)
+        assert add is not None
+        return add
 
 
 class NativeResidual:

@@ -39,14 +39,18 @@ def open_library(path: str) -> ctypes.CDLL | None:
 
 
 def pack(library: ctypes.CDLL, *weights: Tensor) -> Tensor:
-    """Each `[depth, width]` in the order that a product reads it, with zeros to fill the last panel."""
-    (depth, width), panel = weights[0].shape, 2 * library.lanes()
-    missing, block = -width % panel, library.depth_block()
+    """Each `[depth, width]` in the order that a product reads it, with zeros to fill the last vector."""
+    (depth, width), panel, block = weights[0].shape, library.panel(), library.depth_block()
+    missing = -width % library.lanes()
     packed = _on_huge_pages(len(weights), depth, width + missing)
+    whole = (width + missing) // panel * panel
     for weight, plane in zip(weights, packed, strict=True):
         for rows, place in zip(weight.split(block), plane.split(block), strict=True):
-            panels = (pad(rows, (0, missing)) if missing else rows).unflatten(1, (-1, panel))
-            place.view(-1, len(rows), panel).copy_(panels.transpose(0, 1))
+            rows = pad(rows, (0, missing)) if missing else rows
+            panels, rest = place.view(-1).tensor_split([whole * len(rows)])
+            shape = (whole // panel, panel)
+            panels.view(shape[0], len(rows), panel).copy_(rows[:, :whole].unflatten(1, shape).transpose(0, 1))
+            rest.view_as(rows[:, whole:]).copy_(rows[:, whole:])
     return packed
 
 

@@ -103,24 +103,18 @@ class _Attention:
             begins = row % _GPU_QUERIES == 0
         else:
             begins = (row - clip_start) % _CPU_QUERIES == 0 if model.window else row == clip_start
-        self.spans = [
-            (
-                slice(a, b),
-                slice(int(first[a]), int(stop[b - 1])),
-                first[a] < first[b - 1] or stop[a] < stop[b - 1],
-            )
-            for a, b in pairwise([*np.flatnonzero(begins).tolist(), len(row)])
-        ]
-        self.row, self.first, self.stop = upload(np.stack([row, first, stop]), model.kernels.device)
+        columns, firsts, stops = upload(np.stack([row, first, stop]), model.kernels.device)
+        self.spans = []
+        for a, b in pairwise([*np.flatnonzero(begins).tolist(), len(row)]):
+            queries, keys, mask = slice(a, b), slice(int(first[a]), int(stop[b - 1])), None
+            if first[a] < first[b - 1] or stop[a] < stop[b - 1]:
+                mask = (columns[keys] >= firsts[queries, None]) & (columns[keys] < stops[queries, None])
+            self.spans.append((queries, keys, mask))
 
     def __call__(self, qkv: Tensor, out: Tensor) -> None:
         """`[rows, 3, heads, head_width]` into `[rows, heads, head_width]`."""
         query, key, value = qkv.permute(1, 2, 0, 3)[:, None]
-        for queries, keys, masked in self.spans:
-            mask = None
-            if masked:
-                columns = self.row[keys]
-                mask = (columns >= self.first[queries, None]) & (columns < self.stop[queries, None])
+        for queries, keys, mask in self.spans:
             seen = scaled_dot_product_attention(
                 query[:, :, queries], key[:, :, keys], value[:, :, keys], mask
             )
