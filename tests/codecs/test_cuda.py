@@ -15,6 +15,8 @@ from wdsproc import CodecSettings, UsageError
 from wdsproc.codecs import devices, resample
 from wdsproc.codecs.encoder import Encoder
 
+NO_LAUNCH = ("__len__", "__getitem__", "__get__")
+
 
 @pytest.fixture
 def two_gpus(monkeypatch):
@@ -73,6 +75,21 @@ def test_a_window_stays_on_the_device_and_never_waits_for_it(name, precision, ti
     assert encoder.device.type == "cuda"
     layers = {"mimi": 2, "hubert": 9, "hubert-large": 9}.get(name, 0)
     assert watcher.calls["scaled_dot_product_attention"] == layers  # one call a layer, not one a clip
+
+
+@pytest.mark.parametrize("name", ["mimi", "encodec", "speechtokenizer"])
+def test_more_clips_launch_no_more_kernels(name, tiny_weights, request):
+    weights, counts = tiny_weights(name), []
+    request.getfixturevalue("two_gpus")
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        encoder = Encoder([CodecSettings(name, weights)])
+        (clip,), rate = encoder.prepare([(sound(9000, 44100), 44100)], 44100, encoder.device), 24000
+        resample.resample(clip, 44100, rate)  # its taps are uploaded once
+        for clips in (2, 20):
+            with Watcher() as watcher:
+                encoder.codecs[0].encode(resample.resample_by_rate([clip] * clips, [44100] * clips, rate))
+            counts.append({call: n for call, n in watcher.calls.items() if call not in NO_LAUNCH})
+    assert counts[0] == counts[1]
 
 
 def test_the_local_rank_chooses_the_gpu(two_gpus, monkeypatch):

@@ -13,6 +13,7 @@ from wdsproc.codecs.layers import native_library
 from wdsproc.codecs.layers.kernels import Kernels, Residual
 from wdsproc.codecs.layers.native import NativeKernels
 from wdsproc.codecs.layers.native_library import open_library
+from wdsproc.codecs.layers.runs import Runs
 
 PLAIN = Kernels(torch.device("cpu"))
 WIDTHS = st.sampled_from([1, 5, 16, 32, 48, 160, 544])
@@ -32,7 +33,9 @@ def affine(width, channels, taps):
 
 
 def in_pieces(x, cuts):
-    return [piece.clone() for piece in x.tensor_split(sorted(cut % len(x) for cut in cuts))]
+    pieces = [piece.clone() for piece in x.tensor_split(sorted(cut % len(x) for cut in cuts))]
+    counts = np.array([len(piece) for piece in pieces])
+    return Runs(dict(enumerate(pieces)), np.arange(len(pieces)), np.zeros_like(counts), counts)
 
 
 @settings(max_examples=60)
@@ -52,7 +55,7 @@ def test_convolution(native, shape, channels, width, groups, activation, cuts):
     x, add = torch.randn((rows - 1) * stride + taps, channels), torch.randn(rows, width)
     plain = functional.conv1d(x.T[None], weight, bias, stride)[0].T
     torch.testing.assert_close(conv(x, add), PLAIN.activate(plain + add, activation), rtol=1e-5, atol=2e-5)
-    assert torch.equal(native.on_pieces(conv, in_pieces(x, cuts)), conv(x))
+    assert torch.equal(native.on_runs(conv, in_pieces(x, cuts)), conv(x))
     assert torch.equal(conv(x[: (conv.group - 1) * stride + taps]), conv(x)[: conv.group])
 
 
@@ -75,7 +78,7 @@ def test_residual_block(native, channels, patch, groups, shortcut, centre, cuts)
         return kernels.residual(Residual(first, narrow, widen, skip, centre))
 
     ours, plain, x = block(native), block(PLAIN), torch.randn(2 * groups + 2, patch or channels)
-    torch.testing.assert_close(native.on_pieces(ours, in_pieces(x, cuts)), plain(x), rtol=1e-5, atol=2e-5)
+    torch.testing.assert_close(native.on_runs(ours, in_pieces(x, cuts)), plain(x), rtol=1e-5, atol=2e-5)
 
 
 @settings(max_examples=25)

@@ -3,7 +3,7 @@ import torch
 import torchaudio
 
 from tests.support.models import clips_of
-from wdsproc.codecs.resample import resample, resampled_length
+from wdsproc.codecs.resample import resample, resample_by_rate, resampled_length
 
 
 @pytest.mark.parametrize("rate", [8000, 11025, 16000, 22050, 24000, 44100, 48000, 96000])
@@ -13,6 +13,13 @@ def test_equals_torchaudio(rate, target):
         expected = torchaudio.functional.resample(clip, rate, target)
         assert resampled_length(len(clip), rate, target) == len(expected)
         torch.testing.assert_close(resample(clip, rate, target), expected, rtol=0, atol=1e-6)
+
+
+def test_clips_resampled_together_equal_each_alone():
+    lengths, rates = [1, 441, 3000, 2, 882, 700, 5, 90, 640], [44100, 44100, 16000] * 2 + [24000, 8000, 16000]
+    clips = [clip * 1e4 ** (n % 2) for n, clip in enumerate(clips_of(lengths, 16000))]
+    for clip, rate, ours in zip(clips, rates, resample_by_rate(clips, rates, 24000), strict=True):
+        torch.testing.assert_close(ours, resample(clip, rate, 24000), rtol=0, atol=1e-6 * clip.abs().max())
 
 
 def test_rates_that_share_no_factor():

@@ -12,7 +12,7 @@ from wdsproc.codecs import devices
 from wdsproc.codecs.layers.kernels import Kernels
 from wdsproc.codecs.protocol import Codec
 from wdsproc.codecs.registry import CODECS, find, load_codec
-from wdsproc.codecs.resample import resample, resample_with_torchaudio
+from wdsproc.codecs.resample import resample, resample_by_rate, resample_with_torchaudio
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import UsageError, WdsprocError, first_line
 
@@ -110,4 +110,6 @@ class Encoder:
             lengths = [len(clip) for clip in clips]
             pinned = torch.cat(list(clips), out=torch.empty(sum(lengths), pin_memory=True))
             clips = pinned.to(device, non_blocking=True).split(lengths)
+            if self.resample is resample:
+                return resample_by_rate(clips, [source for _, source in waves], rate)
         return [self.resample(clip, source, rate) for clip, (_, source) in zip(clips, waves, strict=True)]

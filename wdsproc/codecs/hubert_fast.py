@@ -10,7 +10,7 @@ from torch import Tensor
 
 from wdsproc.codecs.checkpoint import Checkpoint, refuse
 from wdsproc.codecs.layers.kernels import Conv, Kernels
-from wdsproc.codecs.layers.streams import Computed, Layer, Stream, collect, stream_of, through
+from wdsproc.codecs.layers.streams import Layer, Stream, clip_by_clip, collect, stream_of_waves, through
 from wdsproc.codecs.layers.transformer import Block, Norm, Transformer, make_norm
 from wdsproc.codecs.weights import read_tensors
 
@@ -49,14 +49,14 @@ class FastHubert:
 
     def _encode(self, clips: Sequence[Tensor]) -> list[Tensor]:
         kernels = self.kernels
-        waves = [clip.to(kernels.dtype)[:, None] for clip in clips]
-        front = through(self._grouped(waves) if self.first else stream_of(waves), self.layers, kernels)
-        lengths = list(front.lengths)
+        source = self._grouped(clips) if self.first else stream_of_waves(clips, kernels)
+        front = through(source, self.layers, kernels)
+        lengths = front.lengths
         x = collect(front, self.width, kernels)
         x += kernels.activate(self.position(x.split(lengths)), "gelu")
         return list(self.transformer(x if self.stable else self.encoder_norm(x), lengths).split(lengths))
 
-    def _grouped(self, waves: Sequence[Tensor]) -> Stream:
+    def _grouped(self, clips: Sequence[Tensor]) -> Stream:
         """Base's first layer, whose group norm needs each channel's mean and variance over the clip.
 
         The layer is linear, so both follow from the small covariance of its input patches. Folding
@@ -65,6 +65,7 @@ class FastHubert:
         assert self.first
         weight, gain, shift = self.first
         taps, stride = self.config["conv_kernel"][0], self.config["conv_stride"][0]
+        waves = [clip.to(self.kernels.dtype)[:, None] for clip in clips]
         convs: list[Conv] = []
         for wave in waves:
             patches = wave[:, 0].double().unfold(0, taps, stride)
@@ -74,9 +75,10 @@ class FastHubert:
             scaled = weight * (gain * (variance + _CONV_NORM_EPS).rsqrt())[:, None]
             bias = shift - scaled @ mean
             convs.append(self.kernels.conv(scaled.float()[:, None], bias.float(), stride, "gelu"))
-        return Computed(
+        return clip_by_clip(
             [(len(wave) - taps) // stride + 1 for wave in waves],
             lambda clip, start, stop: convs[clip](waves[clip][start * stride : (stop - 1) * stride + taps]),
+            self.kernels.tile_rows(len(weight)),
         )
 
     def _read_convolutions(self, checkpoint: Checkpoint) -> None:

@@ -13,7 +13,7 @@ from wdsproc.codecs.layers.kernels import Kernels
 from wdsproc.codecs.layers.native import choose_kernels
 from wdsproc.codecs.layers.quantizer import ResidualQuantizer
 from wdsproc.codecs.layers.seanet import Seanet, SeanetShape
-from wdsproc.codecs.layers.streams import Layer, blocks, collect, stream_of, through
+from wdsproc.codecs.layers.streams import Layer, blocks, collect, stream_of, stream_of_waves, through
 from wdsproc.codecs.layers.transformer import Block, Transformer, make_norm
 from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.reference import ReferenceCodec, from_pretrained
@@ -134,14 +134,14 @@ class FastMimi:
     @torch.inference_mode()
     def encode(self, clips: Sequence[Tensor]) -> list[Tensor]:
         kernels = self.kernels
-        front = through(stream_of([clip.to(kernels.dtype)[:, None] for clip in clips]), self.front, kernels)
+        front = through(stream_of_waves(clips, kernels), self.front, kernels)
         latent = self.transformer(collect(front, self.width, kernels), front.lengths)
-        frames = through(stream_of(latent.split(list(front.lengths))), [self.downsample], kernels)
+        frames = through(stream_of(latent, front.lengths), [self.downsample], kernels)
         codes = [
             torch.cat([quantize(project(block)) for project, quantize in self.quantizers])
-            for block in blocks(frames, kernels.tile_rows(self.info.codebook_size or 1))
+            for block in blocks(frames, kernels.tile_rows(self.info.codebook_size or 1), kernels)
         ]
-        return list(torch.cat(codes, 1).split(list(frames.lengths), 1))
+        return list(torch.cat(codes, 1).split(frames.lengths, 1))
 
 
 def _block(checkpoint: Checkpoint, number: int, config: dict[str, Any], kernels: Kernels) -> Block:

@@ -12,7 +12,7 @@ from wdsproc.codecs.layers.kernels import Kernels
 from wdsproc.codecs.layers.lstm import SkipLstm
 from wdsproc.codecs.layers.quantizer import ResidualQuantizer
 from wdsproc.codecs.layers.seanet import Seanet, SeanetShape
-from wdsproc.codecs.layers.streams import blocks, stream_of, through
+from wdsproc.codecs.layers.streams import blocks, stream_of_waves, through
 from wdsproc.codecs.protocol import StreamInfo
 from wdsproc.codecs.weights import read_tensors
 
@@ -67,7 +67,7 @@ class FastRecurrent:
     @torch.inference_mode()
     def encode(self, clips: Sequence[Tensor]) -> list[Tensor]:
         kernels = self.kernels
-        front = through(stream_of([clip.to(kernels.dtype)[:, None] for clip in clips]), self.front, kernels)
+        front = through(stream_of_waves(clips, kernels), self.front, kernels)
         frames = through(self.lstm(front), [self.last], kernels)
-        codes = [self.quantize(block) for block in blocks(frames, kernels.tile_rows(self.entries))]
-        return list(torch.cat(codes, 1).split(list(frames.lengths), 1))
+        codes = [self.quantize(block) for block in blocks(frames, kernels.tile_rows(self.entries), kernels)]
+        return list(torch.cat(codes, 1).split(frames.lengths, 1))

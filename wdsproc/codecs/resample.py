@@ -5,6 +5,7 @@ factor with the target. Nearly all of it is zero, so we keep the band around its
 """
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -30,7 +31,34 @@ def resample(clip: Tensor, rate: int, target: int) -> Tensor:
     """`[samples]` at `rate` to `[samples]` at `target`, on the clip's device."""
     if rate == target:
         return clip
+    return _filtered(clip, *_reduced(rate, target))[: resampled_length(len(clip), rate, target)]
+
+
+def resample_by_rate(clips: Sequence[Tensor], rates: Sequence[int], target: int) -> list[Tensor]:
+    """The same for many clips, in a few calls for each rate."""
+    groups = {
+        rate: iter(_together([c for c, own in zip(clips, rates, strict=True) if own == rate], rate, target))
+        for rate in set(rates)
+    }
+    return [next(groups[rate]) for rate in rates]
+
+
+def _together(clips: Sequence[Tensor], rate: int, target: int) -> list[Tensor]:
+    """The clips lie end to end, each on a whole period, with more silence between than the filter spans."""
+    if rate == target or len(clips) == 1:
+        return [resample(clip, rate, target) for clip in clips]
     period, phases = _reduced(rate, target)
+    reach, _ = _bands(period, phases, clips[0].device)
+    lengths, silence = [len(clip) for clip in clips], clips[0].new_zeros(reach + 2 * period)
+    periods = [(length + reach) // period + 2 for length in lengths]
+    gaps = [silence[: count * period - length] for count, length in zip(periods, lengths, strict=True)]
+    joined = torch.cat([piece for pair in zip(clips, gaps, strict=True) for piece in pair])
+    out, starts = _filtered(joined, period, phases), np.cumsum([0, *periods[:-1]]) * phases
+    sizes = [resampled_length(length, rate, target) for length in lengths]
+    return [out[start : start + size] for start, size in zip(starts.tolist(), sizes, strict=True)]
+
+
+def _filtered(clip: Tensor, period: int, phases: int) -> Tensor:
     reach, bands = _bands(period, phases, clip.device)
     frames = pad(clip, (reach, reach + period)).unfold(0, 2 * reach + period, period)
     out = clip.new_empty(len(frames), phases)
@@ -40,7 +68,7 @@ def resample(clip: Tensor, rate: int, target: int) -> Tensor:
         for phase, first, taps in bands:
             inputs = frames[rows, first : first + len(taps)].contiguous()
             out[rows, phase : phase + taps.shape[1]] = inputs @ taps
-    return out.view(-1)[: resampled_length(len(clip), rate, target)]
+    return out.view(-1)
 
 
 def resample_with_torchaudio(clip: Tensor, rate: int, target: int) -> Tensor:

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from wdsproc.codecs.layers.runs import Runs
+
 Activation = Literal["identity", "elu", "gelu"]
 Lstm = Callable[[Tensor, np.ndarray, Tensor, Tensor], Tensor]
 """Packed `[rows, in]`, the batch size of each step, and `[batch, width]` hidden and cell to update."""
@@ -96,8 +98,8 @@ class Kernels:
 
         return run
 
-    def on_pieces(self, run: Callable[[Tensor], Tensor], pieces: list[Tensor]) -> Tensor:
-        return run(join(pieces))
+    def on_runs(self, run: Callable[[Tensor], Tensor], runs: Runs) -> Tensor:
+        return run(runs.gathered() if self.on_gpu else runs.joined())
 
     def grouped_conv(self, weight: Tensor, bias: Tensor, groups: int) -> GroupedConv:
         weight, bias = self.put(weight), self.put(bias)
@@ -126,10 +128,6 @@ class Kernels:
             return out
 
         return run
-
-
-def join(pieces: list[Tensor]) -> Tensor:
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
 def tap_major(weight: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """SEANet's LSTM with its skip connection, stepped over many clips at once."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from wdsproc.codecs.checkpoint import Checkpoint
 from wdsproc.codecs.devices import upload
 from wdsproc.codecs.layers.kernels import Kernels, Lstm
-from wdsproc.codecs.layers.streams import Computed, Stream, collect
+from wdsproc.codecs.layers.streams import Stream, collect
 
 _MOST_STEPS = 1 << 15  # cuDNN refuses sequences of 65,536 steps
 
@@ -77,10 +77,9 @@ class SkipLstm:
         for direction, (lstm, half) in enumerate(zip(self.layers[-1], halves, strict=True)):
             for rows, values in schedule.run(lstm, x, width, direction):
                 half.index_copy_(0, rows, kernels.activate(half.index_select(0, rows) + values, "elu"))
-        starts = [0, *accumulate(stream.lengths)]
 
-        def rows_of(clip: int, start: int, stop: int) -> Tensor:
-            pieces = [half[starts[clip] + start : starts[clip] + stop] for half in halves]
+        def rows_of(first: int, stop: int) -> Tensor:
+            pieces = [half[first:stop] for half in halves]
             return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
 
-        return Computed(stream.lengths, rows_of)
+        return Stream(stream.lengths, rows_of, kernels.tile_rows(len(halves) * width))

@@ -82,19 +82,23 @@ INLINE void from_points(const int made, const conv *op, const float *sums, size 
  * Each group reads 4 rows and writes 5 - taps. The weights are the 4 transformed ones. */
 static void winograd(const conv *op, const float *x, size rows, const float *add, float *out, float *scratch,
                      upcoming *next) {
-    static const int plus[4] = {0, 1, 2, 1}, other[4] = {2, 2, 1, 3}; /* to_points, for a product to do */
+    static const int plus[4] = {0, 1, 2, 1}, other[4] = {2, 2, 1, 3};
     size made = group_of(op), groups = rows / made, span = op->depth + LINE;
     float *sums = take(&scratch, 4 * groups * op->width);
     if (next) to_points(op, x, groups, span, scratch);
     for (int point = 0; point < 4; point++) {
         product p = {
-            next ? scratch + point * groups * span : x + plus[point] * op->step, next ? span : made * op->step,
-            groups, op->depth, op->weights + point * op->depth * op->width, op->width,
+            scratch + point * groups * span, span, groups, op->depth,
+            op->weights + point * op->depth * op->width, op->width,
             .bias = point == 1 ? op->bias : 0, /* the second product enters every output once */
             .out = sums + point * groups * op->width,
         };
-        if (next) near_product(&p, next);
-        else large_product(&p, point == 1 ? 1.0f : -1.0f, (other[point] - plus[point]) * op->step);
+        if (next) {
+            near_product(&p, next);
+        } else { /* this one forms the point itself, from two rows, as it gathers them */
+            p.x = x + plus[point] * op->step, p.step = made * op->step;
+            large_product(&p, point == 1 ? 1.0f : -1.0f, (other[point] - plus[point]) * op->step);
+        }
     }
     if (made == 2) from_points(2, op, sums, groups, add, out);
     else from_points(3, op, sums, groups, add, out);
@@ -129,7 +133,8 @@ static size rows_at_once(const conv *op, size width, size weights) {
 
 /* How many floats `run` needs to work in. */
 static size room_for(const conv *op, size rows, int in_cache) {
-    return op->winograd_taps ? 4 * rows / group_of(op) * (op->width + in_cache * (op->depth + LINE)) + LINE : 0;
+    size sums = op->width, points = in_cache ? op->depth + LINE : 0;
+    return op->winograd_taps ? 4 * rows / group_of(op) * (sums + points) + LINE : 0;
 }
 
 void activate(const float *x, size count, size activation, float *out) {

@@ -11,6 +11,7 @@ from torch import Tensor
 from wdsproc.codecs.layers.kernels import Activation, Conv, GroupedConv, Kernels, Lstm, Residual
 from wdsproc.codecs.layers.native_conv import NativeConv, NativeResidual, SplitConv
 from wdsproc.codecs.layers.native_library import ACTIVATIONS, LINE, floats, installed_library, pack
+from wdsproc.codecs.layers.runs import Runs
 from wdsproc.codecs.layers.spectral import SpectralConv
 from wdsproc.codecs.settings import CodecSettings
 
@@ -62,10 +63,10 @@ class NativeKernels(Kernels):
             return super().residual(block)
         return NativeResidual(block)
 
-    def on_pieces(self, run: Callable[[Tensor], Tensor], pieces: list[Tensor]) -> Tensor:
+    def on_runs(self, run: Callable[[Tensor], Tensor], runs: Runs) -> Tensor:
         if isinstance(run, (NativeConv, NativeResidual)):
-            return run.on_pieces(pieces)
-        return super().on_pieces(run, pieces)
+            return run.on_runs(runs)
+        return super().on_runs(run, runs)
 
     def grouped_conv(self, weight: Tensor, bias: Tensor, groups: int) -> GroupedConv:
         return SpectralConv(weight, bias, groups)

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from wdsproc.codecs.layers.kernels import Activation, Residual, tap_major
 from wdsproc.codecs.layers.native_library import ACTIVATIONS, address, floats, pack
+from wdsproc.codecs.layers.runs import ZEROS, Runs
 
 
 class _Plan(ctypes.Structure):
@@ -38,6 +39,7 @@ class NativeConv:
         self.width, self.channels, self.taps = weight.shape
         self.spare = -self.width % library.lanes()
         self.bias = None if bias is None else pad(bias, (0, self.spare)).contiguous()
+        self.zeros = floats(self.channels).zero_()
         self.odd: Tensor | None = None
         fits = self.channels % library.lanes() == 0
         if fits and (self.taps, stride) == (3, 2):
@@ -59,10 +61,10 @@ class NativeConv:
         self.address = ctypes.addressof(self.plan)
 
     def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
-        return self.on_pieces([x], add)
+        return self.on_runs(Runs.whole(x), add)
 
-    def on_pieces(self, pieces: list[Tensor], add: Tensor | None = None) -> Tensor:
-        x, width = _Input(pieces, self.channels, self), self.width + self.spare
+    def on_runs(self, runs: Runs, add: Tensor | None = None) -> Tensor:
+        x, width = _Input(runs, self, self), self.width + self.spare
         if add is not None:
             add = _checked(pad(add, (0, self.spare)) if self.spare else add, width).view(x.rows, width)
         out = floats(x.rows, width)
@@ -95,25 +97,29 @@ class NativeResidual:
     def __init__(self, block: Residual) -> None:
         self.convs = cast("tuple[NativeConv, ...]", block[:4])  # kept, as the plan points into them
         first, self.narrow, widen, _ = self.convs
-        self.channels, self.width = (first or self.narrow).channels, widen.width
+        self.reader, self.width = first or self.narrow, widen.width
         self.plan = struct.pack("5q", *(conv.address if conv else 0 for conv in self.convs), block.centre)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.on_pieces([x])
+        return self.on_runs(Runs.whole(x))
 
-    def on_pieces(self, pieces: list[Tensor]) -> Tensor:
-        x = _Input(pieces, self.channels, self.narrow)
+    def on_runs(self, runs: Runs) -> Tensor:
+        x = _Input(runs, self.narrow, self.reader)
         out = floats(x.rows, self.width)
         _call(self.narrow.library.residual, self.plan, x.table, x.rows, out.data_ptr())
         return out
 
 
 class _Input:
-    """An array of native.c's `piece`, and how many rows a convolution makes of it."""
+    """An array of native.c's `piece` for `reader`, and how many rows `conv` makes of as many."""
 
-    def __init__(self, pieces: list[Tensor], channels: int, conv: NativeConv) -> None:
-        self.pieces = [_checked(piece, channels) for piece in pieces]
-        table = [number for piece in self.pieces for number in (piece.data_ptr(), piece.numel())]
+    def __init__(self, runs: Runs, conv: NativeConv, reader: NativeConv) -> None:
+        channels = reader.channels
+        self.tiles = {number: _checked(tile, channels) for number, tile in runs.tiles.items()}
+        starts = {number: tile.data_ptr() for number, tile in self.tiles.items()}
+        zeros, table = reader.zeros.data_ptr(), []
+        for tile, at, count in runs.listed():
+            table += [zeros if at == ZEROS else starts[tile] + 4 * channels * at, count * channels]
         self.table = struct.pack(f"{len(table)}q", *table)
         self.rows = (sum(table[1::2]) // channels - conv.taps) // conv.stride + 1
         if self.rows % conv.group:

@@ -42,8 +42,14 @@ INLINE cell cell_at(const product *p, size row, size k, size column) {
     const float *carried = k ? p->out : p->add;
     size depth = least(p->depth - k, DEPTH), at = row * p->width + column;
     return (cell){
-        p->x + row * p->step + k, p->w + k * p->width + column * depth,
-        k || !p->bias ? 0 : p->bias + column, carried ? carried + at : 0, p->out + at, p->step, depth, p->width,
+        .x = p->x + row * p->step + k,
+        .w = p->w + k * p->width + column * depth,
+        .bias = k || !p->bias ? 0 : p->bias + column,
+        .add = carried ? carried + at : 0,
+        .out = p->out + at,
+        .step = p->step,
+        .depth = depth,
+        .width = p->width,
     };
 }
 
@@ -64,7 +70,8 @@ INLINE void advance(const int rows, const int vectors, const int kind, const int
             for (int line = 0; line < PANEL / 2; line += LINE) FETCH(c->ahead[i] + line);
         EACH_ROW {
             vec x = splat(((const float *)(thirds[r / 3] + r % 3 * bytes))[k]);
-            EACH_VECTOR __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sums[r][v]) : "v"(weights[v]), "v"(x));
+            EACH_VECTOR
+                __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sums[r][v]) : "v"(weights[v]), "v"(x));
         }
     }
     UNROLLED for (int i = 0; 3 * i < rows; i++) {
@@ -74,7 +81,8 @@ INLINE void advance(const int rows, const int vectors, const int kind, const int
 }
 
 INLINE void multiply(const int rows, const int vectors, const int kind, cell c) {
-    const size bytes = (kind == FAR_ROWS ? SPAN : c.step) * sizeof(float), chunk = kind == FAR_ROWS ? LINE : 4;
+    const size bytes = (kind == FAR_ROWS ? SPAN : c.step) * sizeof(float);
+    const size chunk = kind == FAR_ROWS ? LINE : 4;
     const char *thirds[TALL / 3];
     vec sums[TALL][VECTORS];
     EACH_ROW thirds[r / 3] = (const char *)c.x + r / 3 * 3 * bytes;
@@ -127,7 +135,8 @@ static void near_product(const product *p, upcoming *next) {
         size last = least(first + TALL, p->rows);
         for (size k = 0; k < p->depth; k += DEPTH) {
             for (size column = 0; column < p->width; column += PANEL) {
-                size vectors = least(p->width - column, PANEL) / LANES, rows = 2 * vectors > VECTORS ? ROWS : TALL;
+                size vectors = least(p->width - column, PANEL) / LANES;
+                size rows = 2 * vectors > VECTORS ? ROWS : TALL;
                 for (size r = first; r < last; r += rows) {
                     cell c = cell_at(p, r, k, column);
                     for (int i = 0; i < 2; next->at[i++] += c.depth / 4 * LINE)

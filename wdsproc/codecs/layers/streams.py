@@ -9,54 +9,77 @@ the padding it would get alone, and runs an unpadded convolution over tiles of t
                                                 [-------- 2 --------)
 
 The few outputs that straddle two clips are never read. A layer asks the one before it for rows only
-when a tile needs them and then releases them, so memory does not depend on a clip's length.
+when a tile needs them and then releases them, so memory does not depend on a clip's length. The
+layout is worked out for all clips at once, as a loop over them would keep a GPU waiting.
 """
 
-from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Literal, Protocol
+from itertools import pairwise
+from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from wdsproc.codecs.layers.kernels import Kernels, join
+from wdsproc.codecs.layers.kernels import Kernels
+from wdsproc.codecs.layers.runs import ZEROS, Runs, join
 
 PadMode = Literal["zeros", "reflect", "replicate", "none"]
 
 
-class Stream(Protocol):
-    """A `[length, channels]` array for each clip, to be read roughly in order."""
+class Stream:
+    """One long `[rows, channels]` array, of which `compute(first, stop)` makes a tile at a time.
 
-    @property
-    def lengths(self) -> Sequence[int]: ...
+    Clip `i` is the `lengths[i]` rows from `starts[i]` on. By default the clips lie end to end.
+    """
 
-    def rows(self, clip: int, start: int, stop: int) -> list[Tensor]:
-        """Pieces that, joined, are those rows of the clip."""
-        ...
+    def __init__(
+        self,
+        lengths: Sequence[int],
+        compute: Callable[[int, int], Tensor],
+        tile_rows: int,
+        starts: np.ndarray | None = None,
+    ) -> None:
+        self.lengths, self.compute = list(lengths), compute
+        self.starts = np.cumsum([0, *lengths]) if starts is None else starts
+        self.cuts = np.append(np.arange(0, self.starts[-1], tile_rows), self.starts[-1])
+        self._tiles: dict[int, Tensor] = {}
 
-    def release(self, clip: int, start: int) -> None:
-        """Nothing before this row will be asked for again."""
-        ...
+    def tile(self, number: int) -> Tensor:
+        if number not in self._tiles:
+            self._tiles[number] = self.compute(int(self.cuts[number]), int(self.cuts[number + 1]))
+        return self._tiles[number]
 
-
-@dataclass(frozen=True)
-class Computed:
-    """A stream whose rows come from a function of clip, start and stop."""
-
-    lengths: Sequence[int]
-    compute: Callable[[int, int, int], Tensor]
-
-    def rows(self, clip: int, start: int, stop: int) -> list[Tensor]:
-        return [self.compute(clip, start, stop)]
-
-    def release(self, clip: int, start: int) -> None:
-        pass
+    def release(self, first_kept: int) -> None:
+        self._tiles = {number: tile for number, tile in self._tiles.items() if number >= first_kept}
 
 
-def stream_of(clips: Sequence[Tensor]) -> Stream:
-    return Computed([len(clip) for clip in clips], lambda clip, start, stop: clips[clip][start:stop])
+def stream_of(x: Tensor, lengths: Sequence[int]) -> Stream:
+    return Stream(lengths, lambda first, stop: x, len(x))
+
+
+def clip_by_clip(
+    lengths: Sequence[int], compute: Callable[[int, int, int], Tensor], tile_rows: int
+) -> Stream:
+    """A stream in which no tile spans two clips. `compute` takes a clip's number and rows of that clip."""
+    starts = np.cumsum([0, *lengths])
+
+    def of_clip(first: int, stop: int) -> Tensor:
+        clip = int(starts.searchsorted(first, "right")) - 1
+        return compute(clip, first - int(starts[clip]), stop - int(starts[clip]))
+
+    stream = Stream(lengths, of_clip, tile_rows)
+    stream.cuts = np.union1d(stream.cuts, starts)
+    return stream
+
+
+def stream_of_waves(clips: Sequence[Tensor], kernels: Kernels) -> Stream:
+    """A GPU wants few calls, and the host no second copy of a long clip."""
+    lengths = [len(clip) for clip in clips]
+    if kernels.on_gpu:
+        return stream_of(join(list(clips)).to(kernels.dtype)[:, None], lengths)
+    return clip_by_clip(lengths, lambda n, first, stop: clips[n][first:stop, None].to(kernels.dtype), 1 << 20)
 
 
 @dataclass(frozen=True)
@@ -71,127 +94,99 @@ class Layer:
     mode: PadMode = "none"
     causal: bool = True
 
-    def padding(self, length: int) -> tuple[int, int]:
+    def padding(self, lengths: np.ndarray) -> tuple[int, np.ndarray]:
         """SEANet's rule: `taps - stride` rows in all, plus what completes the last stride."""
         if self.mode == "none":
-            return 0, 0
+            return 0, np.zeros_like(lengths)
         total = self.taps - self.stride
         right = 0 if self.causal else total // 2
-        return total - right, right + -length % self.stride
+        return total - right, right + -lengths % self.stride
+
+    def padded_rows(self, rows: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """For rows before, in or after their clips: the row of the clip that each shows, or ZEROS."""
+        left, right = self.padding(lengths)
+        shown = rows
+        if self.mode == "replicate":
+            shown = rows.clip(0, lengths - 1)
+        elif self.mode == "reflect":
+            # If a clip is too short to reflect, upstream appends zeros to it first.
+            last = np.maximum(lengths - 1, np.maximum(left, right))
+            shown = last - abs(last - abs(rows))
+        return np.where((shown >= 0) & (shown < lengths) & (rows < lengths + right), shown, ZEROS)
 
 
-class Tiled:
-    """The stream of `layer` applied to each clip of `source`."""
+class _Layout:
+    """The clips of `source` as `layer` needs them, in runs that each lie within one tile of `source`."""
 
-    def __init__(self, source: Stream, layer: Layer, kernels: Kernels) -> None:
-        self.source, self.layer, self.kernels = source, layer, kernels
-        stride, group = layer.stride, layer.group
-        padded = [length + sum(layer.padding(length)) for length in source.lengths]
-        self.lengths: Sequence[int] = [(length - layer.taps) // stride + 1 for length in padded]
+    def __init__(self, source: Stream, layer: Layer) -> None:
+        self.source, stride, lengths = source, layer.stride, np.array(source.lengths)
+        left, right = layer.padding(lengths)
+        self.output_lengths = (left + lengths + right - layer.taps) // stride + 1
         # Whole groups for each clip: a group mixes its rows, and a loud clip must not touch a quiet one.
-        self.starts = [0, *accumulate(-(-length // (stride * group)) * group for length in padded)]
-        # A waveform's rows are narrow, but the first layer's outputs are not.
-        self.tile = -(-kernels.tile_rows(max(stride * layer.channels, 64)) // group) * group
-        filler = layer.taps + stride * group
-        self.zeros = torch.zeros(filler, layer.channels, device=kernels.device, dtype=kernels.dtype)
-        self.tiles: dict[int, Tensor] = {}
+        groups = -(-(left + lengths + right) // (stride * layer.group))
+        self.output_starts = np.append(0, np.cumsum(groups * layer.group))
+        places = self.output_starts * stride
+        places[-1] += max(layer.taps - stride, 0)
+        bodies = places[:-1] + left
+        # A run begins at each row of padding, at each clip, and where a clip enters a tile of `source`.
+        before = places[:-1, None] + np.arange(left + 1)
+        after = (bodies + lengths)[:, None] + np.arange((places[1:] - bodies - lengths).max() + 1)
+        clip = source.starts.searchsorted(source.cuts[:-1], "right") - 1
+        entries = bodies[clip] + np.minimum(source.cuts[:-1] - source.starts[clip], lengths[clip])
+        self.bounds = np.unique(np.concatenate([before.ravel(), after[after <= places[1:, None]], entries]))
 
-    def rows(self, clip: int, start: int, stop: int) -> list[Tensor]:
-        start, stop = start + self.starts[clip], stop + self.starts[clip]
-        pieces = []
-        for index in range(start // self.tile, (stop - 1) // self.tile + 1):
-            if index not in self.tiles:
-                self.tiles[index] = self._compute(index)
-            base = index * self.tile
-            pieces.append(self.tiles[index][max(start - base, 0) : stop - base])
-        return pieces
+        clip = places.searchsorted(self.bounds[:-1], "right") - 1
+        within, lengths = self.bounds[:-1] - bodies[clip], lengths[clip]
+        shown = layer.padded_rows(within, lengths)
+        # A row of zeros counts to a tile that its neighbours need anyway.
+        rows = source.starts[clip] + np.where(shown == ZEROS, within.clip(0, lengths - 1), shown)
+        self.sources = source.cuts.searchsorted(rows, "right") - 1
+        self.offsets = np.where(shown == ZEROS, ZEROS, rows - source.cuts[self.sources])
+        self.counts = np.diff(self.bounds)
+        # Reflection looks back, so the tiles that are needed later can begin before the present one.
+        self.first_needed = np.append(np.minimum.accumulate(self.sources[::-1])[::-1], len(source.cuts))
 
-    def release(self, clip: int, start: int) -> None:
-        first_kept = (self.starts[clip] + start) // self.tile
-        for index in [index for index in self.tiles if index < first_kept]:
-            del self.tiles[index]
+    def read(self, first: int, stop: int, following: int) -> Runs:
+        """Those rows of the layout. No row before `following` will be asked for again."""
+        start, last, kept = (self.bounds.searchsorted((first, stop - 1, following), "right") - 1).tolist()
+        part, skipped = slice(start, last + 1), first - self.bounds[start]
+        sources, offsets, counts = self.sources[part], self.offsets[part].copy(), self.counts[part].copy()
+        offsets[0] += skipped
+        counts[0] -= skipped
+        counts[-1] -= self.bounds[last + 1] - stop
+        tiles = {number: self.source.tile(number) for number in sorted(set(sources.tolist()))}
+        self.source.release(int(self.first_needed[kept]))
+        return Runs(tiles, sources, offsets, counts)
 
-    def _compute(self, index: int) -> Tensor:
-        stride, taps, last_clip = self.layer.stride, self.layer.taps, len(self.lengths) - 1
-        first, stop = index * self.tile, min((index + 1) * self.tile, self.starts[-1])
-        position, end = first * stride, (stop - 1) * stride + taps
-        clip = bisect_right(self.starts, first) - 1
-        pieces = []
-        while position < end:
-            until = end if clip == last_clip else min(end, self.starts[clip + 1] * stride)
-            base = self.starts[clip] * stride
-            pieces += self._padded(clip, position - base, until - base)
-            position, clip = until, clip + 1
-        out = self.kernels.on_pieces(self.layer.run, pieces)
-        # Reflection looks back, so keep a margin behind where the next tile begins.
-        clip = min(bisect_right(self.starts, stop) - 1, last_clip)
-        row = min((stop - self.starts[clip]) * stride, self.source.lengths[clip])
-        self.source.release(clip, max(0, row - 2 * (taps + stride)))
-        return out
 
-    def _padded(self, clip: int, start: int, stop: int) -> list[Tensor]:
-        """Rows of the clip's place in the layout: left padding, clip, right padding, zeros."""
-        length = self.source.lengths[clip]
-        left, right = self.layer.padding(length)
-        body_end, pad_end = left + length, left + length + right
-        pieces = []
-        if start < left:
-            pieces.append(self._edge(clip, left, right, at_start=True)[start:stop])
-        if max(start, left) < min(stop, body_end):
-            pieces += self.source.rows(clip, max(start - left, 0), min(stop - left, length))
-        if max(start, body_end) < min(stop, pad_end):
-            edge = self._edge(clip, left, right, at_start=False)
-            pieces.append(edge[max(start - body_end, 0) : stop - body_end])
-        if stop > pad_end:
-            pieces.append(self.zeros[: stop - max(start, pad_end)])
-        return pieces
+def _apply(source: Stream, layer: Layer, kernels: Kernels, tile_rows: int) -> Stream:
+    layout, stride = _Layout(source, layer), layer.stride
 
-    def _edge(self, clip: int, left: int, right: int, at_start: bool) -> Tensor:
-        length, size = self.source.lengths[clip], left if at_start else right
-        if self.layer.mode == "zeros":
-            return self.zeros[:size]
-        if self.layer.mode == "replicate":
-            row = 0 if at_start else length - 1
-            return self.source.rows(clip, row, row + 1)[0].expand(size, -1)
-        if length > max(left, right):
-            first = 1 if at_start else length - 1 - size
-            return join(self.source.rows(clip, first, first + size)).flip(0)
-        # Too short to reflect: upstream appends zeros, reflects that, and cuts as many rows off the end.
-        extra = self.zeros[: max(left, right) - length + 1]
-        grown = torch.cat([*self.source.rows(clip, 0, length), extra])
-        if at_start:
-            return grown[1 : size + 1].flip(0)
-        return torch.cat([extra, grown[:-1].flip(0)])[:size]
+    def compute(first: int, stop: int) -> Tensor:
+        runs = layout.read(first * stride, (stop - 1) * stride + layer.taps, stop * stride)
+        return kernels.on_runs(layer.run, runs)
+
+    tile_rows = -(-tile_rows // layer.group) * layer.group
+    return Stream(layout.output_lengths.tolist(), compute, tile_rows, layout.output_starts)
 
 
 def through(stream: Stream, layers: Sequence[Layer], kernels: Kernels) -> Stream:
     for layer in layers:
-        stream = Tiled(stream, layer, kernels)
+        # A waveform's rows are narrow, but the first layers' outputs are not.
+        stream = _apply(stream, layer, kernels, kernels.tile_rows(max(layer.stride * layer.channels, 64)))
     return stream
 
 
-def blocks(stream: Stream, size: int) -> Iterator[Tensor]:
+def blocks(stream: Stream, size: int, kernels: Kernels) -> Iterator[Tensor]:
     """All rows of all clips with nothing between them, `size` at a time."""
-    pieces: list[Tensor] = []
-    room = size
-    for clip, length in enumerate(stream.lengths):
-        start = 0
-        while start < length:
-            stop = min(length, start + room)
-            pieces += stream.rows(clip, start, stop)
-            stream.release(clip, stop)
-            room, start = room - (stop - start), stop
-            if room == 0:
-                yield join(pieces)
-                pieces, room = [], size
-    if pieces:
-        yield join(pieces)
+    packed = _apply(stream, Layer(lambda x: x, channels=0, taps=1), kernels, size)
+    return (packed.compute(first, stop) for first, stop in pairwise(packed.cuts.tolist()))
 
 
 def collect(stream: Stream, channels: int, kernels: Kernels) -> Tensor:
     """The whole stream as one `[rows, channels]` array."""
     out = torch.empty(sum(stream.lengths), channels, device=kernels.device, dtype=kernels.dtype)
     size = kernels.tile_rows(channels)
-    for part, block in zip(out.split(size), blocks(stream, size), strict=True):
+    for part, block in zip(out.split(size), blocks(stream, size, kernels), strict=True):
         part.copy_(block)
     return out
