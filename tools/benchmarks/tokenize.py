@@ -36,31 +36,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--peers", nargs="+", choices=PEERS[1:], default=PEERS[1:], help="beside the loop")
     parser.add_argument("--no-peers", dest="peers", action="store_const", const=(), help="only the loop")
     parser.add_argument("--seconds", type=float, help="of audio for each core (default: all of the speech)")
+    parser.add_argument("--whole", action="store_true", help="also run wdsproc alone on all of the speech")
     parser.add_argument("--precision", choices=["bf16"], help="also run wdsproc at this precision")
 
 
 def run(arguments: argparse.Namespace, scratch: Path) -> None:
     cores, clips = cores_per_rank(), jobs.speech_clips(arguments)
-    inputs = {name: _shards(clips, name, arguments.seconds, cores, scratch) for name in arguments.sets}
-    rate, rows = _matrix_rate(cores), []
+    limits = dict.fromkeys(arguments.sets, arguments.seconds)
+    limits |= {f"{name}, all": None for name in arguments.sets if arguments.whole}
+    inputs = {name: _shards(clips, name, seconds, cores, scratch) for name, seconds in limits.items()}
+    rates, rows = _matrix_rates(cores), []
     for codec in arguments.codecs:
         weights = jobs.weights_for(codec, scratch)
         for name, (shards, seconds) in inputs.items():
-            folder = scratch / f"{codec}-{name}"
-            for tool, out, timing in _contestants(codec, weights, shards, cores, folder, arguments):
-                same = jobs.in_words(jobs.agreement(out, folder / "loop-1", codec))
+            folder, alone = scratch / f"{codec}-{name}", name not in SETS
+            for tool, out, timing in _contestants(codec, weights, shards, cores, folder, alone, arguments):
+                same = "" if alone else jobs.in_words(jobs.agreement(out, folder / "loop-1", codec))
                 rows.append((codec, name, tool, seconds / timing.seconds, timing, same))
                 print(*rows[-1], file=sys.stderr)
-            rate = max(rate, _matrix_rate(cores))
-    sizes = ", ".join(f"{name}: {seconds:.0f} s of audio" for name, (_, seconds) in inputs.items())
-    print(f"{cores} cores, best fp32 matrix rate {rate:.0f} GFLOP/s; {sizes}\n")
+            rates += _matrix_rates(cores)
+    best, sizes = max(rates), "; ".join(f"{name}: {seconds:.0f} s" for name, (_, seconds) in inputs.items())
+    print(f"{cores} cores. Audio in {sizes}.")
+    print(
+        f"fp32 matrix rate in {len(rates)} trials, GFLOP/s: best {best:.0f}, median {np.median(rates):.0f}\n"
+    )
     print_table(
         HEADER,
         (
             (
                 *row,
                 f"{speed:.1f}",
-                f"{speed * GFLOP[row[0]] / rate:.0%}",
+                f"{speed * GFLOP[row[0]] / best:.0%}",
                 f"{timing.startup:.1f}",
                 f"{timing.peak_bytes / 1e9:.1f}",
                 same,
@@ -71,7 +77,13 @@ def run(arguments: argparse.Namespace, scratch: Path) -> None:
 
 
 def _contestants(
-    codec: str, weights: str, shards: list[Path], cores: int, folder: Path, arguments: argparse.Namespace
+    codec: str,
+    weights: str,
+    shards: list[Path],
+    cores: int,
+    folder: Path,
+    alone: bool,
+    arguments: argparse.Namespace,
 ) -> Iterator[tuple[str, Path, jobs.Timing]]:
     """The loop comes first, as the others are compared with it, and wdsproc right after it."""
 
@@ -95,10 +107,16 @@ def _contestants(
             timing = jobs.Timing(min(ready) - run.launched, max(done) - min(ready), run.peak_bytes)
             yield f"{name}, {processes} process{'es' * (processes > 1)}", out, timing
 
-    yield from peer("loop", weights)
-    for precision in filter(None, ("fp32", arguments.precision)):
+    def ours(precision: str) -> tuple[str, Path, jobs.Timing]:
         flags = ["--codec", codec, "--weights", weights, "--device", "cpu", "--precision", precision]
-        yield f"wdsproc {precision}", folder / precision, jobs.run_wdsproc(shards, folder / precision, *flags)
+        out = folder / precision
+        return f"wdsproc {precision}", out, jobs.run_wdsproc(shards, out, *flags)
+
+    if alone:
+        yield ours("fp32")
+        return
+    yield from peer("loop", weights)
+    yield from map(ours, filter(None, ("fp32", arguments.precision)))
     if "onnx" in arguments.peers and codec in ("mimi", "encodec"):
         if not (exported := folder.with_name(f"{codec}.onnx")).exists():
             peers.export_onnx(codec, weights, exported)
@@ -112,7 +130,7 @@ def _shards(
 ) -> tuple[list[Path], float]:
     """One shard for each core, of about equal length, so that no tool waits for its last process."""
     draw = random.Random(0)
-    if name == "long":
+    if name.startswith("long"):
         joined = np.concatenate(clips)
         cuts = np.cumsum([draw.randint(10 * jobs.RATE, 30 * jobs.RATE) for _ in clips])
         clips = np.split(joined, cuts[cuts < len(joined)])[:-1]
@@ -129,14 +147,14 @@ def _shards(
     return paths, sum(len(clip) for share in shares for clip in share) / jobs.RATE
 
 
-def _matrix_rate(cores: int) -> float:
-    """GFLOP/s with a product running on every core: the best of torch's, oneDNN's and our own."""
+def _matrix_rates(cores: int) -> list[float]:
+    """GFLOP/s with a product on every core, three times: the best of torch's, oneDNN's and our own."""
     x, weight = torch.randn(2, 1024, 1024)
     products: list[Callable[[Tensor], object]] = [weight.mm, choose_kernels(CodecSettings()).linear(weight)]
     if torch.backends.mkldnn.is_available():
         packed = torch.ops.mkldnn._reorder_linear_weight(weight, len(x))
         products.append(lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], ""))
-    together, best = threading.Barrier(cores), 0.0
+    together = threading.Barrier(cores)
 
     def span(product: Callable[[Tensor], object]) -> tuple[float, float]:
         torch.set_num_threads(1)
@@ -147,9 +165,11 @@ def _matrix_rate(cores: int) -> float:
             product(x)
         return began, time.perf_counter()
 
+    def rate(product: Callable[[Tensor], object]) -> float:
+        began, ended = zip(*pool.map(span, [product] * cores), strict=True)
+        return cores * 10 * 2 * 1024**3 / (max(ended) - min(began)) / 1e9
+
     with ThreadPoolExecutor(cores) as pool:
-        for product in 3 * products:
-            began, ended = zip(*pool.map(span, [product] * cores), strict=True)
-            best = max(best, cores * 10 * 2 * 1024**3 / (max(ended) - min(began)) / 1e9)
+        rates = [max(map(rate, products)) for _ in range(3)]
     torch.set_num_threads(cores)
-    return best
+    return rates
