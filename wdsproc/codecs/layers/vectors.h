@@ -1,7 +1,9 @@
 /* Vectors of LANES floats, and the functions that the models apply to each value. */
 #ifdef __clang__
 #define INTERLEAVED
+#define UNROLLED _Pragma("clang loop unroll(full)")
 #else
+#define UNROLLED _Pragma("GCC unroll 12")
 /* GCC would turn the short loops into memset and memcpy, which are slow to start. */
 #pragma GCC optimize("no-tree-loop-distribute-patterns")
 #define INTERLEAVED __attribute__((noinline, optimize("schedule-insns")))
@@ -10,7 +12,6 @@
 #include <stdint.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 12")
 #define AT(pointer) (*(vec *)(pointer))
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
