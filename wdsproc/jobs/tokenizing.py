@@ -24,7 +24,7 @@ from wdsproc.jobs.lanes import encode_windows, token_field
 from wdsproc.jobs.settings import RunSettings
 from wdsproc.jobs.sharing import Share
 from wdsproc.jobs.team import open_team
-from wdsproc.jobs.windows import Window, claimed, windows
+from wdsproc.jobs.windows import Window, claimed, in_bursts, windows
 from wdsproc.jobs.workers import in_workers
 from wdsproc.output.recipe import stream_recipe, tokenize_recipe
 from wdsproc.output.summary import Summary
@@ -74,7 +74,9 @@ def _pipeline(
         *share.stages(),
         ShardReader(run.transfer, wanted=share.wanted),
         refuse_scattered,
+        in_bursts,
         partial(decode, selection=selection),
+        in_bursts,
         partial(filter_by_length, selection=selection),
         partial(fit_for, infos=encoder.infos),
         partial(add_clip_ids, names=selection.caption_fields) if selection.clip else None,

@@ -9,6 +9,8 @@ from wdsproc.shards.sources import Source
 
 _MOST_BYTES = 32 << 20
 _MOST_EVENTS = 4096
+_BURST_BYTES = 4 << 20
+_BURST_EVENTS = 32
 
 
 @dataclass
@@ -34,6 +36,24 @@ def windows(events: Iterable[Event], seconds: float = float("inf")) -> Iterator[
         if full or isinstance(event, (End, Abort)):
             yield window
             window = Window(window.source)
+
+
+def in_bursts(events: Iterable[Event]) -> Iterator[Event]:
+    """Let the stages before this one run for several samples in a row, and then those after it.
+
+    Decoding one recording empties the processor's caches, and Python is several times slower from cold.
+    """
+    burst: list[Event] = []
+    size = 0
+    for event in events:
+        burst.append(event)
+        if isinstance(event, Sample):
+            size += sum(member.size for member in event.members.values())
+            size += sum(clip.wave.nbytes for clip in event.clips.values())
+        if size >= _BURST_BYTES or len(burst) >= _BURST_EVENTS or isinstance(event, (End, Abort)):
+            yield from burst
+            burst, size = [], 0
+    yield from burst
 
 
 def claimed(incoming: Iterable[Window | None], share: Share) -> Iterator[Window | None]:

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 import torch
 
 from wdsproc.core.errors import WdsprocError
+from wdsproc.jobs.mailbox import Mailbox
 
 _TICK_SECONDS = 0.2
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -41,7 +42,7 @@ def in_workers(pipeline: Iterable[Any], workers: int) -> Generator[Any, None, No
         for worker in range(workers):
             ours, theirs = socket.socketpair()
             stack.enter_context(ours)
-            parent = os.getpid()
+            parent, mailbox = os.getpid(), Mailbox()
             # Until a worker has its own handlers, a signal would unwind the parent's stack in it.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
             try:
@@ -51,22 +52,21 @@ def in_workers(pipeline: Iterable[Any], workers: int) -> Generator[Any, None, No
                     child = os.fork()
                 if child == 0:
                     ours.close()
-                    _work(pipeline, theirs, worker, workers, parent)
+                    _work(pipeline, theirs, mailbox, worker, workers, parent)
                 children.append(child)
             finally:
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()
-            selector.register(
-                ours, selectors.EVENT_READ, (ours, stack.enter_context(ours.makefile("rb")), child)
-            )
+            reader = stack.enter_context(ours.makefile("rb"))
+            selector.register(ours, selectors.EVENT_READ, (ours, reader, mailbox, child))
         while selector.get_map():
             ready = selector.select(_TICK_SECONDS)
             if not ready:
                 yield None
             for key, _ in ready:
-                channel, reader, child = key.data
+                channel, reader, mailbox, child = key.data
                 try:
-                    kind, item = pickle.load(reader)
+                    kind, item = mailbox.receive(reader)
                 except (EOFError, OSError, pickle.UnpicklingError):
                     raise WdsprocError(_obituary(child, children)) from None
                 if kind == "error":
@@ -81,7 +81,7 @@ def in_workers(pipeline: Iterable[Any], workers: int) -> Generator[Any, None, No
 
 
 def _work(
-    pipeline: Iterable[Any], channel: socket.socket, worker: int, workers: int, parent: int
+    pipeline: Iterable[Any], channel: socket.socket, mailbox: Mailbox, worker: int, workers: int, parent: int
 ) -> NoReturn:
     try:
         gc.freeze()  # never finalize the parent's objects here: they may hold CUDA memory
@@ -98,8 +98,7 @@ def _work(
         for number, message in enumerate(_messages(pipeline)):
             if number and not channel.recv(1):
                 break
-            pickle.dump(message, writer, protocol=5)
-            writer.flush()
+            mailbox.send(message, writer)
             del message
     finally:
         os._exit(0)

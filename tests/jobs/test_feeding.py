@@ -1,0 +1,47 @@
+"""From the loader's stages to the rank's process: bursts, windows and the mailbox."""
+
+import numpy as np
+import pytest
+
+from wdsproc.jobs import mailbox
+from wdsproc.jobs.windows import in_bursts
+from wdsproc.jobs.workers import in_workers
+from wdsproc.shards.events import Abort, Begin, Clip, End, Sample
+from wdsproc.shards.sources import Source
+
+
+def shard(count, seconds=1):
+    clip = Clip(np.zeros(16000 * seconds, np.float32), 16000 * seconds, 16000, 1)
+    return [Begin(Source("a")), *(Sample(str(n), 0, {}, clips={"wav": clip}) for n in range(count))]
+
+
+def arrays(number):
+    odd = np.full(4097, number, np.uint8)
+    odd.flags.writeable = False
+    waves = [np.arange(length, dtype=np.float32) + number for length in (0, 5, 2000, 300_000, 3000)]
+    return [odd, *waves, np.asfortranarray(np.eye(40, 50) * number)]
+
+
+@pytest.mark.parametrize("capacity", [1 << 16, 1 << 22, 1 << 62], ids=["small", "large", "refused"])
+def test_arrays_come_whole_and_outlast_later_items(capacity, monkeypatch):
+    monkeypatch.setattr(mailbox, "_CAPACITY", capacity)
+    items = list(filter(None, in_workers(map(arrays, range(5)), 1)))
+    assert len(items) == 5
+    for number, item in enumerate(items):
+        for got, sent in zip(item, arrays(number), strict=True):
+            np.testing.assert_array_equal(got, sent, strict=True)
+            assert got.flags.aligned and got.flags.writeable == sent.flags.writeable
+
+
+def test_bursts_keep_every_event_in_order():
+    events = [*shard(70), Abort(None), *shard(3), End(0), *shard(2)]
+    assert list(map(id, in_bursts(events))) == list(map(id, events))
+
+
+@pytest.mark.parametrize(
+    "first", [[*shard(1), End(0)], [*shard(1), Abort(None)], shard(1, 100)], ids=["end", "abort", "long"]
+)
+def test_a_burst_holds_back_neither_a_shards_end_nor_a_long_clip(first):
+    events = iter([*first, "the next"])
+    next(in_bursts(events))
+    assert list(events) == ["the next"]
