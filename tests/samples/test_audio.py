@@ -139,6 +139,13 @@ def test_ffmpeg_reads_eight_planar_channels():
     np.testing.assert_allclose(clip.wave, values.mean(1) / 32768, atol=1e-7)
 
 
+def test_a_flac_that_understates_its_length_is_not_decoded_at_once(monkeypatch):
+    monkeypatch.setattr(audio, "_VALUES_AT_ONCE", 100_000)
+    monkeypatch.delattr(audio, "flac_at_once")
+    soundfile.write(silence := io.BytesIO(), np.zeros(200_000), 16000, format="FLAC")
+    assert code_of(flac_declaring(silence.getvalue(), 100)) == "flac_length_mismatch"
+
+
 def test_a_long_flac_streams_to_the_same_sound(monkeypatch):
     at_once = decode_audio(FLAC).clip
     monkeypatch.setattr(audio, "_VALUES_AT_ONCE", 1000)

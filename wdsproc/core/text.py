@@ -31,6 +31,8 @@ def guess_encoding(data: bytes, whole: bool = True) -> str:
 
 def decode_text(data: bytes) -> str:
     """Raises UnicodeDecodeError if the bytes are text in none of the encodings we know."""
+    if data.isascii() and b"\0" not in data:
+        return data.decode()
     return data.decode(guess_encoding(data))
 
 

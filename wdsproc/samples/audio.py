@@ -79,15 +79,21 @@ def _small_sound_flac(data: bytes, info: FlacInfo, keep: bool) -> Clip | None:
     if not info.md5 or not info.samples or info.bits not in (16, 24) or len(data) > _VALUES_AT_ONCE:
         return None
     frames = containers.flac_frames(data)
-    # Each frame begins with a sync code, which bounds the sound whatever length the header states.
-    codes = np.frombuffer(frames, np.uint8)
-    most_frames = np.count_nonzero(codes[np.flatnonzero(codes[:-1] == 0xFF) + 1] >> 1 == 0x7C)
-    if not 0 < most_frames * info.block_samples * info.channels <= _VALUES_AT_ONCE:
+    if not info.block_samples or _may_hold_more(
+        frames, _VALUES_AT_ONCE // info.channels // info.block_samples
+    ):
         return None
     try:
         return _verified(flac_at_once(data[8:42], frames), info, keep)
     except (DecoderError, DataError):
         return None
+
+
+def _may_hold_more(frames: memoryview, most: int) -> bool:
+    """Each frame begins with a sync code, which bounds the sound whatever length the header states."""
+    codes = np.frombuffer(frames, np.uint8)
+    starts = codes[:-1] == 0xFF
+    return bool(np.count_nonzero(starts) > most and np.count_nonzero(codes[1:][starts] >> 1 == 0x7C) > most)
 
 
 def _verified(blocks: Blocks, info: FlacInfo, keep: bool) -> Clip:

@@ -6,6 +6,7 @@ import struct
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 from wdsproc.core.errors import DataError
 
@@ -58,13 +59,13 @@ def flac_info(data: bytes) -> FlacInfo | None:
     return FlacInfo(rate, channels, bits, samples, md5 if any(md5) else None, block_samples)
 
 
-def flac_frames(data: bytes) -> bytes:
+def flac_frames(data: bytes) -> memoryview:
     """All that follows the metadata blocks."""
     position, last = 4, False
     while not last and position < len(data):
         last = data[position] > 127
         position += 4 + int.from_bytes(data[position + 1 : position + 4], "big")
-    return data[position:]
+    return memoryview(data)[position:]
 
 
 def flac_without_length(data: bytes) -> bytes:
@@ -143,6 +144,7 @@ def _ogg_checksum(page: bytes) -> int:
     return int(f"{mirrored:032b}"[::-1], 2)
 
 
+@lru_cache(maxsize=4096)  # a file has a frame for every 26 ms, and few kinds of header
 def _mp3_frame_size(header: bytes) -> int:
     """0 unless this begins a frame of layer II or III with a stated bit rate."""
     if len(header) < 4 or header[0] != 0xFF or header[1] < 0xE0:

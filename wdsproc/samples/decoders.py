@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -86,11 +87,11 @@ def with_ffmpeg(data: bytes, gapless: bool = False) -> Blocks:
         raise DecoderError(getattr(error, "strerror", None) or first_line(error)) from error
 
 
-def flac_at_once(streaminfo: bytes, frames: bytes) -> Blocks:
+def flac_at_once(streaminfo: bytes, frames: memoryview) -> Blocks:
     """One block, from FFmpeg's FLAC decoder alone: half libsndfile's time, but all of it is in memory."""
     import av
 
-    context: Any = av.CodecContext.create("flac", "r")
+    context: Any = av.CodecContext.create(_flac_decoder())
     context.extradata, context.thread_count, context.options = streaminfo, 1, dict(_STRICT)
     try:
         decoded = context.decode(av.Packet(frames))
@@ -104,6 +105,14 @@ def flac_at_once(streaminfo: bytes, frames: bytes) -> Blocks:
     if len(data) % (channels * width):
         raise DecoderError("its frames differ in their channels")
     yield first.sample_rate, np.frombuffer(data, f"i{width}").reshape(-1, channels)
+
+
+@cache
+def _flac_decoder() -> Any:
+    """FFmpeg goes through all its codecs to find one by name."""
+    import av
+
+    return av.Codec("flac", "r")
 
 
 def _samples(frame: Any) -> np.ndarray:
