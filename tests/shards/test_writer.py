@@ -8,7 +8,11 @@ import pytest
 from tests.support.scanning import scanned
 from wdsproc.shards.writer import ShardWriter, npy_bytes
 
-SAMPLES = [{"b.y": b"1" * 512, "b.x": b""}, {"音" * 90 + ".x": b"2" * 513}]
+SAMPLES = [
+    {"b.y": b"1" * 512, "b.x": b""},
+    {"音" * 90 + ".x": b"2" * 513},
+    {"c.x": b"3" * 99_999, "c.y": b"4"},
+]
 
 
 def written(finish=True):

@@ -56,6 +56,8 @@ class Publisher:
                 for event in window.events if window else ():
                     assert window
                     self._take(event, window, pool)
+                if window and (sink := self._sinks.get(window.source.name)):
+                    sink.staged.file.flush()  # so that the file shows how far the shard has come
                 self.progress.advance(open_share=sum(self._read.values()) + len(self._pending))
                 self._collect(_UPLOADS)
             self._collect(0)

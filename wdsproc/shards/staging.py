@@ -23,7 +23,7 @@ class Staged:
         folder.mkdir(parents=True, exist_ok=True)
         while True:
             self.path = folder / f".{_HOST}-{uuid.uuid4().hex}.tmp"
-            self.file = self.path.open("x+b")
+            self.file = self.path.open("x+b", buffering=1 << 18)
             with contextlib.suppress(OSError):
                 fcntl.flock(self.file, fcntl.LOCK_EX)
             if self.path.exists():  # unless a sweep came between creating and locking

@@ -11,6 +11,8 @@ import numpy as np
 
 from wdsproc.shards.headers import BLOCK
 
+_JOINED_BYTES = 1 << 16  # a sample up to this size is copied together, to be written and hashed in one call
+
 
 class ShardWriter:
     """Unlike webdataset's `TarWriter`, it keeps members in order, tells their offsets, takes any name,
@@ -23,10 +25,11 @@ class ShardWriter:
     def add(self, members: Mapping[str, bytes]) -> tuple[int, int]:
         """Write one sample's members, by name. Returns the offset and length of all that."""
         start = self.size
+        pieces: list[bytes] = []
         for name, data in members.items():
-            self._write(_header(name, len(data)))
-            self._write(data)
-            self._write(bytes(-len(data) % BLOCK))
+            pieces += _header(name, len(data)), data, bytes(-len(data) % BLOCK)
+        for piece in pieces if sum(map(len, pieces)) > _JOINED_BYTES else [b"".join(pieces)]:
+            self._write(piece)
         return start, self.size - start
 
     def finish(self) -> str:
