@@ -46,6 +46,7 @@ def test_clip_ids_are_open_clips(monkeypatch):
     texts = [
         "A dog!",
         "",
+        "it's <END_OF_TEXT> a<start_of_text>b 's ' s",
         "cafÃ© &amp; 音声 🎵",
         "!!! 1.5\r\n",
         "\ud800",

@@ -1,7 +1,6 @@
 """What every job that fills an output folder does around its pipeline: plan, work, look again, sum up."""
 
 import contextlib
-import gc
 import os
 import threading
 import time
@@ -10,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from wdsproc.core.collector import no_collection
 from wdsproc.core.errors import WdsprocError
 from wdsproc.jobs.planning import find_inputs, launch_facts, still_to_do
 from wdsproc.jobs.progress import Progress
@@ -45,7 +45,7 @@ class FolderJob:
         self.outcomes: dict[str, Outcome] = {}
 
         def look() -> list[Any]:
-            with disk_errors(self.folder.url), _no_collection():
+            with disk_errors(self.folder.url), no_collection():
                 sources, root, self.survey = find_inputs(shards, self.folder, settings)
             return [[(source.url, source.size, source.name) for source in sources], root]
 
@@ -163,18 +163,6 @@ class FolderJob:
             stop.set()
         if thread.is_alive():
             thread.join()
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """Planning makes millions of objects and no cycles. The collector would go over them again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 @contextlib.contextmanager

@@ -4,12 +4,13 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from wdsproc.core.collector import no_collection
 from wdsproc.core.errors import DataError
 from wdsproc.samples import fields
 from wdsproc.shards.events import Event, Sample, each_sample
@@ -72,16 +73,28 @@ def _texts(value: Any) -> list[str]:
 
 @cache
 def clip_tokenizer() -> Any:
-    tokenizer = _own_tokenizer()
+    with no_collection():
+        tokenizer = _own_tokenizer()
     clean = tokenizer.clean_fn
-
-    def clean_quickly(text: str) -> str:
-        """ftfy takes most of the time, and changes nothing in printable ASCII without an HTML entity."""
-        plain = text.isascii() and text.isprintable() and "&" not in text
-        return " ".join(text.lower().split()) if plain else clean(text)
-
-    tokenizer.clean_fn = clean_quickly
+    tokenizer.clean_fn = lambda text: " ".join(text.lower().split()) if _is_plain(text) else clean(text)
     return tokenizer
+
+
+def _is_plain(text: str) -> bool:
+    """ftfy takes most of the tokenizer's time, and changes nothing in printable ASCII without an entity."""
+    return text.isascii() and text.isprintable() and "&" not in text
+
+
+def _tokens(text: str) -> list[int]:
+    """No token spans a space, so plain text can be looked up word by word."""
+    if not _is_plain(text):
+        return clip_tokenizer().encode(text)
+    return [token for word in text.split() for token in _word_tokens(word)]
+
+
+@lru_cache(maxsize=1 << 16)
+def _word_tokens(word: str) -> tuple[int, ...]:
+    return tuple(clip_tokenizer().encode(word))
 
 
 def _own_tokenizer() -> Any:
@@ -110,9 +123,9 @@ def clip_ids(captions: Sequence[str]) -> np.ndarray:
     ids, room = np.zeros((len(captions), CONTEXT_LENGTH), np.int32), CONTEXT_LENGTH - 2
     for row, caption in enumerate(captions):
         # The tokenizer works through all of a long transcript, of which only the start is kept.
-        tokens = tokenizer.encode(caption[:_ENOUGH_CHARACTERS])
+        tokens = _tokens(caption[:_ENOUGH_CHARACTERS])
         if len(caption) > _ENOUGH_CHARACTERS and len(tokens) <= room:
-            tokens = tokenizer.encode(caption)
+            tokens = _tokens(caption)
         tokens = [_START_TOKEN, *tokens[:room], END_TOKEN]
         ids[row, : len(tokens)] = tokens
     return ids
