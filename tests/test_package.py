@@ -51,6 +51,11 @@ def test_help_imports_nothing_heavy():
     assert not re.search(r"\| +(torch|numpy|pyarrow)$", run.stderr, re.M)
 
 
+def test_weights_can_be_hashed_before_torch_is_imported():
+    code = "import sys, wdsproc.codecs.weights; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_no_flag_of_tokenize_clashes_with_torchrun():
     from torch.distributed.run import get_args_parser
 

@@ -1,12 +1,15 @@
 """Checkpoints are read whole or refused, and settings mean what they say."""
 
+import hashlib
 import json
+import os
 import pickle
 import shutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -14,6 +17,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.models import assert_same, clips_of, engines
 from wdsproc import CodecSettings, UsageError, load_codec
+from wdsproc.codecs.checkpoint import refuse
+from wdsproc.codecs.weights import WeightFiles, _begun, hashed, hashing_ahead
 
 
 def load(name, weights, **settings):
@@ -51,6 +56,45 @@ def test_what_is_not_understood_is_refused(name, change, said, tiny_weights, tmp
 def test_config_keys_that_do_not_shape_the_model_are_ignored(tiny_weights, tmp_path):
     folder = changed_copy(tiny_weights("mimi"), tmp_path / "w", notes="fine-tuned", attention_dropout=0.3)
     assert load("mimi", folder).info == engines("mimi", tiny_weights("mimi"))[0].info
+
+
+def test_a_refusal_does_not_wait_for_the_hash(tmp_path):
+    os.mkfifo(endless := tmp_path / "model.safetensors")
+    with pytest.raises(UsageError):
+        hashed(endless, lambda: refuse(endless, "it is a pipe"))
+    endless.write_bytes(b"")  # lets the thread end
+
+
+@pytest.mark.parametrize("name", ["mimi", "encodec", "speechtokenizer", "hubert"])
+def test_a_hash_that_was_begun_ahead_is_taken_up(name, tiny_weights, monkeypatch):
+    folder = tiny_weights(name)
+    expected = load(name, folder).info
+    with hashing_ahead([CodecSettings(name, str(folder))]):
+        monkeypatch.delattr("wdsproc.codecs.weights.BackgroundHash")
+        assert load(name, folder).info == expected
+
+
+def test_weights_that_changed_after_hashing_began_are_hashed_again(tiny_weights, tmp_path):
+    path = changed_copy(tiny_weights("mimi"), tmp_path / "w") / "model.safetensors"
+    with hashing_ahead([CodecSettings("mimi", str(path.parent))]):
+        _begun[path].result()
+        save_file(load_file(path), tmp_path / "new", {"note": "another"})
+        os.replace(tmp_path / "new", path)
+        assert load("mimi", path.parent).info.weights_sha256 == hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def test_cached_weights_are_found_where_the_hubs_client_finds_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    files, folder = WeightFiles(CodecSettings(weights="some/model")), tmp_path / "models--some--model"
+    for revision in "12":
+        (snapshot := folder / "snapshots" / (revision * 40)).mkdir(parents=True)
+        (snapshot / "b.bin").touch()
+    assert files.at_hand("b.bin") is None
+    (folder / "refs").mkdir()
+    (folder / "refs" / "main").write_text("2" * 40)
+    assert str(files.at_hand("a.bin", "b.bin")) == huggingface_hub.try_to_load_from_cache(
+        "some/model", "b.bin"
+    )
 
 
 def test_a_cut_checkpoint_is_named(tiny_weights, tmp_path):

@@ -5,6 +5,7 @@
 import os
 import signal
 from contextlib import closing
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ from wdsproc.core.errors import TransferError, UsageError
 from wdsproc.shards.aws import Aws, Entry
 from wdsproc.shards.sources import Transfer
 from wdsproc.shards.staging import Staged, scratch_folder, sweep
-from wdsproc.shards.stores import hash_blocks, open_store
+from wdsproc.shards.stores import open_store
 
 
 def die_while_staging(words):
@@ -46,7 +47,7 @@ def test_another_hosts_file_is_swept_only_once_it_has_gone_quiet(tmp_path):
 
 
 def test_a_writer_notices_that_its_tar_was_replaced_and_can_publish_it_again(tmp_path):
-    store, digest = open_store(tmp_path, Transfer()), hash_blocks([b"ours"])
+    store, digest = open_store(tmp_path, Transfer()), sha256(b"ours").hexdigest()
     with closing(Staged(store.staging)) as staged:
         staged.file.write(b"ours")
         assert not store.list(), "a temporary file is no part of the folder"
@@ -70,9 +71,9 @@ def test_what_cannot_be_an_output_folder_is_refused(url):
 
 
 def test_a_tar_on_s3_that_another_job_replaced_is_noticed(s3, tmp_path):
-    s3.put("out/a.tar", b"them", Metadata={"sha256": hash_blocks([b"them"])})
+    s3.put("out/a.tar", b"them", Metadata={"sha256": sha256(b"them").hexdigest()})
     with closing(Staged(tmp_path)) as staged:
-        assert not open_store(s3 / "out", Transfer()).holds(staged, "a.tar", hash_blocks([b"ours"]))
+        assert not open_store(s3 / "out", Transfer()).holds(staged, "a.tar", sha256(b"ours").hexdigest())
 
 
 def test_a_listing_takes_the_options_that_apply_to_it(s3, aws):

@@ -7,6 +7,7 @@ from wdsproc.cli import options
 from wdsproc.cli.output import announce_summary
 from wdsproc.codecs.registry import CODECS
 from wdsproc.codecs.settings import CodecSettings
+from wdsproc.core.collector import importing_torch
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,13 +27,17 @@ def run(arguments: Namespace) -> int:
     codecs = options.codec_settings(arguments, options.names(arguments.codec))
     selection, settings = options.selection(arguments), options.run_settings(arguments)
 
-    from wdsproc.cli.launch import gpus_to_launch_on, launch
-    from wdsproc.jobs.tokenizing import tokenize
+    from wdsproc.codecs.weights import hashing_ahead
 
-    if (gpus := gpus_to_launch_on(arguments)) > 1:
-        return launch(arguments.argv, gpus)
-    announce = partial(announce_summary, arguments)
-    summary = tokenize(
-        arguments.shards, arguments.out, codecs, selection=selection, run=settings, announce=announce
-    )
+    with hashing_ahead(codecs):
+        with importing_torch():
+            from wdsproc.cli.launch import gpus_to_launch_on, launch
+            from wdsproc.jobs.tokenizing import tokenize
+
+        if (gpus := gpus_to_launch_on(arguments)) > 1:
+            return launch(arguments.argv, gpus)
+        announce = partial(announce_summary, arguments)
+        summary = tokenize(
+            arguments.shards, arguments.out, codecs, selection=selection, run=settings, announce=announce
+        )
     return summary.exit_code

@@ -14,6 +14,7 @@ from wdsproc.core.errors import UsageError
 
 ENTRY_POINT_GROUP = "wdsproc.codecs"
 OPTIONS = ("weights", "codebooks", "bandwidth", "layer", "max_chunk", "normalize", "float16", "kmeans")
+HUB_TENSOR_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Entry:
     weights: str | None = None
     options: tuple[str, ...] = OPTIONS
     cpu_window_seconds: float = 24.0  # LSTMs want more, as they step through many clips at once
+    tensor_files: tuple[str, ...] = HUB_TENSOR_FILES  # a guess at what to hash while torch is imported
 
 
 CODECS = {
@@ -30,7 +32,11 @@ CODECS = {
         "wdsproc.codecs.encodec:load", "facebook/encodec_24khz", ("weights", "codebooks", "bandwidth"), 120
     ),
     "speechtokenizer": Entry(
-        "wdsproc.codecs.speechtokenizer:load", "fnlp/SpeechTokenizer", ("weights", "codebooks"), 240
+        "wdsproc.codecs.speechtokenizer:load",
+        "fnlp/SpeechTokenizer",
+        ("weights", "codebooks"),
+        240,
+        ("speechtokenizer_hubert_avg/SpeechTokenizer.pt", "SpeechTokenizer.pt"),
     ),
     "hubert": Entry(
         "wdsproc.codecs.hubert:load",

@@ -1,23 +1,29 @@
-"""Finding a model's files, in a folder or on the Hugging Face Hub, and reading them safely."""
+"""Finding a model's files, in a folder or on the Hugging Face Hub, and reading them safely.
 
-import hashlib
+Importing this does not import torch.
+"""
+
+from __future__ import annotations
+
 import json
 import re
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from wdsproc.codecs.protocol import Codec
+from wdsproc.codecs.registry import CODECS, HUB_TENSOR_FILES
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import UsageError, first_line
+from wdsproc.core.hashing import BackgroundHash
 from wdsproc.core.text import decode_text
 
-HUB_TENSOR_FILES = ("model.safetensors", "pytorch_model.bin")
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_begun: dict[Path, BackgroundHash] = {}
 
 
 class WeightFiles:
@@ -32,10 +38,15 @@ class WeightFiles:
         if self.on_hub and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.origin):
             raise UsageError(f"{self.codec} weights: {self.origin} is no file, folder or Hub repository")
 
+    def at_hand(self, *names: str) -> Path | None:
+        """The first of `names` that is there without a download."""
+        folder = _cached_snapshot(self.origin) if self.on_hub else self.path
+        return next((folder / name for name in names if (folder / name).is_file()), None) if folder else None
+
     def find(self, *names: str) -> Path | None:
         """The first of `names` that exists. A cached copy wins, so that a resume keeps its weights."""
-        if not self.on_hub:
-            return next((self.path / name for name in names if (self.path / name).is_file()), None)
+        if (found := self.at_hand(*names)) or not self.on_hub:
+            return found
         from huggingface_hub import hf_hub_download
 
         for cached_only in (True, False):
@@ -63,6 +74,17 @@ class WeightFiles:
         return read_config(self.get("config.json")), self.get(*HUB_TENSOR_FILES)
 
 
+def _cached_snapshot(repository: str) -> Path | None:
+    """By the cache's documented layout. Asking the Hub's client would import and set up all its HTTP."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    folder = Path(HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    try:
+        return folder / "snapshots" / (folder / "refs" / "main").read_text()
+    except (OSError, ValueError):
+        return None
+
+
 def read_config(path: Path) -> dict[str, Any]:
     try:
         config = json.loads(decode_text(path.read_bytes()))
@@ -74,6 +96,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
+    import torch
     from safetensors.torch import load_file
 
     try:
@@ -83,22 +106,29 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
             tensors = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file raises almost anything
         raise UsageError(f"{path} is not a readable checkpoint: {first_line(error)}") from error
-    if not isinstance(tensors, dict) or not all(isinstance(value, Tensor) for value in tensors.values()):
+    if not isinstance(tensors, dict) or not all(torch.is_tensor(value) for value in tensors.values()):
         raise UsageError(f"{path} is not a flat dict of tensors")
     return tensors
 
 
+@contextmanager
+def hashing_ahead(codecs: Iterable[CodecSettings]) -> Iterator[None]:
+    """Begin on the weights that are at hand, for `hashed` to take up. Loading will name any fault."""
+    with ExitStack() as stack:
+        stack.callback(_begun.clear)
+        for settings in codecs:
+            if entry := CODECS.get(settings.name):
+                with suppress(UsageError, OSError):
+                    files = WeightFiles(replace(settings, weights=settings.weights or entry.weights))
+                    if path := files.path if files.path.is_file() else files.at_hand(*entry.tensor_files):
+                        _begun[path] = stack.enter_context(closing(BackgroundHash(path)))
+        yield
+
+
 def hashed(path: Path, build: Callable[[], Codec]) -> Codec:
     """The codec, with its weights' SHA-256 in its info. Hashing is as slow as building, so they overlap."""
-    with ThreadPoolExecutor(1) as pool:
-        digest, codec = pool.submit(_sha256, path), build()
+    begun = _begun.pop(path, None)
+    with closing(begun if begun and begun.is_current() else BackgroundHash(path)) as digest:
+        codec = build()
         codec.info = replace(codec.info, weights_sha256=digest.result())
     return codec
-
-
-def _sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(16 << 20):
-            digest.update(block)
-    return digest.hexdigest()

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from wdsproc.core.errors import TransferError, UsageError
+from wdsproc.core.hashing import file_sha256
 from wdsproc.shards.aws import Aws, Entry
 from wdsproc.shards.sources import Transfer, redact, scheme
 from wdsproc.shards.staging import Staged, scratch_folder, write_atomically
@@ -135,8 +136,8 @@ class LocalStore(Store):
     def holds(self, staged: Staged, name: str, sha256: str) -> bool:
         try:
             with (self.root / name).open("rb") as file:
-                return os.path.sameopenfile(file.fileno(), staged.file.fileno()) or (
-                    hash_blocks(iter(lambda: file.read(1 << 20), b"")) == sha256
+                return (
+                    os.path.sameopenfile(file.fileno(), staged.file.fileno()) or file_sha256(file) == sha256
                 )
         except FileNotFoundError:
             return False
@@ -239,10 +240,3 @@ def _few_starts(names: Collection[str], shortest: int) -> tuple[str, ...]:
     lengths = range(shortest + 1, max(map(len, names)) + 1)
     more = bisect.bisect(lengths, _MOST_PATTERNS, key=lambda length: len({name[:length] for name in names}))
     return tuple(sorted({name[: shortest + more] for name in names}))
-
-
-def hash_blocks(blocks: Iterable[bytes]) -> str:
-    digest = hashlib.sha256()
-    for block in blocks:
-        digest.update(block)
-    return digest.hexdigest()
