@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from wdsproc.jobs import mailbox
-from wdsproc.jobs.windows import in_bursts
+from wdsproc.jobs.windows import in_bursts, windows
 from wdsproc.jobs.workers import in_workers
 from wdsproc.shards.events import Abort, Begin, Clip, End, Sample
 from wdsproc.shards.sources import Source
@@ -31,6 +31,11 @@ def test_arrays_come_whole_and_outlast_later_items(capacity, monkeypatch):
         for got, sent in zip(item, arrays(number), strict=True):
             np.testing.assert_array_equal(got, sent, strict=True)
             assert got.flags.aligned and got.flags.writeable == sent.flags.writeable
+
+
+def test_every_attempt_at_a_shard_begins_with_a_short_window():
+    events = [*shard(3), Abort(None), *shard(13), End(0)]
+    assert [window.seconds for window in windows(events, 5, first_seconds=2)] == [2, 1, 2, 5, 5, 1]
 
 
 def test_bursts_keep_every_event_in_order():

@@ -37,6 +37,7 @@ from wdsproc.shards.lists import Shards
 from wdsproc.shards.reading import ShardReader
 
 Codecs = str | CodecSettings | Sequence[str | CodecSettings]
+_FIRST_WINDOW_SECONDS = 2.0
 
 
 def tokenize(
@@ -81,7 +82,7 @@ def _pipeline(
         partial(fit_for, infos=encoder.infos),
         partial(add_clip_ids, names=selection.caption_fields) if selection.clip else None,
         first_copies,
-        partial(windows, seconds=encoder.window_seconds),
+        partial(windows, seconds=encoder.window_seconds, first_seconds=_first_window_seconds(encoder)),
     )
     workers = min(_workers(encoder) if run.workers is None else run.workers, len(share.expected()))
     return iter(
@@ -135,6 +136,16 @@ def fit_for(events: Iterable[Event], infos: Sequence[StreamInfo]) -> Iterator[Ev
             member.name = f"{sample.key}.{field}"
 
     return each_sample(events, change)
+
+
+def _first_window_seconds(encoder: Encoder) -> float:
+    """A core takes seconds over a whole window, so a short one shows much sooner that the job works."""
+    cheap = all(find(each.name).short_first_window for each in encoder.settings)
+    return (
+        _FIRST_WINDOW_SECONDS
+        if cheap and set(encoder.kernel_names()) == {"native"}
+        else encoder.window_seconds
+    )
 
 
 def _workers(encoder: Encoder) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from math import inf
 
 from wdsproc.jobs.sharing import Share
 from wdsproc.shards.events import Abort, Begin, End, Event, Sample
@@ -22,20 +23,20 @@ class Window:
     started: float = 0.0
 
 
-def windows(events: Iterable[Event], seconds: float = float("inf")) -> Iterator[Window]:
+def windows(events: Iterable[Event], seconds: float = inf, first_seconds: float = inf) -> Iterator[Window]:
     """Where a window ends depends only on its shard, so no split of the work can change a token."""
-    window = Window(Source(""))
+    window, enough = Window(Source("")), seconds
     for event in events:
         if isinstance(event, Begin):
-            window = Window(event.source)
+            window, enough = Window(event.source), min(seconds, first_seconds)
         window.events.append(event)
         if isinstance(event, Sample):
             window.seconds += sum(clip.seconds for clip in event.clips.values() if clip.wave is not None)
             window.size += sum(len(member.data) for member in event.members.values())
-        full = window.seconds >= seconds or window.size >= _MOST_BYTES or len(window.events) >= _MOST_EVENTS
+        full = window.seconds >= enough or window.size >= _MOST_BYTES or len(window.events) >= _MOST_EVENTS
         if full or isinstance(event, (End, Abort)):
             yield window
-            window = Window(window.source)
+            window, enough = Window(window.source), seconds
 
 
 def in_bursts(events: Iterable[Event]) -> Iterator[Event]:
