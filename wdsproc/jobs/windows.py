@@ -10,7 +10,7 @@ from wdsproc.shards.sources import Source
 
 _MOST_BYTES = 32 << 20
 _MOST_EVENTS = 4096
-_BURST_BYTES = 4 << 20
+_BURST_BYTES = 1 << 20  # also the most that waits here while a stream stalls
 _BURST_EVENTS = 32
 
 
