@@ -24,7 +24,7 @@ from wdsproc.jobs.lanes import encode_windows, token_field
 from wdsproc.jobs.settings import RunSettings
 from wdsproc.jobs.sharing import Share
 from wdsproc.jobs.team import open_team
-from wdsproc.jobs.windows import Window, claimed, windows
+from wdsproc.jobs.windows import Window, claimed, in_bursts, windows
 from wdsproc.jobs.workers import in_workers
 from wdsproc.output.recipe import stream_recipe, tokenize_recipe
 from wdsproc.output.summary import Summary
@@ -37,6 +37,7 @@ from wdsproc.shards.lists import Shards
 from wdsproc.shards.reading import ShardReader
 
 Codecs = str | CodecSettings | Sequence[str | CodecSettings]
+_FIRST_WINDOW_SECONDS = 2.0
 
 
 def tokenize(
@@ -74,12 +75,14 @@ def _pipeline(
         *share.stages(),
         ShardReader(run.transfer, wanted=share.wanted),
         refuse_scattered,
+        in_bursts,
         partial(decode, selection=selection),
+        in_bursts,
         partial(filter_by_length, selection=selection),
         partial(fit_for, infos=encoder.infos),
         partial(add_clip_ids, names=selection.caption_fields) if selection.clip else None,
         first_copies,
-        partial(windows, seconds=encoder.window_seconds),
+        partial(windows, seconds=encoder.window_seconds, first_seconds=_first_window_seconds(encoder)),
     )
     workers = min(_workers(encoder) if run.workers is None else run.workers, len(share.expected()))
     return iter(
@@ -133,6 +136,16 @@ def fit_for(events: Iterable[Event], infos: Sequence[StreamInfo]) -> Iterator[Ev
             member.name = f"{sample.key}.{field}"
 
     return each_sample(events, change)
+
+
+def _first_window_seconds(encoder: Encoder) -> float:
+    """A core takes seconds over a whole window, so a short one shows much sooner that the job works."""
+    cheap = all(find(each.name).short_first_window for each in encoder.settings)
+    return (
+        _FIRST_WINDOW_SECONDS
+        if cheap and set(encoder.kernel_names()) == {"native"}
+        else encoder.window_seconds
+    )
 
 
 def _workers(encoder: Encoder) -> int:
