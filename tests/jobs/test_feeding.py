@@ -35,7 +35,11 @@ def test_arrays_come_whole_and_outlast_later_items(capacity, monkeypatch):
 
 def test_every_attempt_at_a_shard_begins_with_a_short_window():
     events = [*shard(3), Abort(None), *shard(13), End(0)]
-    assert [window.seconds for window in windows(events, 5, first_seconds=2)] == [2, 1, 2, 5, 5, 1]
+    assert [window.seconds for window in windows(events, 5, start_short=True)] == [1, 2, 1, 5, 5, 2]
+
+
+def test_a_long_first_clip_waits_for_a_whole_window():
+    assert [window.seconds for window in windows([*shard(4, 10), End(0)], 25, start_short=True)] == [30, 10]
 
 
 def test_bursts_keep_every_event_in_order():

@@ -23,14 +23,11 @@ class Entry:
     weights: str | None = None
     options: tuple[str, ...] = OPTIONS
     cpu_window_seconds: float = 24.0  # LSTMs want more, as they step through many clips at once
-    short_first_window: bool = False  # an LSTM would pay for it with a pass over its weights at every step
     tensor_files: tuple[str, ...] = HUB_TENSOR_FILES  # a guess at what to hash while torch is imported
 
 
 CODECS = {
-    "mimi": Entry(
-        "wdsproc.codecs.mimi:load", "kyutai/mimi", ("weights", "codebooks"), short_first_window=True
-    ),
+    "mimi": Entry("wdsproc.codecs.mimi:load", "kyutai/mimi", ("weights", "codebooks")),
     "encodec": Entry(
         "wdsproc.codecs.encodec:load", "facebook/encodec_24khz", ("weights", "codebooks", "bandwidth"), 120
     ),
@@ -45,7 +42,6 @@ CODECS = {
         "wdsproc.codecs.hubert:load",
         "facebook/hubert-base-ls960",
         ("weights", "layer", "max_chunk", "normalize", "float16", "kmeans"),
-        short_first_window=True,
     ),
 }
 

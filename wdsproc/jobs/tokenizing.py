@@ -37,7 +37,6 @@ from wdsproc.shards.lists import Shards
 from wdsproc.shards.reading import ShardReader
 
 Codecs = str | CodecSettings | Sequence[str | CodecSettings]
-_FIRST_WINDOW_SECONDS = 2.0
 
 
 def tokenize(
@@ -71,6 +70,7 @@ def tokenize(
 def _pipeline(
     encoder: Encoder, selection: Selection, run: RunSettings, share: Share, stack: ExitStack
 ) -> Iterator[Window | None]:
+    on_cpu = encoder.device.type == "cpu"
     loader = wds.DataPipeline(
         *share.stages(),
         ShardReader(run.transfer, wanted=share.wanted),
@@ -82,7 +82,7 @@ def _pipeline(
         partial(fit_for, infos=encoder.infos),
         partial(add_clip_ids, names=selection.caption_fields) if selection.clip else None,
         first_copies,
-        partial(windows, seconds=encoder.window_seconds, first_seconds=_first_window_seconds(encoder)),
+        partial(windows, seconds=encoder.window_seconds, start_short=encoder.thread_safe and on_cpu),
     )
     workers = min(_workers(encoder) if run.workers is None else run.workers, len(share.expected()))
     return iter(
@@ -136,16 +136,6 @@ def fit_for(events: Iterable[Event], infos: Sequence[StreamInfo]) -> Iterator[Ev
             member.name = f"{sample.key}.{field}"
 
     return each_sample(events, change)
-
-
-def _first_window_seconds(encoder: Encoder) -> float:
-    """A core takes seconds over a whole window, so a short one shows much sooner that the job works."""
-    cheap = all(find(each.name).short_first_window for each in encoder.settings)
-    return (
-        _FIRST_WINDOW_SECONDS
-        if cheap and set(encoder.kernel_names()) == {"native"}
-        else encoder.window_seconds
-    )
 
 
 def _workers(encoder: Encoder) -> int:

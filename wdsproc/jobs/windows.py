@@ -10,6 +10,7 @@ from wdsproc.shards.sources import Source
 
 _MOST_BYTES = 32 << 20
 _MOST_EVENTS = 4096
+_FIRST_SECONDS = 6
 _BURST_BYTES = 1 << 20  # also the most that waits here while a stream stalls
 _BURST_EVENTS = 32
 
@@ -23,20 +24,24 @@ class Window:
     started: float = 0.0
 
 
-def windows(events: Iterable[Event], seconds: float = inf, first_seconds: float = inf) -> Iterator[Window]:
-    """Where a window ends depends only on its shard, so no split of the work can change a token."""
-    window, enough = Window(Source("")), seconds
+def windows(events: Iterable[Event], seconds: float = inf, start_short: bool = False) -> Iterator[Window]:
+    """Where a window ends depends only on its shard, so no split of the work can change a token.
+
+    A core takes long over a whole window, so one short clip first shows much sooner that the job works.
+    A long clip does not go alone: an LSTM would read its weights as often for it as for a whole window.
+    """
+    window, first = Window(Source("")), False
     for event in events:
         if isinstance(event, Begin):
-            window, enough = Window(event.source), min(seconds, first_seconds)
+            window, first = Window(event.source), start_short
         window.events.append(event)
         if isinstance(event, Sample):
             window.seconds += sum(clip.seconds for clip in event.clips.values() if clip.wave is not None)
             window.size += sum(len(member.data) for member in event.members.values())
-        full = window.seconds >= enough or window.size >= _MOST_BYTES or len(window.events) >= _MOST_EVENTS
-        if full or isinstance(event, (End, Abort)):
+        full = window.seconds >= seconds or window.size >= _MOST_BYTES or len(window.events) >= _MOST_EVENTS
+        if full or (first and 0 < window.seconds <= _FIRST_SECONDS) or isinstance(event, (End, Abort)):
             yield window
-            window, enough = Window(window.source), seconds
+            window, first = Window(window.source), False
 
 
 def in_bursts(events: Iterable[Event]) -> Iterator[Event]:
