@@ -39,7 +39,19 @@ def test_every_attempt_at_a_shard_begins_with_a_short_window():
 
 
 def test_a_long_first_clip_waits_for_a_whole_window():
-    assert [window.seconds for window in windows([*shard(4, 10), End(0)], 25, start_short=True)] == [30, 10]
+    assert [window.seconds for window in windows([*shard(4, 10), End(0)], 30, start_short=True)] == [30, 10]
+
+
+@pytest.mark.parametrize(("length", "expected"), [(11, [22, 22, 11]), (13, [13] * 5), (24, [24] * 5 + [0])])
+def test_a_window_ends_before_a_clip_that_would_overfill_it(length, expected):
+    events = [*shard(5, length), End(0)]
+    made = list(windows(events, 24))
+    assert [window.seconds for window in made] == expected
+    assert [id(event) for window in made for event in window.events] == list(map(id, events))
+
+
+def test_a_window_under_half_full_takes_a_clip_of_any_length():
+    assert [window.seconds for window in windows([*shard(1, 11), shard(1, 30)[1], End(0)], 24)] == [41, 0]
 
 
 def test_bursts_keep_every_event_in_order():

@@ -27,17 +27,22 @@ class Window:
 def windows(events: Iterable[Event], seconds: float = inf, start_short: bool = False) -> Iterator[Window]:
     """Where a window ends depends only on its shard, so no split of the work can change a token.
 
-    A core takes long over a whole window, so one short clip first shows much sooner that the job works.
-    A long clip does not go alone: an LSTM would read its weights as often for it as for a whole window.
+    A window that is half full ends before a clip that would overfill it, as a job's last windows leave
+    the other cores idle. One short clip goes first, which shows much sooner that the job works. A long clip
+    does not go alone: an LSTM would read its weights as often for it as for a whole window.
     """
     window, first = Window(Source("")), False
     for event in events:
         if isinstance(event, Begin):
             window, first = Window(event.source), start_short
-        window.events.append(event)
         if isinstance(event, Sample):
-            window.seconds += sum(clip.seconds for clip in event.clips.values() if clip.wave is not None)
+            length = sum(clip.seconds for clip in event.clips.values() if clip.wave is not None)
+            if window.seconds >= seconds / 2 and window.seconds + length > seconds:
+                yield window
+                window, first = Window(window.source), False
+            window.seconds += length
             window.size += sum(len(member.data) for member in event.members.values())
+        window.events.append(event)
         full = window.seconds >= seconds or window.size >= _MOST_BYTES or len(window.events) >= _MOST_EVENTS
         if full or (first and 0 < window.seconds <= _FIRST_SECONDS) or isinstance(event, (End, Abort)):
             yield window
