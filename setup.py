@@ -11,7 +11,7 @@ setup(
         Extension(
             f"wdsproc.codecs.layers._native_{name}",
             ["wdsproc/codecs/layers/native.c"],
-            depends=["wdsproc/codecs/layers/products.h", "wdsproc/codecs/layers/vectors.h"],
+            depends=[f"wdsproc/codecs/layers/{part}.h" for part in ("attention", "products", "vectors")],
             extra_compile_args=["-O3", "-fno-wrapv", "-mfma", "-ffp-contract=fast", *flags],
             optional=True,  # without a compiler, torch's kernels take over
         )

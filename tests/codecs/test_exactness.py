@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.support.models import TINY, assert_same, clips_of, engines
 from wdsproc import CodecSettings, load_codec
-from wdsproc.codecs.layers import transformer
+from wdsproc.codecs.layers import attention
 
 every_model = pytest.mark.parametrize("name", TINY)
 
@@ -41,7 +41,7 @@ def test_the_ways_of_a_gpu_equal_the_reference_on_the_cpu(name, tile_rows, tiny_
     """Fake CUDA tensors hold no values, so the gathered layouts and masked attention are checked here."""
     _, reference = engines(name, tiny_weights(name))
     monkeypatch.setenv("WDSPROC_KERNELS", "torch")
-    monkeypatch.setattr(transformer, "_GPU_QUERIES", 24)
+    monkeypatch.setattr(attention, "_GPU_QUERIES", 24)
     fast = fresh(name, tiny_weights(name))
     fast.kernels.on_gpu, fast.kernels.tile_rows = True, lambda _: tile_rows
     clips = clips_of(border_lengths(fast.info)[::2], fast.info.sample_rate)

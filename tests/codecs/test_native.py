@@ -101,6 +101,28 @@ def test_activations_are_as_close_as_float32_allows(native, activation):
     torch.testing.assert_close(native.activate(x, activation).double(), exact, rtol=2e-7, atol=2e-7)
 
 
+@settings(max_examples=40)
+@given(
+    lengths=st.lists(st.integers(1, 150) | st.sampled_from([64, 513, 600]), min_size=1, max_size=3),
+    window=st.sampled_from([None, 1, 7, 64, 250]),
+    width=st.sampled_from([1, 12, 64, 80]),
+    loudness=st.sampled_from([1, 6]),
+)
+def test_attention(native, lengths, window, width, loudness):
+    torch.manual_seed(0)
+    qkv, exact = loudness * torch.randn(sum(lengths), 3, 2, width), []
+    for clip in qkv.double().split(lengths):
+        mask = torch.ones(len(clip), len(clip), dtype=torch.bool).tril().triu(1 - window) if window else None
+        exact.append(functional.scaled_dot_product_attention(*clip.permute(1, 2, 0, 3), mask).transpose(0, 1))
+    for kernels in (PLAIN, native):
+        out = torch.empty(sum(lengths), 2, width)
+        kernels.attention(lengths, window)(qkv, out)
+        torch.testing.assert_close(out.double(), torch.cat(exact), rtol=0, atol=5e-6 * loudness**3)
+    alone = torch.empty(lengths[-1], 2, width)
+    native.attention(lengths[-1:], window)(qkv[-len(alone) :], alone)
+    assert torch.equal(alone, out[-len(alone) :])
+
+
 def test_lstm(native):
     torch.manual_seed(0)
     weights = [parameter.detach() * 8 for parameter in torch.nn.LSTM(20, 272).parameters()]
@@ -121,3 +143,5 @@ def test_a_build_of_other_sources_is_not_called(native, monkeypatch):
 def test_a_wrong_shape_never_reaches_c(native):
     with pytest.raises(ValueError, match="expected float32"):
         native.linear(torch.ones(32, 32))(torch.ones(4, 16))
+    with pytest.raises(ValueError, match="expected contiguous float32"):
+        native.attention([4], None)(torch.ones(4, 3, 2, 8), torch.ones(4, 2, 16))

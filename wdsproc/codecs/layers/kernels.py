@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from wdsproc.codecs.layers.attention import SpanAttention
 from wdsproc.codecs.layers.runs import Runs
 
 Activation = Literal["identity", "elu", "gelu"]
@@ -19,6 +20,8 @@ Lstm = Callable[[Tensor, np.ndarray, Tensor, Tensor], Tensor]
 """Packed `[rows, in]`, the batch size of each step, and `[batch, width]` hidden and cell to update."""
 GroupedConv = Callable[[Sequence[Tensor]], Tensor]
 """Clips of `[rows, width]`, each with `taps // 2` rows of zeros around it, to as many rows, joined."""
+Attention = Callable[[Tensor, Tensor], None]
+"""`[rows, 3, heads, head_width]` into `[rows, heads, head_width]`."""
 
 _SMALLEST_TILE = 1 << 16
 
@@ -112,6 +115,10 @@ class Kernels:
             return torch.cat([out[at : at + len(clip)] for clip, at in zip(clips, starts, strict=False)])
 
         return run
+
+    def attention(self, lengths: Sequence[int], window: int | None) -> Attention:
+        """With a `window`, a row sees that many rows up to itself; without, its whole clip."""
+        return SpanAttention(lengths, window, self.device, self.on_gpu)
 
     def lstm(self, w_in: Tensor, w_hidden: Tensor, b_in: Tensor, b_hidden: Tensor) -> Lstm:
         # Views of one buffer, in cuDNN's order: otherwise it copies the weights at every call.

@@ -4,6 +4,7 @@
  * forbids that, and torch cannot fuse ELU into a product, which is why this file exists.
  *
  * Built once for each vector width: LANES is 8 for AVX2 and 16 for AVX-512. */
+#include "attention.h"
 #include "products.h"
 
 #include <string.h>
@@ -33,12 +34,6 @@ typedef struct {
 
 INLINE size group_of(const conv *op) { return op->winograd_taps ? 5 - op->winograd_taps : 1; }
 INLINE size weights_of(const conv *op) { return (op->winograd_taps ? 4 : 1) * op->depth * op->width; }
-
-/* Takes `count` floats off the front of `scratch`, which stays aligned. */
-INLINE float *take(float **scratch, size count) {
-    *scratch += rounded_up(count, LINE);
-    return *scratch - rounded_up(count, LINE);
-}
 
 /* The four inputs of Winograd's products, as planes whose rows are `span` apart. */
 static void to_points(const conv *op, const float *x, size groups, size span, float *points) {
@@ -208,7 +203,7 @@ void lstm(float *gates, const size *batches, size steps, const float *w, size wi
     _mm_setcsr(mode);
 }
 
-size revision(void) { return 2; } /* of these functions' arguments, as native_library.py expects */
+size revision(void) { return 3; } /* of these functions' arguments, as native_library.py expects */
 size lanes(void) { return LANES; }
 size panel(void) { return PANEL; }
 size depth_block(void) { return DEPTH; }

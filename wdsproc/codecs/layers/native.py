@@ -2,15 +2,22 @@
 
 import ctypes
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from wdsproc.codecs.layers.kernels import Activation, Conv, GroupedConv, Kernels, Lstm, Residual
+from wdsproc.codecs.layers.kernels import Activation, Attention, Conv, GroupedConv, Kernels, Lstm, Residual
 from wdsproc.codecs.layers.native_conv import NativeConv, NativeResidual, SplitConv
-from wdsproc.codecs.layers.native_library import ACTIVATIONS, LINE, floats, installed_library, pack
+from wdsproc.codecs.layers.native_library import (
+    ACTIVATIONS,
+    LINE,
+    floats,
+    installed_library,
+    pack,
+    with_scratch,
+)
 from wdsproc.codecs.layers.runs import Runs
 from wdsproc.codecs.layers.spectral import SpectralConv
 from wdsproc.codecs.settings import CodecSettings
@@ -70,6 +77,18 @@ class NativeKernels(Kernels):
 
     def grouped_conv(self, weight: Tensor, bias: Tensor, groups: int) -> GroupedConv:
         return SpectralConv(weight, bias, groups)
+
+    def attention(self, lengths: Sequence[int], window: int | None) -> Attention:
+        def run(qkv: Tensor, out: Tensor) -> None:
+            rows, heads, width = out.shape
+            fits = qkv.shape == (rows, 3, heads, width)
+            if not fits or not all(x.is_contiguous() and x.dtype == torch.float32 for x in (qkv, out)):
+                raise ValueError(f"expected contiguous float32 {[rows, 3, heads, width]}, got {qkv.shape}")
+            for clip, place in zip(qkv.split(list(lengths)), out.split(list(lengths)), strict=True):
+                sizes = len(clip), heads, width, window or 0
+                with_scratch(self.library.attend, clip.data_ptr(), *sizes, place.data_ptr())
+
+        return run
 
     def lstm(self, w_in: Tensor, w_hidden: Tensor, b_in: Tensor, b_hidden: Tensor) -> Lstm:
         width = w_hidden.shape[1]

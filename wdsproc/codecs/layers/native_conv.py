@@ -3,7 +3,6 @@
 import ctypes
 import math
 import struct
-from collections.abc import Callable
 from typing import cast
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from wdsproc.codecs.layers.kernels import Activation, Residual, tap_major
-from wdsproc.codecs.layers.native_library import ACTIVATIONS, address, floats, pack
+from wdsproc.codecs.layers.native_library import ACTIVATIONS, address, floats, pack, with_scratch
 from wdsproc.codecs.layers.runs import ZEROS, Runs
 
 
@@ -68,7 +67,7 @@ class NativeConv:
         if add is not None:
             add = _checked(pad(add, (0, self.spare)) if self.spare else add, width).view(x.rows, width)
         out = floats(x.rows, width)
-        _call(self.library.convolve, self.address, x.table, x.rows, address(add), out.data_ptr())
+        with_scratch(self.library.convolve, self.address, x.table, x.rows, address(add), out.data_ptr())
         return out[:, : self.width] if self.spare else out
 
 
@@ -106,7 +105,7 @@ class NativeResidual:
     def on_runs(self, runs: Runs) -> Tensor:
         x = _Input(runs, self.narrow, self.reader)
         out = floats(x.rows, self.width)
-        _call(self.narrow.library.residual, self.plan, x.table, x.rows, out.data_ptr())
+        with_scratch(self.narrow.library.residual, self.plan, x.table, x.rows, out.data_ptr())
         return out
 
 
@@ -124,12 +123,6 @@ class _Input:
         self.rows = (sum(table[1::2]) // channels - conv.taps) // conv.stride + 1
         if self.rows % conv.group:
             raise ValueError(f"{self.rows} rows are not whole groups of {conv.group}")
-
-
-def _call(function: Callable[..., int], *arguments: object) -> None:
-    """torch allocates the scratch space, so that running out of memory raises."""
-    scratch = floats(function(*arguments, None))
-    function(*arguments, scratch.data_ptr())
 
 
 def _checked(x: Tensor, channels: int) -> Tensor:

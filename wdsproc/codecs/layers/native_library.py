@@ -3,6 +3,7 @@
 import ctypes
 import math
 import warnings
+from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
 
@@ -13,8 +14,14 @@ from torch.nn.functional import pad
 
 ACTIVATIONS = {"identity": 0, "elu": 1, "gelu": 2}
 LINE = 16  # floats in a cache line
-_REVISION = 2
-_SIGNATURES = {"activate": "pnnp", "convolve": "ppnppp", "residual": "ppnpp", "lstm": "ppnpnpnpp"}
+_REVISION = 3
+_SIGNATURES = {
+    "activate": "pnnp",
+    "convolve": "ppnppp",
+    "residual": "ppnpp",
+    "lstm": "ppnpnpnpp",
+    "attend": "pnnnnpp",
+}
 
 
 @cache
@@ -52,6 +59,12 @@ def pack(library: ctypes.CDLL, *weights: Tensor) -> Tensor:
             panels.view(shape[0], len(rows), panel).copy_(rows[:, :whole].unflatten(1, shape).transpose(0, 1))
             rest.view_as(rows[:, whole:]).copy_(rows[:, whole:])
     return packed
+
+
+def with_scratch(function: Callable[..., int], *arguments: object) -> None:
+    """torch allocates the scratch space, so that running out of memory raises."""
+    scratch = floats(function(*arguments, None))
+    function(*arguments, scratch.data_ptr())
 
 
 def floats(*shape: int) -> Tensor:

@@ -2,6 +2,7 @@
  *
  * All add up in the same order, so a row's result never depends on which one runs, on where the row
  * lies, or on how many rows there are. */
+#pragma once
 #include "vectors.h"
 
 #define ROWS 6                        /* rows computed at once */
@@ -13,6 +14,12 @@
 #define SPAN (DEPTH + LINE)           /* not a power of two, which would put all rows in one cache set */
 #define CACHED_WEIGHTS (LANES * 8192) /* floats that stay in L2 */
 #define FETCH(pointer) __builtin_prefetch(pointer, 0, 2)
+
+/* Takes `count` floats off the front of `scratch`, which stays aligned. */
+INLINE float *take(float **scratch, size count) {
+    *scratch += rounded_up(count, LINE);
+    return *scratch - rounded_up(count, LINE);
+}
 
 /* out[rows, width] = activation(x w + bias + add). `bias` and `add` may be null, and `add` may be `out`.
  * Row r is at x + r * step. For each DEPTH rows, w is [panels, rows, PANEL].

@@ -2,19 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import layer_norm, scaled_dot_product_attention
+from torch.nn.functional import layer_norm
 
 from wdsproc.codecs.devices import upload
 from wdsproc.codecs.layers.kernels import Conv, Kernels
 
 Norm = Callable[[Tensor], Tensor]
-_CPU_QUERIES = 96
-_GPU_QUERIES = 512
 
 
 def make_norm(weight: Tensor, bias: Tensor, eps: float, kernels: Kernels) -> Norm:
@@ -48,7 +45,7 @@ class Transformer:
         rows, width = x.shape
         sizes = np.array(lengths)
         clip_start = np.repeat(np.cumsum(sizes) - sizes, sizes)
-        attention = _Attention(self, clip_start, clip_start + np.repeat(sizes, sizes))
+        attention = self.kernels.attention(lengths, self.window)
         turn = self._rotation(np.arange(rows) - clip_start, width // self.heads) if self.rope_theta else None
         count = -(-rows // self.kernels.tile_rows(4 * width))
         tiles = [slice(rows * index // count, rows * (index + 1) // count) for index in range(count)]
@@ -85,37 +82,3 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> None:
     carried = first * sin
     first.mul_(cos).sub_(second * sin)
     second.mul_(cos).add_(carried)
-
-
-class _Attention:
-    """Splits the queries into spans, each with the range of keys that it can see.
-
-    A CPU does least work with spans that stay inside a clip. A GPU wants few calls, so its spans are
-    of one size whatever the clips, and a mask keeps the clips apart.
-    """
-
-    def __init__(self, model: Transformer, clip_start: np.ndarray, clip_stop: np.ndarray) -> None:
-        row = np.arange(len(clip_start))
-        first, stop = clip_start, clip_stop
-        if model.window:
-            first, stop = np.maximum(clip_start, row + 1 - model.window), row + 1
-        if model.kernels.on_gpu:
-            begins = row % _GPU_QUERIES == 0
-        else:
-            begins = (row - clip_start) % _CPU_QUERIES == 0 if model.window else row == clip_start
-        columns, firsts, stops = upload(np.stack([row, first, stop]), model.kernels.device)
-        self.spans = []
-        for a, b in pairwise([*np.flatnonzero(begins).tolist(), len(row)]):
-            queries, keys, mask = slice(a, b), slice(int(first[a]), int(stop[b - 1])), None
-            if first[a] < first[b - 1] or stop[a] < stop[b - 1]:
-                mask = (columns[keys] >= firsts[queries, None]) & (columns[keys] < stops[queries, None])
-            self.spans.append((queries, keys, mask))
-
-    def __call__(self, qkv: Tensor, out: Tensor) -> None:
-        """`[rows, 3, heads, head_width]` into `[rows, heads, head_width]`."""
-        query, key, value = qkv.permute(1, 2, 0, 3)[:, None]
-        for queries, keys, mask in self.spans:
-            seen = scaled_dot_product_attention(
-                query[:, :, queries], key[:, :, keys], value[:, :, keys], mask
-            )
-            out[queries] = seen[0].transpose(0, 1)
