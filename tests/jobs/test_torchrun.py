@@ -49,11 +49,12 @@ def test_a_node_is_killed_and_restarted_under_a_static_rendezvous(site):
     host, victim = (site.agent(*static(port, node)) for node in range(2))
     site.held(0)
     rank = site.held(1)
+    site.wait_for_receipts(1)  # a rank encodes its second shard while its first is being published
     psutil.Process(victim.pid).kill()
     wait_until_gone([rank])  # a rank does not outlive its agent
     site.release(1)
     again = site.agent(*static(port, 1))
-    site.wait_for_receipts(SHARDS - 2)
+    site.wait_for_receipts(SHARDS - 2)  # all but the two that were begun
     site.release(0)
     assert statuses([host, again]) == [0, 0]
     assert host.json["complete"] and again.out == ""
