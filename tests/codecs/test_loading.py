@@ -6,6 +6,7 @@ import os
 import pickle
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,6 +19,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.models import assert_same, clips_of, engines
 from wdsproc import CodecSettings, UsageError, load_codec
 from wdsproc.codecs.checkpoint import refuse
+from wdsproc.codecs.encoder import Encoder
 from wdsproc.codecs.weights import WeightFiles, _begun, hashed, hashing_ahead
 
 
@@ -135,6 +137,18 @@ def test_only_the_reference_needs_the_encodec_package(tiny_weights, monkeypatch)
     assert load("encodec", tiny_weights("encodec")).info.frame_rate == 75
     with pytest.raises(UsageError, match=r"pip install '\.\[encodec\]'"):
         load("encodec", tiny_weights("encodec"), engine="reference")
+
+
+def test_only_the_reference_needs_a_torchaudio_that_loads(tiny_weights, tmp_path, monkeypatch):
+    settings = CodecSettings("mimi", str(tiny_weights("mimi")), device="cpu")
+    (tmp_path / "torchaudio.py").write_text("raise OSError('Could not load this library')")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("torchaudio", "torchaudio.functional"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    ((codes,),) = Encoder([settings])([(np.zeros(8000, np.float32), 16000)])
+    assert codes.size
+    with pytest.raises(UsageError, match="needs torchaudio.*Could not load this library.*built for torch"):
+        Encoder([replace(settings, engine="reference")])
 
 
 def test_speechtokenizer_in_the_published_subfolder(tiny_weights, tmp_path):

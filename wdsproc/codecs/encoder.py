@@ -12,7 +12,7 @@ from wdsproc.codecs import devices
 from wdsproc.codecs.layers.kernels import Kernels
 from wdsproc.codecs.protocol import Codec
 from wdsproc.codecs.registry import CODECS, find, load_codec
-from wdsproc.codecs.resample import resample, resample_by_rate, resample_with_torchaudio
+from wdsproc.codecs.resample import require_torchaudio, resample, resample_by_rate, resample_with_torchaudio
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import UsageError, WdsprocError, first_line
 
@@ -30,11 +30,13 @@ class Encoder:
             raise UsageError("the codecs of one run must share their engine, precision and device")
         self.settings = list(settings)
         self.device = devices.choose(settings[0].device)
+        fast = settings[0].engine == "fast"
+        if not fast:
+            require_torchaudio()  # first, as the publishers' packages import it too
         self.codecs = [load_codec(each) for each in settings]
         self.infos = [codec.info for codec in self.codecs]
         if len({info.name for info in self.infos}) < len(self.infos):
             raise UsageError(f"two codecs would write the same member: {[info.name for info in self.infos]}")
-        fast = settings[0].engine == "fast"
         self.resample = resample if fast else resample_with_torchaudio
         self.thread_safe = fast and all(each.name in CODECS for each in settings)
         self.window_seconds = max(find(each.name).cpu_window_seconds for each in settings)

@@ -4,6 +4,7 @@ torchaudio applies a dense `[phases, period]` kernel, which is gigabytes for a r
 factor with the target. Nearly all of it is zero, so we keep the band around its diagonal.
 """
 
+import importlib
 import math
 from collections.abc import Sequence
 from functools import lru_cache
@@ -12,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+
+from wdsproc.core.errors import UsageError, first_line
 
 ZERO_CROSSINGS = 6
 ROLLOFF = 0.99
@@ -69,6 +72,17 @@ def _filtered(clip: Tensor, period: int, phases: int) -> Tensor:
             inputs = frames[rows, first : first + len(taps)].contiguous()
             out[rows, phase : phase + taps.shape[1]] = inputs @ taps
     return out.view(-1)
+
+
+def require_torchaudio() -> None:
+    """pip may pick a torchaudio whose native library does not fit the installed torch."""
+    try:
+        importlib.import_module("torchaudio.functional")
+    except (ImportError, OSError, RuntimeError) as error:
+        raise UsageError(
+            f"the reference engine needs torchaudio, which does not load ({first_line(error)}); "
+            f"install the torchaudio that was built for torch {torch.__version__}"
+        ) from error
 
 
 def resample_with_torchaudio(clip: Tensor, rate: int, target: int) -> Tensor:
