@@ -76,9 +76,7 @@ def shared():
 @pytest.fixture(scope="session")
 def tiny_weights(tmp_path_factory):
     """A codec's name to a folder for `--weights`: the real architecture, small, with seeded weights."""
-    return cache(
-        lambda name: seeded.make(name.partition("-")[0], tmp_path_factory.mktemp(name), **TINY[name])
-    )
+    return cache(lambda name: seeded.make(name, tmp_path_factory.mktemp(name), **TINY[name]))
 
 
 @pytest.fixture(scope="session")

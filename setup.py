@@ -5,6 +5,7 @@ import platform
 from setuptools import Extension, setup
 
 SOURCES = "wdsproc/codecs/kernels/native"
+HEADERS = ("attention", "channelwise", "points", "products", "vectors")
 BUILDS = {"avx2": ["-DLANES=8", "-mavx2"], "avx512": ["-DLANES=16", "-mavx512f"]}
 
 setup(
@@ -12,7 +13,7 @@ setup(
         Extension(
             f"wdsproc.codecs.kernels.native._native_{name}",
             [f"{SOURCES}/native.c"],
-            depends=[f"{SOURCES}/{part}.h" for part in ("attention", "products", "vectors")],
+            depends=[f"{SOURCES}/{part}.h" for part in HEADERS],
             extra_compile_args=["-O3", "-fno-wrapv", "-mfma", "-ffp-contract=fast", *flags],
             optional=True,  # without a compiler, torch's kernels take over
         )

@@ -11,6 +11,8 @@ import argparse
 import json
 import warnings
 from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,49 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-SPEECHTOKENIZER_CONFIG = {
-    "n_filters": 64,
-    "strides": [8, 5, 4, 2],
-    "dimension": 1024,
-    "semantic_dimension": 768,
-    "bidirectional": True,
-    "dilation_base": 2,
-    "residual_kernel_size": 3,
-    "n_residual_layers": 1,
-    "lstm_layers": 2,
-    "activation": "ELU",
-    "codebook_size": 1024,
-    "n_q": 8,
-    "sample_rate": 16000,
-}
-
-
-SMALL: dict[str, dict[str, Any]] = {
-    "mimi": {
-        "hidden_size": 64,
-        "intermediate_size": 128,
-        "num_filters": 16,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 2,
-        "num_key_value_heads": 2,
-        "head_dim": 32,
-        "codebook_dim": 32,
-        "vector_quantization_hidden_dimension": 32,
-        "upsample_groups": 64,
-        "num_quantizers": 8,
-        "sliding_window": 12,
-    },
-    "encodec": {},  # the package builds one size only
-    "speechtokenizer": {"n_filters": 8, "dimension": 64, "semantic_dimension": 32},
-    "hubert": {
-        "hidden_size": 64,
-        "intermediate_size": 128,
-        "num_attention_heads": 2,
-        "conv_dim": [32] * 7,
-        "num_conv_pos_embeddings": 16,
-        "num_conv_pos_embedding_groups": 2,
-    },
-}
+from devkit.shapes import SNAC_24KHZ, SPEECHTOKENIZER_CONFIG, VARIANTS, codec_of
 
 
 def sound(samples: int, rate: int, seed: int = 0) -> np.ndarray:
@@ -78,12 +38,18 @@ def sound(samples: int, rate: int, seed: int = 0) -> np.ndarray:
     return (0.25 * wander(0.1, 1) * (voiced + noise)).astype(np.float32)
 
 
+def _gain(conv: Any) -> Tensor:
+    if hasattr(conv, "parametrizations"):
+        return conv.parametrizations.weight.original0
+    return getattr(conv, "weight_g", conv.weight)
+
+
 def _latent(module: nn.Module, run: Callable[[Tensor], Tensor], rate: int) -> Tensor:
     """Scale every convolution of `module` to unit variance while `run` turns sound into `[frames, width]`."""
 
     def scale(conv: Any, _inputs: Any, out: Tensor) -> Tensor:
         spread = out.std()
-        getattr(conv, "weight_g", conv.weight).data /= spread
+        _gain(conv).data /= spread
         if conv.bias is not None:
             conv.bias.data /= spread
         return out / spread
@@ -123,7 +89,25 @@ def _disturb_norms(model: nn.Module) -> None:
 def mimi(folder: Path, **config: Any) -> None:
     from transformers import MimiConfig, MimiModel
 
-    model = MimiModel(MimiConfig(**config)).eval()
+    fit_mimi(model := MimiModel(MimiConfig(**config)).eval())
+    model.save_pretrained(folder)
+
+
+def qwen3tts(folder: Path, **config: Any) -> None:
+    """The encoder alone, under its publisher's names."""
+    from safetensors.torch import load_file, save_file
+
+    mimi(folder, **config)
+    tensors, inner = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
+    kept = {
+        f"encoder.{k}": v.clone() for k, v in tensors.items() if not k.startswith(("decoder", "upsample"))
+    }
+    save_file(kept, folder / "model.safetensors", {"format": "pt"})
+    outer = {"model_type": "qwen3_tts_tokenizer_12hz", "encoder_config": inner}
+    (folder / "config.json").write_text(json.dumps(outer))
+
+
+def fit_mimi(model: Any) -> None:
     _disturb_norms(model)
     for name, parameter in model.named_parameters():
         if name.endswith("layer_scale.scale"):
@@ -145,32 +129,125 @@ def mimi(folder: Path, **config: Any) -> None:
         for layer, entries in zip(part.layers, drawn, strict=True):
             layer.codebook.cluster_usage.uniform_(0.5, 2)
             layer.codebook.embed_sum.copy_(entries * layer.codebook.cluster_usage[:, None])
+
+
+def _fit_recurrent(encoder: Any, codebooks: list[Any], rate: int) -> None:
+    for name, parameter in encoder.named_parameters():
+        if "lstm.weight" in name:
+            parameter.data *= 2
+    latent = _latent(encoder, lambda wave: encoder(wave)[0].T, rate)
+    drawn = _draw_codebooks(latent, len(codebooks), len(codebooks[0].embed))
+    for codebook, entries in zip(codebooks, drawn, strict=True):
+        codebook.embed.copy_(entries)
+        codebook.inited.fill_(1)
+
+
+def _fit_package(model: Any, rate: int) -> None:
+    _fit_recurrent(model.encoder, [layer._codebook for layer in model.quantizer.vq.layers], rate)
+
+
+def _as_torch_begins(encoder: nn.Module) -> None:
+    """transformers begins some layers at zero, or too small to matter."""
+    for part in encoder.modules():
+        if isinstance(part, (nn.LSTM, nn.Linear, nn.Conv1d)) and not hasattr(part, "parametrizations"):
+            part.reset_parameters()
+
+
+def wavtokenizer(folder: Path, **config: Any) -> None:
+    from transformers import WavTokenizerConfig, WavTokenizerModel
+
+    model = WavTokenizerModel(WavTokenizerConfig(**config)).eval()
+    _as_torch_begins(encoder := model.encoder_model.encoder)
+    _fit_recurrent(encoder, [model.encoder_model.quantizer.codebook], model.config.sampling_rate)
     model.save_pretrained(folder)
 
 
-def _fit_recurrent(model: Any, rate: int) -> None:
+def _fit_snakes(model: Any, fill: Callable[[Tensor], Tensor], rate: int) -> None:
+    """Each level's projection is centred, and the one back takes its entry out of the residual."""
+    _disturb_norms(model.encoder)
     for name, parameter in model.encoder.named_parameters():
-        if "lstm.weight" in name:
-            parameter.data *= 2
-    latent = _latent(model.encoder, lambda wave: model.encoder(wave)[0].T, rate)
-    layers = model.quantizer.vq.layers
-    for layer, entries in zip(
-        layers, _draw_codebooks(latent, len(layers), model.quantizer.bins), strict=True
-    ):
-        layer._codebook.embed.copy_(entries)
-        layer._codebook.inited.fill_(1)
+        if name.endswith("alpha"):
+            parameter.uniform_(0.2, 1.5)
+        elif name.endswith("to_qkv.weight"):
+            parameter.normal_(0, 1.3 / parameter.shape[1] ** 0.5)
+    residual = _latent(model.encoder, lambda wave: model.encoder(fill(wave[..., : 2 * rate])), rate)
+    for level in model.quantizer.quantizers:
+        project = level.in_proj.weight[:, :, 0]
+        level.in_proj.bias.copy_(-project @ residual[0].mean(1))
+        back = torch.linalg.pinv(project)[:, :, None]
+        if hasattr(level.out_proj, "parametrizations"):
+            level.out_proj.weight = back
+        else:
+            level.out_proj.weight.copy_(back)
+        level.out_proj.bias.normal_(0, 0.01)
+        level.codebook.weight.normal_(0, 0.8 * float(level.in_proj(residual).std()))
+        residual = residual - level(residual)[0]
 
 
-def encodec(folder: Path) -> None:
-    """The Hub's layout in the folder, and the package's as `encodec_24khz.th` inside it."""
+def snac(folder: Path, **changes: Any) -> None:
+    from snac import SNAC
+
+    config = SNAC_24KHZ | changes
+    _fit_snakes(model := SNAC(**config).eval(), model.preprocess, model.sampling_rate)
+    (folder / "config.json").write_text(json.dumps(config))
+    torch.save(model.state_dict(), folder / "pytorch_model.bin")
+
+
+def dac(folder: Path, **config: Any) -> None:
+    from transformers import DacConfig, DacModel
+
+    model = DacModel(DacConfig(**{"sampling_rate": 44100} | config)).eval()
+    _as_torch_begins(model)
+    _fit_snakes(model, lambda wave: wave, model.config.sampling_rate)
+    model.save_pretrained(folder)
+
+
+def _xcodec(classes: str, folder: Path, **config: Any) -> None:
+    import transformers
+
+    kind, settings, extractor = (
+        getattr(transformers, classes + n) for n in ("Model", "Config", "FeatureExtractor")
+    )
+    model = kind(settings(**deepcopy(config))).eval()
+    _as_torch_begins(model)
+    _disturb_norms(model)
+    for name, parameter in model.named_parameters():
+        if name.endswith((".alpha", ".beta", "distance_embedding.weight")):
+            parameter.normal_(0, 0.5)
+
+    def spread(linear: Any, _inputs: Any, out: Tensor) -> None:
+        mean, deviation = out[0].mean(0), out[0].std(0) / 0.7
+        linear.weight.div_(deviation[:, None])
+        linear.bias.sub_(mean).div_(deviation)
+
+    def run(wave: Tensor) -> Tensor:
+        made = extractor()(wave[0, 0, :32000], sampling_rate=16000, return_tensors="pt")
+        return model.encode(made["input_values"], made["input_features"]).audio_codes
+
+    hook = model.quantizer.project_in.register_forward_hook(spread)
+    _latent(nn.ModuleList([model.acoustic_encoder, model.semantic_adapter]), run, 16000)
+    hook.remove()
+    model.save_pretrained(folder)
+    extractor().save_pretrained(folder)
+
+
+def encodec(folder: Path, **config: Any) -> None:
+    """The Hub's layout in the folder. At 24 kHz, also the package's as `encodec_24khz.th` inside it."""
     import transformers
     from encodec import EncodecModel
     from safetensors.torch import save_file
 
     from wdsproc.codecs.recurrent import hub_key
 
+    if config:
+        model = transformers.EncodecModel(transformers.EncodecConfig(**config)).eval()
+        _as_torch_begins(model.encoder)
+        codebooks = [layer.codebook for layer in model.quantizer.layers]
+        _fit_recurrent(model.encoder, codebooks, model.config.sampling_rate)
+        model.save_pretrained(folder)
+        return
     model = EncodecModel.encodec_model_24khz(pretrained=False)
-    _fit_recurrent(model, 24000)
+    _fit_package(model, 24000)
     transformers.EncodecConfig().save_pretrained(folder)
     torch.save(model.state_dict(), folder / "encodec_24khz.th")
     tensors = {hub_key(key): tensor.clone() for key, tensor in model.state_dict().items()}
@@ -182,7 +259,7 @@ def speechtokenizer(folder: Path, **changes: Any) -> None:
 
     config = SPEECHTOKENIZER_CONFIG | changes
     model = SpeechTokenizer(config).eval()
-    _fit_recurrent(model, 16000)
+    _fit_package(model, 16000)
     (folder / "config.json").write_text(json.dumps(config))
     torch.save(model.state_dict(), folder / "SpeechTokenizer.pt")
 
@@ -201,10 +278,16 @@ MAKERS: dict[str, Callable[..., None]] = {
     "encodec": encodec,
     "speechtokenizer": speechtokenizer,
     "hubert": hubert,
+    "snac": snac,
+    "dac": dac,
+    "wavtokenizer": wavtokenizer,
+    "qwen3tts": qwen3tts,
+    "neucodec": partial(_xcodec, "NeuCodec"),
+    "xcodec2": partial(_xcodec, "Xcodec2"),
 }
 
 
-def make(codec: str, folder: Path, **config: Any) -> str:
+def make(name: str, folder: Path, **config: Any) -> str:
     """Write a checkpoint, full size unless `config` says otherwise, and return its `--weights` value."""
     from transformers import logging
 
@@ -213,13 +296,13 @@ def make(codec: str, folder: Path, **config: Any) -> str:
     with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         torch.manual_seed(0)
-        MAKERS[codec](folder, **config)
+        MAKERS[codec_of(name)](folder, **VARIANTS.get(name, {}) | config)
     return str(folder)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Write a full-size checkpoint with seeded weights.")
-    parser.add_argument("codec", choices=MAKERS)
+    parser.add_argument("codec", choices=[*MAKERS, *VARIANTS])
     parser.add_argument("folder", type=Path)
     arguments = parser.parse_args()
     make(arguments.codec, arguments.folder)

@@ -26,9 +26,10 @@ def main() -> None:
     module.add_arguments(parser)
     arguments = parser.parse_args(argv)
     runs = []
-    for _ in range(arguments.runs):
-        with tempfile.TemporaryDirectory(prefix="wdsproc-bench-") as scratch:
-            runs.append(list(module.run(arguments, Path(scratch))))
+    with tempfile.TemporaryDirectory(prefix="wdsproc-bench-") as kept:
+        for _ in range(arguments.runs):
+            with tempfile.TemporaryDirectory(dir=kept) as scratch:
+                runs.append(list(module.run(arguments, Path(scratch))))
     for tables in zip(*runs, strict=True):
         print_medians(tables)
 

@@ -33,7 +33,7 @@ from benchmarks import jobs
 from benchmarks.common import print_table
 
 import wdsproc
-from devkit import seeded
+from devkit import seeded, shapes
 from wdsproc.codecs import devices, encoder
 from wdsproc.codecs.kernels import trial
 from wdsproc.codecs.precision import arithmetic
@@ -129,8 +129,8 @@ def short_of_memory(device: torch.device) -> Iterator[list[int]]:
 class Check:
     """One codec on one length of clips. The first tool to come through is what the others must agree with."""
 
-    def __init__(self, settings: wdsproc.CodecSettings, corpus: Corpus, out: Path) -> None:
-        self.settings, self.corpus, self.out = settings, corpus, out
+    def __init__(self, name: str, settings: wdsproc.CodecSettings, corpus: Corpus, out: Path) -> None:
+        self.name, self.settings, self.corpus, self.out = name, settings, corpus, out
         self.device, self.oracle = torch.device(settings.device or "cpu"), ""
 
     def upstream(self, peers: Any, model: Any, batch_size: int, warm_up: bool) -> tuple[str, ...]:
@@ -140,7 +140,7 @@ class Check:
             with arithmetic("fp32", self.device, foreign=True):
                 for _ in range(1 + warm_up):  # a GPU's libraries choose their kernels on first use
                     began = time.perf_counter()
-                    peers.tokenize(self.settings.name, model, shard, self.out, batch_size, str(self.device))
+                    peers.tokenize(self.name, model, shard, self.out, batch_size, str(self.device))
         except RuntimeError as error:  # on a long clip it runs out of memory, or cuDNN refuses the LSTM
             return self._cells(tool, "", "", "", f"cannot: {first_line(error)[:80]}")
         return self._row(tool, self.corpus.compared_seconds, time.perf_counter() - began, exact=False)
@@ -174,9 +174,9 @@ class Check:
         return summary.audio_seconds, summary.run["seconds"]
 
     def _row(self, tool: str, audio: float, took: float, exact: bool) -> tuple[str, ...]:
-        kept, said = self.corpus.folder / self.settings.name, ""
+        kept, said = self.corpus.folder / self.name, ""
         if self.oracle:
-            found = jobs.agreement(self.out, kept, self.settings.name)
+            found = jobs.agreement(self.out, kept, self.name)
             said = jobs.in_words(found) + ("" if self.oracle == "upstream loop" else f" with {self.oracle}")
             said += f": {FAILED}" if exact and not found.passes else ""
         else:
@@ -186,22 +186,26 @@ class Check:
         return self._cells(tool, f"{audio:,.0f}", f"{took:.1f}", f"{audio / took:,.1f}", said)
 
     def _cells(self, *cells: str) -> tuple[str, ...]:
-        return (self.settings.name, str(self.corpus.clips), *cells)
+        return (self.name, str(self.corpus.clips), *cells)
 
 
 def rows_of(
-    settings: wdsproc.CodecSettings, corpora: Sequence[Corpus], arguments: argparse.Namespace, clock: Clock
+    name: str,
+    settings: wdsproc.CodecSettings,
+    corpora: Sequence[Corpus],
+    arguments: argparse.Namespace,
+    clock: Clock,
 ) -> Iterator[tuple[str, ...]]:
     peers = require("benchmarks.peers", "bench", "gpu_check.py")
-    checks = [Check(settings, corpus, corpus.folder.parent / "out") for corpus in corpora]
+    checks = [Check(name, settings, corpus, corpus.folder.parent / "out") for corpus in corpora]
     chosen = encoder.Encoder([settings]).kernel_names()[0]  # on a GPU, by the trial
-    yield settings.name, "", f"auto chooses {chosen}", "", "", "", ""
+    yield name, "", f"auto chooses {chosen}", "", "", "", ""
     tried = list(arguments.kernels)
     verdict = trial.verdict_on(settings) if "triton" in tried and settings.device != "cpu" else ""
     if verdict.startswith(trial.FAULTS):  # in this process, the same fault could cost all later rows
         tried.remove("triton")
-        yield settings.name, "", "triton", "", "", "", f"{verdict}: {FAILED}"
-    model = peers.upstream(settings.name, settings.weights, settings.device)
+        yield name, "", "triton", "", "", "", f"{verdict}: {FAILED}"
+    model = peers.upstream(name, settings.weights, settings.device)
     for check in checks:
         one_clip = check is checks[-1]
         for batch_size in (1,) if one_clip else (1, 16):
@@ -228,11 +232,11 @@ def run(arguments: argparse.Namespace, scratch: Path) -> bool:
 
     def rows() -> Iterator[tuple[str, ...]]:
         for name in arguments.codecs:
-            weights = seeded.make(name, scratch / name, **(seeded.SMALL[name] if arguments.small else {}))
-            settings = wdsproc.CodecSettings(name, weights, device=str(device))
+            weights = seeded.make(name, scratch / name, **(shapes.SMALL[name] if arguments.small else {}))
+            settings = wdsproc.CodecSettings(shapes.codec_of(name), weights, device=str(device))
             # Loading is start-up, and would take much of the time if each job did it again.
             with mock.patch.object(encoder, "load_codec", functools.cache(encoder.load_codec)):
-                for row in rows_of(settings, corpora, arguments, clock):
+                for row in rows_of(name, settings, corpora, arguments, clock):
                     good.append(not row[-1].endswith(FAILED))
                     yield row
 

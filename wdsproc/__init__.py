@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from wdsproc.tokenizing.clustering import kmeans
     from wdsproc.tokenizing.demos import demo
     from wdsproc.tokenizing.job import tokenize
+    from wdsproc.tokenizing.single import AudioTokenizer
     from wdsproc.training.reader import load
 
 _HOMES = {
@@ -49,16 +50,17 @@ _HOMES = {
     "runtime.settings": ("RunSettings",),
     "inspecting.statuses": ("status",),
     "tokenizing.job": ("tokenize",),
+    "tokenizing.single": ("AudioTokenizer",),
     "inspecting.verifying": ("VerifyReport", "verify"),
     "folder.summary": ("Summary",),
     "samples.selection": ("Selection",),
     "storage.sources": ("Transfer",),
 }
 __all__ = [
-    "CheckReport", "Codec", "CodecSettings", "DataError", "Problem", "RunSettings", "Selection", "StreamInfo",
-    "Summary", "Transfer", "TransferError", "UsageError", "VerifyReport", "WdsprocError", "__version__",
-    "check", "demo", "export", "kmeans", "listen", "load", "load_codec", "pack", "repair", "report", "status",
-    "tokenize", "verify",
+    "AudioTokenizer", "CheckReport", "Codec", "CodecSettings", "DataError", "Problem", "RunSettings",
+    "Selection", "StreamInfo", "Summary", "Transfer", "TransferError", "UsageError", "VerifyReport",
+    "WdsprocError", "__version__", "check", "demo", "export", "kmeans", "listen", "load", "load_codec",
+    "pack", "repair", "report", "status", "tokenize", "verify",
 ]  # fmt: skip
 
 

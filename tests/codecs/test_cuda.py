@@ -13,7 +13,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.overrides import TorchFunctionMode
 
-from devkit.models import TINY, engines
+from devkit.models import ON_KERNELS, engines
 from devkit.seeded import sound
 from devkit.shards import speech_shards
 from wdsproc import CodecSettings, UsageError
@@ -66,7 +66,7 @@ class Watcher(TorchFunctionMode):
         return result
 
 
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", ON_KERNELS)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_window_stays_on_the_device_and_never_waits_for_it(name, precision, tiny_weights, request):
     weights, waves = tiny_weights(name), [(sound(n, 44100), 44100) for n in (1500, 30000, 9000, 9000)]
@@ -82,11 +82,11 @@ def test_a_window_stays_on_the_device_and_never_waits_for_it(name, precision, ti
         (encoder.device, b.shape, b.dtype) for b in expected
     ]
     assert encoder.device.type == "cuda"
-    layers = {"mimi": 2, "hubert": 9, "hubert-large": 9}.get(name, 0)
+    layers = {"mimi": 2, "hubert": 9, "hubert-large": 9, "qwen3tts": 2, "snac-44": 1}.get(name, 0)
     assert watcher.calls["scaled_dot_product_attention"] == layers  # one call a layer, not one a clip
 
 
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", ON_KERNELS)
 def test_more_clips_launch_no_more_kernels(name, tiny_weights, request):
     weights, counts = tiny_weights(name), []
     request.getfixturevalue("two_gpus")

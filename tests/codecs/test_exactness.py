@@ -1,15 +1,17 @@
 """The fast engine against the publishers' packages, on small shapes of the real models."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from devkit.models import TINY, assert_same, clips_of, engines
-from wdsproc import CodecSettings, load_codec
+from devkit.models import ON_KERNELS, TINY, assert_same, clips_of, engines
+from devkit.models import loaded as fresh
 from wdsproc.codecs.kernels import attention
 
 every_model = pytest.mark.parametrize("name", TINY)
+on_kernels = pytest.mark.parametrize("name", ON_KERNELS)
 
 
 def border_lengths(info):
@@ -18,11 +20,7 @@ def border_lengths(info):
     return [least, least + 1, least + 6, *around, 31 * hop + 77]
 
 
-def fresh(name, weights, **changes):
-    return load_codec(CodecSettings(name.partition("-")[0], weights, device="cpu", **changes))
-
-
-@every_model
+@on_kernels
 @pytest.mark.parametrize("kernels", ["native", "torch"])
 def test_equals_the_reference_on_and_around_frame_borders(name, kernels, tiny_weights, monkeypatch):
     _, reference = engines(name, tiny_weights(name))
@@ -35,7 +33,7 @@ def test_equals_the_reference_on_and_around_frame_borders(name, kernels, tiny_we
     assert_same(fast.encode(clips), reference.encode(clips))
 
 
-@every_model
+@on_kernels
 @pytest.mark.parametrize("tile_rows", [37, 1 << 20])
 def test_the_ways_of_a_gpu_equal_the_reference_on_the_cpu(name, tile_rows, tiny_weights, monkeypatch):
     """Fake CUDA tensors hold no values, so the gathered layouts and masked attention are checked here."""
@@ -48,12 +46,33 @@ def test_the_ways_of_a_gpu_equal_the_reference_on_the_cpu(name, tile_rows, tiny_
     assert_same(fast.encode(clips), reference.encode(clips))
 
 
+@pytest.mark.parametrize("name", [name for name in TINY if "hubert" not in name])
+def test_last_frames_by_themselves_on_weights_that_use_many_codes(name, tiny_weights):
+    fast, reference = engines(name, tiny_weights(name))
+    hop = round(fast.info.sample_rate / fast.info.frame_rate)
+    lengths = np.random.default_rng(0).integers(fast.info.min_samples, 5 * hop, 30).tolist()
+    clips = clips_of([fast.info.min_samples, *lengths], fast.info.sample_rate)
+    ours, theirs = ([codes[:, -1] for codes in codec.encode(clips)] for codec in (fast, reference))
+    assert torch.equal(torch.stack(ours), torch.stack(theirs))
+    assert len(torch.stack(ours).unique()) > 15
+
+
+@on_kernels
+def test_a_loud_clip_changes_no_code_of_its_neighbours(name, tiny_weights):
+    """Winograd's form mixes neighbouring rows, and what it takes out again leaves its rounding behind."""
+    fast, _ = engines(name, tiny_weights(name))
+    hop = round(fast.info.sample_rate / fast.info.frame_rate)
+    quiet = clips_of([400 + n * hop for n in range(8)], fast.info.sample_rate)
+    mixed = [clip for each in quiet for clip in (each, 1e8 * quiet[2])]
+    assert_same(fast.encode(mixed)[::2], fast.encode(quiet))
+
+
 @every_model
 def test_the_comparison_catches_a_zero_padded_batch(name, tiny_weights):
     fast, reference = engines(name, tiny_weights(name))
     clips = clips_of([4000 + 701 * n for n in range(6)], fast.info.sample_rate)
     alone, axis = fast.encode(clips), fast.info.axes.index("frames")
-    padded = reference.encode([torch.nn.functional.pad(clip, (0, 12000 - len(clip))) for clip in clips])
+    padded = reference.encode([torch.nn.functional.pad(clip, (0, 24000 - len(clip))) for clip in clips])
     with pytest.raises(AssertionError):
         assert_same(alone, [b.narrow(axis, 0, a.shape[axis]) for a, b in zip(alone, padded, strict=True)])
 
@@ -70,7 +89,7 @@ def test_packed_equals_alone(name, tiny_weights, lengths, gain):
     assert_same(fast.encode(clips), [fast.encode([clip])[0] for clip in clips])
 
 
-@every_model
+@on_kernels
 @settings(max_examples=8)
 @given(rows=st.integers(3, 200), tiles=st.integers(1, 12), off=st.integers(-2, 2), other=st.integers(0, 3000))
 def test_tiled_equals_whole(name, tiny_weights, rows, tiles, off, other):
@@ -84,7 +103,7 @@ def test_tiled_equals_whole(name, tiny_weights, rows, tiles, off, other):
         assert_same(fast.encode(clips), whole)
 
 
-@pytest.mark.parametrize("name", ["mimi", "encodec", "speechtokenizer"])
+@pytest.mark.parametrize("name", ["mimi", "encodec", "speechtokenizer", "dac", "encodec-32", "qwen3tts"])
 def test_fewer_codebooks_are_the_first_ones(name, tiny_weights):
     fast, _ = engines(name, tiny_weights(name))
     clips = clips_of([9000], fast.info.sample_rate)

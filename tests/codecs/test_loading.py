@@ -19,25 +19,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from devkit.models import assert_same, clips_of, engines
+from devkit.models import assert_same, changed_copy, clips_of, engines
+from devkit.models import loaded as load
 from tests.support.web import web  # noqa: F401
-from wdsproc import CodecSettings, UsageError, load_codec
+from wdsproc import CodecSettings, UsageError
 from wdsproc.codecs.checkpoint import refuse
 from wdsproc.codecs.encoder import Encoder
 from wdsproc.codecs.weights import WeightFiles, _begun, hashed, hashing_ahead
-
-
-def load(name, weights, **settings):
-    return load_codec(CodecSettings(name, str(weights), device="cpu", **settings))
-
-
-def changed_copy(folder, target, tensors=None, **config):
-    shutil.copytree(folder, target, ignore=shutil.ignore_patterns("*.th"))
-    path = target / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | config))
-    if tensors:
-        save_file(tensors(load_file(Path(folder, "model.safetensors"))), target / "model.safetensors")
-    return target
 
 
 @pytest.mark.parametrize(
@@ -50,7 +38,7 @@ def changed_copy(folder, target, tensors=None, **config):
         ("hubert", {"hidden_act": "relu"}, "hidden_act"),
         ("hubert", {"tensors": lambda t: t | {"encoder.layers.0.gate": torch.ones(1)}}, "layers.0.gate"),
         ("speechtokenizer", {"n_residual_layers": 2}, "n_residual_layers"),
-        ("encodec", {"use_causal_conv": False}, "use_causal_conv"),
+        ("encodec", {"norm_type": "time_group_norm"}, "norm_type"),
     ],
 )
 def test_what_is_not_understood_is_refused(name, change, said, tiny_weights, tmp_path):

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
+from devkit.models import exact_snake, snake_cases, snake_unit_of
 from wdsproc.codecs.kernels.base import Kernels, Residual
 from wdsproc.codecs.kernels.native import library as native_library
 from wdsproc.codecs.kernels.native.kernels import NativeKernels
@@ -78,8 +79,41 @@ def test_residual_block(native, channels, patch, groups, shortcut, centre, cuts)
         skip = kernels.conv(*affine(channels, patch or channels, 1)) if shortcut else None
         return kernels.residual(Residual(first, narrow, widen, skip, centre))
 
-    ours, plain, x = block(native), block(PLAIN), torch.randn(2 * groups + 2, patch or channels)
+    ours, plain, x = block(native), block(PLAIN), torch.randn(4 * groups + 2, patch or channels)
     torch.testing.assert_close(native.on_runs(ours, in_pieces(x, cuts)), plain(x), rtol=1e-5, atol=2e-5)
+
+
+@settings(max_examples=40)
+@given(
+    channels=st.sampled_from([5, 16, 48, 64, 192]),
+    depthwise=st.booleans(),
+    dilation=st.sampled_from([1, 3, 9]),
+    after=st.booleans(),
+    rows=st.integers(1, 700),
+    cuts=st.lists(st.integers(0, 1000), max_size=4),
+)
+def test_snake_unit(native, channels, depthwise, dilation, after, rows, cuts):
+    unit, exact = snake_unit_of(channels, depthwise, dilation, after)
+    for kernels in (native, PLAIN):
+        run, group = kernels.snake_unit(unit)
+        x = torch.randn(-(-rows // group) * group + 6 * dilation, channels)
+        torch.testing.assert_close(
+            kernels.on_runs(run, in_pieces(x, cuts)).double(), exact(x), rtol=0, atol=4e-5
+        )
+
+
+@pytest.mark.parametrize(("channels", "rows"), [(5, 3), (32, 1), (48, 103)])
+def test_depthwise_convolution(native, channels, rows):
+    (weight, bias), x = affine(channels, 1, 7), torch.randn(rows + 18, channels)
+    for kernels in (native, PLAIN):
+        exact = functional.conv1d(x.T, weight, bias, dilation=3, groups=channels).T
+        torch.testing.assert_close(kernels.depthwise(weight, bias, 3)(x), exact)
+
+
+def test_snake_is_as_close_as_float32_allows(native):
+    x, alpha = snake_cases()
+    for kernels in (native, PLAIN):
+        assert ((kernels.snake(alpha)(x) - exact_snake(x, alpha)).abs() <= 4e-7 * x.abs()).all()
 
 
 @settings(max_examples=25)

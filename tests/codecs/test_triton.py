@@ -10,7 +10,7 @@ from torch.nn import functional
 
 triton = pytest.importorskip("triton")
 
-from devkit.models import clips_of  # noqa: E402
+from devkit.models import clips_of, exact_snake, snake_cases, snake_unit_of  # noqa: E402
 from tests.support.guard import guarded  # noqa: E402
 from wdsproc.codecs.kernels.base import Kernels, LstmWeights, Residual  # noqa: E402
 from wdsproc.codecs.kernels.runs import ZEROS, Runs  # noqa: E402
@@ -75,6 +75,29 @@ def test_convolution(kernels, rows, channels, width, taps, stride, activation):
     runs, exact = scattered(x, kernels), convolved(x, weight, bias, stride)
     assert_close(kernels.on_runs(conv, runs), PLAIN.activate(exact, activation))
     assert_close(conv(x, add), PLAIN.activate(exact + add, activation))
+
+
+@pytest.mark.parametrize(
+    ("channels", "depthwise", "dilation", "after"),
+    [(48, True, 9, True), (5, True, 1, False), (20, False, 3, True)],
+)
+def test_snake_unit(kernels, channels, depthwise, dilation, after):
+    (unit, exact), x = (
+        snake_unit_of(channels, depthwise, dilation, after),
+        torch.randn(70 + 6 * dilation, channels),
+    )
+    runs = scattered(x, kernels)
+    assert_close(kernels.on_runs(kernels.snake_unit(unit)[0], runs), exact(x), 3e-6)
+
+
+def test_depthwise_convolution(kernels):
+    (weight, bias), x = affine(130, 1, 7), torch.randn(40, 130)
+    assert_close(kernels.depthwise(weight, bias, 3)(x), convolved(x, weight, bias, dilation=3, groups=130))
+
+
+def test_snake_is_as_close_as_float32_allows():
+    x, alpha = snake_cases()
+    assert ((guarded().snake(alpha)(x) - exact_snake(x, alpha)).abs() <= 4e-7 * x.abs()).all()
 
 
 def test_no_loudness_overflows_or_touches_its_neighbours(kernels):

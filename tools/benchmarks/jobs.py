@@ -14,11 +14,14 @@ import soundfile
 
 from benchmarks.common import measure, members_of, speech_shards
 from devkit import seeded
+from devkit.shapes import RUN_BY_TRANSFORMERS, SMALL, codec_of
 from wdsproc.inspecting.verifying import Agreement
 from wdsproc.tar.writer import ShardWriter
 
 RATE = 16000
-CODECS = ("mimi", "encodec", "speechtokenizer", "hubert")
+MODELS = tuple(SMALL)
+ON_KERNELS = tuple(name for name in MODELS if name not in RUN_BY_TRANSFORMERS)
+USUAL = tuple(name for name in ON_KERNELS if name not in ("snac-44", "dac-24"))
 SETS = ("short", "long")
 _REAL_WEIGHTS = {"mimi": "kyutai/mimi", "hubert": "facebook/wav2vec2-base-960h"}
 
@@ -29,8 +32,9 @@ class Timing(NamedTuple):
     peak_bytes: int
 
 
-def add_codecs_flag(parser: argparse.ArgumentParser, codecs: Sequence[str] = CODECS) -> None:
-    parser.add_argument("--codecs", nargs="+", choices=codecs, default=codecs)
+def add_codecs_flag(parser: argparse.ArgumentParser, choices: Sequence[str] = ON_KERNELS) -> None:
+    usual = [name for name in choices if name in USUAL]
+    parser.add_argument("--codecs", nargs="+", choices=choices, default=usual, help="default: %(default)s")
 
 
 def add_sets_flag(parser: argparse.ArgumentParser) -> None:
@@ -39,8 +43,14 @@ def add_sets_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def weights_for(codec: str, scratch: Path) -> str:
-    return _REAL_WEIGHTS.get(codec) or seeded.make(codec, scratch / f"{codec}-weights")
+def weights_for(model: str, scratch: Path) -> str:
+    """Seeded ones are kept from run to run."""
+    folder = scratch.parent / f"{model}-weights"
+    return _REAL_WEIGHTS.get(model) or (str(folder) if folder.exists() else seeded.make(model, folder))
+
+
+def codec_flags(model: str, weights: str) -> list[str]:
+    return ["--codec", codec_of(model), "--weights", weights, "--device", "cpu"]
 
 
 def speech_clips(arguments: argparse.Namespace) -> list[np.ndarray]:
@@ -98,7 +108,7 @@ def agreement(out: Path, reference: Path, codec: str) -> Agreement:
     for shard in sorted(reference.glob("*.tar")):
         ours = members_of(out / shard.name)
         for name, data in members_of(shard).items():
-            if name.endswith(f".{codec}.npy"):
+            if name.endswith(f".{codec_of(codec)}.npy"):
                 found.add(np.load(io.BytesIO(ours[name])), np.load(io.BytesIO(data)))
     return found
 

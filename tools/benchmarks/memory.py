@@ -13,14 +13,14 @@ from benchmarks.common import Table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    jobs.add_codecs_flag(parser, jobs.CODECS[:3])
+    jobs.add_codecs_flag(parser, [name for name in jobs.ON_KERNELS if name != "hubert"])
     parser.add_argument("--minutes", type=int, nargs="+", default=[20, 60])
 
 
 def run(arguments: argparse.Namespace, scratch: Path) -> Iterator[Table]:
     speech, rows = np.concatenate(jobs.speech_clips(arguments)), []
     for codec in arguments.codecs:
-        flags = ["--codec", codec, "--weights", jobs.weights_for(codec, scratch), "--device", "cpu"]
+        flags = jobs.codec_flags(codec, jobs.weights_for(codec, scratch))
         for minutes in arguments.minutes:
             shard = jobs.write_shard(
                 scratch / "long.tar", [jobs.encoded(np.resize(speech, minutes * 60 * jobs.RATE))]

@@ -22,10 +22,28 @@ import soundfile
 import torch
 import torchaudio
 import webdataset as wds
+from safetensors.torch import load_file
 from torch import Tensor
+from torch.nn.functional import pad
 
-RATES = {"mimi": 24000, "encodec": 24000, "speechtokenizer": 16000, "hubert": 16000}
-HOPS = {"mimi": 1920, "encodec": 320, "speechtokenizer": 320}
+from devkit.shapes import codec_of
+
+# The rate, the samples of a frame, and the frames to whose multiple a clip is filled up.
+FRAMING = {
+    "mimi": (24000, 1920, 1),
+    "encodec": (24000, 320, 1),
+    "speechtokenizer": (16000, 320, 1),
+    "hubert": (16000, 320, 1),
+    "snac": (24000, 2048, 1),
+    "snac-44": (44100, 3072, 4),
+    "dac": (44100, 512, 1),
+    "dac-24": (24000, 320, 1),
+    "wavtokenizer": (24000, 600, 1),
+    "encodec-32": (32000, 640, 1),
+    "qwen3tts": (24000, 1920, 1),
+    "neucodec": (16000, 320, 1),
+    "xcodec2": (16000, 320, 1),
+}
 CHUNK = 1_600_000  # as fairseq cuts a long clip for HuBERT
 Model = Callable[[Tensor], Tensor]
 """`[batch, samples]` to `[batch, codebooks, frames]`, or for HuBERT `[batch, frames, width]`."""
@@ -49,11 +67,50 @@ def upstream(codec: str, weights: str, device: str = "cpu") -> Model:
         model.load_state_dict(torch.load(f"{weights}/encodec_24khz.th", weights_only=True))
         model.set_target_bandwidth(6.0)
         return lambda batch: model.encode(batch[:, None])[0][0]
-    from speechtokenizer import SpeechTokenizer
+    if codec == "speechtokenizer":
+        from speechtokenizer import SpeechTokenizer
 
-    files = f"{weights}/config.json", f"{weights}/SpeechTokenizer.pt"
-    model = SpeechTokenizer.load_from_checkpoint(*files).eval().to(device)
-    return lambda batch: model.encode(batch[:, None]).transpose(0, 1)
+        files = f"{weights}/config.json", f"{weights}/SpeechTokenizer.pt"
+        model = SpeechTokenizer.load_from_checkpoint(*files).eval().to(device)
+        return lambda batch: model.encode(batch[:, None]).transpose(0, 1)
+    if codec_of(codec) == "snac":
+        from snac import SNAC
+
+        model = SNAC.from_pretrained(weights).to(device)
+        return lambda batch: _depth_first(model.encode(batch[:, None]))
+    if codec == "qwen3tts":  # its package, which pins an old transformers, calls this class in this way
+        config = json.loads(Path(weights, "config.json").read_text())["encoder_config"]
+        tensors = {
+            k.removeprefix("encoder."): v for k, v in load_file(f"{weights}/model.safetensors").items()
+        }
+        model = transformers.MimiModel.from_pretrained(
+            None, config=transformers.MimiConfig(**config), state_dict=tensors
+        )
+        model = model.eval().to(device)
+        return lambda batch: model.encode(batch[:, None]).audio_codes[:, :16]
+    model = transformers.AutoModel.from_pretrained(weights).eval().to(device)
+    if codec in ("neucodec", "xcodec2"):
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(weights)
+        return lambda batch: (
+            model.encode(
+                **extractor(list(batch.cpu()), sampling_rate=16000, return_tensors="pt").to(device)
+            ).audio_codes
+        )
+    if codec_of(codec) == "dac":
+        return lambda batch: (
+            model.encode(pad(batch, (0, -batch.shape[1] % FRAMING[codec][1]))[:, None]).audio_codes
+        )
+    if codec == "encodec-32":
+        return lambda batch: model.encode(batch[:, None]).audio_codes[0]
+    return lambda batch: model.encode(batch[:, None]).audio_codes
+
+
+def _depth_first(levels: Sequence[Tensor]) -> Tensor:
+    """SNAC's `[batch, codes]` at rates that double, to `[batch, rows, frames]`."""
+    rows = levels[-1][:, :, None]
+    for level in reversed(levels[:-1]):
+        rows = torch.cat([level[:, :, None], rows.reshape(*level.shape, -1)], 2)
+    return rows.mT
 
 
 def export_onnx(codec: str, weights: str, path: Path) -> None:
@@ -92,10 +149,11 @@ def onnx_runtime(path: str) -> Model:
 
 @torch.inference_mode()
 def tokenize(codec: str, model: Model, shard: Path, out: Path, batch_size: int, device: str = "cpu") -> None:
+    target, hop, whole = FRAMING[codec]
     samples = list(wds.tarfile_to_samples()([{"url": str(shard)}]))
     for sample in samples:
         wave, rate = soundfile.read(io.BytesIO(sample.pop("flac")), dtype="float32")
-        sample["wave"] = torchaudio.functional.resample(torch.from_numpy(wave).to(device), rate, RATES[codec])
+        sample["wave"] = torchaudio.functional.resample(torch.from_numpy(wave).to(device), rate, target)
         sample["clip.npy"] = open_clip.tokenize(json.loads(sample["json"])["text"]).int().numpy()
     ordered = sorted(samples, key=lambda sample: len(sample["wave"])) if batch_size > 1 else samples
     for start in range(0, len(ordered), batch_size):
@@ -106,7 +164,13 @@ def tokenize(codec: str, model: Model, shard: Path, out: Path, batch_size: int, 
             if codec == "hubert":
                 sample["hubert.npy"] = result[: (len(wave) - 400) // 320 + 1].numpy()
             else:
-                sample[f"{codec}.npy"] = result[:, : math.ceil(len(wave) / HOPS[codec])].short().numpy()
+                frames = math.ceil(len(wave) / hop / whole) * whole if len(batch) > 1 else None
+                codes = (
+                    result[:, :frames].int()
+                    if codec in ("neucodec", "xcodec2")
+                    else result[:, :frames].short()
+                )
+                sample[f"{codec_of(codec)}.npy"] = codes.numpy()
     out.mkdir(parents=True, exist_ok=True)
     with wds.TarWriter(str(out / shard.name)) as writer:
         for sample in samples:
@@ -127,7 +191,7 @@ def _work(arguments: argparse.Namespace, shards: Sequence[Path], barrier: Any) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=["loop", "padded", "onnx"])
-    parser.add_argument("codec", choices=RATES)
+    parser.add_argument("codec", choices=FRAMING)
     parser.add_argument("weights")
     parser.add_argument("processes", type=int)
     parser.add_argument("threads", type=int)

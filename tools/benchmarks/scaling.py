@@ -10,10 +10,11 @@ from pathlib import Path
 
 from benchmarks import jobs
 from benchmarks.common import Table
+from devkit.shapes import codec_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--codec", choices=jobs.CODECS, default="mimi")
+    parser.add_argument("--codec", choices=jobs.MODELS, default="mimi")
     parser.add_argument("--shards", type=int, default=2, help="in the smaller job")
     parser.add_argument("--clips", type=int, default=40, help="in a shard")
 
@@ -24,7 +25,10 @@ def run(arguments: argparse.Namespace, scratch: Path) -> Iterator[Table]:
     for number in range(1, 10 * arguments.shards):
         shards.append(shards[0].with_name(f"{number}.tar"))
         os.link(shards[0], shards[-1])
-    flags, rows = ["--codec", arguments.codec, "--weights", jobs.weights_for(arguments.codec, scratch)], []
+    flags, rows = (
+        ["--codec", codec_of(arguments.codec), "--weights", jobs.weights_for(arguments.codec, scratch)],
+        [],
+    )
     for count in (arguments.shards, len(shards)):
         out = scratch / str(count)
         with ThreadPoolExecutor(1) as pool:

@@ -22,13 +22,28 @@ from wdsproc.codecs.kernels.choice import choose_kernels
 from wdsproc.core.ranks import cores_per_rank
 
 # Two operations for each multiplication in the publisher's encoder, for one second of audio.
-GFLOP = {"mimi": 5.5, "encodec": 3.1, "speechtokenizer": 11.8, "hubert": 11.8}
+GFLOP = {
+    "mimi": 5.5,
+    "encodec": 3.1,
+    "speechtokenizer": 11.8,
+    "hubert": 11.8,
+    "snac": 4.8,
+    "snac-44": 19.1,
+    "dac": 61,
+    "dac-24": 37,
+    "wavtokenizer": 1.8,
+    "encodec-32": 7.8,
+    "qwen3tts": 5.6,
+    "neucodec": 75,
+    "xcodec2": 75,
+}
 PEERS = ("loop", "padded", "onnx")
+_PEERS_PATH = os.pathsep.join(str(Path(__file__).parents[n]) for n in (1, 2))
 HEADER = ("Codec", "Clips", "Tool", "Speed", "Of the limit", "Start-up (s)", "Peak (GB)", "Agreement")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    jobs.add_codecs_flag(parser)
+    jobs.add_codecs_flag(parser, jobs.MODELS)
     jobs.add_sets_flag(parser)
     parser.add_argument("--peers", nargs="+", choices=PEERS[1:], default=PEERS[1:], help="beside the loop")
     parser.add_argument("--no-peers", dest="peers", action="store_const", const=(), help="only the loop")
@@ -97,15 +112,13 @@ def _contestants(
                 processes,
                 cores // processes,
             ]
-            run = measure(
-                [*command, out, *shards], os.environ | {"PYTHONPATH": str(Path(__file__).parent.parent)}
-            )
+            run = measure([*command, out, *shards], os.environ | {"PYTHONPATH": _PEERS_PATH})
             ready, done = zip(*map(json.loads, run.output.splitlines()), strict=True)
             timing = jobs.Timing(min(ready) - run.launched, max(done) - min(ready), run.peak_bytes)
             yield f"{name}, {processes} process{'es' * (processes > 1)}", out, timing
 
     def ours(precision: str) -> tuple[str, Path, jobs.Timing]:
-        flags = ["--codec", codec, "--weights", weights, "--device", "cpu", "--precision", precision]
+        flags = [*jobs.codec_flags(codec, weights), "--precision", precision]
         out = folder / precision
         return f"wdsproc {precision}", out, jobs.run_wdsproc(shards, out, *flags)
 
@@ -118,7 +131,7 @@ def _contestants(
         if not (exported := folder.with_name(f"{codec}.onnx")).exists():
             peers.export_onnx(codec, weights, exported)
         yield from peer("onnx", exported)
-    if "padded" in arguments.peers:
+    if "padded" in arguments.peers and codec in jobs.ON_KERNELS:
         yield from peer("padded", weights)
 
 

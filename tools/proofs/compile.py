@@ -1,4 +1,4 @@
-"""Compile every kernel that the four codecs launch, for GPUs that are not here, and read the machine code.
+"""Compile every kernel that the codecs launch, for GPUs that are not here, and read the machine code.
 
 Each must fit the GPU's shared memory and spill no register, and each that multiplies matrices must do so on
 tensor cores.

@@ -22,7 +22,7 @@ from wdsproc.codecs.encoder import GPU_WINDOW_SECONDS, POOL_CLIPS
 CLIPS = {"0.5 to 2.5 s": (0.5, 2.5), "10 to 30 s": (10, 30)}
 MOST_LAUNCHES = 600
 MOST_GB = {"mimi": 169 / 2, "encodec": 140 / 2, "speechtokenizer": 190 / 2, "hubert": 102 / 2}
-"""Half of what release 1 moved."""
+"""Half of what release 1 moved. Only these codecs have bars."""
 FLOP_RATE, BYTE_RATE, LAUNCH_SECONDS, STEP_SECONDS = 150e12, 2.6e12, 4e-6, 15e-6
 _FREE = ("empty", "new_empty", "empty_like", "_unsafe_view")
 _PICK_ROWS = ("index", "index_select", "index_copy_")
@@ -82,6 +82,9 @@ def cost_of(launch: Launch, pairs: float) -> Cost:
             if given[table] is not None:
                 moved += 4 * len(given[table]) * channels - given[base].nbytes
         return Cost(moved, 2 * given["rows"] * width * given["taps"] * given["terms"])
+    if launch.name == "filter_channels":
+        gathered = 4 * len(given["table"]) * given["channels"] - given["x"].nbytes if given["GATHER"] else 0
+        return Cost(moved + gathered, 2 * given["CONVOLVE"] * given["TAPS"] * given["out"].numel())
     if launch.name == "attend":
         return Cost(moved, 4 * pairs * given["heads"] * given["width"])
     if launch.name == "turn":  # two thirds of it, read and written
@@ -113,7 +116,7 @@ def run(arguments: argparse.Namespace) -> bool:
     rows = list(_rows(arguments.codecs))
     header = "Codec", "Clips", "Launches", "LSTM steps", "GB", "Bar, GB", "TFLOP", "Estimated speed", "Result"
     print_table(header, rows)
-    return all(row[-1] == "ok" for row in rows)
+    return all(row[-1] != "FAILED" for row in rows)
 
 
 def _rows(codecs: list[str]) -> Iterator[tuple[object, ...]]:
@@ -125,7 +128,11 @@ def _rows(codecs: list[str]) -> Iterator[tuple[object, ...]]:
             launches, moved = len(found) - steps, sum(cost.bytes for cost in found) / 1e9
             speed = sum(lengths) / RATE / sum(cost.seconds(windows) for cost in found)
             yield (
-                *(name, label, launches, steps or "", f"{moved:.1f}", MOST_GB[name]),
+                *(name, label, launches, steps or "", f"{moved:.1f}", MOST_GB.get(name, "")),
                 *(f"{sum(cost.flop for cost in found) / 1e12:.1f}", f"{round(speed, -2):,.0f}"),
-                "ok" if launches <= MOST_LAUNCHES and moved <= MOST_GB[name] else "FAILED",
+                ""
+                if name not in MOST_GB
+                else "ok"
+                if launches <= MOST_LAUNCHES and moved <= MOST_GB[name]
+                else "FAILED",
             )

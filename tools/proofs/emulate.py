@@ -20,12 +20,14 @@ from benchmarks import jobs
 from benchmarks.common import SPEECH, print_table
 from triton.runtime import interpreter
 
+from devkit.shapes import codec_of
 from wdsproc.codecs.encoder import Encoder, Wave
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.inspecting.verifying import Agreement
 
 LEAST_SHARE = 0.9999
 SECONDS = {"mimi": 250, "encodec": 70, "speechtokenizer": 70, "hubert": 100}  # about an hour in all
+_SECONDS_OF_OTHERS = 20
 _TERMS = 16
 _KEPT_BITS = -1 << 29  # of a float64's 53
 _CACHED_VALUES = 1 << 15
@@ -87,8 +89,11 @@ def run(arguments: argparse.Namespace) -> bool:
 
     def rows(scratch: Path) -> Iterator[tuple[str, ...]]:
         for name in arguments.codecs:
-            last = min(int(ends.searchsorted(arguments.seconds or SECONDS[name])), len(clips) - 1)
-            settings = CodecSettings(name, jobs.weights_for(name, scratch), device="cpu")
+            last = min(
+                int(ends.searchsorted(arguments.seconds or SECONDS.get(name, _SECONDS_OF_OTHERS))),
+                len(clips) - 1,
+            )
+            settings = CodecSettings(codec_of(name), jobs.weights_for(name, scratch), device="cpu")
             codes, features = compare(settings, [(clip, jobs.RATE) for clip in clips[: last + 1]])
             good.append(codes.passes and (codes.share or 0) >= LEAST_SHARE)
             figures = (
@@ -99,5 +104,5 @@ def run(arguments: argparse.Namespace) -> bool:
             yield name, f"{ends[last]:.0f}", *figures, "ok" if good[-1] else "FAILED"
 
     with tempfile.TemporaryDirectory() as scratch:
-        print_table(("Codec", "Seconds", "Codes", "Equal", "Features", "Result"), rows(Path(scratch)))
+        print_table(("Codec", "Seconds", "Codes", "Equal", "Features", "Result"), rows(Path(scratch, "run")))
     return all(good)

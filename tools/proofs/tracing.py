@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from safetensors.torch import save_file
 
-from devkit import seeded
+from devkit.shapes import SNAC_24KHZ, SPEECHTOKENIZER_CONFIG, VARIANTS, codec_of
 from wdsproc.codecs.checkpoint import Checkpoint
 from wdsproc.codecs.fast import FastCodec
 from wdsproc.codecs.kernels.base import Kernels
@@ -25,7 +25,12 @@ META = torch.device("meta")
 MEMORY = 80 << 30
 RATE = 44100
 # A config that names no size gives the published one.
-_CONFIGS = {"speechtokenizer": seeded.SPEECHTOKENIZER_CONFIG}
+_CONFIGS = {
+    "speechtokenizer": SPEECHTOKENIZER_CONFIG,
+    "snac": SNAC_24KHZ,
+    "dac": {"model_type": "dac", "sampling_rate": 44100},
+    "qwen3tts": {"model_type": "qwen3_tts_tokenizer_12hz"},
+}
 
 
 class Launch(NamedTuple):
@@ -55,16 +60,20 @@ class Recorder(Launcher):
 
 
 def shapes_only(name: str, kernels: Kernels) -> FastCodec:
-    module = import_module(f"wdsproc.codecs.models.{name}")
+    codec = codec_of(name)
+    module, config = (
+        import_module(f"wdsproc.codecs.models.{codec}"),
+        _CONFIGS.get(codec, {"model_type": codec}),
+    )
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(Checkpoint, "take", lambda _, key, *shape: torch.empty(shape, device=META)),
         mock.patch.object(module, "choose_kernels", lambda _: kernels),
     ):
-        Path(folder, "config.json").write_text(json.dumps({"model_type": name} | _CONFIGS.get(name, {})))
+        Path(folder, "config.json").write_text(json.dumps(config | VARIANTS.get(name, {})))
         save_file({}, Path(folder, "model.safetensors"))
         torch.save({}, Path(folder, "SpeechTokenizer.pt"))
-        return module.load(CodecSettings(name, folder))
+        return module.load(CodecSettings(codec, folder))
 
 
 def clip_lengths(seconds: float, shortest: float, longest: float) -> list[int]:

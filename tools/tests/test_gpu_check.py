@@ -6,7 +6,7 @@ from unittest import mock
 
 import gpu_check
 import pytest
-from benchmarks import peers
+from benchmarks import jobs, peers
 
 from devkit import seeded
 from devkit.toy import TOY
@@ -16,20 +16,20 @@ from wdsproc.codecs.layers.quantizer import ResidualQuantizer
 
 @pytest.fixture(autouse=True)
 def weights_made_once(monkeypatch, tiny_weights):
-    folders = {codec: tiny_weights(codec) for codec in seeded.SMALL}
-    monkeypatch.setattr(seeded, "make", lambda codec, folder, **config: folders[codec])
+    folders = {name: tiny_weights(name) for name in jobs.USUAL}
+    monkeypatch.setattr(seeded, "make", lambda name, folder, **config: folders[name])
 
 
 def test_it_passes_on_the_device_at_hand(capsys):
     assert gpu_check.main(["--small"]) == 0
     table = capsys.readouterr().out
     tools = ("auto chooses", "auto fp32, out of memory", "upstream padded", "upstream loop", "auto fp32 |")
-    assert [table.count(tool) for tool in tools] == [4, 4, 8, 12, 12]
+    assert [table.count(tool) for tool in tools] == [9, 9, 18, 27, 27]
 
 
 def test_a_job_is_made_longer_until_it_means_something(tmp_path):
     corpus = gpu_check.Corpus(tmp_path / "in", gpu_check.SMALL[-1], seeded.sound(9000, 16000))
-    check = gpu_check.Check(CodecSettings(TOY, device="cpu"), corpus, tmp_path / "out")
+    check = gpu_check.Check("toy", CodecSettings(TOY, device="cpu"), corpus, tmp_path / "out")
     job, sizes = check._job, []
     check._job = lambda settings, shards: sizes.append(shards) or (job(settings, shards)[0], 1 + shards / 10)
     assert check.ours("auto", "fp32", 4)[3:6] == ("33", "3.2", "10.3")
@@ -44,7 +44,9 @@ def test_kernels_that_crashed_in_their_trial_are_not_run_again(monkeypatch):
     monkeypatch.setattr(peers, "upstream", mock.Mock())
     monkeypatch.setattr(gpu_check, "Check", check := mock.MagicMock())
     flags = argparse.Namespace(kernels=["torch", "triton"], precisions=["fp32"])
-    rows = list(gpu_check.rows_of(CodecSettings(device="cuda:0"), [mock.MagicMock()] * 3, flags, mock.Mock()))
+    rows = list(
+        gpu_check.rows_of("mimi", CodecSettings(device="cuda:0"), [mock.MagicMock()] * 3, flags, mock.Mock())
+    )
     assert rows[1][-1] == "crashed (Segmentation fault): FAILED"
     ran = check.return_value.ours.call_args_list + check.return_value.out_of_memory.call_args_list
     assert [call.args[0] for call in ran] == ["torch"] * 4

@@ -11,11 +11,13 @@ import torch
 
 pytest.importorskip("triton")
 
+from benchmarks import jobs  # noqa: E402
 from proofs import count, emulate  # noqa: E402
 from proofs.tracing import Recorder, clip_lengths, encode, shapes_only  # noqa: E402
 
-from devkit.models import TINY  # noqa: E402
-from devkit.seeded import SMALL, sound  # noqa: E402
+from devkit.models import ON_KERNELS  # noqa: E402
+from devkit.seeded import sound  # noqa: E402
+from devkit.shapes import codec_of  # noqa: E402
 from wdsproc import CodecSettings  # noqa: E402
 from wdsproc.codecs.kernels.triton.kernels import TritonKernels  # noqa: E402
 from wdsproc.codecs.kernels.triton.launcher import Blocks, Launcher  # noqa: E402
@@ -31,10 +33,17 @@ def proof(*words, **environment):
     return run.stdout
 
 
-@pytest.mark.parametrize(("target", "instruction"), [("80", "HMMA"), ("89", "HMMA"), ("90", "HGMMA")])
-def test_all_kernels_compile_onto_tensor_cores_without_spills(target, instruction, tmp_path):
-    table = proof("compile", "--targets", target, TRITON_CACHE_DIR=str(tmp_path))
-    assert (table.count("| ok |"), table.count(f"| {instruction} |")) == (7, 3)
+@pytest.mark.parametrize(
+    ("target", "instruction", "codecs"),
+    [
+        ("80", "HMMA", "mimi encodec dac"),
+        ("89", "HMMA", "mimi encodec snac"),
+        ("90", "HGMMA", "mimi speechtokenizer hubert snac"),
+    ],
+)
+def test_all_kernels_compile_onto_tensor_cores_without_spills(target, instruction, codecs, tmp_path):
+    table = proof("compile", "--targets", target, "--codecs", *codecs.split(), TRITON_CACHE_DIR=str(tmp_path))
+    assert (table.count("| ok |"), table.count(f"| {instruction} |")) == (8, 3)
 
 
 def test_a_window_keeps_to_its_launches_and_bytes():
@@ -55,7 +64,7 @@ def test_the_count_of_a_known_product():
     assert (cost.bytes, cost.flop) == (4 * (1000 * (128 + 256) + 256 * (128 + 2)), 2 * 1000 * 128 * 256)
 
 
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("name", jobs.ON_KERNELS)
 def test_no_window_needs_a_variant_that_the_trial_did_not_try(name):
     """As Triton tells them apart: by constants, and by which numbers and addresses are multiples of 16."""
 
@@ -93,10 +102,10 @@ def test_the_emulation_shows_why_sums_are_drained():
     assert errors[0] < 1e-6 < 5e-6 < errors[1]
 
 
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", ON_KERNELS)
 def test_emulated_tensor_cores_give_the_publishers_codes(name, tiny_weights):
     """With so few codes, 99.99% is all of them. One frame is allowed for a near-tie."""
-    settings = CodecSettings(name.partition("-")[0], tiny_weights(name), device="cpu")
+    settings = CodecSettings(codec_of(name), tiny_weights(name), device="cpu")
     count, longest = (6, 5000) if name == "encodec" else (16, 12000)  # EnCodec has its full size
     lengths = np.random.default_rng(0).integers(500, longest, count)
     codes, features = emulate.compare(settings, [(sound(n, 16000, n), 16000) for n in lengths])

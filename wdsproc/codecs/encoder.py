@@ -14,15 +14,16 @@ from wdsproc.codecs.fast import FastCodec
 from wdsproc.codecs.kernels.base import Kernels, smaller_tiles
 from wdsproc.codecs.packed import Packed, lengths_of
 from wdsproc.codecs.precision import arithmetic
-from wdsproc.codecs.protocol import Codec
+from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.reference import ReferenceCodec
 from wdsproc.codecs.registry import find_codec, load_codec
-from wdsproc.codecs.resample import require_torchaudio, resample_with_torchaudio
+from wdsproc.codecs.resample import require_torchaudio, resample_with_torchaudio, resampled_length
 from wdsproc.codecs.results import checked_arrays
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.codecs.turns import Turns
-from wdsproc.core.errors import UsageError, WdsprocError, first_line
+from wdsproc.core.errors import DataError, UsageError, WdsprocError, first_line
 from wdsproc.core.notices import notice
+from wdsproc.tar.events import Clip
 
 Wave = tuple[np.ndarray, int]
 """Mono float32 samples, and their rate."""
@@ -174,9 +175,10 @@ class Encoder:
             parts = np.split(devices.download(packed.whole), packed.starts[1:-1], packed.axis)
             return [np.ascontiguousarray(part) for part in parts]
         precision = self.settings[0].precision if device == self.device else "fp32"
-        with arithmetic(precision, device, foreign=not isinstance(codec, ReferenceCodec)):
+        foreign = not isinstance(codec, ReferenceCodec)
+        with arithmetic(precision, device, foreign):
             arrays = codec.encode(list(clips))
-        return checked_arrays(arrays, clips, info, self.settings[self._names.index(info.name)])
+        return checked_arrays(arrays, clips, info, self.settings[self._names.index(info.name)], foreign)
 
     def prepare(self, sounds: Sequence[Sound], target: int, kernels: Kernels) -> Sequence[Tensor]:
         """The clips on the kernels' device, at the rate `target`."""
@@ -192,6 +194,16 @@ class Encoder:
             return kernels.resample(clips, rates, target)
         with arithmetic("fp32", kernels.device):
             return [resample_with_torchaudio(*pair, target) for pair in zip(clips, rates, strict=True)]
+
+
+def require_fit(info: StreamInfo, clip: Clip, name: str) -> None:
+    length = resampled_length(clip.samples, clip.rate, info.sample_rate)
+    if length < info.min_samples:
+        detail = f"{name} has {length} samples at {info.sample_rate} Hz; {info.name} needs {info.min_samples}"
+        raise DataError("too_short_for_model", detail)
+    if info.max_samples and length > info.max_samples:
+        limit = f"{info.name} takes at most {info.max_samples / info.sample_rate:g} s: see --cut vad"
+        raise DataError("too_long_for_model", f"{name} lasts {clip.seconds:.3f} s; {limit}")
 
 
 def _kernels(codec: Codec, device: torch.device) -> Kernels:

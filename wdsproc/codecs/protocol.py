@@ -19,8 +19,8 @@ class StreamInfo:
     """What a codec writes, and all that decides its values. It becomes part of the recipe.
 
     `name` replaces the audio extension: `KEY.flac` gives `KEY.<name>.npy`. Clips with fewer than
-    `min_samples` samples at `sample_rate` are rejected. `settings` must be plain JSON values.
-    int16 becomes int32 where the codebook has more than 32,768 entries.
+    `min_samples` samples at `sample_rate`, or more than `max_samples`, are rejected. `settings` must be plain
+    JSON values. int16 becomes int32 where the codebook has more than 32,768 entries.
     """
 
     name: str
@@ -33,6 +33,7 @@ class StreamInfo:
     min_samples: int = 1
     weights_sha256: str | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
+    max_samples: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", code_type(self.dtype, self.codebook_size))

@@ -38,7 +38,7 @@ CODECS = {
     ),
     "speechtokenizer": CodecEntry(
         "wdsproc.codecs.models.speechtokenizer:load",
-        "fnlp/SpeechTokenizer",
+        "OpenMOSS-Team/SpeechTokenizer",
         ("weights", "codebooks"),
         240,
         tensor_files=("speechtokenizer_hubert_avg/SpeechTokenizer.pt", "SpeechTokenizer.pt"),
@@ -49,18 +49,36 @@ CODECS = {
         ("weights", "layer", "max_chunk", "normalize", "float16", "kmeans"),
         features=True,
     ),
+    "snac": CodecEntry("wdsproc.codecs.models.snac:load", "hubertsiuzdak/snac_24khz", ("weights",)),
+    "dac": CodecEntry("wdsproc.codecs.models.dac:load", "descript/dac_44khz", ("weights", "codebooks"), 8),
+    "wavtokenizer": CodecEntry(
+        "wdsproc.codecs.models.wavtokenizer:load",
+        "swiss-ai/wavtokenizer-large-unify-40token",
+        ("weights", "normalize"),
+        120,
+    ),
+    "qwen3tts": CodecEntry(
+        "wdsproc.codecs.models.qwen3tts:load",
+        "Qwen/Qwen3-TTS-Tokenizer-12Hz",
+        ("weights", "codebooks", "full_attention"),
+    ),
+    "neucodec": CodecEntry("wdsproc.codecs.models.xcodec2:load", "neuphonic/neucodec", ("weights",)),
+    "xcodec2": CodecEntry("wdsproc.codecs.models.xcodec2:load", "HKUSTAudio/xcodec2-hf", ("weights",)),
 }
+_RESERVED = ("mimi", "encodec", "speechtokenizer", "hubert")  # a plug-in may have had any later name first
 FEATURE_CODECS = [name for name, entry in CODECS.items() if entry.features]
 
 
 def find_codec(name: str) -> CodecEntry:
-    if name in CODECS:
+    if name in _RESERVED:
         return CODECS[name]
     if ":" in name:
         return CodecEntry(name)
     plugins = {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
     if name in plugins:
         return CodecEntry(plugins[name])
+    if name in CODECS:
+        return CODECS[name]
     raise UsageError(f"unknown codec {name!r}: choose {', '.join([*CODECS, *plugins])}, or module:factory")
 
 

@@ -15,8 +15,10 @@ from wdsproc.core.errors import UsageError
 
 
 def checked_arrays(
-    results: Any, clips: Sequence[Tensor], info: StreamInfo, settings: CodecSettings
+    results: Any, clips: Sequence[Tensor], info: StreamInfo, settings: CodecSettings, foreign: bool
 ) -> list[np.ndarray]:
+    """Only a `foreign` codec is suspected of swapping its axes: ours may pad by several frames."""
+
     def refuse(fault: str) -> NoReturn:
         raise UsageError(f"the codec {settings.name} ({info.name}) {fault}")
 
@@ -32,7 +34,7 @@ def checked_arrays(
     time = info.axes.index("frames")
     frames = [len(clip) * info.frame_rate / info.sample_rate for clip in clips]
     swapped = all(abs(s[time] - n) > 2 >= abs(s[time - 1] - n) for s, n in zip(shapes, frames, strict=True))
-    if swapped or len({(*shape[:time], *shape[time + 1 :]) for shape in shapes}) > 1:
+    if (swapped and foreign) or len({(*shape[:time], *shape[time + 1 :]) for shape in shapes}) > 1:
         refuse(f"gave shapes such as {shapes[:3]}, which do not have the axes {info.axes}")
     books = shapes[0][info.axes.index("codebooks")] if "codebooks" in info.axes else 1
     if settings.codebooks not in (None, books):

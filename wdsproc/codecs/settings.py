@@ -29,11 +29,14 @@ def _yes_or_no(text: str) -> bool:
 
 CODEC_OPTIONS = {
     "weights": Option(str, "PATH_OR_REPO", "a folder, file or Hub repository (default: the publisher's)"),
-    "codebooks": Option(int, "N", f"codebooks to keep (default {DEFAULT_CODEBOOKS})"),
-    "bandwidth": Option(float, "KBPS", "1.5, 3, 6, 12 or 24, in place of --codebooks"),
+    "codebooks": Option(
+        int, "N", f"codebooks to keep (default {DEFAULT_CODEBOOKS} for mimi and encodec at 24 kHz, else all)"
+    ),
+    "bandwidth": Option(float, "KBPS", "at 24 kHz 1.5, 3, 6, 12 or 24, in place of --codebooks"),
     "layer": Option(int, "N", f"the layer, counted from 1 (default {DEFAULT_LAYER})"),
     "max_chunk": Option(int, "SAMPLES", f"encode in chunks of this (default {DEFAULT_MAX_CHUNK})"),
     "normalize": Option(_yes_or_no, "yes|no", "normalize each waveform (default: as the model was trained)"),
+    "full_attention": Option(_yes_or_no, "", "attend to all earlier sound, not only to the last 10 s"),
     "float16": Option(_yes_or_no, "", "store features as float16"),
     "kmeans": Option(str, "FILE", "write units with these centroids, in place of features"),
 }
@@ -62,6 +65,7 @@ class CodecSettings:
     device: str | None = None
     kernels: str = "auto"
     recorded: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
+    full_attention: bool | None = None
 
     def __post_init__(self) -> None:
         for setting, choices in (("engine", ENGINES), ("precision", PRECISIONS), ("kernels", KERNELS)):
@@ -73,8 +77,9 @@ class CodecSettings:
         if self.engine == "reference" and self.kernels not in ("auto", "torch"):
             raise UsageError(f"--kernels {self.kernels} is for the fast engine, not --engine reference")
 
-    def codebooks_within(self, available: int) -> int:
-        wanted = min(DEFAULT_CODEBOOKS, available) if self.codebooks is None else self.codebooks
+    def codebooks_within(self, available: int, default: int | None = DEFAULT_CODEBOOKS) -> int:
+        """A `default` of None is all of them."""
+        wanted = min(default or available, available) if self.codebooks is None else self.codebooks
         if not 1 <= wanted <= available:
             raise UsageError(f"--codebooks must be 1 to {available} for {self.name}, not {wanted}")
         return wanted

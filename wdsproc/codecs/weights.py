@@ -76,9 +76,10 @@ class WeightFiles:
             f"{self.codec} weights: {self.origin} is not a {place} that holds {' or '.join(names)}"
         )
 
-    def hub_layout(self) -> tuple[dict[str, Any], Path]:
+    def hub_layout(self, inside: str = "") -> tuple[dict[str, Any], Path]:
         """The config, and the tensor file beside it."""
-        return read_config(self.get("config.json")), self.get(*HUB_TENSOR_FILES)
+        config = read_config(self.get(f"{inside}config.json"))
+        return config, self.get(*(inside + name for name in HUB_TENSOR_FILES))
 
 
 def _cached_snapshot(repository: str) -> Path | None:
@@ -102,18 +103,24 @@ def read_config(path: Path) -> dict[str, Any]:
     return config
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
+def read_checkpoint(path: Path) -> Any:
+    """Tensors and plain values. No code in the file is run."""
     import torch
     from safetensors.torch import load_file
 
     try:
         if path.suffix == ".safetensors":
-            tensors = load_file(path)
-        else:
-            tensors = torch.load(path, map_location="cpu", weights_only=True)
+            return load_file(path)
+        return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file raises almost anything
         raise UsageError(f"{path} is not a readable checkpoint: {first_line(error)}") from error
-    if not isinstance(tensors, dict) or not all(torch.is_tensor(value) for value in tensors.values()):
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    from torch import is_tensor
+
+    tensors = read_checkpoint(path)
+    if not isinstance(tensors, dict) or not all(map(is_tensor, tensors.values())):
         raise UsageError(f"{path} is not a flat dict of tensors")
     return tensors
 

@@ -44,6 +44,7 @@ BAD_SAMPLE = {
     "over_limit": _SPLIT,
     "field_clash": "Choose one recording with --audio-fields, or rename the member.",
     "too_short_for_model": "Leave such clips out with --min-seconds.",
+    "too_long_for_model": "Cut such recordings with --cut vad, or leave them out with --max-seconds.",
     "bad_segment": "Mend its start, end or channel in the table.",
     "no_metadata": "Give it one row in the table, and see that each shard is paired with its own table.",
     "bad_row": "Mend the row or the file that it names.",

@@ -18,7 +18,7 @@ FORMAT_VERSION = 1
 _CLIP = {"dtype": "int32", "axes": ["captions", "tokens"], "tokens": CONTEXT_LENGTH, "end_token": END_TOKEN}
 
 
-class StreamRecipe(Struct, frozen=True):
+class StreamRecipe(Struct, frozen=True, omit_defaults=True):
     """A `StreamInfo`, and how its codec was run."""
 
     codec: str
@@ -33,6 +33,7 @@ class StreamRecipe(Struct, frozen=True):
     settings: dict[str, Any]
     precision: str
     resampler: str
+    max_samples: int | None = None
 
     @classmethod
     def of(cls, info: StreamInfo, settings: CodecSettings) -> "StreamRecipe":

@@ -3,14 +3,13 @@
 import io
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from typing import Any
 
 import numpy as np
 import soundfile
-import torch
 
 from wdsproc.codecs.devices import choose
 from wdsproc.codecs.protocol import StreamInfo
+from wdsproc.codecs.reference import decoded_rate, decoded_sound
 from wdsproc.codecs.registry import FEATURE_CODECS, load_codec
 from wdsproc.codecs.resample import resampled_length
 from wdsproc.codecs.settings import CodecSettings
@@ -75,25 +74,20 @@ class Vocoder:
     def __init__(
         self, survey: Survey, stream: str, codecs: Sequence[CodecSettings], device: str | None
     ) -> None:
-        self._decode: Any = None
+        self._codec = None
         if may_decode(survey, stream):
             settings = reference_settings(survey, stream, codecs, device)
-            codec = load_codec(settings)
-            require_same_model(survey, codec.info, settings)
-            self._decode, self.rate, self.device = (
-                getattr(codec, "decode", None),
-                codec.info.sample_rate,
-                choose(device),
-            )
+            self._codec = load_codec(settings)
+            require_same_model(survey, self._codec.info, settings)
+            self.rate, self.device = decoded_rate(self._codec), choose(device)
 
     def __bool__(self) -> bool:
-        return self._decode is not None
+        return getattr(self._codec, "decode", None) is not None
 
-    @torch.inference_mode()
     def __call__(self, codes: np.ndarray, source: Recording) -> np.ndarray:
-        """`[codebooks, frames]` to `[samples]`, as long as the recording was."""
-        wave = self._decode(torch.from_numpy(codes.astype(np.int64)).to(self.device))
-        return wave[: resampled_length(source.samples, source.rate, self.rate)].float().cpu().numpy()
+        """`[codebooks, frames]` to `[samples]`, no longer than the recording was."""
+        wave = decoded_sound(self._codec, codes, self.device)
+        return wave[: resampled_length(source.samples, source.rate, self.rate)]
 
 
 def wav_bytes(wave: np.ndarray, rate: int) -> bytes:

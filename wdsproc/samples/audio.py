@@ -59,6 +59,11 @@ def decode_audio(data: bytes, keep: bool | Tape = True) -> Decoded:
     return Decoded(_not_empty(clip), body.startswith(b"OggS"), unusual)
 
 
+def clip_of(block: np.ndarray, rate: int) -> Clip:
+    """`[samples, channels]` as if it had been decoded. Raises DataError."""
+    return _not_empty(_gather([(rate, block)], True))
+
+
 def stated_shape(data: bytes) -> tuple[int, int, int] | None:
     """Samples, rate and channels, where a header states them exactly."""
     with suppress(soundfile.SoundFileError):

@@ -7,8 +7,7 @@ from typing import Any
 
 import webdataset as wds
 
-from wdsproc.codecs.encoder import Encoder
-from wdsproc.codecs.resample import resampled_length
+from wdsproc.codecs.encoder import Encoder, require_fit
 from wdsproc.core.errors import DataError
 from wdsproc.core.problems import Problem
 from wdsproc.folder.streams import token_field
@@ -106,9 +105,7 @@ def fit_for(events: Iterable[Event], encoder: Encoder) -> Iterator[Event]:
         taken = set(sample.members)
         for info in encoder.infos:
             for field, clip in sample.clips.items():
-                if (length := resampled_length(clip.samples, clip.rate, info.sample_rate)) < info.min_samples:
-                    detail = f"{field} has {length} samples at {info.sample_rate} Hz"
-                    raise DataError("too_short_for_model", f"{detail}; {info.name} needs {info.min_samples}")
+                require_fit(info, clip, field)
                 if (name := token_field(field, info.name)) in taken:
                     raise DataError("field_clash", f"{field} would be written as {name}, which is taken")
                 taken.add(name)

@@ -22,6 +22,8 @@ from wdsproc.codecs.precision import arithmetic
 from wdsproc.codecs.resample import resample, resample_by_rate
 
 Activation = Literal["identity", "elu", "gelu"]
+RowMap = Callable[[Tensor], Tensor]
+"""`[rows, channels]` to other rows."""
 Direction = Callable[[Tensor, np.ndarray, Tensor, Tensor], Tensor]
 """`[rows, in]` step by step, the batch size of each step, and `[batch, width]` hidden and cell to update."""
 Lstm = Callable[[Tensor, Tensor, np.ndarray, Tensor], Sequence[Tensor]]
@@ -68,6 +70,28 @@ class Residual(NamedTuple):
     widen: Conv
     shortcut: Conv | None
     centre: int
+
+
+class SnakeUnit(NamedTuple):
+    """The unit of SNAC and DAC: `after(x + mix(between(wide(before(x)))))`, unpadded.
+
+    `before`, `between` and `after` are Snakes, given by their alphas. The others are a weight and a bias.
+    """
+
+    before: Tensor
+    wide: tuple[Tensor, Tensor]
+    dilation: int
+    between: Tensor
+    mix: tuple[Tensor, Tensor]
+    after: Tensor | None
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.wide[0].shape[1] == 1
+
+    @property
+    def reach(self) -> int:
+        return (self.wide[0].shape[2] - 1) * self.dilation + 1
 
 
 class LstmWeights(NamedTuple):
@@ -155,7 +179,7 @@ class Kernels:
 
         return run
 
-    def residual(self, block: Residual) -> Callable[[Tensor], Tensor]:
+    def residual(self, block: Residual) -> RowMap:
         def run(x: Tensor) -> Tensor:
             y = block.first(x) if block.first else x
             inner = block.narrow(self.activate(y, "elu"))
@@ -164,7 +188,42 @@ class Kernels:
 
         return run
 
-    def on_runs(self, run: Callable[[Tensor], Tensor], runs: Runs) -> Tensor:
+    def snake(self, alpha: Tensor) -> RowMap:
+        """`x + sin(alpha * x)² / alpha`, with an alpha for each channel."""
+        alpha, inverse = self.put(snake_factors(alpha))
+        return lambda x: torch.addcmul(x, (x * alpha).sin_().square_(), inverse)
+
+    def depthwise(self, weight: Tensor, bias: Tensor, dilation: int = 1) -> RowMap:
+        """`weight` is `[channels, 1, taps]`. There is no padding."""
+        taps, bias = self.put(weight[:, 0].T), self.put(bias)
+
+        def run(x: Tensor) -> Tensor:
+            rows = len(x) - (len(taps) - 1) * dilation
+            out = torch.addcmul(bias, x[:rows], taps[0])
+            for tap in range(1, len(taps)):
+                out.addcmul_(x[tap * dilation :][:rows], taps[tap])
+            return out
+
+        return run
+
+    def snake_unit(self, unit: SnakeUnit) -> tuple[RowMap, int]:
+        """The unit, and its `Conv.group`."""
+        before, between, mix = self.snake(unit.before), self.snake(unit.between), self.conv(*unit.mix)
+        after = None if unit.after is None else self.snake(unit.after)
+        wide: RowMap = (
+            self.depthwise(*unit.wide, unit.dilation)
+            if unit.is_depthwise
+            else _ProductConv(self, *unit.wide, 1, "identity", unit.dilation)
+        )
+
+        def run(x: Tensor) -> Tensor:
+            inner = between(wide(before(x)))
+            out = mix(inner, add=x[unit.reach // 2 :][: len(inner)])
+            return after(out) if after else out
+
+        return run, 1
+
+    def on_runs(self, run: RowMap, runs: Runs) -> Tensor:
         return run(runs.gathered() if self.on_gpu else runs.joined())
 
     def grouped_conv(self, weight: Tensor, bias: Tensor, groups: int) -> GroupedConv:
@@ -221,6 +280,11 @@ class Kernels:
         return run
 
 
+def snake_factors(alpha: Tensor) -> Tensor:
+    """`[2, channels]`: the alphas, and their inverses as upstream rounds them."""
+    return torch.stack([alpha, (alpha + 1e-9).reciprocal()])
+
+
 def tap_major(weight: Tensor) -> Tensor:
     """`[out, in, taps]` to `[taps * in, out]`: the order in which a time-major input lies in memory."""
     return weight.permute(2, 1, 0).reshape(-1, len(weight))
@@ -232,9 +296,15 @@ class _ProductConv:
     group = 1
 
     def __init__(
-        self, kernels: Kernels, weight: Tensor, bias: Tensor | None, stride: int, activation: Activation
+        self,
+        kernels: Kernels,
+        weight: Tensor,
+        bias: Tensor | None,
+        stride: int,
+        activation: Activation,
+        dilation: int = 1,
     ) -> None:
-        self.kernels, self.stride, self.activation = kernels, stride, activation
+        self.kernels, self.stride, self.activation, self.dilation = kernels, stride, activation, dilation
         _, channels, self.taps = weight.shape
         # A waveform's rows are too narrow for that; its few taps are copied side by side instead.
         self.taps_at_once = self.taps if channels == 1 else stride
@@ -243,9 +313,10 @@ class _ProductConv:
 
     def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
         x = x.contiguous()
-        rows, channels = (len(x) - self.taps) // self.stride + 1, x.shape[1]
+        channels, apart = x.shape[1], self.taps_at_once * self.dilation
+        rows = (len(x) - (self.taps - 1) * self.dilation - 1) // self.stride + 1
         inputs = [
-            x[index * self.taps_at_once :].as_strided((rows, len(weight)), (self.stride * channels, 1))
+            x[index * apart :].as_strided((rows, len(weight)), (self.stride * channels, 1))
             for index, weight in enumerate(self.weights)
         ]
         out = torch.addmm(self.bias, inputs[0].contiguous() if channels == 1 else inputs[0], self.weights[0])

@@ -21,6 +21,7 @@ from typing import Literal
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from wdsproc.codecs.kernels.base import Kernels
 from wdsproc.codecs.kernels.runs import ZEROS, Runs
@@ -73,12 +74,33 @@ def clip_by_clip(lengths: Sequence[int], compute: Callable[[int, int, int], Tens
     return flow
 
 
-def flow_of_waves(clips: Sequence[Tensor], kernels: Kernels) -> Flow:
-    """A GPU wants few calls, and the host no second copy of a long clip."""
-    lengths = lengths_of(clips)
+def flow_of_waves(clips: Sequence[Tensor], kernels: Kernels, multiple: int = 1) -> Flow:
+    """Each is filled up with zeros to a `multiple`.
+
+    A GPU wants few calls, and the host no second copy of a long clip.
+    """
+    lengths = [length + -length % multiple for length in lengths_of(clips)]
     if kernels.on_gpu:
-        return flow_of(Packed.of(clips).whole.to(kernels.dtype)[:, None], lengths)
-    return clip_by_clip(lengths, lambda n, first, stop: clips[n][first:stop, None].to(kernels.dtype), 1 << 20)
+        packed = Packed.of(clips)
+        whole = packed.whole.to(kernels.dtype)[:, None]
+        return flow_of(
+            whole if lengths == packed.lengths else _filled(whole, packed, lengths, kernels), lengths
+        )
+
+    def compute(clip: int, first: int, stop: int) -> Tensor:
+        part = clips[clip][first:stop, None].to(kernels.dtype)
+        return pad(part, (0, 0, 0, missing)) if (missing := stop - first - len(part)) else part
+
+    return clip_by_clip(lengths, compute, 1 << 20)
+
+
+def _filled(whole: Tensor, clips: Packed, lengths: Sequence[int], kernels: Kernels) -> Tensor:
+    missing = np.subtract(lengths, clips.lengths)
+    offsets = np.stack([clips.starts[:-1], np.full_like(missing, len(whole))], 1).ravel()
+    counts = np.stack([clips.lengths, missing], 1).ravel()
+    offsets, counts = offsets[counts > 0], counts[counts > 0]
+    tiles = {0: pad(whole, (0, 0, 0, int(missing.max())))}
+    return kernels.on_runs(lambda x: x, Runs(tiles, np.zeros_like(counts), offsets, counts))
 
 
 @dataclass(frozen=True)
@@ -124,7 +146,9 @@ class _Layout:
         left, right = layer.padding(lengths)
         self.output_lengths = (left + lengths + right - layer.taps) // stride + 1
         # Whole groups for each clip: a group mixes its rows, and a loud clip must not touch a quiet one.
-        groups = -(-(left + lengths + right) // (stride * layer.group))
+        # Its last group may read past it only in the last stride, which no earlier output depends on.
+        read = self.output_lengths + -self.output_lengths % layer.group + (layer.taps - 1) // stride - 1
+        groups = -(-np.maximum(left + lengths + right, read * stride) // (stride * layer.group))
         self.output_starts = np.append(0, np.cumsum(groups * layer.group))
         places = self.output_starts * stride
         places[-1] += max(layer.taps - stride, 0)

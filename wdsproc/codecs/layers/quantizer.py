@@ -1,10 +1,12 @@
-"""Residual vector quantization, and with one codebook, k-means assignment."""
+"""Residual vector quantization, by distance or by angle. With one codebook, it is k-means assignment."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
+from wdsproc.codecs.checkpoint import Checkpoint
 from wdsproc.codecs.kernels.base import Kernels
 
 
@@ -33,3 +35,40 @@ class ResidualQuantizer:
                 if len(codes) < len(self.codebooks):
                     residual = residual - entries.index_select(0, codes[-1])
         return torch.stack(codes).to(torch.int16)
+
+
+class CosineQuantizer:
+    """That of SNAC and DAC. Each level averages `stride` frames, and projects them to a few dimensions.
+
+    There, the entry at the smallest angle has the largest product once the entries are of length 1.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        strides: Sequence[int],
+        width: int,
+        book: tuple[int, int],
+        kernels: Kernels,
+    ) -> None:
+        self.kernels = exact = kernels.exact()
+        self.levels = []
+        for number, stride in enumerate(strides):
+            name = f"quantizer.quantizers.{number}"
+            entries = checkpoint.take(f"{name}.codebook.weight", *book)
+            project = exact.conv(*checkpoint.affine(f"{name}.in_proj", book[1], width, 1))
+            weight, bias = checkpoint.affine(f"{name}.out_proj", width, book[1], 1)
+            score, remove = exact.linear(normalize(entries)), exact.conv(-weight, -bias)
+            self.levels.append((stride, project, score, exact.put(entries), remove))
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        """`[frames, width]` to int16 `[frames / stride]` for each level."""
+        residual, codes = x.float(), []
+        with self.kernels.active():
+            for stride, project, score, entries, remove in self.levels:
+                pooled = residual if stride == 1 else residual.unflatten(0, (-1, stride)).mean(1)
+                codes.append(self.kernels.argmax(score(project(pooled))))
+                if len(codes) < len(self.levels):
+                    each_frame = codes[-1] if stride == 1 else codes[-1][:, None].expand(-1, stride).flatten()
+                    residual = remove(entries.index_select(0, each_frame), add=residual)
+        return [level.to(torch.int16) for level in codes]

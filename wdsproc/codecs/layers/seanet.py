@@ -1,8 +1,9 @@
-"""The convolutional front that Mimi, EnCodec and SpeechTokenizer share."""
+"""The convolutional front that Mimi, EnCodec and their kin share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,6 +33,20 @@ class SeanetShape:
     def modules(self) -> int:
         """How many numbered modules upstream uses for the front: a conv, then block, ELU, conv a stage."""
         return 1 + 3 * len(self.strides)
+
+
+def hub_seanet(config: Mapping[str, Any], mode: PadMode) -> SeanetShape:
+    """From a config of transformers, whose models use the same words."""
+    return SeanetShape(
+        config["num_filters"],
+        config["upsampling_ratios"][::-1],
+        config["use_causal_conv"],
+        mode,
+        config["use_conv_shortcut"],
+        config["kernel_size"],
+        config["residual_kernel_size"],
+        config["compress"],
+    )
 
 
 class Seanet:

@@ -43,10 +43,10 @@ class Transformer:
     def __call__(self, x: Tensor, lengths: Sequence[int]) -> Tensor:
         """`[rows, width]` to the same. `x` may be overwritten."""
         rows, width = x.shape
-        sizes = np.array(lengths)
-        clip_start = np.repeat(np.cumsum(sizes) - sizes, sizes)
         attention = self.kernels.attention(lengths, self.window)
-        turn = self._rotation(np.arange(rows) - clip_start, width // self.heads) if self.rope_theta else None
+        turn = (
+            rotation(lengths, width // self.heads, self.rope_theta, self.kernels) if self.rope_theta else None
+        )
         count = -(-rows // self.kernels.tile_rows(4 * width))
         tiles = [slice(rows * index // count, rows * (index + 1) // count) for index in range(count)]
         heads = (self.heads, width // self.heads)
@@ -68,13 +68,16 @@ class Transformer:
         x = block.attention_norm(x)
         return block.mlp_norm(block.mlp_out(block.mlp_in(x), add=x))
 
-    def _rotation(self, positions: np.ndarray, head_width: int) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, `[rows, head_width / 2]`, rounded in float32 as upstream's are."""
-        assert self.rope_theta
-        device, dtype = self.kernels.device, self.kernels.dtype
-        rates = 1.0 / self.rope_theta ** (torch.arange(0, head_width, 2, dtype=torch.float32) / head_width)
-        angles = upload(positions.astype(np.float32), device)[:, None] * upload(rates, device)
-        return angles.cos().to(dtype), angles.sin().to(dtype)
+
+def rotation(
+    lengths: Sequence[int], head_width: int, theta: float, kernels: Kernels
+) -> tuple[Tensor, Tensor]:
+    """Cosines and sines, `[rows, head_width / 2]`, rounded in float32 as upstream's are."""
+    sizes = np.array(lengths)
+    positions = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    rates = 1.0 / theta ** (torch.arange(0, head_width, 2, dtype=torch.float32) / head_width)
+    angles = upload(positions.astype(np.float32), kernels.device)[:, None] * upload(rates, kernels.device)
+    return angles.cos().to(kernels.dtype), angles.sin().to(kernels.dtype)
 
 
 def _placed(part: Tensor, whole: Tensor, tile: slice, rows: int) -> Tensor:

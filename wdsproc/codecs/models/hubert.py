@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wdsproc.codecs.checkpoint import check_config
+from wdsproc.codecs.checkpoint import engine_config, require_model_type
 from wdsproc.codecs.fast import FastCodec
 from wdsproc.codecs.kernels.base import Kernels
 from wdsproc.codecs.kernels.choice import choose_kernels
@@ -62,13 +62,8 @@ def load(settings: CodecSettings) -> Codec:
     _refuse_fairseq_file(Path(settings.weights or ""))
     files = WeightFiles(settings)
     given, path = files.hub_layout()
-    if given.get("model_type") not in ("hubert", "wav2vec2"):
-        raise UsageError(
-            f"{settings.weights} holds a {given.get('model_type')!r} model, not HuBERT or wav2vec2"
-        )
-    config = {key: given.get(key, default) for key, default in _DEFAULTS.items()}
-    if settings.engine == "fast":
-        check_config(path, config, _DEFAULTS, tuple(_FIXED))
+    require_model_type(settings, given, "HuBERT or wav2vec2", "hubert", "wav2vec2")
+    config = engine_config(path, given, _DEFAULTS, _FIXED, settings.engine)
     if settings.kmeans and settings.layer is None:
         settings = replace(settings, layer=(settings.recorded or {}).get("layer"))
     info = _describe(settings, config, _normalization(settings, files, given))

@@ -17,7 +17,7 @@ from wdsproc.codecs.layers.transformer import Block, Norm, Transformer, make_nor
 from wdsproc.codecs.packed import Packed, join, lengths_of
 from wdsproc.codecs.weights import read_tensors
 
-_HEADS = "lm_head|quantizer|project_q|project_hid|classifier|projector|layer_weights|adapter"
+_HEADS = r"lm_head|final_proj|label_embs\w*|quantizer|project(_q|_hid|or)|classifier|layer_weights|adapter"
 _CONV_NORM_EPS = 1e-5
 
 

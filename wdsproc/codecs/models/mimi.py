@@ -8,20 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wdsproc.codecs.checkpoint import Checkpoint, check_config, refuse
+from wdsproc.codecs.checkpoint import Checkpoint, engine_config, refuse, require_model_type
 from wdsproc.codecs.fast import FastCodec
 from wdsproc.codecs.kernels.base import Kernels
 from wdsproc.codecs.kernels.choice import choose_kernels
 from wdsproc.codecs.layers.flows import Layer, blocks, collect, flow_of, flow_of_waves, through
 from wdsproc.codecs.layers.quantizer import ResidualQuantizer
-from wdsproc.codecs.layers.seanet import Seanet, SeanetShape
+from wdsproc.codecs.layers.seanet import Seanet, hub_seanet
 from wdsproc.codecs.layers.transformer import Block, Transformer, make_norm
 from wdsproc.codecs.packed import Packed, join
 from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.reference import ReferenceCodec, from_pretrained
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.codecs.weights import WeightFiles, hashed
-from wdsproc.core.errors import UsageError
 
 _FIXED: dict[str, Any] = {
     "attention_bias": False,
@@ -59,16 +58,22 @@ _UNUSED = r"decoder|upsample\.|quantizer\.\w+\.(output_proj|layers\.\d+\.codeboo
 
 def load(settings: CodecSettings) -> Codec:
     given, path = WeightFiles(settings).hub_layout()
-    if given.get("model_type") != "mimi":
-        raise UsageError(f"{settings.weights} holds a {given.get('model_type')!r} model, not Mimi")
-    given |= given.get("rope_scaling") or given.get("rope_parameters") or {}
-    config = {key: given.get(key, default) for key, default in _DEFAULTS.items()}
+    require_model_type(settings, given, "Mimi", "mimi")
+    info = describe_mimi(path, given, settings)
     if settings.engine == "fast":
-        check_config(path, config, _DEFAULTS, tuple(_FIXED))
+        return hashed(path, lambda: FastMimi(info, Checkpoint(path), choose_kernels(settings)))
+    return hashed(path, lambda: _reference(info, path, settings))
+
+
+def describe_mimi(path: Path, given: dict[str, Any], settings: CodecSettings) -> StreamInfo:
+    given = given | (given.get("rope_scaling") or given.get("rope_parameters") or {})
+    config = engine_config(path, given, _DEFAULTS, _FIXED, settings.engine)
     codebooks = settings.codebooks_within(config["num_quantizers"])
     frame_rate = config["sampling_rate"] / math.prod(config["upsampling_ratios"]) / 2
     stated_rate = given.get("frame_rate") or given.get("_frame_rate") or frame_rate
-    info = StreamInfo(
+    if settings.engine == "fast" and stated_rate != frame_rate:
+        refuse(path, f"its config has frame_rate={stated_rate}, not {frame_rate}")
+    return StreamInfo(
         "mimi",
         config["sampling_rate"],
         stated_rate,
@@ -76,11 +81,6 @@ def load(settings: CodecSettings) -> Codec:
         semantic_codebooks=config["num_semantic_quantizers"],
         settings={"codebooks": codebooks, "model": config},
     )
-    if settings.engine == "fast":
-        if stated_rate != frame_rate:
-            refuse(path, f"its config has frame_rate={stated_rate}, not {frame_rate}")
-        return hashed(path, lambda: FastMimi(info, Checkpoint(path), choose_kernels(settings)))
-    return hashed(path, lambda: _reference(info, path, settings))
 
 
 def _reference(info: StreamInfo, path: Path, settings: CodecSettings) -> Codec:
@@ -99,16 +99,7 @@ class FastMimi(FastCodec):
         self.info, self.kernels = info, kernels
         config, codebooks = info.settings["model"], info.settings["codebooks"]
         width = self.width = config["hidden_size"]
-        shape = SeanetShape(
-            config["num_filters"],
-            config["upsampling_ratios"][::-1],
-            causal=True,
-            mode="zeros",
-            conv_shortcut=False,
-            first_taps=config["kernel_size"],
-            residual_taps=config["residual_kernel_size"],
-            compress=config["compress"],
-        )
+        shape = hub_seanet(config, "zeros")
         seanet = Seanet(checkpoint, shape, kernels)
         self.front = [
             *seanet.front("elu"),
@@ -127,10 +118,12 @@ class FastMimi(FastCodec):
         self.quantizers = []
         for kind, wanted in (("semantic", 1), ("acoustic", codebooks - 1)):
             name = f"quantizer.{kind}_residual_vector_quantizer"
-            project = checkpoint.weight(f"{name}.input_proj", config["codebook_dim"], width, 1)
+            narrow, project = config["codebook_dim"], None
+            if narrow != width:
+                project = checkpoint.weight(f"{name}.input_proj", narrow, width, 1)[:, :, 0]
             entries = [_codebook(checkpoint, f"{name}.layers.{n}.codebook", config) for n in range(wanted)]
             if entries:
-                self.quantizers.append(ResidualQuantizer(entries, kernels, project[:, :, 0]))
+                self.quantizers.append(ResidualQuantizer(entries, kernels, project))
         checkpoint.finish(_UNUSED)
 
     def _encode(self, clips: Sequence[Tensor]) -> Packed:

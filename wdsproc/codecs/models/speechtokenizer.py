@@ -2,21 +2,25 @@
 
 import math
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from wdsproc.codecs.checkpoint import check_config, refuse
+from wdsproc.codecs.checkpoint import Checkpoint, engine_config, refuse
 from wdsproc.codecs.kernels.choice import choose_kernels
 from wdsproc.codecs.layers.seanet import SeanetShape
 from wdsproc.codecs.protocol import Codec, StreamInfo
-from wdsproc.codecs.recurrent import FastRecurrent, read_for
+from wdsproc.codecs.recurrent import FastRecurrent, read_for, read_with_hub_keys
 from wdsproc.codecs.reference import ReferenceCodec, load_state
+from wdsproc.codecs.registry import CODECS
 from wdsproc.codecs.resample import require_torchaudio
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.codecs.weights import WeightFiles, hashed, read_config
 from wdsproc.core.errors import UsageError, require
 
 _PUBLISHED_FOLDER = "speechtokenizer_hubert_avg"
+_TENSORS = f"{_PUBLISHED_FOLDER}/SpeechTokenizer.pt"
+_FORMER_HOME = "fnlp/SpeechTokenizer"  # a copy from there may be all that a cluster without a network has
 _PUBLISHED: dict[str, Any] = {
     "activation": "ELU",
     "bidirectional": True,
@@ -34,15 +38,16 @@ _PUBLISHED: dict[str, Any] = {
 
 def load(settings: CodecSettings) -> Codec:
     files = WeightFiles(settings)
+    if files.origin == CODECS["speechtokenizer"].weights and not files.at_hand(_TENSORS):
+        former = WeightFiles(replace(settings, weights=_FORMER_HOME))
+        files = former if former.at_hand(_TENSORS) else files
     config_file = files.get(f"{_PUBLISHED_FOLDER}/config.json", "config.json")
     folder = f"{_PUBLISHED_FOLDER}/" if config_file.parent.name == _PUBLISHED_FOLDER else ""
     path = files.get(f"{folder}SpeechTokenizer.pt", "SpeechTokenizer.pt")
     given = read_config(config_file)
     if missing := [key for key in _PUBLISHED if key not in given]:
         raise UsageError(f"{config_file} is not a SpeechTokenizer config: it lacks {', '.join(missing)}")
-    config = {key: given[key] for key in _PUBLISHED}
-    if settings.engine == "fast":
-        check_config(path, config, _PUBLISHED, ("activation", "n_residual_layers"))
+    config = engine_config(path, given, _PUBLISHED, ("activation", "n_residual_layers"), settings.engine)
     codebooks = settings.codebooks_within(config["n_q"])
     info = StreamInfo(
         "speechtokenizer",
@@ -70,7 +75,7 @@ def _build(info: StreamInfo, path: Path, given: dict[str, Any], settings: CodecS
         )
         return FastRecurrent(
             info,
-            path,
+            Checkpoint(path, read_with_hub_keys(path)),
             shape,
             choose_kernels(settings),
             width=config["dimension"],

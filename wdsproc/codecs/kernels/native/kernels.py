@@ -1,14 +1,24 @@
 """The kernels of `native.c`."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from wdsproc.codecs.kernels.base import Activation, Attention, Conv, Direction, GroupedConv, Kernels, Residual
-from wdsproc.codecs.kernels.native.conv import NativeConv, NativeResidual, SplitConv
+from wdsproc.codecs.kernels.base import (
+    Activation,
+    Attention,
+    Conv,
+    Direction,
+    GroupedConv,
+    Kernels,
+    Residual,
+    RowMap,
+    SnakeUnit,
+)
+from wdsproc.codecs.kernels.native.conv import NativeConv, NativeResidual, ReadsRuns
 from wdsproc.codecs.kernels.native.library import (
     ACTIVATION_CODES,
     LINE,
@@ -16,10 +26,9 @@ from wdsproc.codecs.kernels.native.library import (
     in_panels,
     with_scratch,
 )
+from wdsproc.codecs.kernels.native.snake import ChannelFilter, NativeSnakeUnit
 from wdsproc.codecs.kernels.native.spectral import SpectralConv
 from wdsproc.codecs.kernels.runs import Runs
-
-_SPLIT_FROM = 256  # channels; with fewer, the passes over memory cost more than they save
 
 
 class NativeKernels(Kernels):
@@ -47,17 +56,33 @@ class NativeKernels(Kernels):
     def conv(
         self, weight: Tensor, bias: Tensor | None, stride: int = 1, activation: Activation = "identity"
     ) -> Conv:
-        if (stride, activation) == (1, "identity") and weight.shape[2] > 3 and weight.shape[1] >= _SPLIT_FROM:
-            return SplitConv(self.library, weight, bias)
         return NativeConv(self.library, weight, bias, stride, activation)
 
-    def residual(self, block: Residual) -> Callable[[Tensor], Tensor]:
+    def residual(self, block: Residual) -> RowMap:
         if any(isinstance(conv, NativeConv) and conv.spare for conv in block):
             return super().residual(block)
         return NativeResidual(block)
 
-    def on_runs(self, run: Callable[[Tensor], Tensor], runs: Runs) -> Tensor:
-        if isinstance(run, (NativeConv, NativeResidual)):
+    def snake(self, alpha: Tensor) -> RowMap:
+        return (
+            super().snake(alpha)
+            if len(alpha) % self.lanes
+            else ChannelFilter(self.library, len(alpha), alpha)
+        )
+
+    def depthwise(self, weight: Tensor, bias: Tensor, dilation: int = 1) -> RowMap:
+        if len(weight) % self.lanes:
+            return super().depthwise(weight, bias, dilation)
+        return ChannelFilter(self.library, len(weight), None, weight, bias, dilation)
+
+    def snake_unit(self, unit: SnakeUnit) -> tuple[RowMap, int]:
+        if len(unit.before) % self.lanes or unit.wide[0].shape[2] != 7:
+            return super().snake_unit(unit)
+        fused = NativeSnakeUnit(self.library, unit)
+        return fused, fused.group
+
+    def on_runs(self, run: RowMap, runs: Runs) -> Tensor:
+        if isinstance(run, ReadsRuns):
             return run.on_runs(runs)
         return super().on_runs(run, runs)
 

@@ -14,11 +14,13 @@ from torch.nn.functional import pad
 
 ACTIVATION_CODES = {"identity": 0, "elu": 1, "gelu": 2}
 LINE = 16  # floats in a cache line
-_REVISION = 3
+_REVISION = 4
 _SIGNATURES = {
     "activate": "pnnp",
     "convolve": "ppnppp",
     "residual": "ppnpp",
+    "channelwise": "ppnp",
+    "unit": "ppnpp",
     "lstm": "ppnpnpnpp",
     "attend": "pnnnnpp",
 }

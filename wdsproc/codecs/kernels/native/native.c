@@ -5,6 +5,8 @@
  *
  * Built once for each vector width: LANES is 8 for AVX2 and 16 for AVX-512. */
 #include "attention.h"
+#include "channelwise.h"
+#include "points.h"
 #include "products.h"
 
 #include <string.h>
@@ -17,6 +19,7 @@ typedef struct {
     size winograd_taps; /* 0 for a plain product */
     const float *weights, *bias;
     const float *odd_weights; /* for a stride of 2 whose middle tap is left out of Winograd's form */
+    const form *form;         /* in place of the 4 points of `winograd_taps` */
 } conv;
 
 /* SEANet's residual block: widen(narrow(elu(y)), add = shortcut(x)), where y = first(x).
@@ -26,6 +29,14 @@ typedef struct {
     size centre;
 } residual_block;
 
+/* The residual unit of SNAC and DAC: after(x + mix(between(dense(before(x))))), `block` rows at a time.
+ * `dense` and `after` may be null. If `dense` is, `between` holds a depthwise convolution. */
+typedef struct {
+    const channel_filter *before, *between, *after;
+    const conv *dense, *mix;
+    size extra, block;
+} snake_unit;
+
 /* Part of an input. Several, read one after another, spare copying them into one array. */
 typedef struct {
     const float *values;
@@ -34,6 +45,11 @@ typedef struct {
 
 INLINE size group_of(const conv *op) { return op->winograd_taps ? 5 - op->winograd_taps : 1; }
 INLINE size weights_of(const conv *op) { return (op->winograd_taps ? 4 : 1) * op->depth * op->width; }
+
+INLINE int in_cache(const conv *op) {
+    size planes = op->form ? op->form->points + op->form->second_points : op->winograd_taps ? 4 : 1;
+    return planes * op->depth * op->width <= CACHED_WEIGHTS || op->width % PANEL;
+}
 
 /* The four inputs of Winograd's products, as planes whose rows are `span` apart. */
 static void to_points(const conv *op, const float *x, size groups, size span, float *points) {
@@ -103,9 +119,15 @@ static void winograd(const conv *op, const float *x, size rows, const float *add
 static void run(const conv *op, const float *x, size rows, const float *add, float *out, float *scratch,
                 upcoming *next) {
     product p = {x, op->step, rows, op->depth, op->weights, op->width, op->bias, add, op->activation, out};
-    if (op->odd_weights) p.x += op->depth, p.w = op->odd_weights, p.bias = 0, p.activation = IDENTITY;
-    if (op->odd_weights || !op->winograd_taps) next ? near_product(&p, next) : large_product(&p, 0, 0);
-    if (op->winograd_taps) winograd(op, x, rows, op->odd_weights ? out : add, out, scratch, next);
+    if (!in_cache(op)) next = 0;
+    if (op->odd_weights) {
+        product odd = {x + op->depth, op->step, rows, op->depth, op->odd_weights, op->width, 0, add, .out = out};
+        next ? near_product(&odd, next) : large_product(&odd, 0, 0);
+        p.add = out;
+    }
+    if (op->form) in_form(op->form, &p, scratch, next);
+    else if (op->winograd_taps) winograd(op, x, rows, p.add, out, scratch, next);
+    else next ? near_product(&p, next) : large_product(&p, 0, 0);
 }
 
 /* Some floats of an input: in place if they lie in one piece, else copied to `buffer`. */
@@ -122,13 +144,15 @@ static const float *part_of(const piece *x, size start, size count, float *buffe
 /* How many rows to take at once: few, so that what passes between steps stays in cache, or 0 for all,
  * if the weights are too many to stay there too. Only a small block can end in part of a panel. */
 static size rows_at_once(const conv *op, size width, size weights) {
+    if (op->form) return op->form->block;
     if (weights > CACHED_WEIGHTS && op->width % PANEL == 0 && width % PANEL == 0) return 0;
     return rounded_up(CACHED_VALUES / width + 1, group_of(op) * TALL);
 }
 
 /* How many floats `run` needs to work in. */
-static size room_for(const conv *op, size rows, int in_cache) {
-    size sums = op->width, points = in_cache ? op->depth + LINE : 0;
+static size room_for(const conv *op, size rows, int near) {
+    if (op->form) return room_for_points(op->form, rows, op->depth, op->width);
+    size sums = op->width, points = near ? op->depth + LINE : 0;
     return op->winograd_taps ? 4 * rows / group_of(op) * (sums + points) + LINE : 0;
 }
 
@@ -181,6 +205,33 @@ size residual(const residual_block *op, const piece *x, size rows, float *out, f
     return 0;
 }
 
+void channelwise(const channel_filter *op, const float *x, size rows, float *out) {
+    unsigned mode = flush_subnormals();
+    filter(op, x, rows, out);
+    _mm_setcsr(mode);
+}
+
+/* `scratch` is as for `convolve`. */
+size unit(const snake_unit *op, const piece *x, size rows, float *out, float *scratch) {
+    const size width = op->mix->width, extra = op->extra, block = op->block, most = (block + extra) * width;
+    if (!scratch) return 2 * most + block * width + 3 * LINE + (op->dense ? room_for(op->dense, block, 1) : 0);
+    unsigned mode = flush_subnormals();
+    float *joined = take(&scratch, most), *activated = take(&scratch, most), *inner = take(&scratch, block * width);
+    for (size r = 0; r < rows; r += block, out += block * width) {
+        size count = least(rows - r, block), read = (count + extra) * width, known = r ? extra * width : 0;
+        const float *in = part_of(x, r * width, read, joined);
+        upcoming next = {{in + read, out}, {in + read + block * width, out + count * width}};
+        memmove(activated, activated + block * width, known * sizeof(float));
+        filter(op->before, in + known, (read - known) / width, activated + known);
+        if (op->dense) run(op->dense, activated, count, 0, inner, scratch, &next);
+        filter(op->between, op->dense ? inner : activated, count, inner);
+        run(op->mix, inner, count, in + extra / 2 * width, out, 0, &next);
+        if (op->after) filter(op->after, out, count, out);
+    }
+    _mm_setcsr(mode);
+    return 0;
+}
+
 /* Steps an LSTM over packed sequences. `gates` comes in as the input products, [rows, 4 * width].
  * Step t has batches[t] rows, never more than the step before. `hidden`, whose rows are `step` apart,
  * and the cells' `memory` are updated. */
@@ -203,7 +254,7 @@ void lstm(float *gates, const size *batches, size steps, const float *w, size wi
     _mm_setcsr(mode);
 }
 
-size revision(void) { return 3; } /* of these functions' arguments, as library.py expects */
+size revision(void) { return 4; } /* of these functions' arguments, as library.py expects */
 size lanes(void) { return LANES; }
 size panel(void) { return PANEL; }
 size depth_block(void) { return DEPTH; }

@@ -1,4 +1,5 @@
 /* Vectors of LANES floats, and the functions that the models apply to each value. */
+#pragma once
 #ifdef __clang__
 #define INTERLEAVED
 #define UNROLLED _Pragma("clang loop unroll(full)")
@@ -81,6 +82,15 @@ INLINE vec sigmoid(vec x) {
 INLINE vec tangent(vec x) {
     vec e = expm1_negative(-2.0f * magnitude(x)), t = e / (2.0f + e);
     return pick((bits)(x > 0.0f), -t, t);
+}
+
+/* The polynomial is within a part in 6e7. The bound keeps it in range where x is too large to reduce. */
+INLINE vec sine_squared(vec x) {
+    const float rounder = 12582912.0f;
+    vec turns = (x * 0.318309886f + rounder) - rounder;
+    vec r = (x - turns * 3.14159274f) + turns * 8.74227801e-08f, u = LOWER(r * r, splat(2.5f));
+    vec high = (u * -3.6202098e-06f + 0.000139289377f) * u - 0.0031722941f;
+    return (((high * u + 0.0444431278f) * u - 0.333333083f) * u + 1.0f) * u;
 }
 
 /* Four vectors at a time, interleaved by the compiler: each is one long chain of dependent steps. */

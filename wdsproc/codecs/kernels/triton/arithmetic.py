@@ -86,6 +86,21 @@ def gelu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def snake(x: tl.tensor, alphas: tl.tensor, channels: int, live: tl.tensor) -> tl.tensor:
+    """`alphas` points into `snake_factors`. The sine is worked out as in native/vectors.h.
+
+    The first two parts of pi are short, so that their products are exact where no FMA is used.
+    """
+    angle = x * tl.load(alphas, live, 0.0)
+    turns = tl.floor(angle * 0.318309886 + 0.5)
+    r = angle - turns * 3.140625 - turns * 9.67502593994140625e-4 - turns * 1.509957990978376e-7
+    u = tl.minimum(r * r, 2.5)
+    high = (u * -3.6202098e-06 + 0.000139289377) * u - 0.0031722941
+    square = (((high * u + 0.0444431278) * u - 0.333333083) * u + 1) * u
+    return x + square * tl.load(alphas + channels, live, 0.0)
+
+
+@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     less_one = expm1(-2 * tl.minimum(tl.abs(x), 50.0))
     return tl.where(x < 0, less_one, -less_one) / (2 + less_one)

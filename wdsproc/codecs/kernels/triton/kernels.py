@@ -2,7 +2,7 @@
 the three."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import cast
 
@@ -21,14 +21,17 @@ from wdsproc.codecs.kernels.base import (
     Lstm,
     LstmWeights,
     Residual,
+    RowMap,
+    SnakeUnit,
 )
 from wdsproc.codecs.kernels.runs import Runs
 from wdsproc.codecs.kernels.triton.attention import ClipAttention, rotate
+from wdsproc.codecs.kernels.triton.channelwise import Channelwise
 from wdsproc.codecs.kernels.triton.launcher import INTERPRETED, Blocks, Launcher
 from wdsproc.codecs.kernels.triton.lstm import SteppedLstm
 from wdsproc.codecs.kernels.triton.product import Product
 from wdsproc.codecs.kernels.triton.resample import resample_packed
-from wdsproc.codecs.kernels.triton.rows import Rows, copied, located
+from wdsproc.codecs.kernels.triton.rows import Rows, RowsKernel, copied, located
 from wdsproc.codecs.packed import Packed
 from wdsproc.codecs.precision import without_autocast
 
@@ -83,13 +86,22 @@ class TritonKernels(Kernels):
         product = Product(self.launch, self._exact, weight[:, :, None], None, 1, activation)
         return lambda x, scales, biases: product.on_rows(Rows(x.flatten(0, 1)), affine=(scales, biases))
 
-    def residual(self, block: Residual) -> Callable[[Tensor], Tensor]:
+    def residual(self, block: Residual) -> RowMap:
         assert block.first is None
         return _Residual(block)
 
-    def on_runs(self, run: Callable[[Tensor], Tensor], runs: Runs) -> Tensor:
+    def snake(self, alpha: Tensor) -> RowMap:
+        return Channelwise(self.launch, len(alpha), alpha)
+
+    def depthwise(self, weight: Tensor, bias: Tensor, dilation: int = 1) -> RowMap:
+        return Channelwise(self.launch, len(weight), None, (weight, bias), dilation)
+
+    def snake_unit(self, unit: SnakeUnit) -> tuple[RowMap, int]:
+        return _Unit(self.launch, self._exact, unit), 1
+
+    def on_runs(self, run: RowMap, runs: Runs) -> Tensor:
         rows = located(runs, self.launch)
-        if isinstance(run, (Product, _Residual)) and rows.base.shape[1] > 1:
+        if isinstance(run, RowsKernel) and rows.base.shape[1] > 1:
             return run.on_rows(rows)
         return run(copied(rows, self.launch))
 
@@ -112,15 +124,30 @@ class TritonKernels(Kernels):
         return SteppedLstm(self.launch, self._exact, directions)
 
 
-class _Residual:
+class _Residual(RowsKernel):
     def __init__(self, block: Residual) -> None:
         self.narrow, self.widen, self.shortcut = cast("tuple[Product, Product, Product | None]", block[1:4])
         self.centre = block.centre
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.on_rows(Rows(x))
 
     def on_rows(self, x: Rows) -> Tensor:
         inner = self.narrow.on_rows(x, elu_first=True)
         skip = x.part(self.centre, len(inner))
         return self.widen.on_rows(Rows(inner), Rows(self.shortcut.on_rows(skip)) if self.shortcut else skip)
+
+
+class _Unit(RowsKernel):
+    def __init__(self, launch: Launcher, exact: bool, unit: SnakeUnit) -> None:
+        channels, self.centre = len(unit.before), unit.reach // 2
+        self.mix = Product(launch, exact, *unit.mix, alpha=unit.after)
+        self.steps: list[RowsKernel]
+        if unit.is_depthwise:
+            self.steps = [Channelwise(launch, channels, unit.before, unit.wide, unit.dilation, unit.between)]
+        else:
+            wide = Product(launch, exact, *unit.wide, dilation=unit.dilation, alpha=unit.between)
+            self.steps = [Channelwise(launch, channels, unit.before), wide]
+
+    def on_rows(self, x: Rows) -> Tensor:
+        inner = x
+        for step in self.steps:
+            inner = Rows(step.on_rows(inner))
+        return self.mix.on_rows(inner, x.part(self.centre, inner.length))

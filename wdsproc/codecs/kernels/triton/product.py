@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from wdsproc.codecs.kernels.base import Activation
+from wdsproc.codecs.kernels.base import Activation, snake_factors
 from wdsproc.codecs.kernels.triton.arithmetic import (
     ACTIVATIONS,
     ELU,
@@ -17,17 +17,18 @@ from wdsproc.codecs.kernels.triton.arithmetic import (
     load_weights,
     multiply,
     scaled_halves,
+    snake,
     split_weights,
 )
 from wdsproc.codecs.kernels.triton.launcher import ALL_REGISTERS, Launcher, fitted
-from wdsproc.codecs.kernels.triton.rows import Rows, checked_rows
+from wdsproc.codecs.kernels.triton.rows import Rows, RowsKernel, aligned_rows, checked_rows
 
 _SHORT = 512
 HEADROOM = tl.constexpr(2.0**-24)  # the weights are scaled up, and the sum must not overflow for that
 
 
-class Product:
-    """A `Conv`. With `groups`, `weight` is `[out, in / groups, taps]`."""
+class Product(RowsKernel):
+    """A `Conv`. With `groups`, `weight` is `[out, in / groups, taps]`. With `alpha`, Snake comes last."""
 
     group = 1
 
@@ -40,10 +41,15 @@ class Product:
         stride: int = 1,
         activation: Activation = "identity",
         groups: int = 1,
+        dilation: int = 1,
+        alpha: Tensor | None = None,
     ) -> None:
+        self.dilation = dilation
+        self.alphas = None if alpha is None else snake_factors(alpha).to(launch.device)
         self.launch, self.exact, self.stride, self.groups = launch, exact, stride, groups
         self.activation = ACTIVATIONS[activation]
-        self.width, self.channels, self.span = len(weight), groups * weight.shape[1], weight.shape[2]
+        self.width, self.channels = len(weight), groups * weight.shape[1]
+        self.span = (weight.shape[2] - 1) * dilation + 1
         if self.channels == 1:  # a waveform's taps lie side by side, as one row of channels does
             weight = weight.transpose(1, 2)
         _, self.terms, self.taps = weight.shape
@@ -88,9 +94,9 @@ class Product:
         self.launch(
             product,
             (triton.cdiv(rows, block_rows) * column_blocks,),
-            *(source, x.table, bounds, self.weights, scales, biases),
+            *(source, x.table, bounds, self.weights, scales, biases, self.alphas),
             *((checked_rows(add.base, self.width), add.table) if add else (None, None)),
-            *(out, rows, self.stride, self.taps, self.terms, self.channels),
+            *(out, rows, self.stride, self.dilation, self.taps, self.terms, self.channels),
             *(self.groups, self.width // self.groups, affine_rows),
             GATHER=x.table is not None,
             BOUNDED=bounds is not None,
@@ -98,7 +104,8 @@ class Product:
             ADD=add is not None,
             GATHER_ADD=add is not None and add.table is not None,
             ACTIVATION=self.activation,
-            ALIGNMENT=4 if _aligned(x) and _aligned(add or x) else 1,
+            SNAKE=self.alphas is not None,
+            ALIGNMENT=4 if aligned_rows(x) and aligned_rows(add or x) else 1,
             EXACT=self.exact,
             ROWS=block_rows,
             COLUMNS=self.columns,
@@ -111,15 +118,8 @@ class Product:
         return out
 
 
-def _aligned(rows: Rows) -> bool:
-    """Whether each row that a table names begins on 16 bytes, so that it can be read 4 floats at a time."""
-    if rows.table is None:
-        return True
-    return rows.base.shape[1] % 4 == 0 and all(x.data_ptr() % 16 == 0 for x in (rows.base, *rows.held))
-
-
 @triton.jit(
-    do_not_specialize=["rows", "stride", "taps", "groups", "affine_rows"],
+    do_not_specialize=["rows", "stride", "dilation", "taps", "groups", "affine_rows"],
     do_not_specialize_on_alignment=["table", "add_table"],
 )
 def product(
@@ -129,11 +129,13 @@ def product(
     weights: tl.tensor,
     scales: tl.tensor,
     biases: tl.tensor,
+    alphas: tl.tensor,
     add: tl.tensor,
     add_table: tl.tensor,
     out: tl.tensor,
     rows: int,
     stride: int,
+    dilation: int,
     taps: int,
     terms: int,
     channels: int,
@@ -146,6 +148,7 @@ def product(
     ADD: tl.constexpr,
     GATHER_ADD: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    SNAKE: tl.constexpr,
     ALIGNMENT: tl.constexpr,
     EXACT: tl.constexpr,
     ROWS: tl.constexpr,
@@ -169,7 +172,7 @@ def product(
 
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for step in range(taps * depth_blocks):
-        source = row * stride + step // depth_blocks
+        source = row * stride + step // depth_blocks * dilation
         term = (step % depth_blocks * DEPTH + tl.arange(0, DEPTH))[None, :]
         live = term < terms
         if BOUNDED:
@@ -200,6 +203,8 @@ def product(
         total = elu(total)
     elif ACTIVATION == GELU:
         total = gelu(total)
+    if SNAKE:
+        total = snake(total, alphas + column, groups * width, wanted)
     # Offsets from the block's own corner have 32 bits, which spares registers.
     out, down = out + first_row.to(tl.int64) * groups * width, tl.arange(0, ROWS)[:, None]
     tl.store(out + down * groups * width + column, total, wanted & (down < rows - first_row))

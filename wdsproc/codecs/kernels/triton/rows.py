@@ -1,5 +1,6 @@
 """A layer's input where it lies: a table of its rows' addresses stands for a copy of them."""
 
+from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,23 @@ class Rows(NamedTuple):
         if self.table is None:
             return Rows(self.base[first : first + count])
         return self._replace(table=self.table[first : first + count])
+
+
+class RowsKernel(ABC):
+    """What can read its input through a table."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.on_rows(Rows(x))
+
+    @abstractmethod
+    def on_rows(self, x: Rows) -> Tensor: ...
+
+
+def aligned_rows(rows: Rows) -> bool:
+    """Whether each row that a table names begins on 16 bytes, so that it can be read 4 floats at a time."""
+    if rows.table is None:
+        return True
+    return rows.base.shape[1] % 4 == 0 and all(x.data_ptr() % 16 == 0 for x in (rows.base, *rows.held))
 
 
 def checked_rows(x: Tensor, channels: int) -> Tensor:
