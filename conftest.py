@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from huggingface_hub.constants import HF_HOME
 from hypothesis import HealthCheck, settings
 
 from devkit import seeded
@@ -14,6 +15,7 @@ from devkit.models import TINY
 from wdsproc import CodecSettings, UsageError
 from wdsproc.cli.main import run_command
 from wdsproc.codecs.weights import WeightFiles
+from wdsproc.sequences.vocabulary import load_tokenizer
 
 ROOT = Path(__file__).parent
 
@@ -45,6 +47,13 @@ class Result(NamedTuple):
     @property
     def json(self):
         return json.loads(self.out)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Downloaded models stay where they are."""
+    os.environ["HF_HOME"] = HF_HOME
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture
@@ -79,15 +88,23 @@ def tiny_weights(tmp_path_factory):
     return cache(lambda name: seeded.make(name, tmp_path_factory.mktemp(name), **TINY[name]))
 
 
-@pytest.fixture(scope="session")
-def published():
-    """A Hub repository's name, once its weights are at hand. Without them, CI fails and others skip."""
-
+def _or_skip(check):
     def fetch(repository):
         try:
-            WeightFiles(CodecSettings(weights=repository)).hub_layout()
+            check(repository)
         except UsageError as error:
             (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
         return repository
 
     return fetch
+
+
+@pytest.fixture(scope="session")
+def published():
+    """A Hub repository's name, once its weights are at hand. Without them, CI fails and others skip."""
+    return _or_skip(lambda repository: WeightFiles(CodecSettings(weights=repository)).hub_layout())
+
+
+@pytest.fixture(scope="session")
+def published_tokenizer():
+    return _or_skip(load_tokenizer)

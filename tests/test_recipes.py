@@ -1,4 +1,4 @@
-"""Runs the commands of docs/recipes.md. Only the codec, its `--weights` and the bucket's name are ours."""
+"""Runs the commands of docs/recipes.md. Only the codec, its `--weights` the bucket's name and `--length` are ours."""
 
 import json
 import re
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 
 import wdsproc
@@ -47,7 +48,7 @@ def follow(cli, tiny_weights, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(title, codec=None, bucket=""):
-        for line in RECIPES[title].replace("s3://my-bucket", bucket).splitlines():
+        for line in RECIPES[title].replace("s3://my-bucket", bucket).replace("2048", "128").splitlines():
             program, command, *words = shlex.split(line)
             words += ["--weights", tiny_weights(codec)] if command in ("tokenize", "kmeans") else []
             result = cli(command, *words)
@@ -61,7 +62,7 @@ def stored(folder, name):
 
 
 def test_the_page_has_no_command_that_is_not_run_here():
-    assert len(RECIPES) == PAGE.count("```sh") == 5
+    assert len(RECIPES) == PAGE.count("```sh") == 6
 
 
 @pytest.mark.parametrize("corpus", COMMANDS)
@@ -93,6 +94,22 @@ def test_a_corpus_gives_each_utterance_its_sound_text_speaker_and_split(cli, tmp
         )
         if not split.startswith("train") and any(each[2].startswith("train") for each in wanted.values()):
             assert text not in [each["text"] for each in wdsproc.load("tokens")]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_corpus_to_a_language_model_and_back(follow, tiny_weights, published_tokenizer, monkeypatch):
+    title = "A corpus to a language model, and back to sound"
+    assert RECIPES[title] in (Path(__file__).parent.parent / "README.md").read_text()
+    published_tokenizer("openai-community/gpt2")
+    corpora.librispeech()
+    follow(title, "mimi")
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("cache").absolute())
+    code, made = re.search(rf"{title}.*?```python\n(.*?)```", PAGE, re.DOTALL)[1], {}
+    exec(code.replace('"mimi"', f'"mimi", weights={tiny_weights("mimi")!r}'), made)
+    losses = [entry["loss"] for entry in made["trainer"].state.log_history if "loss" in entry]
+    assert losses == sorted(losses, reverse=True) and losses[-1] < losses[0] - 1
+    wave, rate = soundfile.read("said.wav")
+    assert rate == 24000 and len(wave) == 1920 * made["template"].codes(made["ids"]).shape[1] and wave.any()
 
 
 def test_wavs_to_pheme(follow):

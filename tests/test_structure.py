@@ -14,15 +14,15 @@ FEATURES = ("tokenizing", "checking", "packing", "exporting", "training", "inspe
 LAYERS = [
     ("cli",),
     FEATURES,
-    *((name,) for name in ("runtime", "folder", "codecs", "samples", "tar", "storage", "core")),
+    *((name,) for name in ("runtime", "sequences", "folder", "codecs", "samples", "tar", "storage", "core")),
 ]
 # Modules that each answer to the same names.
 PROTOCOLS = {
     "cli": {"add_arguments", "run"},
     "models": {"load"},
     "sources": {"files", "rows"},
-    "formats": {"OPTIONS", "write"},
 }
+FOR_ONE_TRAINER = [("exporting", "registry.py"), ("exporting", "formats", "trainers.py")]
 
 
 def trees(folder):
@@ -79,7 +79,7 @@ def test_no_two_things_share_a_name():
 def test_no_job_names_a_codec_and_only_folder_names_its_files():
     for path, tree in trees("wdsproc").items():
         texts = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
-        if path.parts[1] != "codecs":
+        if path.parts[1] != "codecs" and path.parts[1:] not in FOR_ONE_TRAINER:
             assert not texts & CODECS.keys(), path
         if path.parts[1] != "folder":
             assert not re.search(

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.common import SPEECH, print_medians
 
-PARTS = ("tokenize", "memory", "scaling", "feed", "check", "reader", "cluster", "corpora")
+PARTS = ("tokenize", "memory", "scaling", "feed", "check", "reader", "cluster", "corpora", "export")
 
 
 def main() -> None:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from wdsproc.packing.job import pack
     from wdsproc.runtime.settings import RunSettings
     from wdsproc.samples.selection import Selection
+    from wdsproc.sequences.template import Template
     from wdsproc.storage.sources import Transfer
     from wdsproc.tokenizing.clustering import kmeans
     from wdsproc.tokenizing.demos import demo
@@ -54,13 +55,14 @@ _HOMES = {
     "inspecting.verifying": ("VerifyReport", "verify"),
     "folder.summary": ("Summary",),
     "samples.selection": ("Selection",),
+    "sequences.template": ("Template",),
     "storage.sources": ("Transfer",),
 }
 __all__ = [
     "AudioTokenizer", "CheckReport", "Codec", "CodecSettings", "DataError", "Problem", "RunSettings",
-    "Selection", "StreamInfo", "Summary", "Transfer", "TransferError", "UsageError", "VerifyReport",
-    "WdsprocError", "__version__", "check", "demo", "export", "kmeans", "listen", "load", "load_codec",
-    "pack", "repair", "report", "status", "tokenize", "verify",
+    "Selection", "StreamInfo", "Summary", "Template", "Transfer", "TransferError", "UsageError",
+    "VerifyReport", "WdsprocError", "__version__", "check", "demo", "export", "kmeans", "listen", "load",
+    "load_codec", "pack", "repair", "report", "status", "tokenize", "verify",
 ]  # fmt: skip
 
 

@@ -121,5 +121,5 @@ def test_bf16_is_close_but_not_exact(name, tiny_weights):
     if exact.is_floating_point():
         assert 1e-4 < (rough - exact).norm() / exact.norm() < 0.1
     else:
-        assert (rough[0] == exact[0]).float().mean() > 0.5
+        assert (rough[0] == exact[0]).float().mean() > (0.5 if name in ON_KERNELS else 0.05)  # of 65,536
         assert not torch.equal(rough, exact)

@@ -54,12 +54,14 @@ def test_wav2vec2_features_are_hidden_state_nine(published):
     assert_same(reference.encode(clips), states)
 
 
-@pytest.mark.parametrize("name", ["encodec", "speechtokenizer", "hubert"])
+@pytest.mark.parametrize("name", ["encodec", "speechtokenizer", "hubert", "snac"])
 def test_seeded_weights_at_full_size(name, tmp_path, tiny_weights):
     fast, reference = full_size(
         name, tiny_weights(name) if name == "encodec" else seeded.make(name, tmp_path)
     )
-    clips = clips_of([33001, fast.info.min_samples, 1921, 3200], fast.info.sample_rate)
+    clips = clips_of(
+        [99001 if name == "snac" else 33001, fast.info.min_samples, 1921, 3200], fast.info.sample_rate
+    )
     ours = fast.encode(clips)
     assert_same(ours, reference.encode(clips))
     if name != "hubert":

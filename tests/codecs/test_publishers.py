@@ -80,7 +80,7 @@ def test_dac_is_its_feature_extractor_and_model(name, hop, books, tiny_weights):
     )
     inputs = [extractor(clip.numpy(), sampling_rate=rate, return_tensors="pt").input_values for clip in clips]
     ours = fast.encode(clips)
-    assert_same(ours, [model.encode(each).audio_codes[0] for each in inputs])
+    assert_same(ours, [model.encode(torch.as_tensor(each)).audio_codes[0] for each in inputs])
     assert ours[1].shape == (books, -(-9001 // hop))
 
 

@@ -1,8 +1,7 @@
-import errno
+# ruff: noqa: F811 - fixtures are imported by name
 import json
-import os
-import time
 from collections import Counter
+from types import SimpleNamespace
 
 import datasets
 import huggingface_hub
@@ -13,8 +12,8 @@ import torch
 import wdsproc
 from devkit.shards import array, audio, read_tar, speech_members, write_tar
 from devkit.toy import TOY
-from tests.support.sources import load_dataset, write_codes, write_files
-from wdsproc.exporting.delivery import staged_folder
+from tests.support.rows import small, small_parts  # noqa: F401
+from tests.support.sources import load_dataset, write_codes
 from wdsproc.exporting.formats import parquet
 from wdsproc.exporting.formats.npy import _free_name
 
@@ -89,7 +88,11 @@ def test_npy_of_packed_codes(export, tmp_path, out):
     assert np.load(out / "a.npy").tolist() == made["flame_codes"].tolist()
 
 
-def test_fairseq_parts_follow_its_formula_and_ids_follow_the_clips(export, tmp_path, out):
+@pytest.mark.parametrize("least_bytes", [1, 1 << 20])
+def test_fairseq_parts_follow_its_formula_and_ids_follow_the_clips(
+    export, tmp_path, out, least_bytes, monkeypatch
+):
+    monkeypatch.setattr("wdsproc.folder.bundles.LEAST_BYTES", least_bytes)
     clips = {f"u.{n}": {"features": torch.randn(n + 1, 3), "units": torch.arange(n + 1)} for n in range(8)}
     source = pack(tmp_path, clips | {"u.3": {"units": torch.arange(2)}, "u.5": "rejected"})
     assert "--streams" in export(source, "fairseq").err
@@ -108,11 +111,11 @@ def test_fairseq_parts_follow_its_formula_and_ids_follow_the_clips(export, tmp_p
 @pytest.mark.parametrize("flags", [(), ("--codebook-first",)])
 def test_parquet_loads_with_values_unchanged(export, tokens, out, flags, monkeypatch):
     monkeypatch.setattr(parquet, "_GROUP_ROWS", 2)
-    monkeypatch.setattr(parquet, "_FILE_BYTES", 1)
+    monkeypatch.setattr("wdsproc.folder.bundles.LEAST_BYTES", 1)
     assert export(tokens, "parquet", *flags).status == 0
     dataset, stored = load_dataset(out), read_tar(tokens / "train/1.tar")
     codes = array(stored["s01.toy.npy"])
-    assert dataset.num_rows == {"test": 1, "train": 5} and len(list(out.glob("data/train-*"))) == 3
+    assert dataset.num_rows == {"test": 1, "train": 5} and len(list(out.glob("data/train-*"))) == 2
     assert dataset["train"][4] == {
         "id": "s01",
         "length": codes.shape[1],
@@ -130,7 +133,7 @@ def test_parquet_loads_with_values_unchanged(export, tokens, out, flags, monkeyp
     assert f"| `toy_tokens` | int16 | {axes} |" in (out / "README.md").read_text()
 
 
-def test_parquet_keeps_json_that_varies_between_samples(export, tmp_path, out):
+def test_parquet_keeps_json_that_varies_between_parts(export, tmp_path, out, small_parts):
     documents = [
         {"text": "one", "n": 1, "mixed": 1, "id": "a", "length": 2.5, "deep": {"x": 1}, "none": {}},
         {"text": ["two", "2"], "n": 1.5, "mixed": "x", "deep": {"y": [True]}, "late": 2**60, "txt": "j"},
@@ -166,7 +169,22 @@ def test_parquet_widens_a_column_rather_than_change_a_value(export, tmp_path, ou
 
 
 @pytest.fixture
-def uploads(monkeypatch):
+def hub(monkeypatch):
+    """Whether each repository is private."""
+    private = {"me/public": False}
+    calls = {
+        "whoami": lambda _: {"name": "me"},
+        "repo_exists": lambda _, name, repo_type: name in private,
+        "repo_info": lambda _, name, repo_type: SimpleNamespace(private=private[name]),
+        "create_repo": lambda _, name, **options: private.setdefault(name, options["private"]),
+    }
+    for name, call in calls.items():
+        monkeypatch.setattr(huggingface_hub.HfApi, name, call)
+    return private
+
+
+@pytest.fixture
+def uploads(monkeypatch, hub):
     calls = []
 
     def push(dataset, repository, **options):
@@ -185,6 +203,23 @@ def test_push_hands_the_dataset_and_its_card_to_the_client(export, tokens, out, 
         and b"[frames, codebooks]" in uploads[1]["path_or_fileobj"]
     )
     assert sorted(path.name for path in out.iterdir()) == ["README.md", "data"]
+
+
+def test_private_data_never_goes_to_a_public_repository(export, tokens, out, uploads, hub, monkeypatch):
+    for name in ("public", "me/public"):
+        result = export(tokens, "parquet", "--push", name, "--private")
+        assert result.status == 2 and "me/public is public" in result.err and not out.exists()
+    monkeypatch.setattr(huggingface_hub.HfApi, "repo_exists", lambda *_, **__: False)  # made in the meantime
+    assert export(tokens, "parquet", "--push", "public", "--private").status == 2 and not uploads
+    assert export(tokens, "parquet", "--push", "public").json["pushed"] == uploads[0][0] == "me/public"
+
+
+def test_rows_are_pushed_with_their_tokenizer_and_template(export, tokens, small, uploads, hub):
+    flags = ["--template", "tts", "--tokenizer", small, "--push", "rows", "--private"]
+    assert export(tokens, "parquet", *flags).json["pushed"] == "me/rows" and hub["me/rows"]
+    assert {"data/template.json", "data/tokenizer/tokenizer.json"} <= {
+        call["path_in_repo"] for call in uploads[1:]
+    }
 
 
 def test_a_failed_push_keeps_the_export(export, tokens, out, monkeypatch):
@@ -217,15 +252,6 @@ def test_a_damaged_token_shard_leaves_nothing_behind(export, tmp_path, out, name
     result = export(source, name)
     assert result.status == 1 and "000001.tar" in result.err
     assert sorted(path.name for path in tmp_path.iterdir()) == ["pt", "tokens"]
-
-
-def test_what_a_killed_export_left_goes_but_a_running_ones_files_stay(export, tokens, tmp_path):
-    with staged_folder(tmp_path / "running", overwrite=False) as running:
-        killed = write_files(running.with_name(".killed.d"), {"a.npy": b"half"})
-        (running / "kept").touch()
-        assert export(tokens, "npy").status == 0 and not killed.exists()
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["export", "running"]
-    assert (tmp_path / "running/kept").exists()
 
 
 @pytest.mark.parametrize(
@@ -275,28 +301,6 @@ def test_a_repeated_key_finds_its_name_without_going_through_the_earlier_ones():
     taken = Counted()
     names = [_free_name(key, taken) for key in ["a~3", *["a"] * 999]]
     assert names[:4] == ["a~3", "a", "a~2", "a~4"] and len(set(names)) == 1000 and taken.looks < 5000
-
-
-def test_without_locks_an_export_leaves_alone_another_s_old_unfinished_files(
-    export, tokens, out, monkeypatch
-):
-    def no_locks(*_):
-        raise OSError(errno.ENOLCK, "No locks available")
-
-    monkeypatch.setattr("fcntl.flock", no_locks)
-    out.mkdir()
-    with staged_folder(out, overwrite=False) as slow:
-        (slow / "slow.txt").write_text("hours of work")
-        for path in slow.parent.rglob("*"):
-            os.utime(path, (time.time() - 3600,) * 2)
-        assert export(tokens, "npy").status == 0
-    assert (out / "slow.txt").read_text() == "hours of work" and (out / "semantic/s00.npy").exists()
-
-
-def test_an_export_whose_files_were_swept_delivers_none(out):
-    with pytest.raises(wdsproc.WdsprocError, match="something deleted"), staged_folder(out, False) as folder:
-        folder.with_suffix(".tmp").unlink()
-    assert not out.exists()
 
 
 @pytest.mark.parametrize("turned", [False, True])

@@ -20,7 +20,7 @@ class Guard(Launcher):
     def __call__(self, kernel, grid, *arguments, **constants):
         named, touched = dict(zip(kernel.arg_names, arguments, strict=False)), {"load": [], "store": []}
         for base, table in (("x", "table"), ("add", "add_table")):
-            if constants.get("ALIGNMENT") == 4 and named[table] is not None:
+            if constants.get("ALIGNMENT") == 4 and named.get(table) is not None:
                 assert not ((named[base].data_ptr() + 4 * named[table]) % 16).any()
 
         def watched(kind, mask_at):

@@ -45,7 +45,7 @@ def test_verify_and_report(cli, out, tmp_path):
     assert {name: s["clips"] for name, s in verified.json["streams"].items()} == dict.fromkeys(
         map(codec_of, EXPECTED), 2
     )
-    assert cli("report", out, "-o", tmp_path / "r.html").status == 0
+    assert cli("report", out, "-o", tmp_path / "r.html", "--clips", 1).status == 0
     page = (tmp_path / "r.html").read_text()
     assert all(f"From {codec_of(model)}" in page for model in EXPECTED) and "no decoder" not in page
 
@@ -55,9 +55,9 @@ def test_members_load_export_and_listen(model, cli, out, tmp_path):
     name, (rows, kind, frames, rate) = codec_of(model), EXPECTED[model]
     codes = stored(out, f"{name}.npy")["a"]
     assert (codes.shape, codes.dtype) == ((rows, frames), kind)
-    data = wdsproc.load(out, fields=[name], shuffle=False)
+    data = wdsproc.load(out, streams=name, shuffle=False)
     assert np.array_equal(next(iter(data))[name], codes) and data.codebooks == rows
-    assert cli("export", out, "-o", tmp_path / "p", "--format", "parquet", "--fields", name).status == 0
+    assert cli("export", out, "-o", tmp_path / "p", "--format", "parquet", "--streams", name).status == 0
     (file,) = (tmp_path / "p").rglob("*.parquet")
     assert codes.T.tolist() in pyarrow.parquet.read_table(file).to_pylist()[0].values()
     assert cli("listen", out, "a", "--field", name, "-o", tmp_path / "a.wav").status == 0

@@ -8,7 +8,6 @@ import json
 import time
 import tracemalloc
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +17,8 @@ import webdataset as wds
 
 import wdsproc
 from benchmarks.common import Table
-from wdsproc.folder.output import OutputFolder
-from wdsproc.folder.recipe import Recipe, StreamRecipe
-from wdsproc.folder.sink import Author, ShardSink
-from wdsproc.samples.captions import CLIP_FIELD, clip_rows
-from wdsproc.storage.sources import Source
-from wdsproc.tar.events import End, Sample
-from wdsproc.tar.scanner import Member
+from devkit.folders import Made, random_codes, write_folder
+from wdsproc.samples.captions import clip_rows
 
 CAPTION = "Please enter your password, followed by the pound key."
 CASES: dict[str, dict[str, Any]] = {
@@ -43,21 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def make_folder(out: Path, shards: int, samples: int) -> None:
     """Clips of 1 to 10 s, through the writer that `tokenize` uses."""
-    folder, random = OutputFolder(out, wdsproc.Transfer()), np.random.default_rng(0)
-    info = wdsproc.StreamInfo("mimi", 24000, 12.5, codebook_size=2048, settings={"codebooks": 8})
-    recipe = Recipe.for_tokens(wdsproc.Selection(), {"mimi": StreamRecipe.of(info, wdsproc.CodecSettings())})
-    folder.check_recipe(recipe, create=True)
-    ids, _ = clip_rows([CAPTION])
-    for shard in range(shards):
-        with closing(ShardSink(folder.store, Source("", 0, str(shard)), Author("", 0), 0)) as sink:
-            for number, frames in enumerate(random.integers(13, 126, samples).tolist()):
-                key, metadata = f"{shard}-{number}", {"text": CAPTION, "speaker": number % 50, "lang": "en"}
-                sample = Sample(key, 0, {"json": Member(f"{key}.json", 0, 0, json.dumps(metadata).encode())})
-                sample.arrays = {CLIP_FIELD: ids, "mimi.npy": random.integers(0, 2048, (8, frames), np.int16)}
-                sample.frames = {"mimi.npy": frames}
-                sink.add(sample)
-            sink.publish(End(0), replacing=False)
-    folder.describe()
+    random, (ids, _) = np.random.default_rng(0), clip_rows([CAPTION])
+
+    def made(shard: int) -> Iterator[Made]:
+        for number, seconds in enumerate(random.uniform(1, 10, samples)):
+            metadata = {"text": CAPTION, "speaker": number % 50, "lang": "en"}
+            yield f"{shard}-{number}", metadata, random_codes("mimi", seconds, random)
+
+    write_folder(out, "mimi", {str(shard): made(shard) for shard in range(shards)}, ids)
 
 
 def timed(name: str, make: Callable[[], Iterable[dict[str, Any]]]) -> list[str]:

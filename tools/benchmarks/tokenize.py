@@ -47,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     jobs.add_sets_flag(parser)
     parser.add_argument("--peers", nargs="+", choices=PEERS[1:], default=PEERS[1:], help="beside the loop")
     parser.add_argument("--no-peers", dest="peers", action="store_const", const=(), help="only the loop")
+    parser.add_argument("--one-process", action="store_true", help="run no peer in a process for each core")
     parser.add_argument("--seconds", type=float, help="of audio for each core (default: all of the speech)")
     parser.add_argument("--whole", action="store_true", help="also run wdsproc alone on all of the speech")
     parser.add_argument("--precision", choices=["bf16"], help="also run wdsproc at this precision")
@@ -100,7 +101,7 @@ def _contestants(
     """The loop comes first, as the others are compared with it, and wdsproc right after it."""
 
     def peer(name: str, files: object) -> Iterator[tuple[str, Path, jobs.Timing]]:
-        for processes in sorted({1, cores}):
+        for processes in sorted({1, 1 if arguments.one_process else cores}):
             out = folder / f"{name}-{processes}"
             command = [
                 sys.executable,

@@ -25,6 +25,11 @@ def require_encoding(name: str | None) -> None:
         raise UsageError(f"--encoding {name} is not a text encoding that Python knows") from None
 
 
+def is_unicode(text: str) -> bool:
+    """JSON can spell half a surrogate pair, which neither Arrow nor a tokenizer takes."""
+    return text.isascii() or text == text.encode(errors="replace").decode()
+
+
 def printable(text: str) -> str:
     """Spell out control characters, so that a name from a tar cannot drive the terminal."""
     if text.isprintable():

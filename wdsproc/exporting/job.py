@@ -1,20 +1,32 @@
 """From token shards to the files that existing trainers read."""
 
+import hashlib
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from wdsproc.core.errors import UsageError
+from wdsproc.core.errors import DataError, UsageError
+from wdsproc.core.ranks import Rank, find_rank, under_torchrun
 from wdsproc.core.text import count
-from wdsproc.exporting.delivery import check_repository, push_to_hub, staged_folder
-from wdsproc.exporting.registry import FORMATS
+from wdsproc.core.version import VERSION
+from wdsproc.exporting.delivery import delivery_for
+from wdsproc.exporting.dividing import Divider
+from wdsproc.exporting.formats.base import Format
+from wdsproc.exporting.holdout import Holdout
+from wdsproc.exporting.hub import check_repository, push_to_hub
+from wdsproc.exporting.registry import FORMATS, WITH_A_TEMPLATE
 from wdsproc.exporting.settings import Layout
+from wdsproc.exporting.steps import Steps
 from wdsproc.exporting.tokens import Tokens
 from wdsproc.folder.output import open_folder
-from wdsproc.folder.records import RECIPE
+from wdsproc.runtime.progress import Progress
+from wdsproc.runtime.tasks import as_leader
+from wdsproc.runtime.team import open_team
+from wdsproc.storage.registry import is_local
 from wdsproc.storage.scratch import disk_errors
 from wdsproc.storage.sources import Transfer
 
@@ -23,7 +35,7 @@ def export(
     tokens: str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
-    format: str,
+    format: str | None = None,
     split: str | None = None,
     streams: Sequence[str] = (),
     parts: int = Layout.parts,
@@ -35,61 +47,103 @@ def export(
     progress: bool = False,
     transfer: Transfer = Transfer(),
     where: str | None = None,
+    template: str | os.PathLike[str] | None = None,
+    tokenizer: Any = None,
+    length: int | None = None,
+    pack: bool = False,
+    holdout: str | None = None,
+    ref_audio: str | None = None,
+    workers: int | None = None,
+    all_ranks: bool = False,
+    announce: Callable[[dict[str, Any]], None] | None = None,
 ) -> dict[str, Any]:
-    """Write the finished shards of the folder `tokens` to the local folder `out`, with values unchanged.
+    """Write the finished shards of the folder `tokens` to the folder `out`.
 
     The options are the flags of the same names. Returns what `--json` prints. If shards are still
-    missing, `complete` is false, `exit_code` is 1, and nothing is pushed.
+    missing, `complete` is false, `exit_code` is 1, and nothing is pushed. With `all_ranks`, every rank of
+    torchrun must make the same call, and they share the work. Rank 0 then calls `announce` with the result.
     """
-    layout = Layout(parts, codebook_first)
-    _check_format(format, layout)
-    if split is not None and not re.fullmatch(r"\w[\w.-]*", split):
-        raise UsageError(f"--split {split!r} cannot name a file: use letters, digits, - and _")
-    if (push and format != "parquet") or (not push and (subset or private)):
-        raise UsageError("--subset and --private go with --push, and --push with --format parquet")
-    if push:
-        check_repository(push)
-    target = _target(os.fspath(out))
-    wanted = (streams,) if isinstance(streams, str) else streams
-    survey = open_folder(tokens, transfer)
-    source = Tokens(survey, split, wanted, progress, where)
-    with disk_errors(str(target)), staged_folder(target, overwrite) as folder:
-        splits = FORMATS[format].write(source, folder, layout)
-    if damaged := [name for name in source.shards if survey.briefs[name].status == "damaged"]:
-        source.note(f"{count(len(damaged), 'shard')} came from damaged sources, such as {damaged[0]}")
-    if push and not source.missing:
-        push_to_hub(target.absolute(), push, subset or "default", private)
-    return {
-        "out": str(target),
-        "format": format,
-        "complete": not source.missing,
-        "exit_code": 1 if source.missing else 0,
-        "samples": sum(splits.values()),
-        "splits": splits,
-        "filtered": source.filtered,
-        "streams": [stream.name for stream in source.streams],
-        "missing_shards": source.missing,
-        "pushed": None if source.missing else push,
-        "notes": list(source.notes),
-    }
+    with open_team(find_rank() if all_ranks and under_torchrun() else Rank()) as team, ExitStack() as held:
+        format = format or ("parquet" if template else "")
+        layout = Layout(parts, codebook_first, template, tokenizer, length, pack, ref_audio)
+        kind, share = _format_for(format, layout), None if holdout is None else Holdout.parse(holdout)
+        if split is not None and not re.fullmatch(r"\w[\w.-]*", split):
+            raise UsageError(f"--split {split!r} cannot name a file: use letters, digits, - and _")
+        if (push and not (kind.PUSHES and is_local(os.fspath(out)))) or (not push and (subset or private)):
+            raise UsageError(
+                "--subset and --private go with --push, and --push with --format parquet and a local -o"
+            )
+        repository = as_leader(team, lambda: check_repository(push, private) if push else None)
+        delivery = delivery_for(os.fspath(out), overwrite, transfer)
+        source = Tokens(
+            open_folder(tokens, transfer), split, (streams,) if isinstance(streams, str) else streams
+        )
+        form = kind(source, layout)
+        divider, digest = Divider(source, form, where, share), _digest(form, format, split, where, share)
+
+        def conclude(finish: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+            result = {"out": delivery.url, "format": format} | finish() | _state_of(source)
+            result["pushed"] = None if source.missing else repository
+            if result["pushed"]:
+                push_to_hub(
+                    Path(delivery.url).absolute(),
+                    result["pushed"],
+                    subset or "default",
+                    private,
+                    bool(template),
+                )
+            if announce:
+                announce(result)
+            return result
+
+        with disk_errors(delivery.url):
+            work, leaders = as_leader(team, lambda: (delivery.begin(digest, held), digest))
+            if leaders != digest:
+                raise UsageError(
+                    f"the ranks see different shards in {source.survey.url}, or different settings"
+                )
+            delivery.join(work)
+            try:
+                with closing(Progress(team, len(source.shards), progress)) as bar:
+                    finish = Steps(form, divider, delivery, team, workers, bar)()
+                return as_leader(team, lambda: conclude(finish))
+            except (UsageError, DataError):  # which the same command would meet again
+                if team.rank.world_size == 1:
+                    delivery.discard()
+                raise
 
 
-def _check_format(name: str, layout: Layout) -> None:
+def _format_for(name: str, layout: Layout) -> type[Format]:
     if name not in FORMATS:
         raise UsageError(f"--format must be one of {', '.join(FORMATS)}")
-    for option, value in asdict(layout).items():
-        if value != getattr(Layout, option) and option not in FORMATS[name].OPTIONS:
-            raise UsageError(f"--{option.replace('_', '-')} does not apply to --format {name}")
+    kind = (WITH_A_TEMPLATE if layout.template else FORMATS)[name]
+    for option in (field.name for field in fields(layout)):
+        if getattr(layout, option) != getattr(Layout, option) and option not in kind.OPTIONS:
+            flag, possible = f"--{option.replace('_', '-')}", option in WITH_A_TEMPLATE[name].OPTIONS
+            how = " with a template" * (option in FORMATS[name].OPTIONS)
+            raise UsageError(
+                f"{flag} needs --template" if possible else f"{flag} does not apply to --format {name}{how}"
+            )
     if layout.parts < 1:
         raise UsageError("--parts must be 1 or more")
+    return kind
 
 
-def _target(out: str) -> Path:
-    if not out or "://" in out:
-        raise UsageError(f"an export goes to a local folder, which {out!r} is not")
-    target = Path(out).expanduser()
-    if target.exists() and not target.is_dir():
-        raise UsageError(f"{target} is a file, not a folder")
-    if (target / RECIPE).exists():
-        raise UsageError(f"{target} is a folder of shards: export to another with -o")
-    return target
+def _digest(form: Format, *settings: Any) -> str:
+    """Of all that decides the export's bytes."""
+    source, briefs = form.tokens, form.tokens.survey.briefs
+    shards = [(name, source.split_of(name), briefs[name].sha256) for name in source.shards]
+    facts = (VERSION, settings, form.settings(), shards, source.missing, source.streams)
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
+
+
+def _state_of(source: Tokens) -> dict[str, Any]:
+    if damaged := [name for name in source.shards if source.survey.briefs[name].status == "damaged"]:
+        source.note(f"{count(len(damaged), 'shard')} came from damaged sources, such as {damaged[0]}")
+    return {
+        "complete": not source.missing,
+        "exit_code": 1 if source.missing else 0,
+        "streams": [stream.name for stream in source.streams],
+        "missing_shards": source.missing,
+        "notes": list(source.notes),
+    }

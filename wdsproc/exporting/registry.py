@@ -1,21 +1,21 @@
 """The formats that `export` writes."""
 
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Protocol
+from wdsproc.exporting.formats.base import Format
+from wdsproc.exporting.formats.fairseq import Fairseq
+from wdsproc.exporting.formats.megatron import Megatron
+from wdsproc.exporting.formats.memmap import Memmap
+from wdsproc.exporting.formats.npy import Npy
+from wdsproc.exporting.formats.parquet import CodeParquet
+from wdsproc.exporting.formats.row_parquet import RowParquet
+from wdsproc.exporting.formats.trainers import NeuTts, Qwen3Tts
 
-from wdsproc.exporting.formats import fairseq, npy, parquet
-from wdsproc.exporting.settings import Layout
-from wdsproc.exporting.tokens import Tokens
-
-
-class Format(Protocol):
-    @property
-    def OPTIONS(self) -> Sequence[str]:
-        """The fields of `Layout` that it heeds."""
-
-    def write(self, tokens: Tokens, folder: Path, layout: Layout) -> dict[str, int]:
-        """Fill an empty folder. Returns how many samples of each split are in it."""
-
-
-FORMATS: dict[str, Format] = {"npy": npy, "fairseq": fairseq, "parquet": parquet}
+FORMATS: dict[str, type[Format]] = {
+    "npy": Npy,
+    "fairseq": Fairseq,
+    "parquet": CodeParquet,
+    "megatron": Megatron,
+    "memmap": Memmap,
+    "neutts": NeuTts,
+    "qwen3tts": Qwen3Tts,
+}
+WITH_A_TEMPLATE = FORMATS | {"parquet": RowParquet}

@@ -1,84 +1,88 @@
 """The finished shards of an output folder, as every format reads them."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import base64
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress, repeat
-from typing import Any
+from typing import NamedTuple, TypeVar
 
-from tqdm import tqdm
+import numpy as np
 
 from wdsproc.core.errors import UsageError
-from wdsproc.core.text import count
-from wdsproc.folder.choosing import Chooser
+from wdsproc.core.notices import notice
+from wdsproc.core.ranks import find_rank
 from wdsproc.folder.members import StoredSample
 from wdsproc.folder.splits import TRAIN
-from wdsproc.folder.stored import FramesRow, IndexRow
 from wdsproc.folder.streams import Stream
 from wdsproc.folder.survey import Survey
 from wdsproc.samples.fields import ORIGINAL_KEY
 
+T = TypeVar("T")
+
+
+class Part(NamedTuple):
+    """Some samples of one split, which one worker exports. `number` counts among all parts.
+
+    `shards` has for each name which samples are meant, as `as_marks` gives it, or None for all.
+    """
+
+    number: int
+    split: str
+    shards: dict[str, str | None]
+    samples: int
+
+
+def as_marks(chosen: Sequence[bool] | np.ndarray) -> str | None:
+    return None if np.all(chosen) else base64.b64encode(np.packbits(np.asarray(chosen, bool)).data).decode()
+
+
+def bits_of(marks: str) -> np.ndarray:
+    return np.unpackbits(np.frombuffer(base64.b64decode(marks), np.uint8))
+
+
+def marked(items: Iterable[T], marks: str | None) -> Iterator[T]:
+    return iter(items) if marks is None else compress(items, bits_of(marks).tolist())
+
 
 class Tokens:
-    """`splits` has the finished shards of each chosen split, and `missing` those that are not finished.
+    """`shards` are the finished ones of the chosen splits, and `missing` those that are not finished.
 
     `notes` gathers, each once, what the user should know about the export.
     """
 
-    def __init__(
-        self,
-        survey: Survey,
-        split: str | None,
-        wanted: Sequence[str],
-        progress: bool,
-        where: str | None = None,
-    ) -> None:
-        self.survey, self.progress = survey, progress
+    def __init__(self, survey: Survey, split: str | None, wanted: Sequence[str]) -> None:
+        self.survey, self._split = survey, split
         self.notes: dict[str, None] = {}
         # Shards that lie in no folder are whatever split the user calls them.
         flat = not any("/" in name for name in survey.planned)
         self.shards, self.missing = survey.choose(TRAIN if flat else split)
-        self.splits: dict[str, list[str]] = {}
-        self.filtered, chooser = 0, None if where is None else Chooser(survey, where)
-        self._kept: dict[str, bytes] = {}
-        self._counts: dict[str, Counter[str | None]] = {}  # of samples with each field, and under None of all
-        kind: Any = IndexRow if chooser else FramesRow
-        for name, rows in survey.indexes(self.shards, kind):
-            self._kept[name] = kept = (
-                bytes(chooser.passing(name, rows, survey.samples(name))) if chooser else b""
-            )
-            self._counts[name] = Counter(
-                f for row in compress(rows, kept or repeat(1)) for f in (None, *row.frames)
-            )
-            self.filtered += kept.count(0)
-            if self._counts[name]:
-                self.splits.setdefault(split or survey.split_of(name), []).append(name)
-        if chooser and not self.splits:
-            raise UsageError(
-                f"--where keeps no sample of {survey.url}; {chooser.remark()}".removesuffix("; ")
-            )
-        for remark in filter(
-            None,
-            [chooser.remark(), f"{count(self.filtered, 'sample')} filtered by --where"] if chooser else (),
-        ):
-            self.note(remark)
         self.all_streams = survey.streams(self.shards)
         self.streams = self._choose(wanted)
 
-    def count(self, split: str, stream: Stream | None = None) -> int:
-        """The samples of a split, or those of them that have a stream."""
-        return sum(self._counts[name][stream.field if stream else None] for name in self.splits[split])
+    def split_of(self, shard: str) -> str:
+        return self._split or self.survey.split_of(shard)
 
-    def samples(self, split: str, doing: str = "exporting") -> Iterator[tuple[str, StoredSample]]:
+    def samples(self, part: Part) -> Iterator[tuple[str, StoredSample]]:
         """Each with its shard's name, in order."""
-        hidden = None if self.progress else True  # None shows the bar only on a terminal
-        with tqdm(desc=f"{doing} {split}", total=self.count(split), disable=hidden, leave=False) as bar:
-            for name in self.splits[split]:
-                for sample in compress(self.survey.samples(name), self._kept[name] or repeat(1)):
-                    yield name, sample
-                    bar.update()
+        for name, marks in part.shards.items():
+            yield from zip(repeat(name), marked(self.survey.samples(name), marks))
+
+    def index_rows(self, parts: Sequence[Part], kind: type[T]) -> Iterator[tuple[Part, str, list[T]]]:
+        """For each part of each shard, in the order of the shards."""
+        by_shard: dict[str, list[Part]] = {}
+        for part in parts:
+            for name in part.shards:
+                by_shard.setdefault(name, []).append(part)
+        for name, rows in self.survey.indexes(by_shard, kind):
+            yield from ((part, name, list(marked(rows, part.shards[name]))) for part in by_shard[name])
 
     def note(self, text: str) -> None:
         self.notes[text] = None
+
+    def warn(self, text: str) -> None:
+        """A note that is also said at once, before hours are spent."""
+        if not find_rank().index:
+            notice(text)
+        self.note(text)
 
     def _choose(self, wanted: Sequence[str]) -> list[Stream]:
         chosen = [] if wanted else self.all_streams

@@ -17,7 +17,7 @@ class Progress:
 
     def __init__(self, team: Team, shards: int, enabled: bool) -> None:
         self.team, self.total, self.enabled = team, shards, enabled
-        self.shards, self.seconds, self.open_share = 0, 0.0, 0.0
+        self.shards, self.seconds, self.open_share = 0.0, 0.0, 0.0
         self.began = time.monotonic()
         self._bar = None
         self._stop = threading.Event()
@@ -30,7 +30,7 @@ class Progress:
                 )
             self._thread.start()
 
-    def advance(self, shards: int = 0, seconds: float = 0.0, open_share: float | None = None) -> None:
+    def advance(self, shards: float = 0, seconds: float = 0.0, open_share: float | None = None) -> None:
         """`open_share` is how much of the shards now being written is done, in shards."""
         self.shards += shards
         self.seconds += seconds

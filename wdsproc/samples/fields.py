@@ -22,6 +22,7 @@ AUDIO = frozenset({
 IMAGE = frozenset({"bmp", "gif", "jpeg", "jpg", "png", "webp"})
 JSON = frozenset({"json", "jsn"})
 TEXT = frozenset({"txt", "text", "transcript"})
+SPEAKER_KEYS = ("speaker", "speaker_id", "client_id")
 ORIGINAL_KEY = "original_key"
 """In a sample's JSON, the name that could not be its key."""
 _STRINGS_AND_BRACKETS = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[\[\]{}]', re.DOTALL)

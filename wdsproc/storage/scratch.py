@@ -36,6 +36,10 @@ def temporary_home() -> Path:
     return home
 
 
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "wdsproc")
+
+
 def scratch_path(folder: Path, name: str) -> Path:
     """One that `sweep` knows."""
     return folder / f".{_HOST}-{name}.tmp"
@@ -113,11 +117,6 @@ def scratch_folder(home: Path | None = None) -> Iterator[Path]:
             yield scratch
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
-
-
-def require_unswept(scratch: Path) -> None:
-    if not scratch.with_suffix(".tmp").exists():
-        raise WdsprocError(f"something deleted the unfinished files in {scratch}: run the command again")
 
 
 def write_atomically(target: Path, data: bytes) -> None:

@@ -60,6 +60,15 @@ class Store:
     def delete(self, name: str) -> None:
         self.backend.delete(self.locate(name))
 
+    def delete_folder(self, name: str) -> None:
+        for url in self.backend.list(self.locate(f"{name}/")):
+            self.backend.delete(url)
+
+    def put_folder(self, folder: Path) -> None:
+        """Each file below it, under its relative name."""
+        for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+            self.backend.put(str(path), self.locate(path.relative_to(folder).as_posix()))
+
     def publish(self, staged: Staged, name: str, sha256: str, others: Mapping[str, bytes]) -> None:
         """With some small files. Until this returns, any of them may be there without the rest."""
         self.put(staged, name)

@@ -4,7 +4,7 @@ import hashlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from wdsproc.folder.choosing import Chooser
 from wdsproc.folder.members import StoredSample
 from wdsproc.folder.output import open_folder
 from wdsproc.folder.recipe import Recipe, differences
-from wdsproc.folder.stored import IndexRow, StoredShard
+from wdsproc.folder.stored import IndexRow
 from wdsproc.folder.streams import Stream
 from wdsproc.folder.survey import Survey
 from wdsproc.samples import fields
@@ -24,27 +24,12 @@ from wdsproc.storage.registry import absolute
 from wdsproc.storage.scratch import sweep, temporary_home
 from wdsproc.storage.sources import Transfer, for_output
 from wdsproc.training.files import OpenShards
+from wdsproc.training.id_rows import IdRows, RowRequest
 from wdsproc.training.lengths import Lengths
+from wdsproc.training.listed import Listed
 
 Predicate = Callable[[Any], object]
 _FETCHED_AHEAD = 4
-
-
-@dataclass(frozen=True, slots=True)
-class Listed:
-    """`count` of its samples are read, and their lengths begin at `first`. `kept` has a bit for each."""
-
-    name: str
-    file: StoredShard
-    count: int
-    kept: bytes | None = None
-    first: int = 0
-
-    def numbers(self) -> np.ndarray:
-        """In the shard, of the samples to read."""
-        if self.kept is None:
-            return np.arange(self.count)
-        return np.flatnonzero(np.unpackbits(np.frombuffer(self.kept, np.uint8)))
 
 
 class Catalog:
@@ -61,7 +46,9 @@ class Catalog:
         where: Predicate | str | None,
         by_length: bool,
         transfer: Transfer,
+        rows: RowRequest | None = None,
     ) -> None:
+        self.rows: IdRows | None = None
         sweep(temporary_home())
         self.transfer, self.lengths = for_output(transfer), Lengths()
         self.shards: list[Listed] = []
@@ -91,16 +78,19 @@ class Catalog:
             shards = [Listed(name, survey.shard(name), survey.briefs[name].counts.written) for name in names]
             if where is not None:
                 shards = self._filter(survey, shards, where)
+            if rows:
+                self.rows = self.rows or IdRows(rows, self.streams)
+                self.streams, shards = [self.rows.stream], self.rows.listed(survey, shards, self.lengths)
             self.folders.append(list(range(len(self.shards), len(self.shards) + len(shards))))
-            self.shards += self._measured(survey, shards) if by_length else shards
+            self.shards += self._measured(survey, shards) if by_length and not rows else shards
 
     def frames(self, shard: Listed) -> np.ndarray:
         return self.lengths.read(shard.first, shard.count)
 
     @cached_property
     def digest(self) -> str:
-        digest = hashlib.sha256(ascii(self.fields).encode())
-        for shard in self.shards:
+        digest = hashlib.sha256((ascii(self.fields) + (self.rows.digest if self.rows else "")).encode())
+        for shard in (each for listed in self.shards for each in listed.members or (listed,)):
             digest.update(shard.file.sha256.encode() + (shard.kept or b""))
         return digest.hexdigest()[:16]
 

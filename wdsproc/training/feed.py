@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from wdsproc.training.batches import as_tensor, collate
 from wdsproc.training.catalog import Catalog
 from wdsproc.training.files import OpenShards
+from wdsproc.training.id_rows import rows_of_bundle, stacked_rows
+from wdsproc.training.listed import Listed
 from wdsproc.training.plan import Group, Plan, quotas_of
 from wdsproc.training.position import Pass, Position
 from wdsproc.training.samples import Sampler
@@ -34,7 +37,7 @@ class Feed:
         self.catalog, self.order, self.rank, self.pad = catalog, order, rank, pad
         self.quotas = quotas_of(catalog, weights)
         self.sampler = Sampler(catalog.recipes[0], catalog.streams, catalog.left_out, content)
-        self.position = Position()
+        self.position, self.stride = Position(), 1
         self._captions = [
             recipe.caption_fields
             for recipe, shards in zip(catalog.recipes, catalog.folders, strict=True)
@@ -42,13 +45,20 @@ class Feed:
         ]
         self._plan = Plan(catalog, self.quotas, order, rank, 0)
 
+    def take_all(self, stride: int) -> None:
+        """Leave the dividing between ranks to another, whose workers are to take `stride` items in turn."""
+        self.stride = stride
+        if self.order.world_size > 1:
+            self.order, self.rank = replace(self.order, world_size=1), 0
+            self._plan = Plan(self.catalog, self.quotas, self.order, 0, self._plan.epoch)
+
     def plan(self, epoch: int) -> Plan:
         if self._plan.epoch != epoch:
             self._plan = Plan(self.catalog, self.quotas, self.order, self.rank, epoch)
         return self._plan
 
     def __call__(self, epochs: int = 1) -> Iterator[dict[str, Any]]:
-        return self._items(self.position.begin(), epochs)
+        return self._items(self.position.begin(self.stride), epochs)
 
     def _items(self, cursor: Pass, epochs: int) -> Iterator[dict[str, Any]]:
         before = 0
@@ -66,25 +76,38 @@ class Feed:
         for number, count in enumerate(plan.counts):
             if cursor.item < (stop := min(first + count, end)):
                 soon = [piece.shard for pieces in plan.groups[number : number + 2] for piece in pieces]
-                files.keep(self.catalog.shards[shard].file for shard in soon)
+                files.keep(file for shard in soon for file in self.catalog.shards[shard].files)
                 group = plan.group(number)
                 shards = {piece.shard for piece in plan.groups[number]}
-                numbers = {shard: self.catalog.shards[shard].numbers() for shard in shards}
+                numbers = {shard: self._places(self.catalog.shards[shard]) for shard in shards}
                 while cursor.item < stop:
                     item = self._read(group, cursor.item - first, files, numbers)
-                    cursor.item += cursor.stride
+                    cursor.advance()
                     yield item
             first += count
 
-    def _read(
-        self, group: Group, item: int, files: OpenShards, numbers: dict[int, np.ndarray]
-    ) -> dict[str, Any]:
-        samples = []
+    def _places(self, shard: Listed) -> Any:
+        return rows_of_bundle(shard, self.catalog.lengths) if shard.members else shard.numbers()
+
+    def _read(self, group: Group, item: int, files: OpenShards, numbers: dict[int, Any]) -> dict[str, Any]:
+        samples, rows = [], self.catalog.rows
         for place in range(group.bounds[item], group.bounds[item + 1]):
-            shard = group.shards.item(place)
-            file = self.catalog.shards[shard].file
-            stored = files.sample(file, numbers[shard].item(group.rows.item(place)))
-            samples.append(self.sampler(stored, file.url, self._captions[shard], group.draws[place].tolist()))
-        if self.order.batched:
-            return collate(samples, self.sampler.padded_axes, self.pad)
-        return {name: as_tensor(v) if isinstance(v, np.ndarray) else v for name, v in samples[0].items()}
+            number = group.shards.item(place)
+            shard, captions = self.catalog.shards[number], self._captions[number]
+            found = numbers[number][group.rows.item(place)]
+            wanted = found if shard.members else [(shard, found)]
+            stored, urls = (
+                [files.sample(each.file, n) for each, n in wanted],
+                [each.file.url for each, _ in wanted],
+            )
+            if rows:
+                samples.append(rows.item(stored, urls, captions))
+            else:
+                samples.append(self.sampler(stored[0], urls[0], captions, group.draws[place].tolist()))
+        if not self.order.batched:
+            return {name: as_tensor(v) if isinstance(v, np.ndarray) else v for name, v in samples[0].items()}
+        if rows:
+            return {name: [each[name] for each in samples] for name in samples[0]} | stacked_rows(
+                samples, rows.layout.record.pad_id, None
+            )
+        return collate(samples, self.sampler.padded_axes, self.pad)

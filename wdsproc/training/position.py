@@ -14,12 +14,22 @@ _MOST_WORKERS = 1024
 
 @dataclass
 class Pass:
-    """One process's way through one pass: items `item`, `item + stride` and so on, counted in `epoch`."""
+    """One process's way through one pass: `item` is the next, counted in `epoch`.
+
+    From `start` on, `workers` take `stride` items in turn.
+    """
 
     epoch: int
     item: int
-    stride: int
+    workers: int
     moves: int
+    start: int
+    stride: int
+
+    def advance(self) -> None:
+        self.item += 1
+        if (self.item - self.start) % self.stride == 0:
+            self.item += (self.workers - 1) * self.stride
 
 
 class Position:
@@ -48,7 +58,7 @@ class Position:
         self._shared[:_FINISHED] = torch.tensor([epoch, item, moves, item, 0, 0])
         self._cursor = None
 
-    def begin(self) -> Pass:
+    def begin(self, stride: int) -> Pass:
         worker = get_worker_info()
         number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
         epoch, start, moves, _, _, finishers, *finished = self._shared.tolist()
@@ -56,15 +66,15 @@ class Position:
         if finishers and all(each == moves for each in finished[:finishers]):
             start = 0
         self._shared[_BEGAN], self._shared[_WORKERS] = start, workers if worker else 0
-        epoch, item = self._restored or (epoch, start + number)
-        self._cursor, self._restored = Pass(epoch, item, workers, moves), None
+        epoch, item = self._restored or (epoch, start + number * stride)
+        self._cursor, self._restored = Pass(epoch, item, workers, moves, start, stride), None
         return self._cursor
 
     def finish(self, cursor: Pass) -> None:
         worker = get_worker_info()
         if cursor.moves == self._shared[_MOVES]:
             self._shared[_FINISHED + (worker.id if worker else 0)] = cursor.moves
-            self._shared[_FINISHERS] = cursor.stride
+            self._shared[_FINISHERS] = cursor.workers
 
     def now(self, done: int | None) -> tuple[int, int]:
         """The epoch, and the number in it of the next item."""

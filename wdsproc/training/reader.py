@@ -2,19 +2,26 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from itertools import islice
 from typing import Any, Literal
 
 import torch
 import webdataset as wds
+from torch.utils.data import get_worker_info
 
 from wdsproc.core.errors import UsageError
 from wdsproc.core.ranks import find_rank
 from wdsproc.folder.recipe import differences
+from wdsproc.sequences.template import Template
 from wdsproc.storage.sources import Transfer
+from wdsproc.training.accelerated import accelerates_stride
 from wdsproc.training.catalog import Catalog, Predicate
 from wdsproc.training.feed import Feed
+from wdsproc.training.id_rows import IdRows, RowRequest, stacked_rows
 from wdsproc.training.samples import Reading
 from wdsproc.training.settings import Caption, Codebooks, Order, Request, require_whole
 
@@ -24,9 +31,34 @@ Folder = str | os.PathLike[str]
 class Reader(wds.DataPipeline):
     """What `load` returns. Give it to a DataLoader with `batch_size=None`."""
 
-    def __init__(self, feed: Feed) -> None:
+    def __init__(self, feed: Feed, chosen_rank: bool = False) -> None:
         super().__init__(feed)
-        self._feed = feed
+        self._source, self._chosen_rank = feed, chosen_rank
+
+    @property
+    def _feed(self) -> Feed:
+        """Dividing the data both here and in Accelerate would lose most of it without a word."""
+        if stride := accelerates_stride():
+            if self._chosen_rank and self._source.order.world_size > 1:
+                raise UsageError(
+                    "Accelerate divides this reader between ranks itself: leave out rank and world_size, "
+                    "or do not prepare its loader"
+                )
+            self._source.take_all(stride)
+        return self._source
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker that is spawned cannot see who started it."""
+        return vars(self) | {"_source": self._feed}
+
+    def __iter__(self) -> Iterator[Any]:
+        """Unlike webdataset's, it takes the number given to `with_epoch` for that of all workers together."""
+        if self.repetitions == 1 or self.nsamples <= 0:
+            return self.iterator()
+        worker, stride = get_worker_info(), self._feed.stride
+        number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
+        turns, rest = divmod(self.nsamples, workers * stride)
+        return islice(self.iterator(), turns * stride + min(max(rest - number * stride, 0), stride))
 
     def iterator(self) -> Iterator[Any]:
         """Unlike webdataset's, it makes each repetition the next epoch."""
@@ -37,6 +69,8 @@ class Reader(wds.DataPipeline):
 
     def __len__(self) -> int:
         """This rank's batches, or samples, in the whole of the current epoch."""
+        if self.repetitions == sys.maxsize and self.nsamples > 0:
+            return self.nsamples
         if self.repetitions != 1:
             raise TypeError("a reader that repeats has no length")
         return self._feed.plan(self.epoch).length
@@ -88,6 +122,26 @@ class Reader(wds.DataPipeline):
         """How many each sample has, after the choice."""
         return self._fact("codebooks", [stream.codebook_count for stream in self._streams()])
 
+    @property
+    def template(self) -> Template:
+        return Template(self._rows.layout)
+
+    @property
+    def collate(self) -> Callable[[Sequence[dict[str, Any]]], dict[str, torch.Tensor]]:
+        """For a loader that makes the batches: tensors only, padded to `length` or else to the longest."""
+        return partial(stacked_rows, pad_id=self._rows.layout.record.pad_id, length=self._rows.length)
+
+    @property
+    def left_out(self) -> list[dict[str, str]]:
+        """The `shard`, `key` and `reason` of each sample that makes no row."""
+        return self._rows.named(self._feed.catalog.transfer)
+
+    @property
+    def _rows(self) -> IdRows:
+        if not (rows := self._feed.catalog.rows):
+            raise AttributeError("this reader has no template")
+        return rows
+
     def _streams(self) -> list[Reading]:
         return list(self._feed.sampler.streams.values())
 
@@ -123,6 +177,10 @@ def load(
     rank: int | None = None,
     world_size: int | None = None,
     transfer: Transfer = Transfer(),
+    template: str | os.PathLike[str] | None = None,
+    tokenizer: Any = None,
+    length: int | None = None,
+    pack: bool = False,
 ) -> Reader:
     """Read one output folder, or a mix of several, local or on S3.
 
@@ -138,19 +196,36 @@ def load(
 
     Batches: at most `batch_size` samples, and at most `batch_frames` frames with padding. Codes are padded
     with `pad`. `equal_batches` gives all ranks the same number, so that none waits for ever.
+
+    With `template`, `tokenizer`, `length` and `pack` as `export` takes them, a sample is one of its rows, and
+    `batch_frames` counts ids.
     """
     urls = [os.fspath(out)] if isinstance(out, str | os.PathLike) else [os.fspath(each) for each in out]
     if not urls or isinstance(out, Mapping):
         raise UsageError("load takes a folder or a list of folders, with their shares in weights=")
     if weights is not None and (len(weights) != len(urls) or not all(0 < w < math.inf for w in weights)):
         raise UsageError(f"weights must be one number above 0 for each of the folders, not {weights!r}")
+    chosen_rank = rank is not None
     rank, world_size = _rank(rank, world_size)
     order = Order(shuffle, seed, interleave, batch_size, batch_frames, equal_batches, crop_frames, world_size)
     content = Request(
         [streams] if isinstance(streams, str) else streams, codebooks, caption, crop_frames, crop
     )
-    catalog = Catalog(urls, split, content.streams, where, bool(batch_frames), transfer)
-    return Reader(Feed(catalog, weights, order, content, rank, pad))
+    if template is None and (tokenizer is not None or length is not None or pack):
+        raise UsageError("tokenizer, length and pack need a template")
+    if template is not None and (
+        codebooks is not None or crop_frames or caption != 0 or pad or (pack and batch_frames)
+    ):
+        raise UsageError(
+            "a template takes no codebooks, crop_frames, caption or pad, and with pack no batch_frames"
+        )
+    rows = None if template is None else RowRequest(template, tokenizer, length, pack, rank, world_size)
+    catalog = Catalog(urls, split, content.streams, where, bool(batch_frames), transfer, rows)
+    if pack:  # it counts shards, of which a bundle has several
+        order = replace(
+            order, interleave=max(interleave // max(len(each.members) for each in catalog.shards), 1)
+        )
+    return Reader(Feed(catalog, weights, order, content, rank, pad), chosen_rank)
 
 
 def _rank(rank: int | None, world_size: int | None) -> tuple[int, int]:

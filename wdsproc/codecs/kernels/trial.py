@@ -25,6 +25,7 @@ from wdsproc.core.errors import TransferError
 from wdsproc.core.notices import notice
 from wdsproc.core.ranks import local_rank
 from wdsproc.storage.children import Child
+from wdsproc.storage.scratch import cache_home
 
 PASSED = "passed"
 FAULTS = ("gave no answer", "crashed", "failed")
@@ -67,8 +68,7 @@ def verdict_on(settings: CodecSettings) -> str:
 
 
 def _path(settings: CodecSettings) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return home / "wdsproc" / "trials" / _key(settings)
+    return cache_home() / "trials" / _key(settings)
 
 
 def _hold(settings: CodecSettings) -> str:

@@ -102,4 +102,4 @@ def _reference(info: StreamInfo, class_name: str, path: Path, settings: CodecSet
     def decode(codes: Tensor) -> Tensor:
         return model.decode(codes[None]).audio_values[0, 0]
 
-    return ReferenceCodec(info, settings, encode, decode if hasattr(model, "decode") else None)
+    return ReferenceCodec(info, settings, encode, decode if hasattr(model, "backbone") else None)

@@ -9,6 +9,7 @@ import numpy as np
 
 from wdsproc.codecs.protocol import code_type
 from wdsproc.core.errors import DataError
+from wdsproc.core.text import is_unicode
 from wdsproc.exporting.formats import json_types
 from wdsproc.exporting.tokens import Tokens, identity
 from wdsproc.folder.members import StoredSample
@@ -21,13 +22,14 @@ _DOCUMENTS = fields.JSON | fields.TEXT
 
 @dataclass
 class ArrayColumn:
-    """`axes` is empty for an array that we know nothing of."""
+    """`axes` is empty for an array that we know nothing of. `example` is the member that decided the type."""
 
     name: str
     dtype: np.dtype
     ndim: int
     axes: tuple[str, ...] = ()
     stream: Stream | None = None
+    example: str = ""
 
 
 class Columns:
@@ -40,12 +42,26 @@ class Columns:
         self._unwanted = {stream.field for stream in tokens.all_streams} - self.arrays.keys()
         self._captions = {fields.extension(name).lower() for name in tokens.survey.recipe.caption_fields}
         self._differing: set[str] = set()
-        for split in tokens.splits:
-            for _, sample in tokens.samples(split, "looking at"):
-                self._look_at(sample)
-        taken = {"id", "length"}
+
+    def findings(self) -> dict[str, Any]:
+        """What it has seen so far, as JSON."""
+        arrays = {field: [each.dtype.str, each.ndim, each.example] for field, each in self.arrays.items()}
+        return {"arrays": arrays, "values": self.values, "differing": sorted(self._differing)}
+
+    def merge(self, findings: dict[str, Any]) -> None:
+        for field, (dtype, ndim, example) in findings["arrays"].items():
+            self._make_room(field, np.dtype(dtype), ndim, example)
+        for name, shape in findings["values"].items():
+            self.values[name] = json_types.merge(self.values.get(name), shape)
+        self._differing.update(findings["differing"])
+
+    def give_names(self) -> None:
+        """Once all samples have been looked at."""
+        taken, tokens = {"id", "length"}, self.tokens
         for column in self.arrays.values():
             column.name = _unique(column.name, "npy_", taken)
+            if column.stream and column.stream.is_codes and column.example:
+                tokens.note(f"{column.name} is {column.dtype}, as the values of {column.example} need that")
         # A JSON's own `id` or `length` needs a column only if it says something else than ours.
         kept = [name for name in self.values if name not in ("id", "length") or name in self._differing]
         self.names = {name: _unique(name, "json_", taken) for name in kept}
@@ -96,12 +112,10 @@ class Columns:
         lengths = (len(arrays[stream.field]) for stream in self.tokens.streams if stream.field in arrays)
         return {"id": json_types.storable(identity(sample)), "length": next(lengths, None)}
 
-    def _look_at(self, sample: StoredSample) -> None:
+    def look_at(self, sample: StoredSample) -> None:
         arrays = dict(self._arrays(sample))
         for field, array in arrays.items():
-            if field not in self.arrays:
-                self.arrays[field] = _plain_column(field, array)
-            self._make_room(self.arrays[field], array, f"{sample.key}.{field}")
+            self._make_room(field, self._needed(field, array), array.ndim, f"{sample.key}.{field}")
         own = self._own(sample, arrays)
         for name, value in self._values(sample).items():
             self.values[name] = json_types.merge(self.values.get(name), json_types.shape_of(value))
@@ -110,35 +124,38 @@ class Columns:
         for field in _others(sample.members):
             self.tokens.note(f"the members named {field} are left out, being no arrays, JSON or text")
 
-    def _make_room(self, column: ArrayColumn, array: np.ndarray, member: str) -> None:
+    def _needed(self, field: str, array: np.ndarray) -> np.dtype:
+        """Codes are stored in a type no wider than their values need."""
+        column = self.arrays.get(field)
+        if not (column and column.stream and column.stream.is_codes) or np.can_cast(
+            array.dtype, column.dtype
+        ):
+            return array.dtype
+        kinds = (column.dtype, np.dtype("int32"))
+        return next((kind for kind in kinds if np.array_equal(array.astype(kind), array)), np.dtype("int64"))
+
+    def _make_room(self, field: str, dtype: np.dtype, ndim: int, member: str) -> None:
         """Values stay as they are, so a type too narrow for them gives way."""
-        is_text = column.dtype.kind == "U"
-        if array.ndim != column.ndim or array.dtype.kind not in ("U" if is_text else "biuf"):
-            found = f"{array.dtype} {list(array.shape)}"
+        if field not in self.arrays:
+            self.arrays[field] = _plain_column(field, dtype, ndim, member)
+        column = self.arrays[field]
+        if ndim != column.ndim or dtype.kind not in ("U" if column.dtype.kind == "U" else "biuf"):
+            found = f"{dtype} with {ndim} axes"
             raise DataError("bad_npy", f"{member} is {found}, which the column {column.name} cannot hold")
-        if np.can_cast(array.dtype, column.dtype):
-            return
-        if column.stream and column.stream.is_codes:
-            if not np.array_equal(array.astype(column.dtype), array):
-                fits = np.array_equal(array.astype(np.int32), array)
-                column.dtype = np.dtype("int32" if fits else "int64")
-                self.tokens.note(f"{column.name} is {column.dtype}, as the values of {member} need that")
-        else:
-            column.dtype = np.result_type(column.dtype, array.dtype)
+        if not np.can_cast(dtype, column.dtype):
+            column.dtype, column.example = np.result_type(column.dtype, dtype), member
 
 
-def _plain_column(field: str, array: np.ndarray) -> ArrayColumn:
+def _plain_column(field: str, dtype: np.dtype, ndim: int, member: str) -> ArrayColumn:
     if field == CLIP_FIELD:
         return ArrayColumn("clip_tokens", np.dtype("int32"), 2, ("captions", "tokens"))
-    return ArrayColumn(field.removesuffix(".npy"), array.dtype.newbyteorder("="), array.ndim)
+    return ArrayColumn(field.removesuffix(".npy"), dtype.newbyteorder("="), ndim, example=member)
 
 
 def _values(sample: StoredSample) -> dict[str, Any]:
     """The fields of each JSON (`en.json` gives `en.text`), and then each other text under its own field."""
     documents = sample.documents()
-    objects = {
-        f: v for f, v in documents.items() if isinstance(v, dict) and all(map(json_types.is_unicode, v))
-    }
+    objects = {f: v for f, v in documents.items() if isinstance(v, dict) and all(map(is_unicode, v))}
     pairs = [(fields.stem(f) + name, item) for f, value in objects.items() for name, item in value.items()]
     if "json" not in documents:  # `metadata.json` is then the sample's own, under both names
         pairs = [*objects.get("metadata.json", {}).items(), *pairs]

@@ -1,62 +1,114 @@
 """HuBERT features or units as fairseq dumps them, and the ids that fairseq leaves to their order."""
 
 import json
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from wdsproc.core.errors import DataError, UsageError
 from wdsproc.core.text import count
+from wdsproc.exporting.delivery import Delivery, PartFiles
+from wdsproc.exporting.formats.base import BySplit, Format, Made, join_pieces
 from wdsproc.exporting.settings import Layout
-from wdsproc.exporting.tokens import Tokens, identity
+from wdsproc.exporting.tokens import Part, Tokens, identity
+from wdsproc.folder.stored import FramesRow
 from wdsproc.folder.streams import Stream
 
-OPTIONS = ("parts",)
+_Clips = Iterable[tuple[str, np.ndarray]]
 
 
-def write(tokens: Tokens, folder: Path, layout: Layout) -> dict[str, int]:
-    if len(tokens.streams) > 1:
-        names = ", ".join(stream.name for stream in tokens.streams)
-        raise UsageError(f"fairseq's files hold one stream: choose one of {names} with --streams")
-    (stream,) = tokens.streams
-    totals = {split: total for split in tokens.splits if (total := tokens.count(split, stream))}
-    units = stream.codebook_size or 0
-    for split, total in totals.items():
-        if layout.parts > total:
-            raise UsageError(f"--parts {layout.parts} is more than the {count(total, 'sample')} of {split}")
-        if lacking := tokens.count(split) - total:
-            tokens.note(f"{count(lacking, 'sample')} of {split} left out, having no {stream.name}")
-        samples = (sample for _, sample in tokens.samples(split) if stream.field in sample.members)
-        clips = ((identity(sample), stream.by_frame(sample)) for sample in samples)
-        for rank in range(layout.parts):
-            # fairseq's own formula. The last part reads to the end, where a shard's faults are raised.
-            start, end = (round(total / layout.parts * each) for each in (rank, rank + 1))
-            stem = f"{folder}/{split}_{rank}_{layout.parts}"
-            part = _listing(islice(clips, end - start if rank + 1 < layout.parts else None), f"{stem}.ids")
+class Fairseq(Format):
+    """What `--parts` counts is a rank here, as in fairseq's names."""
+
+    OPTIONS = ("parts",)
+
+    def __init__(self, tokens: Tokens, layout: Layout) -> None:
+        super().__init__(tokens, layout)
+        if len(tokens.streams) > 1:
+            names = ", ".join(stream.name for stream in tokens.streams)
+            raise UsageError(f"fairseq's files hold one stream: choose one of {names} with --streams")
+        (self.stream,) = tokens.streams
+
+    def settle(self, parts: Sequence[Part], looks: Iterator[Any]) -> tuple[list[int], dict[str, int]]:
+        """How many of its split's clips come before each part, and how many each split has."""
+        clips, firsts = [0] * len(parts), []
+        for part, _, rows in self.tokens.index_rows(parts, FramesRow):
+            clips[part.number] += sum(self.stream.field in row.frames for row in rows)
+        totals: Counter[str] = Counter()
+        for part in parts:
+            firsts.append(totals[part.split])
+            totals[part.split] += clips[part.number]
+        for split, total in totals.items():
+            if self.layout.parts > total > 0:
+                raise UsageError(
+                    f"--parts {self.layout.parts} is more than the {count(total, 'sample')} of {split}"
+                )
+            if lacking := sum(part.samples for part in parts if part.split == split) - total:
+                self.tokens.note(
+                    f"{count(lacking, 'sample')} of {split} left out, having no {self.stream.name}"
+                )
+        return firsts, totals
+
+    def write(self, part: Part, files: PartFiles) -> Made:
+        """Its facts are, for each rank that it has clips of, the units or the shape of the features."""
+        stream, ranks, (firsts, totals) = self.stream, self.layout.parts, self.settled
+        # fairseq's own formula.
+        ends = [round(totals[part.split] / ranks * rank) for rank in range(1, ranks)]
+        samples = (sample for _, sample in self.tokens.samples(part) if stream.field in sample.members)
+        numbered, facts, written = enumerate(samples, firsts[part.number]), {}, list[str]()
+        for rank, some in groupby(numbered, lambda each: bisect_right(ends, each[0])):
+            clips = ((identity(sample), stream.by_frame(sample)) for _, sample in some)
+            listed = _listing(clips, files.piece(f"{rank}.ids"), written)
             if stream.is_codes:
-                units = max(units, _write_units(part, stem, stream))
+                facts[str(rank)] = [_write_units(listed, files.piece(f"{rank}.km"), stream)]
             else:
-                _write_features(part, stem)
-    if stream.is_codes:
-        (folder / "dict.km.txt").write_text("".join(f"{unit} 1\n" for unit in range(units)))
-    return totals
+                facts[str(rank)] = _write_features(
+                    listed, files.piece(f"{rank}.npy"), files.piece(f"{rank}.len")
+                )
+        return Made(len(written), {}, facts)
+
+    def finish(self, splits: BySplit, delivery: Delivery, files: PartFiles) -> dict[str, Any]:
+        units = self.stream.codebook_size or 0
+        for split, made in splits.items():
+            for rank in map(str, range(self.layout.parts)):
+                stem, own = (
+                    f"{split}_{rank}_{self.layout.parts}",
+                    [pair for pair in made if rank in pair[1].facts],
+                )
+                facts = [each.facts[rank] for _, each in own]
+                for suffix in ("ids", "km" if self.stream.is_codes else "len"):
+                    join_pieces(f"{stem}.{suffix}", f"{rank}.{suffix}", own, delivery, files)
+                if self.stream.is_codes:
+                    units = max(units, *(most for (most,) in facts))
+                    continue
+                if len(widths := {width for _, width in facts}) > 1:
+                    raise DataError("bad_npy", f"the features of {split} have the widths {sorted(widths)}")
+                with files.file(f"{stem}.npy").open("wb") as file:
+                    _write_header(file, sum(frames for frames, _ in facts), *widths)
+                    file.writelines(delivery.pieces(f"{rank}.npy", (part.number for part, _ in own)))
+        if self.stream.is_codes:
+            files.file("dict.km.txt").write_text("".join(f"{unit} 1\n" for unit in range(units)))
+        return {}
 
 
-def _listing(clips: Iterable[tuple[str, np.ndarray]], path: str) -> Iterator[tuple[str, np.ndarray]]:
-    with open(path, "w", encoding="utf-8") as ids:
+def _listing(clips: _Clips, path: Path, names: list[str]) -> _Clips:
+    with path.open("w", encoding="utf-8") as ids:
         for name, array in clips:
             plain = name.isprintable() and name == name.strip() and not name.startswith('"') and name
             ids.write((name if plain else json.dumps(name)) + "\n")
+            names.append(name)
             yield name, array
 
 
-def _write_units(clips: Iterable[tuple[str, np.ndarray]], stem: str, stream: Stream) -> int:
+def _write_units(clips: _Clips, path: Path, stream: Stream) -> int:
     """Returns how many units a dictionary needs for them."""
     units = 0
-    with open(f"{stem}.km", "w") as labels:
+    with path.open("w") as labels:
         for name, codes in clips:
             if codes.shape[1] != 1:
                 raise UsageError(
@@ -68,26 +120,21 @@ def _write_units(clips: Iterable[tuple[str, np.ndarray]], stem: str, stream: Str
     return units
 
 
-def _write_features(clips: Iterable[tuple[str, np.ndarray]], stem: str) -> None:
-    frames, width = 0, None
-    with open(f"{stem}.npy", "wb") as stacked, open(f"{stem}.len", "w") as lengths:
+def _write_features(clips: _Clips, values_path: Path, lengths_path: Path) -> list[int]:
+    frames = width = 0
+    with values_path.open("wb") as stacked, lengths_path.open("w") as lengths:
         for name, features in clips:
-            if width is None:
-                width = features.shape[1]
-                _write_header(stacked, 0, width)
-            values = np.ascontiguousarray(features, "<f4")
+            width, values = width or features.shape[1], np.ascontiguousarray(features, "<f4")
             if features.shape[1] != width or not np.array_equal(values, features, equal_nan=True):
                 found = f"{features.dtype} {list(features.shape)}"
                 raise DataError("bad_npy", f"{name} is {found}, which float32 [frames, {width}] cannot hold")
             stacked.write(values.tobytes())
             lengths.write(f"{len(values)}\n")
             frames += len(values)
-        stacked.seek(0)
-        _write_header(stacked, frames, width or 0)
+    return [frames, width]
 
 
 def _write_header(file: BinaryIO, frames: int, width: int) -> None:
-    """numpy pads the header so that the first axis can grow in place."""
     np.lib.format.write_array_header_1_0(
         file, {"descr": "<f4", "fortran_order": False, "shape": (frames, width)}
     )

@@ -4,6 +4,8 @@ import json
 import math
 from typing import Any
 
+from wdsproc.core.text import is_unicode
+
 # A shape is a scalar's name, None for null, `[shape]` for a list, or a dict of shapes for an object.
 JsonShape = Any
 AS_JSON = "json"  # for values that no one type holds, which are written as JSON text
@@ -88,11 +90,6 @@ def as_text(value: Any) -> Any:
 
 def storable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
-
-
-def is_unicode(text: str) -> bool:
-    """JSON can spell half a surrogate pair, which Arrow cannot store."""
-    return text.isascii() or text == text.encode(errors="replace").decode()
 
 
 def _object(shapes: dict[str, JsonShape]) -> JsonShape:

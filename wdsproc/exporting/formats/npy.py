@@ -4,40 +4,60 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from wdsproc.core.text import count
-from wdsproc.exporting.settings import Layout
-from wdsproc.exporting.tokens import Tokens
+from wdsproc.exporting.delivery import Delivery, PartFiles
+from wdsproc.exporting.formats.base import BySplit, Format, Made
+from wdsproc.exporting.tokens import Part
 from wdsproc.folder.members import StoredSample
 from wdsproc.folder.streams import Stream
 from wdsproc.tar.writer import npy_bytes
 
-OPTIONS = ()
 _RENAMED = "renamed.jsonl"
 _LONGEST_NAME = 220  # in bytes, leaving room below 255 for what we add
 
 
-def write(tokens: Tokens, folder: Path, layout: Layout) -> dict[str, int]:
-    taken: Counter[str] = Counter()
-    renamed = []
-    for split in tokens.splits:
-        for shard, sample in tokens.samples(split):
-            name = _free_name(sample.key, taken)
-            if name != sample.key:
-                renamed.append(json.dumps({"shard": shard, "key": sample.key, "name": name}) + "\n")
-            for stream in (stream for stream in tokens.streams if stream.field in sample.members):
-                for below, array in _arrays(stream, sample, several=len(tokens.streams) > 1):
-                    path = folder / below / f"{name}.npy"
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    path.write_bytes(npy_bytes(array))
-    if renamed:
-        (folder / _RENAMED).write_text("".join(renamed))
-        tokens.note(f"{count(len(renamed), 'repeated or unsafe key')} got another name: see {_RENAMED}")
-    return {split: tokens.count(split) for split in tokens.splits}
+class _KeyRow(msgspec.Struct, gc=False):
+    key: str
+
+
+class Npy(Format):
+    def settle(self, parts: Sequence[Part], looks: Iterator[Any]) -> list[dict[str, dict[str, str]]]:
+        """For each part, by shard and key, the names that differ from their keys."""
+        taken: Counter[str] = Counter()
+        renamed: list[dict[str, dict[str, str]]] = [{} for _ in parts]
+        for part, shard, rows in self.tokens.index_rows(parts, _KeyRow):
+            names = ((row.key, _free_name(row.key, taken)) for row in rows)
+            renamed[part.number][shard] = {key: name for key, name in names if name != key}
+        return renamed
+
+    def write(self, part: Part, files: PartFiles) -> Made:
+        streams = self.tokens.streams
+        for shard, sample in self.tokens.samples(part):
+            name = self.settled[part.number][shard].get(sample.key, sample.key)
+            for stream in (stream for stream in streams if stream.field in sample.members):
+                for below, array in _arrays(stream, sample, several=len(streams) > 1):
+                    files.file(os.path.join(below, f"{name}.npy")).write_bytes(npy_bytes(array))
+        return Made(part.samples)
+
+    def finish(self, splits: BySplit, delivery: Delivery, files: PartFiles) -> dict[str, Any]:
+        lines = [
+            json.dumps({"shard": shard, "key": key, "name": name}) + "\n"
+            for shards in self.settled
+            for shard, names in shards.items()
+            for key, name in names.items()
+        ]
+        if lines:
+            files.file(_RENAMED).write_text("".join(lines))
+            self.tokens.note(
+                f"{count(len(lines), 'repeated or unsafe key')} got another name: see {_RENAMED}"
+            )
+        return {}
 
 
 def _arrays(stream: Stream, sample: StoredSample, several: bool) -> Iterator[tuple[str, np.ndarray]]:

@@ -1,46 +1,52 @@
-"""A folder of parquet files that `datasets.load_dataset` reads, with a card that states the axes."""
+"""Parquet with the codes as they are, the samples' metadata, and a card that states the axes."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
-from wdsproc.core.errors import require
-from wdsproc.core.text import count
+from wdsproc.exporting.delivery import Delivery, PartFiles
+from wdsproc.exporting.formats.base import BySplit, Made
 from wdsproc.exporting.formats.columns import ArrayColumn, Columns
 from wdsproc.exporting.formats.json_types import arrow_type
-from wdsproc.exporting.settings import Layout
-from wdsproc.exporting.tokens import Tokens
+from wdsproc.exporting.formats.tables import ParquetFolder
+from wdsproc.exporting.tokens import Part
 from wdsproc.folder.members import StoredSample
-from wdsproc.folder.splits import data_files, datasets_name
 
-OPTIONS = ("codebook_first",)
 _GROUP_ROWS = 1000
 _GROUP_BYTES = 64 << 20
-_FILE_BYTES = 500 << 20
 
 
-def write(tokens: Tokens, folder: Path, layout: Layout) -> dict[str, int]:
-    parquet = require("pyarrow.parquet", "datasets", "--format parquet")
-    columns = Columns(tokens, layout.codebook_first)
-    (folder / "data").mkdir()
-    files: dict[str, list[str]] = {}
-    for split in tokens.splits:
-        name = datasets_name(split)
-        paths = files.setdefault(name, [])
-        tables = (_table(columns, group) for group in _groups(s for _, s in tokens.samples(split)))
-        for first in tables:
-            paths.append(f"data/{name}-{len(paths):05d}.parquet")
-            with (folder / paths[-1]).open("wb") as file, parquet.ParquetWriter(file, first.schema) as writer:
-                for table in chain([first], tables):
-                    writer.write_table(table)
-                    if file.tell() >= _FILE_BYTES:
-                        break
-    (folder / "README.md").write_text(_card(tokens, columns, files), encoding="utf-8")
-    return {split: tokens.count(split) for split in tokens.splits}
+class CodeParquet(ParquetFolder):
+    OPTIONS = ("codebook_first",)
+    LOOKS = True
+
+    def look(self, part: Part) -> Any:
+        columns = Columns(self.tokens, self.layout.codebook_first)
+        for _, sample in self.tokens.samples(part):
+            columns.look_at(sample)
+        return columns.findings()
+
+    def settle(self, parts: Sequence[Part], looks: Iterator[Any]) -> Any:
+        columns = Columns(self.tokens, self.layout.codebook_first)
+        for findings in looks:
+            columns.merge(findings)
+        return columns.findings()
+
+    def adopt(self, parts: Sequence[Part], settled: Any) -> None:
+        super().adopt(parts, settled)
+        self.columns = Columns(self.tokens, self.layout.codebook_first)
+        self.columns.merge(settled)
+        self.columns.give_names()
+
+    def write(self, part: Part, files: PartFiles) -> Made:
+        groups = _groups(sample for _, sample in self.tokens.samples(part))
+        self.write_tables(part, (_table(self.columns, group) for group in groups), files)
+        return Made(part.samples)
+
+    def finish(self, splits: BySplit, delivery: Delivery, files: PartFiles) -> dict[str, Any]:
+        self.write_card(splits, files, "Tokens", _described(self.columns))
+        return {}
 
 
 def _groups(samples: Iterable[StoredSample]) -> Iterator[list[StoredSample]]:
@@ -84,15 +90,9 @@ def _nested(arrays: Sequence[np.ndarray | None], column: ArrayColumn) -> Any:
     return nested.take(pa.array([None if array is None else next(places) for array in arrays], pa.int32()))
 
 
-def _card(tokens: Tokens, columns: Columns, files: dict[str, list[str]]) -> str:
-    # Each file by name, so that one left by an earlier, larger export is not read.
-    front = {"configs": [{"config_name": "default", "data_files": data_files(files)}], "tags": ["wdsproc"]}
-    samples = count(sum(map(tokens.count, tokens.splits)), "sample")
-    first = columns.arrays[tokens.streams[0].field].name
+def _described(columns: Columns) -> list[str]:
     lines = [
-        "# Tokens",
-        "",
-        f"{samples}, by `wdsproc export`. `length` is the number of frames in `{first}`.",
+        f"`length` is the number of frames in `{columns.arrays[columns.tokens.streams[0].field].name}`.",
         "",
         "| Column | Type | Axes | Stream | Frames a second | Codebook size |",
         "| --- " * 6 + "|",
@@ -102,7 +102,4 @@ def _card(tokens: Tokens, columns: Columns, files: dict[str, list[str]]) -> str:
         facts = (stream.kind, stream.frame_rate, stream.codebook_size) if stream else ("CLIP", None, None)
         cells = (f"`{column.name}`", column.dtype.name, f"[{', '.join(column.axes)}]", *facts)
         lines.append("| " + " | ".join(str(cell or "").replace("|", "\\|") for cell in cells) + " |")
-    lines += ["", "The other columns come from the samples' metadata. The data keeps its source's licence."]
-    if tokens.missing:
-        lines += ["", f"This export is incomplete: it lacks {count(len(tokens.missing), 'shard')}."]
-    return f"---\n{yaml.safe_dump(front, sort_keys=False)}---\n\n" + "\n".join(lines) + "\n"
+    return [*lines, "", "The other columns come from the samples' metadata."]

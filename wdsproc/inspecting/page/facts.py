@@ -20,11 +20,12 @@ from wdsproc.folder.survey import Survey
 from wdsproc.samples.captions import CLIP_FIELD, END_TOKEN, clip_rows, find_captions
 from wdsproc.samples.choosing import chars_per_second
 from wdsproc.samples.expression import field_of
+from wdsproc.samples.fields import SPEAKER_KEYS
 
 MOST_NAMED = 500
 SILENT_DB, CLIPPED_SHARE = -60, 0.001
 _ODD_SPEED, _ENOUGH_CAPTIONS = 3, 5
-_WHO = {"Speaker": ("speaker", "speaker_id", "client_id"), "Language": ("language", "lang", "locale")}
+_WHO = {"Speaker": SPEAKER_KEYS, "Language": ("language", "lang", "locale")}
 _CODES_AT_ONCE = 1 << 22
 
 

@@ -54,8 +54,14 @@ class S3Store(Store):
                 if listing.get(name) != (len(data), hashlib.md5(data, usedforsecurity=False).hexdigest()):
                     _made(folder, name).write_bytes(data)
             if changed := bool(os.listdir(folder)):
-                self.backend.put(str(folder), self.locate(""), "--recursive")
+                self.put_folder(folder)
             return changed
+
+    def delete_folder(self, name: str) -> None:
+        self.backend.aws.s3("rm", self.locate(f"{name}/"), "--recursive", "--only-show-errors")
+
+    def put_folder(self, folder: Path) -> None:
+        self.backend.put(str(folder), self.locate(""), "--recursive")
 
     def publish(self, staged: Staged, name: str, sha256: str, others: Mapping[str, bytes]) -> None:
         staged.file.flush()

@@ -1,0 +1,178 @@
+"""The formats for language models and their trainers, packing, and `--holdout`."""
+
+# ruff: noqa: F811 - fixtures are imported by name
+import json
+from itertools import accumulate, combinations
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import wdsproc
+from devkit.folders import write_folder
+from devkit.shards import audio
+from tests.support.rows import SHARDS, llama, parquet_rows, small, small_parts, speech, spoken  # noqa: F401
+from tests.support.sources import load_dataset
+from wdsproc.exporting import holdout
+
+
+@pytest.fixture
+def export(speech, small, tmp_path):
+    def run(name, **options):
+        options = {"template": "tts", "tokenizer": small} | options
+        return wdsproc.export(speech, tmp_path / name, **options), tmp_path / name
+
+    return run
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_datasets_loads_one_row_a_sample_in_order(export, small_parts):
+    _, out = export("out")
+    dataset = load_dataset(out)
+    assert dataset.num_rows == {"train": 120, "test": 5} and len(list(out.glob("data/train-*"))) == 6
+    assert dataset["train"].column_names == ["id", "input_ids", "labels", "attention_mask"]
+    assert list(dataset["train"]["id"]) == [f"u{n}" for n in range(120)]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("wide", "pack"), [(False, False), (True, False), (False, True)])
+def test_megatron_opens_its_files(export, llama, small_parts, wide, pack):
+    from megatron.core.datasets.indexed_dataset import IndexedDataset
+
+    options = {"pack": pack, "length": 512} | ({"tokenizer": llama} if wide else {})
+    rows = parquet_rows(export("parquet", **options)[1])
+    _, out = export("out", format="megatron", **options)
+    dataset = IndexedDataset(str(out / "train"))
+    assert dataset[0].dtype == (np.int32 if wide else np.uint16)
+    assert [dataset[n].tolist() for n in range(len(dataset))] == [
+        r["input_ids"][: sum(r["attention_mask"])] for r in rows
+    ]
+    assert dataset.document_indices.tolist() == list(range(len(rows) + 1))
+    assert [line["id"] for line in lines(out / "train_samples.jsonl")] == [
+        r["id"] if pack else [r["id"]] for r in rows
+    ]
+    assert len(IndexedDataset(str(out / "test"))) > 0
+
+
+def test_packed_rows_are_full_and_keep_each_samples_bounds(export):
+    alone = {row["id"]: row["input_ids"] for row in parquet_rows(export("alone")[1])}
+    result, out = export("packed", pack=True, length=512, split="train")
+    rows = parquet_rows(out)
+    assert result["filled"] == np.mean([row["attention_mask"] for row in rows]) >= 0.98
+    assert sorted(name for row in rows for name in row["id"]) == sorted(alone)
+    for row in rows:
+        ids, sizes = (
+            [each for name in row["id"] for each in alone[name]],
+            [len(alone[name]) for name in row["id"]],
+        )
+        spare = 512 - len(ids)
+        assert (row["input_ids"], row["labels"]) == (ids + [262] * spare, ids + [-100] * spare)
+        assert row["seq_lengths"] == sizes and row["attention_mask"] == [1] * len(ids) + [0] * spare
+        assert row["position_ids"] == [n for size in (*sizes, spare) for n in range(size)]
+    _, out = export("memmap", format="memmap", pack=True, length=512, split="train")
+    assert np.fromfile(out / "train_input_ids.memmap", "<i4").reshape(-1, 512).tolist() == [
+        r["input_ids"] for r in rows
+    ]
+    assert [line["seq_lengths"] for line in lines(out / "train_samples.jsonl")] == [
+        r["seq_lengths"] for r in rows
+    ]
+
+
+def test_the_table_for_neutts(tmp_path):
+    samples = spoken("neucodec", 3)
+    del samples[1][1]["text"]
+    tokens = write_folder(tmp_path / "tokens", "neucodec", {"0": samples})
+    assert wdsproc.export(tokens, tmp_path / "out", format="neutts")["left_out"] == {"no_text": 1}
+    wanted = [
+        {"__key__": key, "text": about["text"], "codes": codes[0].tolist()}
+        for key, about, codes in samples[::2]
+    ]
+    assert load_dataset(tmp_path / "out")["train"].to_list() == wanted
+
+
+def test_the_lines_for_qwen3_tts(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tokens = write_folder(tmp_path / "tokens", "qwen3tts", {"0": (samples := spoken("qwen3tts", 2))})
+    command = ["export", tokens, "-o", "out", "--format", "qwen3tts"]
+    assert "--ref-audio" in cli(*command).err
+    (voice := tmp_path / "voice.flac").write_bytes(audio())
+    assert "is at 16000 Hz" in cli(*command, "--ref-audio", "voice.flac").err
+    voice.write_bytes(audio(rate=24000))
+    assert cli(*command, "--ref-audio", "voice.flac").status == 0
+    assert lines(tmp_path / "out/train.jsonl") == [
+        {"audio": key, "text": about["text"], "ref_audio": str(voice), "audio_codes": codes.T.tolist()}
+        for key, about, codes in samples
+    ]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"template": None, "tokenizer": None, "format": "parquet"}, {"where": "speaker != 's0'"}]
+)
+def test_a_holdout_shares_no_speaker_with_training(export, small_parts, options):
+    result, out = export("out", holdout="speaker=0.3", **options)
+    speaker = {key: about["speaker"] for samples in SHARDS.values() for key, about, _ in samples}
+    train, held = (
+        {speaker[row["id"]] for row in parquet_rows(out, split)} for split in ("train", "validation")
+    )
+    assert len(held) == 2 and not train & held and len(train | held) == 7 - ("where" in options)
+    assert result["splits"]["validation"] == (34 if "where" in options else 35)
+    assert result["samples"] + result["filtered"] == 125
+
+
+def test_groups_are_by_value_and_a_sample_without_one_stays(tmp_path, small):
+    values = [7, "7", 7.0, " 7", 8, 8, 8, 8, 8, 8, None, ""]
+    samples = [
+        (key, about | {"speaker": None, "client_id": value}, codes)
+        for (key, about, codes), value in zip(spoken("mimi", 12), values, strict=True)
+    ]
+    tokens = write_folder(tmp_path / "tokens", "mimi", {"0": samples})
+    result = wdsproc.export(tokens, tmp_path / "out", template="audio", holdout="speaker=0.01")
+    assert [row["id"] for row in parquet_rows(tmp_path / "out", "validation")] == ["u0", "u1", "u2", "u3"]
+    assert "2 samples with no speaker stayed in training" in result["notes"]
+
+
+@settings(max_examples=200)
+@given(st.lists(st.integers(1, 40), min_size=2, max_size=8), st.floats(0.001, 0.999))
+def test_a_share_is_met_as_nearly_as_whole_groups_allow(sizes, share):
+    target = share * sum(sizes)
+    best = min(abs(sum(some) - target) for n in range(1, len(sizes)) for some in combinations(sizes, n))
+    chosen = holdout._nearest(np.array(sizes), target)
+    assert len(set(chosen)) == len(chosen) < len(sizes) and chosen
+    assert abs(sum(sizes[n] for n in chosen) - target) == pytest.approx(best)
+
+
+def test_a_large_corpus_meets_its_share_to_the_sample(monkeypatch):
+    monkeypatch.setattr(holdout, "_MERGE_AT", 1000)
+    groups = np.random.default_rng(0).integers(1, 20000, 400_000).astype(np.uint64)
+    held = holdout.Holdout("speaker", 0.25).choose(np.split(groups, list(accumulate([9000] * 40))))
+    assert np.isin(groups, held).sum() == 100_000
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--format megatron", "needs --template"),
+        ("--format parquet --pack", "--pack needs --template"),
+        ("--format npy --template tts", "--template does not apply to --format npy"),
+        ("--template audio --codebook-first", "does not apply to --format parquet with a template"),
+        ("--template tts", "needs --tokenizer"),
+        ("--template tts --tokenizer .", "--tokenizer . does not load"),
+        ("--template speak", "no file, and none of"),
+        ("--template audio --pack", "--pack needs --length"),
+        ("--template audio --length 0", "--length must be"),
+        ("--format neutts", "needs the codes of neucodec, and does not fit mimi"),
+        ("--format npy --holdout speaker", "as speaker=0.01"),
+        ("--format npy --holdout speaker=5", "between 0 and 1"),
+        ("--format npy --holdout age=0.1", "have no age"),
+        ("--format npy --holdout speaker=0.1 --split test", "only test is exported"),
+        ("", "--format must be one of"),
+    ],
+)
+def test_a_wrong_call_is_refused(cli, speech, tmp_path, monkeypatch, flags, cause):
+    monkeypatch.chdir(tmp_path)
+    result = cli("export", speech, "-o", tmp_path / "out", *flags.split())
+    assert result.status == 2 and cause in result.err and not list(tmp_path.iterdir())

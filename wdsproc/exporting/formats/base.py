@@ -1,0 +1,83 @@
+"""What a format is. Adding one is a subclass in a module of its own, and a line in `registry.py`."""
+
+import json
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from wdsproc.exporting.delivery import Delivery, PartFiles
+from wdsproc.exporting.settings import Layout
+from wdsproc.exporting.tokens import Part, Tokens
+from wdsproc.folder.members import StoredSample
+
+LEFT_OUT_FILE = "left_out.jsonl"
+
+
+class Made(NamedTuple):
+    """What has come of a part. `left_out` counts samples by reason, and `facts` is the format's own."""
+
+    samples: int
+    left_out: dict[str, int] = {}
+    facts: Any = None
+
+
+BySplit = dict[str, list[tuple[Part, Made]]]
+
+
+class Format(ABC):
+    """Parts are written by any worker of any rank, in any order. What passes between steps is JSON."""
+
+    OPTIONS: Sequence[str] = ()
+    """The fields of `Layout` that it heeds."""
+    LOOKS = False
+    """Whether it must `look` at every part before it can write one."""
+    PUSHES = False
+    VALIDATION = "validation"
+
+    def __init__(self, tokens: Tokens, layout: Layout) -> None:
+        self.tokens, self.layout = tokens, layout
+
+    def settings(self) -> Any:
+        """All that decides its bytes, beside the samples."""
+        return self.layout
+
+    def keeps(self, samples: Sequence[StoredSample]) -> list[bool]:
+        return [True] * len(samples)
+
+    def look(self, part: Part) -> Any:
+        return None
+
+    def settle(self, parts: Sequence[Part], looks: Iterator[Any]) -> Any:
+        """The leader works out what all parts must agree on."""
+        return None
+
+    def adopt(self, parts: Sequence[Part], settled: Any) -> None:
+        self.parts, self.settled = parts, settled
+
+    @abstractmethod
+    def write(self, part: Part, files: PartFiles) -> Made: ...
+
+    def write_once(self, files: PartFiles) -> None:  # noqa: B027 - most have none
+        """Files that depend on no sample."""
+
+    @abstractmethod
+    def finish(self, splits: BySplit, delivery: Delivery, files: PartFiles) -> dict[str, Any]:
+        """The leader writes the files that need all parts. Returns more for `--json`."""
+
+
+def leave_out(samples: Sequence[tuple[str, str, str]], files: PartFiles) -> dict[str, int]:
+    """Name each by its shard, key and reason, and count the reasons."""
+    if samples:
+        lines = (
+            json.dumps({"shard": shard, "key": key, "reason": why}) + "\n" for shard, key, why in samples
+        )
+        files.piece(LEFT_OUT_FILE).write_text("".join(lines))
+    return dict(Counter(reason for *_, reason in samples))
+
+
+def join_pieces(
+    name: str, label: str, parts: Sequence[tuple[Part, Made]], delivery: Delivery, files: PartFiles
+) -> None:
+    with files.file(name).open("wb") as file:
+        file.writelines(delivery.pieces(label, (part.number for part, _ in parts)))

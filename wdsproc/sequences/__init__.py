@@ -1,0 +1,1 @@
+"""Codes and text to a language model's ids, and back."""

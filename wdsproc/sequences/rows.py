@@ -1,0 +1,91 @@
+"""Stored samples to ids, and those to the arrays that a trainer takes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, TypeVar
+
+import numpy as np
+
+from wdsproc.core.errors import DataError
+from wdsproc.core.text import count, is_unicode
+from wdsproc.folder.members import StoredSample
+from wdsproc.folder.streams import Stream
+from wdsproc.samples import fields
+from wdsproc.samples.captions import find_captions
+from wdsproc.sequences.layout import RowLayout
+
+T = TypeVar("T")
+IGNORED = -100
+"""The label that torch's loss passes over."""
+REASONS = {
+    "no_text": "without text",
+    "bad_text": "whose text has half a surrogate pair",
+    "no_codes": "without those codes",
+    "too_long": "longer than --length",
+}
+
+
+def in_chunks(items: Iterable[T]) -> Iterator[list[T]]:
+    """As many as a tokenizer or a table is best given at once."""
+    rest = iter(items)
+    return iter(lambda: list(islice(rest, 500)), [])
+
+
+def left_out_in_words(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count(number, 'sample')} {REASONS[reason]}" for reason, number in counts.items())
+
+
+def transcript(sample: StoredSample, captions: Sequence[str], recording: str) -> tuple[str, Any]:
+    """The first caption that is not blank, and the JSON. One of several recordings may have its own."""
+    parsed = sample.documents(captions)
+    own = (
+        {field: value for field, value in parsed.items() if fields.stem(field) == f"{recording}."}
+        if recording
+        else {}
+    )
+    found = (own and find_captions(own, captions)) or find_captions(parsed, captions)
+    return next((text for text in found if text.strip()), ""), parsed.get(fields.json_field(parsed), {})
+
+
+def fault_of(text: str | None, sample: StoredSample, stream: Stream) -> str | None:
+    """One of `REASONS`."""
+    if stream.field not in sample.members:
+        return "no_codes"
+    return "no_text" if not text else None if is_unicode(text) else "bad_text"
+
+
+def ids_of_samples(
+    layout: RowLayout, stream: Stream, samples: Sequence[StoredSample], captions: Sequence[str]
+) -> list[np.ndarray | str]:
+    """For each sample its int32 ids, or the reason why it has none."""
+    texts: list[Any] = [" "] * len(samples)
+    if layout.record.text:
+        found = (transcript(sample, captions, stream.recording) for sample in samples)
+        texts = [text and layout.worded(text, metadata) for text, metadata in found]
+    results: list[Any] = [fault_of(text, sample, stream) for text, sample in zip(texts, samples, strict=True)]
+    good = [text for text, fault in zip(texts, results, strict=True) if not fault]
+    encoded = iter(layout.text_ids(good) if layout.record.text else ())
+    for number, sample in enumerate(samples):
+        if not results[number]:
+            if (audio := layout.audio_ids(stream.by_frame(sample))) is None:
+                wanted = f"{layout.record.codebooks} codebooks of {layout.record.codebook_size}"
+                raise DataError("bad_npy", f"{sample.key}.{stream.field} does not hold {wanted}")
+            results[number] = layout.row(next(encoded, None), audio)
+    return results
+
+
+def row_arrays(parts: Sequence[np.ndarray], pad_id: int, length: int | None) -> dict[str, np.ndarray]:
+    """One sample's row, or with `length` several samples in a padded row, each counting from position 0."""
+    if length is None:
+        return {"input_ids": parts[0], "labels": parts[0], "attention_mask": np.ones(len(parts[0]), np.int8)}
+    sizes = [len(part) for part in parts]
+    used = np.arange(length) < sum(sizes)
+    ids = np.concatenate([*parts, np.full(length - sum(sizes), pad_id, np.int32)])
+    positions = np.concatenate([np.arange(n, dtype=np.int32) for n in (*sizes, length - sum(sizes))])
+    labels = np.where(used, ids, IGNORED)
+    return {
+        "input_ids": ids,
+        "labels": labels,
+        "attention_mask": used.view(np.int8),
+        "position_ids": positions,
+    }

@@ -1,0 +1,12 @@
+codecs: [xcodec2]
+codebooks: 1
+codebook_size: 65536
+expects: {128000: <|begin_of_text|>, 128009: <|eot_id|>}
+first_id: 128256
+markers: [<|TEXT_GENERATION_START|>, <|TEXT_GENERATION_END|>, <|TEXT_UNDERSTANDING_START|>,
+  <|TEXT_UNDERSTANDING_END|>, <|SPEECH_GENERATION_START|>, <|SPEECH_GENERATION_END|>,
+  <|SPEECH_UNDERSTANDING_START|>, <|SPEECH_UNDERSTANDING_END|>]
+code: <|s_{code}|>
+pad: eos
+row: [<|TEXT_UNDERSTANDING_START|>, text, <|TEXT_UNDERSTANDING_END|>, <|SPEECH_GENERATION_START|>, audio,
+  <|SPEECH_GENERATION_END|>]
