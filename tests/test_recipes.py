@@ -48,7 +48,7 @@ def follow(cli, tiny_weights, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(title, codec=None, bucket=""):
-        for line in RECIPES[title].replace("s3://my-bucket", bucket).replace("2048", "128").splitlines():
+        for line in RECIPES[title].replace("s3://my-bucket", bucket).replace("8192", "128").splitlines():
             program, command, *words = shlex.split(line)
             words += ["--weights", tiny_weights(codec)] if command in ("tokenize", "kmeans") else []
             result = cli(command, *words)

@@ -57,14 +57,18 @@ def test_snac_with_four_levels_folds_depth_first_and_decodes_any_number_of_frame
     assert reference.decode(codes[:, :5].long()).shape == (5 * 3072,)
 
 
-@pytest.mark.parametrize("change", [{"depthwise": False}, {"vq_strides": [6, 2, 2]}, {"attn_window_size": 3}])
+@pytest.mark.parametrize(
+    "change",
+    [{"depthwise": False}, {"vq_strides": [6, 2, 2]}, {"attn_window_size": 3}, {"codebook_size": 1 << 16}],
+)
 def test_snac_follows_its_config(change, tmp_path):
     from devkit import seeded
 
     weights = seeded.make("snac", tmp_path, encoder_dim=4, decoder_dim=64, **change)
     fast, reference = engines("snac", weights)
     clips = clips_of([1, 7000, 20000], 24000)
-    assert_same(fast.encode(clips), reference.encode(clips))
+    assert_same(ours := fast.encode(clips), reference.encode(clips))
+    assert ours[0].dtype == getattr(torch, fast.info.dtype)
 
 
 @pytest.mark.parametrize(("name", "hop", "books"), [("dac", 512, 9), ("dac-24", 320, 4)])
@@ -235,6 +239,8 @@ def test_the_pieces_of_the_acoustic_encoder_overlap_by_all_that_it_sees(tiny_wei
         ("encodec-32", {"chunk_length_s": 1.0}, "chunk_length_s=1.0"),
         ("qwen3tts", {"encode_downsample_rate": 960}, "encode_downsample_rate"),
         ("qwen3tts", {"encoder_config": {"hidden_act": "relu"}}, "hidden_act"),
+        ("qwen3tts", {"encoder_config": {"rope_scaling": {"type": "linear"}}}, "rope_type='linear'"),
+        ("qwen3tts", {"encoder_config": {"is_causal": False}}, "is_causal"),
         ("qwen3tts", {"model_type": "qwen3_tts_tokenizer_25hz"}, "25hz' model, not Qwen3-TTS's 12 Hz"),
         ("xcodec2", {"semantic_hidden_size": 1024}, "HKUSTAudio/xcodec2-hf"),
         ("neucodec", {"model_type": "xcodec2"}, "not NeuCodec"),
@@ -244,6 +250,12 @@ def test_the_pieces_of_the_acoustic_encoder_overlap_by_all_that_it_sees(tiny_wei
 def test_a_setting_that_is_not_implemented_is_refused_by_name(name, change, said, tiny_weights, tmp_path):
     with pytest.raises(UsageError, match=said):
         loaded(name, changed_copy(tiny_weights(name), tmp_path / "w", **change))
+
+
+def test_weights_in_several_files_are_refused_as_such(tiny_weights, tmp_path):
+    transformers.DacModel.from_pretrained(tiny_weights("dac")).save_pretrained(tmp_path, max_shard_size="1MB")
+    with pytest.raises(UsageError, match="saved in several files"):
+        loaded("dac", tmp_path)
 
 
 def test_a_plug_in_keeps_a_name_that_it_had_first(monkeypatch):

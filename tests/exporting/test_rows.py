@@ -70,7 +70,8 @@ def test_packed_rows_are_full_and_keep_each_samples_bounds(export):
             [len(alone[name]) for name in row["id"]],
         )
         spare = 512 - len(ids)
-        assert (row["input_ids"], row["labels"]) == (ids + [262] * spare, ids + [-100] * spare)
+        labels = [each for name in row["id"] for each in (-100, *alone[name][1:])]
+        assert (row["input_ids"], row["labels"]) == (ids + [262] * spare, labels + [-100] * spare)
         assert row["seq_lengths"] == sizes and row["attention_mask"] == [1] * len(ids) + [0] * spare
         assert row["position_ids"] == [n for size in (*sizes, spare) for n in range(size)]
     _, out = export("memmap", format="memmap", pack=True, length=512, split="train")
@@ -123,6 +124,21 @@ def test_a_holdout_shares_no_speaker_with_training(export, small_parts, options)
     assert result["samples"] + result["filtered"] == 125
 
 
+def test_held_out_npy_files_lie_apart(speech, tmp_path):
+    held = wdsproc.export(speech, tmp_path, format="npy", holdout="speaker=0.14")["splits"]["validation"]
+    assert (
+        len(list(tmp_path.glob("validation/*.npy"))) == held == 17 == 125 - len(list(tmp_path.glob("*.npy")))
+    )
+
+
+def test_an_earlier_exports_split_is_pointed_out(export):
+    export("out", format="memmap", holdout="speaker=0.2")
+    result, out = export("out", format="memmap", template="audio", tokenizer=None, overwrite=True)
+    assert (
+        "also has val_input_ids.memmap" in result["notes"][0] and wdsproc.Template.open(out).tokenizer is None
+    )
+
+
 def test_groups_are_by_value_and_a_sample_without_one_stays(tmp_path, small):
     values = [7, "7", 7.0, " 7", 8, 8, 8, 8, 8, 8, None, ""]
     samples = [
@@ -147,7 +163,7 @@ def test_a_share_is_met_as_nearly_as_whole_groups_allow(sizes, share):
 
 def test_a_large_corpus_meets_its_share_to_the_sample(monkeypatch):
     monkeypatch.setattr(holdout, "_MERGE_AT", 1000)
-    groups = np.random.default_rng(0).integers(1, 20000, 400_000).astype(np.uint64)
+    groups = np.random.default_rng(0).integers(2, 20000, 400_000).astype(np.uint64)
     held = holdout.Holdout("speaker", 0.25).choose(np.split(groups, list(accumulate([9000] * 40))))
     assert np.isin(groups, held).sum() == 100_000
 

@@ -90,3 +90,11 @@ def test_tokens_outlive_a_source_that_the_user_has_deleted(tmp_path, notices):
     again(tmp_path / "p", tmp_path / "out")
     (tmp_path / "p/000000.tar").unlink()
     assert again(tmp_path / "p", tmp_path / "out") == (0, ["", ""]) and not notices()
+
+
+def test_tokens_outlive_a_tar_that_the_user_put_among_packs_and_deleted(tmp_path, notices):
+    wdsproc.pack(write_files(tmp_path / "in", {"a.wav": WAV}), tmp_path / "p")
+    write_tar(tmp_path / "p/mine.tar", {"b.wav": WAV})
+    again(tmp_path / "p", tmp_path / "out")
+    (tmp_path / "p/mine.tar").unlink()
+    assert again(tmp_path / "p", tmp_path / "out") == (0, ["", ""]) and not notices()

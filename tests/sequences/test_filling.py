@@ -29,3 +29,8 @@ def test_speech_fills_rows(name, per_second, room):
     lengths = (SECONDS[name] * per_second + 6).astype(int).tolist()
     three_alike = (name, room) == ("mostly near 15 s", 2048)  # which leave little choice
     assert sum(lengths) / len(fill_rows(lengths, room)) / room >= (0.97 if three_alike else 0.98)
+
+
+def test_clips_of_like_length_fill_rows_of_two_sizes():
+    lengths = RANDOM.integers(1200, 1600, 3000).tolist()
+    assert sum(lengths) / len(fill_rows(lengths, 8192)) / 8192 >= 0.98

@@ -2,6 +2,8 @@
 
 # ruff: noqa: F811 - fixtures are imported by name
 import json
+import re
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -46,14 +48,10 @@ def test_orpheus_as_its_notebook_makes_rows(llama, tmp_path, notices):
         == np.delete(samples[0][2], [1, 2, 3], 1).tolist()
     )
     # The trainer's own tokenizer has those tokens already.
-    again = wdsproc.export(
-        tmp_path / "tokens", tmp_path / "again", template="orpheus", tokenizer=out / "tokenizer"
+    (again,) = islice(
+        wdsproc.load(tmp_path / "tokens", template="orpheus", tokenizer=out / "tokenizer", shuffle=False), 1
     )
-    assert (
-        parquet_rows(tmp_path / "again") == parquet_rows(out)
-        and again["vocab_size"] == 156938
-        and not notices()
-    )
+    assert again["input_ids"].tolist() == parquet_rows(out)[0]["input_ids"]
 
 
 def test_llasa_as_its_trainer_maps_rows(llama, tmp_path):
@@ -111,6 +109,7 @@ def test_a_prompt_and_ids_that_form_no_frames(speech, small, tmp_path):
         (audio[1:9], "codebook 0 of frame 0 needs 263 to 2310"),
         ([*audio[:8], 65, *audio[8:]], "is 65, where codebook 0 of frame 1"),
         ([261], "none of the .* ids is audio"),
+        ([*audio, 261, *prompt, 261], "no audio follows"),
     ]:
         with pytest.raises(UsageError, match=said):
             template.codes(prompt + ids)
@@ -187,14 +186,14 @@ def test_samples_that_make_no_row_are_counted_and_named(cli, small, tmp_path):
     ("size", "first", "said"),
     [(256, 128256, "no <|begin_of_text|> at 128000"), (130000, 130002, "begin at 130002")],
 )
-def test_a_tokenizer_that_is_not_expected_is_warned_of_and_no_id_is_shared(
-    size, first, said, tmp_path, notices
-):
-    tokenizer = byte_tokenizer(tmp_path / "tokenizer", size)
-    result, out = export(tmp_path, "snac", spoken("snac", 1), template="orpheus", tokenizer=tokenizer)
-    assert said in notices()[0] and said in result["notes"][0]
-    assert parquet_rows(out)[0]["input_ids"][0] == first + 3
-    assert Template.open(out).tokenizer.convert_ids_to_tokens(first + 3) == "<custom_token_3>"
+def test_a_tokenizer_that_is_not_expected_is_warned_of_and_no_id_is_shared(size, first, said, tmp_path):
+    tokens = write_folder(tmp_path / "tokens", "snac", {"0": spoken("snac", 1)})
+    with pytest.warns(UserWarning, match=re.escape(said)):
+        data = wdsproc.load(
+            tokens, template="orpheus", tokenizer=byte_tokenizer(tmp_path / "tokenizer", size)
+        )
+    assert next(iter(data))["input_ids"][0] == first + 3
+    assert data.template.tokenizer.convert_ids_to_tokens(first + 3) == "<custom_token_3>"
 
 
 @pytest.mark.parametrize(
@@ -220,6 +219,16 @@ def test_a_users_file(text, suffix, encoding, speech, small, tmp_path):
     assert ids[-2:] == [257, 7] and np.array_equal(template.codes(ids), codes)
 
 
+def test_a_further_marker_leaves_the_codes_where_a_model_has_learnt_them(speech, small, tmp_path):
+    size = wdsproc.export(speech, tmp_path / "first", template="tts", tokenizer=small)["vocab_size"]
+    (path := tmp_path / "mine.yaml").write_text(
+        "text: '{speaker}'\nrow: [text, <|new|>, <|audio_start|>, audio]"
+    )
+    samples = [("a", {"client_id": "x"}, np.ones((8, 1), np.int16))]
+    result, out = export(tmp_path, "mimi", samples, template=path, tokenizer=tmp_path / "first/tokenizer")
+    assert parquet_rows(out)[0]["input_ids"][1:4] == [size, 260, 264] and result["vocab_size"] == size + 1
+
+
 @pytest.mark.parametrize(
     ("text", "said"),
     [
@@ -229,6 +238,7 @@ def test_a_users_file(text, suffix, encoding, speech, small, tmp_path):
         ("[audio]", "keys and values"),
         ("extends: speech", "none of asr, audio, llasa, orpheus, tts"),
         ("extends: tts\nrow: [<|typo|>, audio]", "uses <|typo|>, which is neither"),
+        ("row: [txt, audio]", "has `txt` in its row"),
         ("row: [audio, 999999]", "uses 999999"),
         ("row: [audio]\ncode: <{code}>", "two tokens one name"),
         ("row: [audio]\ncode: <{code.__class__}>", "may use only"),

@@ -74,6 +74,16 @@ if __name__ == "__main__":
     with_accelerate("accelerate, stateful", use_stateful_dataloader=True)
     with_accelerate("accelerate, not prepared", prepare=False)
 
+    data = reader()
+    loader = Accelerator(cpu=True).prepare(DataLoader(data, 2, collate_fn=data.collate))
+    data.set_epoch(1)
+    seen["from the second epoch"] = [each for batch in loader for each in names(batch)]
+    seen["afterwards"] = len(list(data))
+    try:
+        data.state_dict()
+    except wdsproc.UsageError as error:
+        seen["state"] = str(error)
+
     data, seen["ddp"] = reader(batch_size=2), []
     model = torch.nn.parallel.DistributedDataParallel(tiny_model(data))
     for batch in (batch for _, batch in zip(range(10), data.repeat(), strict=False)):

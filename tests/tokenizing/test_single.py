@@ -1,6 +1,7 @@
 """`AudioTokenizer` gives what the job gives, however the sound is handed to it."""
 
 import io
+import pickle
 
 import numpy as np
 import pytest
@@ -76,6 +77,8 @@ def test_files_pairs_and_lists(tokenizer, job, tmp_path):
         ("no/such.wav", None, UsageError, "no/such.wav cannot be read: No such file"),
         (np.zeros(0), 8000, DataError, "empty_audio"),
         ([np.zeros(9), np.full(9, np.nan)], 8000, DataError, "non_finite_audio: clip 1"),
+        (np.full(9, np.inf, np.float16), 8000, DataError, "non_finite_audio"),
+        ((np.zeros(9), 8000), 16000, UsageError, "two rates"),
         (b"not sound at all", None, DataError, "undecodable_audio"),
     ],
 )
@@ -110,3 +113,10 @@ def test_features_have_a_shortest_clip_and_no_decoder(tiny_weights):
         hubert.decode([[1]])
     with pytest.raises(UsageError, match="no setting 'books'"):
         AudioTokenizer("mimi", books=2)
+    for settings in ({"normalize": "no"}, {"layer": 2.5}):
+        with pytest.raises(UsageError, match="must be (True or False|a whole number)"):
+            AudioTokenizer("hubert", **settings)
+
+
+def test_a_copy_gives_the_same_codes(tokenizer, job):
+    assert np.array_equal(pickle.loads(pickle.dumps(tokenizer)).encode(STEREO, 22050), job["stereo"])

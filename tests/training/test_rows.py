@@ -8,6 +8,7 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -73,6 +74,27 @@ def test_torchdatas_stateful_loader(load, options, workers):
     assert ids(second) == whole[5:]
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_it_resumes_where_the_loader_makes_the_batches(load, workers):
+    def loader(data):
+        return DataLoader(data, 4, num_workers=workers, collate_fn=data.collate)
+
+    whole, first, second = ids(loader(load())), load(), load()
+    assert ids(islice(loader(first), 3)) == whole[:3]
+    second.load_state_dict(first.state_dict(done=3))
+    assert ids(loader(second)) == whole[3:]
+
+
+def test_packed_samples_do_not_attend_to_each_other(load):
+    data = load(length=300, pack=True)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaModel(transformers.LlamaConfig(vocab_size=data.template.vocab_size, **sizes))
+    row = next(iter(data))
+    second = slice(row["seq_lengths"][0], sum(row["seq_lengths"][:2]))
+    together = model(**data.collate([row]), use_cache=False).last_hidden_state[:, second]
+    torch.testing.assert_close(together, model(row["input_ids"][None, second]).last_hidden_state)
+
+
 def test_batches_are_padded_and_count_ids(load):
     alone = {item["__key__"]: item["input_ids"].tolist() for item in load()}
     for batch in load(batch_frames=600):
@@ -133,6 +155,8 @@ def test_trainer_accelerate_and_ddp_on_two_ranks_see_each_sample_once_an_epoch(s
         assert seen.pop("trainer, resumed") == seen["trainer"][14:] and "leave out rank" in seen.pop(
             "refused"
         )
+        assert seen.pop("from the second epoch") == seen["accelerate"][10:] and seen.pop("afterwards") == 10
+        assert "skip_first_batches" in seen.pop("state")
     assert len(ranks[0]) == 9
     for name in ranks[0]:
         epochs = [

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from wdsproc.core.errors import UsageError
@@ -27,6 +28,11 @@ def _yes_or_no(text: str) -> bool:
     return ("no", "yes").index(text) == 1
 
 
+_KINDS: dict[Any, tuple[type, str]] = {
+    int: (Integral, "a whole number"),
+    float: (Real, "a number"),
+    _yes_or_no: (bool, "True or False"),
+}
 CODEC_OPTIONS = {
     "weights": Option(str, "PATH_OR_REPO", "a folder, file or Hub repository (default: the publisher's)"),
     "codebooks": Option(
@@ -71,8 +77,11 @@ class CodecSettings:
         for setting, choices in (("engine", ENGINES), ("precision", PRECISIONS), ("kernels", KERNELS)):
             if getattr(self, setting) not in choices:
                 raise UsageError(f"--{setting} must be one of {', '.join(choices)}")
-        for option in CODEC_OPTIONS:
-            if isinstance(value := getattr(self, option), (int, float)) and not value >= 0:
+        for option, (parse, *_) in CODEC_OPTIONS.items():
+            value, kind = getattr(self, option), _KINDS.get(parse)
+            if kind and value is not None and not (isinstance(value, kind[0]) or value in (True, False)):
+                raise UsageError(f"{option} must be {kind[1]}, not {value!r}")
+            if isinstance(value, (int, float)) and not value >= 0:
                 raise UsageError(f"--{option.replace('_', '-')} must be 0 or more, not {value:g}")
         if self.engine == "reference" and self.kernels not in ("auto", "torch"):
             raise UsageError(f"--kernels {self.kernels} is for the fast engine, not --engine reference")

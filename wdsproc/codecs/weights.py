@@ -6,6 +6,7 @@ Importing this does not import torch.
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -32,7 +33,7 @@ class WeightFiles:
 
     def __init__(self, settings: CodecSettings) -> None:
         self.codec = settings.name
-        self.origin = settings.weights or ""
+        self.origin = os.fspath(settings.weights or "")
         self.path = Path(self.origin).expanduser()
         self.on_hub = not self.path.exists()
         if self.on_hub and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.origin):
@@ -71,6 +72,11 @@ class WeightFiles:
     def get(self, *names: str) -> Path:
         if found := self.find(*names):
             return found
+        if self.at_hand(f"{names[0]}.index.json"):
+            raise UsageError(
+                f"{self.codec} weights: {self.origin} is saved in several files, which wdsproc does not read: "
+                "save it again with a larger max_shard_size"
+            )
         place = "repository" if self.on_hub else "folder"
         raise UsageError(
             f"{self.codec} weights: {self.origin} is not a {place} that holds {' or '.join(names)}"

@@ -29,6 +29,10 @@ _STAGING = ".wdsproc-export"
 _MOST_SYNCED = 16  # files of a task; one for each sample would wait for the disk most of the time
 
 
+class WouldOverwrite(UsageError):
+    pass
+
+
 class PartFiles:
     """What one task writes: whole files of the export, and pieces of files."""
 
@@ -81,6 +85,10 @@ class Delivery(ABC):
     @abstractmethod
     def deliver(self, names: Iterable[str]) -> None:
         """`names` are all the files that the tasks wrote."""
+
+    @abstractmethod
+    def present(self) -> list[str]:
+        """The files at the top of the folder."""
 
     @abstractmethod
     def discard(self) -> None: ...
@@ -149,13 +157,16 @@ class _Local(Delivery):
         left = _names(folder)
         for name in () if self.overwrite else left:
             if (self.target / name).exists() and not filecmp.cmp(folder / name, self.target / name, False):
-                raise UsageError(
+                raise WouldOverwrite(
                     f"{self.target / name} exists and differs, so nothing was written: "
                     "choose another folder with -o, or pass --overwrite"
                 )
         for name in left:
             os.replace(folder / name, _made(self.target / name))
         self.discard()
+
+    def present(self) -> list[str]:
+        return sorted(entry.name for entry in os.scandir(self.target) if entry.is_file())
 
     def discard(self) -> None:
         for folder in (Path(self.work.url, "done"), self.work.url):
@@ -197,6 +208,9 @@ class _Remote(Delivery):
         if missing := next((name for name in names if name not in listing), None):
             raise self._lost(missing)
         self.discard()
+
+    def present(self) -> list[str]:
+        return sorted(name for name in self.store.list() if "/" not in name)
 
     def discard(self) -> None:
         self.store.delete_folder(self.work.url.removeprefix(self.store.locate("")))

@@ -7,11 +7,11 @@ import numpy as np
 import xxhash
 
 from wdsproc.core.errors import UsageError
+from wdsproc.core.text import count
 from wdsproc.folder.members import StoredSample
-from wdsproc.samples.expression import field_of
-from wdsproc.samples.fields import SPEAKER_KEYS
+from wdsproc.samples.expression import known_as
 
-NO_GROUP = 0
+NO_GROUP, _SEVERAL = 0, 1
 _EXACT_SAMPLES = 1 << 16
 _MERGE_AT = 1 << 20
 
@@ -34,21 +34,22 @@ class Holdout(NamedTuple):
 
     def group_of(self, sample: StoredSample) -> int:
         """A hash, by which `7`, `7.0` and `"7"` are one speaker."""
-        metadata, names = sample.metadata(), SPEAKER_KEYS if self.field == SPEAKER_KEYS[0] else [self.field]
-        values = (field_of(metadata, name) for name in names)
-        value = next((each for each in values if each is not None and str(each).strip()), None)
+        value = known_as(sample.metadata(), self.field)
         if isinstance(value, (list, dict)):
-            raise UsageError(
-                f"--holdout needs one {self.field} for each sample, but {sample.key} has {value!r:.80}"
-            )
+            return _SEVERAL
         if value is None:
             return NO_GROUP
         text = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
-        return xxhash.xxh3_64_intdigest(text.encode(errors="backslashreplace")) or 1
+        return max(xxhash.xxh3_64_intdigest(text.encode(errors="backslashreplace")), _SEVERAL + 1)
 
     def choose(self, groups: Iterable[np.ndarray]) -> np.ndarray:
         """The groups to hold out, sorted, given that of every sample."""
         hashes, sizes = _counted(groups)
+        if several := int(sizes[hashes == _SEVERAL].sum()):
+            raise UsageError(
+                f"--holdout needs one {self.field} for each sample, but it is a list or an object in "
+                f"{count(several, 'sample')}: leave those out with --where"
+            )
         total, known = int(sizes.sum()), hashes != NO_GROUP
         hashes, sizes = hashes[known], sizes[known]
         if len(hashes) < 2:

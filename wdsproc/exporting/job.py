@@ -13,7 +13,7 @@ from wdsproc.core.errors import DataError, UsageError
 from wdsproc.core.ranks import Rank, find_rank, under_torchrun
 from wdsproc.core.text import count
 from wdsproc.core.version import VERSION
-from wdsproc.exporting.delivery import delivery_for
+from wdsproc.exporting.delivery import WouldOverwrite, delivery_for
 from wdsproc.exporting.dividing import Divider
 from wdsproc.exporting.formats.base import Format
 from wdsproc.exporting.holdout import Holdout
@@ -29,6 +29,8 @@ from wdsproc.runtime.team import open_team
 from wdsproc.storage.registry import is_local
 from wdsproc.storage.scratch import disk_errors
 from wdsproc.storage.sources import Transfer
+
+_WORTH_KEEPING = 1 << 30  # bytes of shards, whose export then waits for --overwrite
 
 
 def export(
@@ -107,8 +109,11 @@ def export(
                 with closing(Progress(team, len(source.shards), progress)) as bar:
                     finish = Steps(form, divider, delivery, team, workers, bar)()
                 return as_leader(team, lambda: conclude(finish))
-            except (UsageError, DataError):  # which the same command would meet again
-                if team.rank.world_size == 1:
+            except (UsageError, DataError) as error:  # which the same command would meet again
+                size = sum(source.survey.briefs[name].size or 0 for name in source.shards)
+                if team.rank.world_size == 1 and not (
+                    isinstance(error, WouldOverwrite) and size > _WORTH_KEEPING
+                ):
                     delivery.discard()
                 raise
 

@@ -14,6 +14,9 @@ from wdsproc.runtime.progress import Progress
 from wdsproc.runtime.tasks import as_leader, run_tasks
 from wdsproc.runtime.team import Team
 from wdsproc.sequences.rows import left_out_in_words
+from wdsproc.sequences.template import TEMPLATE_FILE
+
+_OURS = (".memmap", ".idx", ".ids", ".jsonl", TEMPLATE_FILE)  # which trainers find by their names
 
 
 class Steps:
@@ -88,5 +91,14 @@ class Steps:
             for each in chain(delivery.records("write", len(parts) + 1), [record])
             for name in each["files"]
         )
+        if delivery.overwrite:
+            older = [
+                name for name in delivery.present() if name.endswith(_OURS) and name not in record["files"]
+            ]
+            if older:
+                self.form.tokens.note(
+                    f"{delivery.url} also has {', '.join(older[:6])}, which this export did not write: "
+                    "delete what is out of date, as it may hold the same samples"
+                )
         splits = {split: sum(each.samples for _, each in pairs) for split, pairs in by_split.items()}
         return {"samples": sum(splits.values()), "splits": splits, "left_out": left_out, **facts}

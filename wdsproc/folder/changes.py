@@ -1,6 +1,7 @@
 """Whether the sources of finished shards are still what was read. Padding hides most changes in size."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -77,7 +78,9 @@ def dropped_sources(survey: Survey, homes: Iterable[Survey]) -> list[str]:
     for home in {each.url: each for each in homes}.values():
         for name, url in survey.planned.items():
             path, brief = url.removeprefix(f"{home.url}/"), survey.briefs.get(name)
-            if path != url and path not in home.listing and path.removesuffix(".tar") not in home.planned:
+            # Any other name is that of a tar which the user put there, and has deleted.
+            packed = path != url and re.fullmatch(r"(.*/)?\d{6}\.tar", path)
+            if packed and path not in home.listing and path.removesuffix(".tar") not in home.planned:
                 (unsure if brief and brief.run < home.first_run else dropped).append(name)
     if unsure:
         notice(

@@ -176,7 +176,7 @@ def _gather(blocks: Iterable[tuple[int, np.ndarray]], keep: bool | Tape) -> Clip
 
 def _within(block: np.ndarray, peak: float) -> bool:
     """False for NaN too. It needs no array of magnitudes."""
-    return bool(-peak <= block.min() and block.max() <= peak)
+    return -peak <= float(block.min()) and float(block.max()) <= peak
 
 
 def _mono(block: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from wdsproc.core.errors import UsageError
+from wdsproc.samples.fields import SPEAKER_KEYS
 
 LEVEL_MEASURES = frozenset({"peak_db", "rms_db", "clipped"})
 MEASURES = LEVEL_MEASURES | {"seconds", "chars_per_second", "repeated_sound"}
@@ -97,6 +98,12 @@ def field_of(metadata: Any, name: str) -> Any:
     outer, dot, inner = name.partition(".")
     value = metadata.get(name) if name in metadata or not dot else field_of(metadata.get(outer), inner)
     return value if value == value else None
+
+
+def known_as(metadata: Any, name: str) -> Any:
+    """`field_of`, where a blank is missing too and `speaker` goes by any of its names."""
+    values = (field_of(metadata, each) for each in (SPEAKER_KEYS if name == SPEAKER_KEYS[0] else [name]))
+    return next((value for value in values if value is not None and str(value).strip()), None)
 
 
 def _holds(node: Node, metadata: Any, measures: Mapping[str, Any] | None) -> bool | None:

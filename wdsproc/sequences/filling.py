@@ -14,19 +14,39 @@ _GOLDEN = 0.6180339887498949
 
 
 def fill_rows(lengths: Sequence[int], room: int) -> list[list[int]]:
-    """The numbers of each row's samples. None may be longer than `room`.
+    """The numbers of each row's samples. None may be longer than `room`."""
+    rows = _best_of_several(lengths, room)
+    if not _is_good(rows, lengths, room) and len(other := _short_ones_apart(lengths, room)) < len(rows):
+        rows = other
+    return sorted(sorted(row) for row in rows)
 
-    No one way is best for all lengths, so they are tried in turn until one is good enough.
-    """
+
+def _is_good(rows: list[list[int]], lengths: Sequence[int], room: int) -> bool:
+    return len(rows) <= math.ceil(sum(lengths) / room) * 1.005
+
+
+def _best_of_several(lengths: Sequence[int], room: int) -> list[list[int]]:
+    """No one way is best for all lengths, so they are tried in turn until one is good enough."""
     tried: list[list[list[int]]] = []
     ways: list[_ChoosePair | None] = [_most_unlike, None, np.argmax]
     ways += [_most_unlike, np.argmax] * min(_FEW // max(len(lengths), 1), 10)
     for number, choose_pair in enumerate(ways):
         tried.append(_filled(lengths, room, choose_pair, number / len(ways)))
-        if len(tried[-1]) <= math.ceil(sum(lengths) / room) * 1.005:
+        if _is_good(tried[-1], lengths, room):
             break
-    fewest = min(tried, key=len)
-    return sorted(sorted(row) for row in fewest)
+    return min(tried, key=len)
+
+
+def _short_ones_apart(lengths: Sequence[int], room: int) -> list[list[int]]:
+    """Where all are alike, as many of the shortest as can go into rows of one sample more."""
+    order, sizes = np.argsort(lengths, kind="stable"), np.sort(lengths)
+    more = int(room / sizes.mean()) + 1
+    short = int(np.sum(np.cumsum(sizes) * more <= room * np.arange(1, len(sizes) + 1)) * 0.98) // more * more
+    return [
+        numbers[row].tolist()
+        for numbers, some in zip(np.split(order, [short]), np.split(sizes, [short]), strict=True)
+        for row in _best_of_several(some.tolist(), room)
+    ]
 
 
 def _most_unlike(pairs: np.ndarray) -> Any:
@@ -39,7 +59,10 @@ class _Left:
     def __init__(self, lengths: Sequence[int], room: int) -> None:
         order = np.argsort(lengths, kind="stable")
         self.numbers, self.sizes = order.tolist(), np.asarray(lengths)[order].tolist()
-        self.counts, self.total = np.bincount(self.sizes, minlength=room + 1), sum(self.sizes)
+        self.counts, self.total = (
+            np.bincount(np.array(self.sizes, np.int64), minlength=room + 1),
+            sum(self.sizes),
+        )
 
     def fitting(self, room: float) -> int:
         return bisect_right(self.sizes, room)

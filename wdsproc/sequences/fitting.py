@@ -29,12 +29,20 @@ def fit_template(
     own = (
         [token for token in spec.tokens if token not in vocabulary] if spec.markers is None else spec.markers
     )
-    names = [*own, *_code_names(spec.code, books, size, len(own))]
-    if len(set(names)) < len(names):
+    if spec.markers is None and (word := next((token for token in own if token.isalpha()), None)):
+        raise UsageError(
+            f"the template {name} has `{word}` in its row: if that is a new token, list it in `markers`"
+        )
+    codes = _code_names(spec.code, books, size, len(own))
+    if len({*own, *codes}) < len(own) + len(codes):
         raise UsageError(f"the template {name} gives two tokens one name: see its `markers` and `code`")
-    first, added = placed(vocabulary, names, spec.first_id or 0)
+    first, added = placed(vocabulary, [*own, *codes], spec.first_id or 0)
+    offset = first + len(own)
+    if added and codes[0] in vocabulary and not placed(vocabulary, codes, 0)[1]:  # a model has learnt those
+        own, offset = [token for token in own if token not in vocabulary], vocabulary[codes[0]]
+        first, added = placed(vocabulary, own, 0) if own else (offset, [])
     ids = vocabulary | {marker: number for number, marker in enumerate(own, first)}
-    vocab_size = max(max(vocabulary.values(), default=0) + 1, first + len(names))
+    vocab_size = max(vocabulary.values(), default=-1) + 1 + len(added)
 
     def ids_of(item: int | str) -> list[Any]:
         if item in (TEXT_PART, AUDIO_PART):
@@ -48,6 +56,10 @@ def fit_template(
             if item == EOS
             else ids.get(item)
         )
+        if found is None and item == EOS:
+            raise UsageError(
+                f"the template {name} needs an EOS token, and {given} names none: pass its whole folder"
+            )
         if found is None or found >= vocab_size:
             raise UsageError(
                 f"the template {name} uses {item}, which is neither the tokenizer's nor a marker"
@@ -61,8 +73,8 @@ def fit_template(
         [each for item in spec.row for each in ids_of(item)],
         spec.wordings,
         {token: ids_of(token)[0] for token in (*own, *spec.tokens)},
-        first,
-        first + len(own),
+        min(first, offset),
+        offset,
         stream.kind,
         books,
         size,

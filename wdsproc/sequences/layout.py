@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct
 
 from wdsproc.folder.records import dump_record
-from wdsproc.samples.expression import field_of
+from wdsproc.samples.expression import known_as
 from wdsproc.sequences.spec import AUDIO_PART, PLACEHOLDER, TEXT_PART
 from wdsproc.sequences.vocabulary import TextEncoder, extend
 
@@ -59,9 +59,11 @@ class RowLayout:
         """By the first wording whose fields the sample has."""
         for wording in self.record.text:
             if wording == "{text}":
-                return text
+                return text or None
             parts: list[Any] = PLACEHOLDER.split(wording)
-            parts[1::2] = [text if name == TEXT_PART else field_of(metadata, name) for name in parts[1::2]]
+            parts[1::2] = [
+                (text or None) if name == TEXT_PART else known_as(metadata, name) for name in parts[1::2]
+            ]
             if all(isinstance(part, (str, int, float)) for part in parts):
                 return "".join(map(str, parts))
         return None

@@ -61,7 +61,7 @@ def ids_of_samples(
     texts: list[Any] = [" "] * len(samples)
     if layout.record.text:
         found = (transcript(sample, captions, stream.recording) for sample in samples)
-        texts = [text and layout.worded(text, metadata) for text, metadata in found]
+        texts = [layout.worded(text, metadata) for text, metadata in found]
     results: list[Any] = [fault_of(text, sample, stream) for text, sample in zip(texts, samples, strict=True)]
     good = [text for text, fault in zip(texts, results, strict=True) if not fault]
     encoded = iter(layout.text_ids(good) if layout.record.text else ())
@@ -82,7 +82,7 @@ def row_arrays(parts: Sequence[np.ndarray], pad_id: int, length: int | None) -> 
     used = np.arange(length) < sum(sizes)
     ids = np.concatenate([*parts, np.full(length - sum(sizes), pad_id, np.int32)])
     positions = np.concatenate([np.arange(n, dtype=np.int32) for n in (*sizes, length - sum(sizes))])
-    labels = np.where(used, ids, IGNORED)
+    labels = np.where(used & (positions > 0), ids, IGNORED)  # nothing leads up to a sample's first id
     return {
         "input_ids": ids,
         "labels": labels,

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from wdsproc.core.errors import UsageError
+from wdsproc.core.text import is_unicode
 from wdsproc.sequences.layout import RowLayout, TemplateRecord
 from wdsproc.sequences.spec import AUDIO_PART
 from wdsproc.sequences.vocabulary import load_tokenizer
@@ -35,7 +36,7 @@ class Template:
         except (OSError, ValueError) as error:
             raise UsageError(f"{folder} is no local export with a template: {error}") from error
         saved = path.with_name(TOKENIZER_FOLDER)
-        return cls(RowLayout(record, load_tokenizer(saved) if record.text or saved.exists() else None))
+        return cls(RowLayout(record, load_tokenizer(saved) if record.first_id else None))
 
     @property
     def tokenizer(self) -> Any:
@@ -49,10 +50,12 @@ class Template:
 
     def prompt(self, text: str | None = None, codes: Any = None, **fields: Any) -> list[int]:
         """A row up to the first of its parts that is not given. `fields` stand for a sample's JSON."""
+        if text is not None and not (isinstance(text, str) and is_unicode(text)):
+            raise UsageError(f"text must be a string of Unicode, not {text!r:.80}")
         worded = None if text is None else self._layout.worded(text, fields)
         if text is not None and worded is None:
             raise UsageError(f"the template {self._record.name} words its text as {self._record.text}")
-        audio = None if codes is None else self._layout.audio_ids(np.array(_listed(codes)).T)
+        audio = None if codes is None else self._layout.audio_ids(_array(codes).T)
         if codes is not None and audio is None:
             record = self._record
             raise UsageError(f"codes must be [{record.codebooks}, frames] and below {record.codebook_size}")
@@ -62,7 +65,7 @@ class Template:
 
     def next_ids(self, ids: Any) -> list[int]:
         """Those that may follow `ids`, which end inside the audio, if it is to be whole frames."""
-        record, so_far = self._record, np.append(-1, _listed(ids))
+        record, so_far = self._record, np.append(-1, _array(ids))
         made = int((so_far < record.audio_offset)[::-1].argmax())
         first = int(self._layout.offsets[made % record.codebooks])
         may_end = made and not made % record.codebooks and self.end_id is not None
@@ -73,18 +76,19 @@ class Template:
 
         Raises UsageError unless that is whole frames, with each id in its own codebook.
         """
-        record, flat = self._record, np.array(_listed(ids))
+        record, flat = self._record, _array(ids)
         flat = flat[0] if flat.ndim == 2 and len(flat) == 1 else flat
         if flat.ndim != 1 or (flat.size and flat.dtype.kind not in "iu"):
             raise UsageError(f"ids must be one row of integers, not {flat.dtype} {list(flat.shape)}")
         is_audio = (flat >= record.audio_offset) & (flat < self._layout.offsets[-1] + record.codebook_size)
         if not is_audio.any():
             raise UsageError(f"none of the {len(flat)} ids is audio, which begins at {record.audio_offset}")
-        last = int(np.flatnonzero(is_audio)[-1])
-        marks = np.flatnonzero(flat[:last] == self._beside_audio(-1))
+        marks = np.flatnonzero(flat == self._beside_audio(-1))
         start = int(marks[-1]) + 1 if len(marks) else int(is_audio.argmax())
-        ends = np.flatnonzero(np.isin(flat[start:], [self.end_id or -1, record.pad_id]))
-        audio = flat[start : start + ends[0] if len(ends) else last + 1]
+        if not is_audio[start:].any():
+            raise UsageError(f"no audio follows the marker that opens it, number {start - 1} of the ids")
+        ends = np.flatnonzero((flat[start:] == self.end_id) | (flat[start:] == record.pad_id))
+        audio = flat[start : start + ends[0] if len(ends) else np.flatnonzero(is_audio)[-1] + 1]
         codes = audio - np.resize(self._layout.offsets, len(audio))
         if (wrong := np.flatnonzero((codes < 0) | (codes >= record.codebook_size))).size:
             frame, book = divmod(int(wrong[0]), record.codebooks)
@@ -106,6 +110,9 @@ class Template:
         return item if isinstance(item, int) else None
 
 
-def _listed(values: Any) -> Any:
+def _array(values: Any) -> np.ndarray:
     """A tensor may be on a GPU."""
-    return values.tolist() if hasattr(values, "tolist") else values
+    try:
+        return np.array(values.tolist() if hasattr(values, "tolist") else values)
+    except ValueError as error:
+        raise UsageError("the rows are not all of one length") from error

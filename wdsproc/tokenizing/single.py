@@ -42,6 +42,10 @@ class AudioTokenizer:
         self.sample_rate = decoded_rate(self._encoder.codecs[0])
         """Of the sound that `decode` gives."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, as a spawned worker gets, loads the model anew."""
+        return AudioTokenizer, tuple(self._encoder.settings)
+
     def encode(self, audio: Any, rate: int | Sequence[int] | None = None) -> Any:
         """A file's path or bytes, an array, or an `(array, rate)` pair, to the array that a job stores.
 
@@ -50,6 +54,8 @@ class AudioTokenizer:
         many = isinstance(audio, (list, tuple)) and not _is_pair(audio)
         items = list(audio) if many else [audio]
         rates = list(rate) if isinstance(rate, (list, tuple)) else [rate] * len(items)
+        if _is_pair(audio) and rate not in (None, audio[1]):
+            raise UsageError(f"the clip has two rates, {audio[1]} and {rate}")
         if len(rates) != len(items):
             raise UsageError(f"there are {len(items)} clips, but {len(rates)} rates")
         arrays = [array for window in self._windows(items, rates, many) for array in self._encoder(window)[0]]
@@ -128,15 +134,15 @@ def _clip(item: Any, rate: Any, name: str) -> Clip:
     if isinstance(item, (str, os.PathLike)):
         try:
             item = Path(item).read_bytes()
-        except OSError as error:
-            raise UsageError(f"{name} cannot be read: {error.strerror}") from error
+        except (OSError, ValueError) as error:
+            raise UsageError(f"{name} cannot be read: {getattr(error, 'strerror', error)}") from error
     if isinstance(item, (bytes, bytearray, memoryview)):
         return decode_audio(bytes(item)).clip
     if _is_pair(item):
         item, rate = item
     if not isinstance(item, _ARRAYS):
         raise UsageError(f"{name} is a {type(item).__name__}, not a path, bytes, or a numpy or torch array")
-    if not isinstance(rate, Real) or not float(rate).is_integer() or float(rate) < 1:
+    if not isinstance(rate, Real) or not float(rate).is_integer() or float(rate) < 2:
         raise UsageError(f"{name} is an array, so it needs its rate as a whole number of Hz, not {rate!r}")
     return clip_of(_by_sample(_to_numpy(item), name), int(float(rate)))
 

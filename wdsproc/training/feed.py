@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -37,7 +38,7 @@ class Feed:
         self.catalog, self.order, self.rank, self.pad = catalog, order, rank, pad
         self.quotas = quotas_of(catalog, weights)
         self.sampler = Sampler(catalog.recipes[0], catalog.streams, catalog.left_out, content)
-        self.position, self.stride = Position(), 1
+        self.position = Position()
         self._captions = [
             recipe.caption_fields
             for recipe, shards in zip(catalog.recipes, catalog.folders, strict=True)
@@ -45,20 +46,20 @@ class Feed:
         ]
         self._plan = Plan(catalog, self.quotas, order, rank, 0)
 
-    def take_all(self, stride: int) -> None:
-        """Leave the dividing between ranks to another, whose workers are to take `stride` items in turn."""
-        self.stride = stride
-        if self.order.world_size > 1:
-            self.order, self.rank = replace(self.order, world_size=1), 0
-            self._plan = Plan(self.catalog, self.quotas, self.order, 0, self._plan.epoch)
+    def undivided(self) -> "Feed":
+        """One that gives this rank everything, and has the same position."""
+        whole = copy(self)
+        whole.order, whole.rank = replace(self.order, world_size=1), 0
+        whole._plan = Plan(self.catalog, self.quotas, whole.order, 0, self._plan.epoch)
+        return whole
 
     def plan(self, epoch: int) -> Plan:
         if self._plan.epoch != epoch:
             self._plan = Plan(self.catalog, self.quotas, self.order, self.rank, epoch)
         return self._plan
 
-    def __call__(self, epochs: int = 1) -> Iterator[dict[str, Any]]:
-        return self._items(self.position.begin(self.stride), epochs)
+    def __call__(self, epochs: int = 1, stride: int = 1) -> Iterator[dict[str, Any]]:
+        return self._items(self.position.begin(stride), epochs)
 
     def _items(self, cursor: Pass, epochs: int) -> Iterator[dict[str, Any]]:
         before = 0

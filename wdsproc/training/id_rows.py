@@ -145,14 +145,16 @@ class IdRows:
             _warn(f"{survey.url} is read without {said}: the reader's `left_out` names them")
 
 
-def stacked_rows(items: Sequence[dict[str, Any]], pad_id: int, length: int | None) -> dict[str, torch.Tensor]:
+def stacked_rows(
+    items: Sequence[dict[str, Any]], pad_id: int, length: int | None, mask: bool = True
+) -> dict[str, torch.Tensor]:
     """The tensors of some rows, padded to `length` or to the longest."""
     fill = {"input_ids": pad_id, "labels": IGNORED, "attention_mask": 0, "position_ids": 0}
     width = length or max(len(item["input_ids"]) for item in items)
     return {
         name: torch.stack([pad(item[name], (0, width - len(item[name])), value=value) for item in items])
         for name, value in fill.items()
-        if name in items[0]
+        if name in items[0] and (mask or name != "attention_mask")
     }
 
 

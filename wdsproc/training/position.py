@@ -8,7 +8,7 @@ from torch.utils.data import get_worker_info
 
 from wdsproc.core.errors import UsageError
 
-_EPOCH, _START, _MOVES, _BEGAN, _WORKERS, _FINISHERS, _FINISHED = range(7)
+_EPOCH, _START, _MOVES, _BEGAN, _WORKERS, _FINISHERS, _STRIDE, _FINISHED = range(8)
 _MOST_WORKERS = 1024
 
 
@@ -55,17 +55,18 @@ class Position:
             self._restored = epoch, item
             return
         moves = int(self._shared[_MOVES]) + 1
-        self._shared[:_FINISHED] = torch.tensor([epoch, item, moves, item, 0, 0])
+        self._shared[:_FINISHED] = torch.tensor([epoch, item, moves, item, 0, 0, 1])
         self._cursor = None
 
     def begin(self, stride: int) -> Pass:
         worker = get_worker_info()
         number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
-        epoch, start, moves, _, _, finishers, *finished = self._shared.tolist()
+        epoch, start, moves, _, _, finishers, _, *finished = self._shared.tolist()
         # No worker can find all others finished before it has begun, so all of one pass agree on this.
         if finishers and all(each == moves for each in finished[:finishers]):
             start = 0
         self._shared[_BEGAN], self._shared[_WORKERS] = start, workers if worker else 0
+        self._shared[_STRIDE] = stride
         epoch, item = self._restored or (epoch, start + number * stride)
         self._cursor, self._restored = Pass(epoch, item, workers, moves, start, stride), None
         return self._cursor
@@ -80,7 +81,7 @@ class Position:
         """The epoch, and the number in it of the next item."""
         epoch, _, _, began, workers = self._shared[:_FINISHERS].tolist()
         if done is not None:
-            return epoch, began + done
+            return epoch, began + done * int(self._shared[_STRIDE])
         if workers and not get_worker_info():
             raise UsageError(
                 "a DataLoader's workers read ahead, so only the training loop knows where it is: call "

@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -18,14 +19,18 @@ from wdsproc.core.ranks import find_rank
 from wdsproc.folder.recipe import differences
 from wdsproc.sequences.template import Template
 from wdsproc.storage.sources import Transfer
-from wdsproc.training.accelerated import accelerates_stride
 from wdsproc.training.catalog import Catalog, Predicate
 from wdsproc.training.feed import Feed
 from wdsproc.training.id_rows import IdRows, RowRequest, stacked_rows
+from wdsproc.training.loaders import Caller, calling_loader
 from wdsproc.training.samples import Reading
 from wdsproc.training.settings import Caption, Codebooks, Order, Request, require_whole
 
 Folder = str | os.PathLike[str]
+_NOT_UNDER_ACCELERATE = (
+    "Accelerate divides this reader between ranks, so only it knows the place in an epoch: "
+    "resume with set_epoch and its skip_first_batches, not with the reader's state"
+)
 
 
 class Reader(wds.DataPipeline):
@@ -33,36 +38,51 @@ class Reader(wds.DataPipeline):
 
     def __init__(self, feed: Feed, chosen_rank: bool = False) -> None:
         super().__init__(feed)
-        self._source, self._chosen_rank = feed, chosen_rank
+        self._own, self._chosen_rank = feed, chosen_rank
+        self._whole = feed if feed.order.world_size == 1 else None
+        self._started_by: Caller | None = None
+        self._shift: int | None = 0  # of Accelerate's count of epochs; None once the user has named one
+        self._loaded = self._accelerated = False
+
+    @property
+    def _caller(self) -> Caller:
+        return (self._started_by if get_worker_info() else None) or calling_loader() or Caller()
 
     @property
     def _feed(self) -> Feed:
         """Dividing the data both here and in Accelerate would lose most of it without a word."""
-        if stride := accelerates_stride():
-            if self._chosen_rank and self._source.order.world_size > 1:
-                raise UsageError(
-                    "Accelerate divides this reader between ranks itself: leave out rank and world_size, "
-                    "or do not prepare its loader"
-                )
-            self._source.take_all(stride)
-        return self._source
+        if not self._caller.divides:
+            return self._own
+        if self._chosen_rank and self._own.order.world_size > 1:
+            raise UsageError(
+                "Accelerate divides this reader between ranks itself: leave out rank and world_size, "
+                "or do not prepare its loader"
+            )
+        self._whole = self._whole or self._own.undivided()
+        return self._whole
+
+    @property
+    def _stride(self) -> int:
+        """Workers that take a loader's batch at a time keep the order. Positions of release 1 count on 1."""
+        caller = self._caller
+        return caller.batch if self._own.catalog.rows or self._feed is not self._own else 1
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker that is spawned cannot see who started it."""
-        return vars(self) | {"_source": self._feed}
+        return vars(self) | {"_started_by": calling_loader() or self._started_by}
 
     def __iter__(self) -> Iterator[Any]:
         """Unlike webdataset's, it takes the number given to `with_epoch` for that of all workers together."""
         if self.repetitions == 1 or self.nsamples <= 0:
             return self.iterator()
-        worker, stride = get_worker_info(), self._feed.stride
+        worker, stride = get_worker_info(), self._stride
         number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
         turns, rest = divmod(self.nsamples, workers * stride)
         return islice(self.iterator(), turns * stride + min(max(rest - number * stride, 0), stride))
 
     def iterator(self) -> Iterator[Any]:
         """Unlike webdataset's, it makes each repetition the next epoch."""
-        items = self._feed(self.repetitions)
+        items = self._feed(self.repetitions, self._stride)
         for stage in self.pipeline[1:]:
             items = self.invoke(stage, items)
         return iter(items)
@@ -82,13 +102,24 @@ class Reader(wds.DataPipeline):
     def set_epoch(self, epoch: int) -> None:
         """Call it before each epoch. Naming the epoch of a loaded state keeps the place in it."""
         require_whole("epoch", epoch, 0)
+        self._accelerated = self._feed is not self._own
+        if self._accelerated and self._loaded:
+            raise UsageError(_NOT_UNDER_ACCELERATE)
+        if not self._caller.divides:
+            self._shift = None
+        else:  # it names its own count at each pass, which must not undo the user's
+            self._shift = self.epoch - epoch if self._shift is None else self._shift
+            epoch = max(epoch + self._shift, 0)
         if epoch != self.epoch:
+            self._loaded = False
             self._feed.position.move(epoch, 0)
 
     def state_dict(self, *, done: int | None = None) -> dict[str, Any]:
         """Plain values. With workers, `done` is the batches taken since the loop over the loader began."""
         if done is not None:
             require_whole("done", done, 0)
+        if self._accelerated and not self._caller.divides:
+            raise UsageError(_NOT_UNDER_ACCELERATE)
         epoch, position = self._feed.position.now(done)
         return {"epoch": epoch, "position": int(position), "settings": self._settings()}
 
@@ -103,6 +134,13 @@ class Reader(wds.DataPipeline):
         if found := differences(theirs, ours, ("in the state", "now")):
             raise UsageError(f"cannot resume: {'; '.join(found)}. set_epoch starts an epoch afresh")
         self._feed.position.move(state["epoch"], state["position"])
+        caller = self._caller
+        self._shift, self._loaded = None, bool(state["position"]) and not caller.divides
+        if caller.dispatches and self._feed is not self._own and state["position"]:
+            warnings.warn(
+                "Accelerate's stateful loader skips a batch as it resumes, unless dispatch_batches=False",
+                stacklevel=2,
+            )
 
     @property
     def recipe(self) -> dict[str, Any]:
@@ -128,8 +166,12 @@ class Reader(wds.DataPipeline):
 
     @property
     def collate(self) -> Callable[[Sequence[dict[str, Any]]], dict[str, torch.Tensor]]:
-        """For a loader that makes the batches: tensors only, padded to `length` or else to the longest."""
-        return partial(stacked_rows, pad_id=self._rows.layout.record.pad_id, length=self._rows.length)
+        """For a loader that makes the batches: tensors only, padded to `length` or else to the longest.
+
+        Packed rows get no mask, as transformers would then let their samples attend to each other.
+        """
+        rows = self._rows
+        return partial(stacked_rows, pad_id=rows.layout.record.pad_id, length=rows.length, mask=not rows.pack)
 
     @property
     def left_out(self) -> list[dict[str, str]]:

@@ -8,6 +8,7 @@ from torch.nn.functional import normalize
 
 from wdsproc.codecs.checkpoint import Checkpoint
 from wdsproc.codecs.kernels.base import Kernels
+from wdsproc.codecs.protocol import code_type
 
 
 class ResidualQuantizer:
@@ -26,7 +27,7 @@ class ResidualQuantizer:
         ]
 
     def __call__(self, x: Tensor) -> Tensor:
-        """`[frames, width]` to int16 `[codebooks, frames]`."""
+        """`[frames, width]` to `[codebooks, frames]`."""
         residual, codes = x.float(), []
         with self.kernels.active():
             residual = self.project(residual) if self.project else residual
@@ -34,7 +35,7 @@ class ResidualQuantizer:
                 codes.append(self.kernels.argmax(score(residual)))
                 if len(codes) < len(self.codebooks):
                     residual = residual - entries.index_select(0, codes[-1])
-        return torch.stack(codes).to(torch.int16)
+        return torch.stack(codes).to(_type_for(self.codebooks[0]))
 
 
 class CosineQuantizer:
@@ -62,7 +63,7 @@ class CosineQuantizer:
             self.levels.append((stride, project, score, exact.put(entries), remove))
 
     def __call__(self, x: Tensor) -> list[Tensor]:
-        """`[frames, width]` to int16 `[frames / stride]` for each level."""
+        """`[frames, width]` to `[frames / stride]` for each level."""
         residual, codes = x.float(), []
         with self.kernels.active():
             for stride, project, score, entries, remove in self.levels:
@@ -71,4 +72,8 @@ class CosineQuantizer:
                 if len(codes) < len(self.levels):
                     each_frame = codes[-1] if stride == 1 else codes[-1][:, None].expand(-1, stride).flatten()
                     residual = remove(entries.index_select(0, each_frame), add=residual)
-        return [level.to(torch.int16) for level in codes]
+        return [level.to(_type_for(entries)) for level in codes]
+
+
+def _type_for(entries: Tensor) -> torch.dtype:
+    return getattr(torch, code_type("int16", len(entries)))

@@ -45,7 +45,9 @@ class Transformer:
         rows, width = x.shape
         attention = self.kernels.attention(lengths, self.window)
         turn = (
-            rotation(lengths, width // self.heads, self.rope_theta, self.kernels) if self.rope_theta else None
+            rotation(lengths, turning_rates(width // self.heads, self.rope_theta), self.kernels)
+            if self.rope_theta
+            else None
         )
         count = -(-rows // self.kernels.tile_rows(4 * width))
         tiles = [slice(rows * index // count, rows * (index + 1) // count) for index in range(count)]
@@ -69,13 +71,14 @@ class Transformer:
         return block.mlp_norm(block.mlp_out(block.mlp_in(x), add=x))
 
 
-def rotation(
-    lengths: Sequence[int], head_width: int, theta: float, kernels: Kernels
-) -> tuple[Tensor, Tensor]:
+def turning_rates(head_width: int, theta: float) -> Tensor:
+    return 1.0 / theta ** (torch.arange(0, head_width, 2, dtype=torch.float32) / head_width)
+
+
+def rotation(lengths: Sequence[int], rates: Tensor, kernels: Kernels) -> tuple[Tensor, Tensor]:
     """Cosines and sines, `[rows, head_width / 2]`, rounded in float32 as upstream's are."""
     sizes = np.array(lengths)
     positions = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    rates = 1.0 / theta ** (torch.arange(0, head_width, 2, dtype=torch.float32) / head_width)
     angles = upload(positions.astype(np.float32), kernels.device)[:, None] * upload(rates, kernels.device)
     return angles.cos().to(kernels.dtype), angles.sin().to(kernels.dtype)
 

@@ -82,7 +82,7 @@ def _read_own(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     try:
         arguments = {"sample_rate": 44100} | stored["metadata"]["kwargs"]
         tensors = dict(stored["state_dict"])
-    except (KeyError, TypeError) as error:
+    except (LookupError, TypeError, ValueError) as error:
         raise UsageError(f"{path} is not a DAC checkpoint: it lacks a state_dict or its metadata") from error
     given = {hub: arguments[own] for own, hub in _HUB_NAMES.items() if own in arguments}
     stages = len(config_of(path, given, _DEFAULTS)["downsampling_ratios"])
@@ -117,14 +117,20 @@ def _reference(
     tensors = _renamed(tensors, {})
     for key in [key for key in tensors if key.endswith(".weight_v")]:  # transformers has no weight norm
         gain = tensors.pop(re.sub("v$", "g", key))
-        tensors[key.removesuffix("_v")] = torch._weight_norm(tensors.pop(key), gain, 0)
+        tensors[key.removesuffix("_v")] = torch._weight_norm(tensors.pop(key).float(), gain.float(), 0)
     model = from_tensors("DacModel", given, tensors, path, settings)
     hop, codebooks = math.prod(info.settings["model"]["downsampling_ratios"]), info.settings["codebooks"]
+
+    def decode(codes: Tensor) -> Tensor:
+        """An odd stride leaves the sound a few samples short of whole frames."""
+        wave = model.decode(audio_codes=codes[None]).audio_values[0]
+        return pad(wave, (0, -len(wave) % hop))
+
     return ReferenceCodec(
         info,
         settings,
         lambda clip: model.encode(pad(clip, (0, -len(clip) % hop))[None, None], codebooks).audio_codes[0],
-        lambda codes: model.decode(audio_codes=codes[None]).audio_values[0],
+        decode,
     )
 
 

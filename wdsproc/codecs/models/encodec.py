@@ -33,11 +33,12 @@ def load(settings: CodecSettings) -> Codec:
     config = hub_config(path, given, HUB_ENCODEC, settings)
     is_24khz = config == HUB_ENCODEC
     frame_rate = config["sampling_rate"] / math.prod(config["upsampling_ratios"])
-    bits = math.ceil(frame_rate) * math.log2(config["codebook_size"])
+    bits = math.ceil(frame_rate) * max(math.log2(config["codebook_size"]), 1)
     bandwidths = config_of(path, {} if is_24khz else given, {"target_bandwidths": _BANDWIDTHS})[
         "target_bandwidths"
     ]
-    counts = {kbps: max(int(kbps * 1000 // bits), 1) for kbps in bandwidths}
+    # The model has as many codebooks as its last bandwidth needs.
+    counts = {kbps: max(int(min(kbps, bandwidths[-1]) * 1000 // bits), 1) for kbps in bandwidths}
     codebooks = _codebooks(settings, counts, DEFAULT_CODEBOOKS if is_24khz else None)
     info = StreamInfo(
         "encodec",

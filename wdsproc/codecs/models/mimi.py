@@ -66,7 +66,11 @@ def load(settings: CodecSettings) -> Codec:
 
 
 def describe_mimi(path: Path, given: dict[str, Any], settings: CodecSettings) -> StreamInfo:
-    given = given | (given.get("rope_scaling") or given.get("rope_parameters") or {})
+    rope = given.get("rope_scaling") or given.get("rope_parameters") or {}
+    if not isinstance(rope, dict):
+        refuse(path, f"its config has the rope_scaling or rope_parameters {rope!r}")
+    given = given | ({"rope_type": rope["type"]} if "type" in rope else {}) | rope
+    engine_config(path, given, {"is_causal": True}, ["is_causal"], settings.engine)
     config = engine_config(path, given, _DEFAULTS, _FIXED, settings.engine)
     codebooks = settings.codebooks_within(config["num_quantizers"])
     frame_rate = config["sampling_rate"] / math.prod(config["upsampling_ratios"]) / 2

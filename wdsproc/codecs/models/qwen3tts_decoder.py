@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from wdsproc.codecs.checkpoint import config_of
 from wdsproc.codecs.kernels.base import Kernels
-from wdsproc.codecs.layers.transformer import rotation
+from wdsproc.codecs.layers.transformer import rotation, turning_rates
 from wdsproc.codecs.weights import read_tensors
 from wdsproc.core.errors import UsageError
 
@@ -130,6 +130,6 @@ class QwenDecoder:
             for part, count in zip("qkv", (heads, shared, shared), strict=True)
         ]
         qkv, out = torch.stack(parts, 1), torch.empty_like(parts[0])
-        kernels.rotate(qkv, *rotation([len(x)], qkv.shape[3], config["rope_theta"], kernels))
+        kernels.rotate(qkv, *rotation([len(x)], turning_rates(qkv.shape[3], config["rope_theta"]), kernels))
         kernels.attention([len(x)], config["sliding_window"])(qkv, out)
         return self._linear(f"{name}.o_proj", out.flatten(1))

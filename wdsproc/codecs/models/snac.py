@@ -32,20 +32,19 @@ _DEFAULTS: dict[str, Any] = {
     "depthwise": True,
     "encoder_dim": 64,
     "encoder_rates": [3, 3, 7, 7],
-    "latent_dim": 0,
+    "latent_dim": None,
     "sampling_rate": 44100,
     "vq_strides": [8, 4, 2, 1],
 }
 _OF_THE_DECODER = {"decoder_dim", "decoder_rates", "noise"}
 _HEAD_WIDTH = 64
-_ROPE_THETA = 10000.0
 
 
 def load(settings: CodecSettings) -> Codec:
     given, path = WeightFiles(settings).hub_layout()
     if "model_type" in given or "encoder_rates" not in given:
         raise UsageError(f"{settings.weights} holds a {given.get('model_type')!r} model, not SNAC")
-    config = config_of(path, given, _DEFAULTS, nullable=("attn_window_size", "latent_dim"))
+    config = config_of(path, given, _DEFAULTS, nullable=("attn_window_size",))
     strides, width = config["vq_strides"], config["encoder_dim"] << len(config["encoder_rates"])
     if any(coarse % fine for coarse, fine in pairwise(strides)):
         raise UsageError(f"{settings.weights} has vq_strides={strides}, which do not fold into frames")
@@ -53,7 +52,7 @@ def load(settings: CodecSettings) -> Codec:
         # The package passes the whole config to its model, so every key is meant to change something.
         for key in given.keys() - _DEFAULTS.keys() - _OF_THE_DECODER:
             refuse(path, f"its config has {key}={given[key]!r}")
-        if config["latent_dim"] not in (None, 0, width):
+        if config["latent_dim"] not in (None, width):
             refuse(path, f"its config has latent_dim={config['latent_dim']}, not {width}")
     del config["latent_dim"]
     info = StreamInfo(
@@ -96,7 +95,7 @@ def _reference(info: StreamInfo, path: Path, given: dict[str, Any], settings: Co
         package = require("snac", "snac", "the reference engine for snac")
     try:
         model = package.SNAC(**given)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise UsageError(f"the snac package refuses the config of {path}: {first_line(error)}") from error
     names = {plain_weight_norm(key): key for key in model.state_dict()}
     tensors = {names.get(plain_weight_norm(key), key): value for key, value in read_tensors(path).items()}
@@ -133,7 +132,7 @@ class FastSnac(FastCodec):
         self.multiple = math.prod(rates) * math.lcm(self.strides[0], window or 1)
         book = config["codebook_size"], config["codebook_dim"]
         self.quantize = CosineQuantizer(checkpoint, self.strides, width, book, kernels)
-        checkpoint.finish(r"decoder\.|encoder\.block\.\d+\.rel_pos\.inv_freq")
+        checkpoint.finish(r"decoder\.")
 
     def _encode(self, clips: Sequence[Tensor]) -> Packed:
         kernels, coarsest = self.kernels, self.strides[0]
@@ -151,10 +150,12 @@ def _attention(checkpoint: Checkpoint, name: str, width: int, window: int, kerne
     project = kernels.linear(checkpoint.weight(f"{name}.to_qkv", 3 * width, width))
     finish = kernels.linear(checkpoint.weight(f"{name}.to_out", width, width))
 
+    rates = checkpoint.take(f"{name}.rel_pos.inv_freq", _HEAD_WIDTH // 2)
+
     def run(x: Tensor) -> Tensor:
         lengths = [window] * (len(x) // window)
         qkv = project(norm(x)).contiguous().view(len(x), 3, -1, _HEAD_WIDTH)
-        kernels.rotate(qkv, *rotation(lengths, _HEAD_WIDTH, _ROPE_THETA, kernels))
+        kernels.rotate(qkv, *rotation(lengths, rates, kernels))
         mixed = x.new_empty(len(x), width // _HEAD_WIDTH, _HEAD_WIDTH)
         kernels.attention(lengths, None)(qkv, mixed)
         return finish(mixed.flatten(1), add=x)

@@ -19,9 +19,10 @@ from torch.nn.utils.rnn import pad_sequence
 from wdsproc.codecs.checkpoint import config_of, refuse, require_model_type
 from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.reference import ReferenceCodec, from_pretrained, transformers_class
+from wdsproc.codecs.registry import HUB_TENSOR_FILES
 from wdsproc.codecs.resample import require_torchaudio
 from wdsproc.codecs.settings import CodecSettings
-from wdsproc.codecs.weights import WeightFiles, hashed
+from wdsproc.codecs.weights import WeightFiles, hashed, read_config
 from wdsproc.core.errors import UsageError
 
 
@@ -45,6 +46,7 @@ _DEFAULTS: dict[str, Any] = {
     "quantization_levels": [4] * 8,
 }
 _RATE, _HOP = 16000, 320  # which w2v-BERT's filterbanks fix
+_EXTRACTOR = {"sampling_rate": _RATE, "hop_length": _HOP}
 _MOST_SECONDS = 120
 _QUERIES = 256
 
@@ -52,18 +54,22 @@ _QUERIES = 256
 def load(settings: CodecSettings) -> Codec:
     name, files = settings.name, WeightFiles(settings)
     kind = _KINDS[name]
-    given, path = ({}, Path()) if _is_of_the_package(files) else files.hub_layout()
+    given = {} if _is_of_the_package(files) else read_config(files.get("config.json"))
     if not given or "semantic_hidden_size" in given:
         raise UsageError(
             f"{settings.weights} is in the layout of the {name} package, which wdsproc does not read: "
             f"pass the model as transformers saves it, such as {kind.repository}"
         )
     require_model_type(settings, given, kind.title, name)
+    # On the Hub, a pytorch_model.bin beside it is the package's, and may be in the cache already.
+    path = files.get(*HUB_TENSOR_FILES[: 1 if files.on_hub else None])
     config = config_of(path, given, _DEFAULTS)
     if (given.get(kind.rate_key, _RATE), math.prod(config["downsampling_ratios"])) != (_RATE, _HOP):
         raise UsageError(
             f"the {kind.rate_key} and downsampling_ratios of {settings.weights} are not 16 kHz to 50 Hz"
         )
+    if own := files.at_hand("preprocessor_config.json"):
+        config_of(own, read_config(own), _EXTRACTOR, _EXTRACTOR)
     info = StreamInfo(
         name,
         _RATE,
@@ -119,8 +125,8 @@ class _Batched(ReferenceCodec):
         for key, value in (("model_type", "wav2vec2-bert"), ("position_embeddings_type", "relative_key")):
             if getattr(semantic, key, None) != value:
                 refuse(path, f"its semantic_model_config has {key}={getattr(semantic, key, None)!r}")
-        if semantic.add_adapter:
-            refuse(path, "its semantic_model_config has add_adapter=True")
+        for key in (key for key in ("add_adapter", "is_causal") if getattr(semantic, key, False)):
+            refuse(path, f"its semantic_model_config has {key}=True")
         model.acoustic_decoder = None
         for layer in model.semantic_encoder.encoder.layers:
             layer.self_attn.forward = partial(_attend, layer.self_attn)

@@ -38,11 +38,13 @@ class Npy(Format):
 
     def write(self, part: Part, files: PartFiles) -> Made:
         streams = self.tokens.streams
+        # Only a split that --holdout has made is none of its shards' own.
+        apart = "" if part.split == self.tokens.split_of(next(iter(part.shards))) else part.split
         for shard, sample in self.tokens.samples(part):
             name = self.settled[part.number][shard].get(sample.key, sample.key)
             for stream in (stream for stream in streams if stream.field in sample.members):
                 for below, array in _arrays(stream, sample, several=len(streams) > 1):
-                    files.file(os.path.join(below, f"{name}.npy")).write_bytes(npy_bytes(array))
+                    files.file(os.path.join(apart, below, f"{name}.npy")).write_bytes(npy_bytes(array))
         return Made(part.samples)
 
     def finish(self, splits: BySplit, delivery: Delivery, files: PartFiles) -> dict[str, Any]:

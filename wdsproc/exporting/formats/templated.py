@@ -84,7 +84,7 @@ class Templated(Format):
                     f"the rows are only {filled:.1%} full: they need more or shorter samples, or more --length"
                 )
         self.finish_rows(splits, rows, delivery, files)
-        about = {"length": self.length, "pack": self.layout.pack, "rows": rows}
+        about = {"length": self.length, "pack": self.layout.pack}
         codec = {"recipe": self.stream.facts}
         files.file(TEMPLATE_FILE).write_bytes(dump_record(to_plain(self.record) | about | codec))
         return facts
