@@ -1,4 +1,4 @@
-"""Runs the commands of docs/recipes.md. Only the codec, its `--weights` the bucket's name and `--length` are ours."""
+"""Runs the commands of docs/recipes.md. Only the codec, its weights, the bucket and `--length` are ours."""
 
 import json
 import re

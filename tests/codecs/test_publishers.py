@@ -1,4 +1,4 @@
-"""SNAC, DAC, WavTokenizer, EnCodec at 32 kHz, Qwen3-TTS and the X-Codecs, against their publishers' own calls."""
+"""SNAC, DAC, WavTokenizer, EnCodec at 32 kHz, Qwen3-TTS and the X-Codecs, against their publishers' calls."""
 
 import json
 import shutil

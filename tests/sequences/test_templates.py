@@ -201,7 +201,8 @@ def test_a_tokenizer_that_is_not_expected_is_warned_of_and_no_id_is_shared(size,
     [
         ('text: "{speaker} says {text}"\nrow: [<|eot_id|>, text, <speech>, audio, eos, 7]\n', "yaml"),
         (
-            '{\n\t"text": "{speaker} says {text}",\n\t"row": ["<|eot_id|>", "text", "<speech>", "audio", "eos", 7]}',
+            '{\n\t"text": "{speaker} says {text}",\n'
+            '\t"row": ["<|eot_id|>", "text", "<speech>", "audio", "eos", 7]}',
             "json",
         ),
     ],

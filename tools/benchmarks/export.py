@@ -1,4 +1,4 @@
-"""Orpheus's rows from SNAC's token shards: `wdsproc export` beside the `datasets.map` script that people write.
+"""Orpheus's rows from SNAC's token shards: `wdsproc export` beside the usual `datasets.map` script.
 
 The shards are made up: clips of 3 to 15 s with the transcripts of the speech, read from the page cache.
 """

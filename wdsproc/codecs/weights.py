@@ -74,8 +74,8 @@ class WeightFiles:
             return found
         if self.at_hand(f"{names[0]}.index.json"):
             raise UsageError(
-                f"{self.codec} weights: {self.origin} is saved in several files, which wdsproc does not read: "
-                "save it again with a larger max_shard_size"
+                f"{self.codec} weights: {self.origin} is saved in several files, which wdsproc does not read:"
+                " save it again with a larger max_shard_size"
             )
         place = "repository" if self.on_hub else "folder"
         raise UsageError(

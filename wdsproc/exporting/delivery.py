@@ -195,8 +195,9 @@ class _Remote(Delivery):
             raise UsageError(f"{self.url} is a folder of shards: export to another with -o")
         if listing and mark not in listing:
             if not self.overwrite:
+                other = min(listing, key=lambda name: name.startswith("."))
                 raise UsageError(
-                    f"{self.store.locate(min(listing, key=lambda name: name.startswith('.')))} is not from this export, "
+                    f"{self.store.locate(other)} is not from this export, "
                     "so nothing was written: choose another folder with -o, or pass --overwrite"
                 )
             self.store.delete_folder(_STAGING)

@@ -107,9 +107,8 @@ class Divider:
                 note(remark)
         if self.holdout:
             field = self.holdout.field
-            note(
-                f"{self.form.VALIDATION} has {held / total:.2%} of the samples: all with {count(groups, 'value')} of {field}"
-            )
+            whose = f"all with {count(groups, 'value')} of {field}"
+            note(f"{self.form.VALIDATION} has {held / total:.2%} of the samples: {whose}")
             if ungrouped:
                 note(f"{count(ungrouped, 'sample')} with no {field} stayed in training")
 

@@ -6,7 +6,7 @@ from wdsproc.core.errors import TransferError
 from wdsproc.folder.output import OutputFolder
 from wdsproc.folder.records import RECIPE
 from wdsproc.folder.survey import Survey
-from wdsproc.storage.registry import absolute, backend_for, has_folders
+from wdsproc.storage.registry import absolute, backend_for, has_folders, top_of
 from wdsproc.storage.sources import Transfer
 
 
@@ -35,7 +35,7 @@ class Homes:
 
     def _above(self, place: str) -> Survey | TransferError | None:
         folder = place.rpartition("/")[0]
-        if not folder or folder.endswith(":/"):
+        if len(folder) < len(top_of(place) or "/"):
             return None
         if folder not in self._found:
             try:

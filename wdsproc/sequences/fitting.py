@@ -116,8 +116,8 @@ def _shape(name: str, spec: Spec, stream: Stream) -> tuple[int, int]:
         )
     if (spec.codebooks or books, spec.codebook_size or size) != (books, size):
         raise UsageError(
-            f"the template {name} needs {spec.codebooks or books} rows of {spec.codebook_size or size} codes, "
-            f"and does not fit this {stream.name}, which has {books} of {size}"
+            f"the template {name} needs {spec.codebooks or books} rows of {spec.codebook_size or size} codes,"
+            f" and does not fit this {stream.name}, which has {books} of {size}"
         )
     return books, size
 

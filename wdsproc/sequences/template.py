@@ -97,10 +97,11 @@ class Template:
                 f"the ids do not form whole frames: number {start + wrong[0]} is {audio[wrong[0]]}, where "
                 f"codebook {book} of frame {frame} needs {low} to {low + record.codebook_size - 1}"
             )
-        if len(audio) % record.codebooks or not len(audio):
+        frames, over = divmod(len(audio), record.codebooks)
+        if over or not frames:
             raise UsageError(
                 f"the ids do not form whole frames: {len(audio)} audio ids from number {start} on are "
-                f"{len(audio) // record.codebooks} frames of {record.codebooks}, and {len(audio) % record.codebooks} over"
+                f"{frames} frames of {record.codebooks}, and {over} over"
             )
         return np.ascontiguousarray(codes.reshape(-1, record.codebooks).T)
 

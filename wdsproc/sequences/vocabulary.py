@@ -109,7 +109,7 @@ class TextEncoder:
 
 
 def _hide(described: dict[str, Any], ids: set[int]) -> None:
-    """A Unigram model, such as T5's, finds its special tokens by itself. So they get names that no text has."""
+    """A Unigram model, such as T5's, finds its special tokens by itself, so they get names no text has."""
     if described["model"].get("type") == "Unigram":
         pieces = described["model"]["vocab"]
         for token in described["added_tokens"]:

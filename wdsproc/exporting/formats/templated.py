@@ -81,7 +81,7 @@ class Templated(Format):
             facts["filled"] = filled = ids / sum(rows.values()) / self.length
             if filled < _WELL_FILLED:
                 self.tokens.note(
-                    f"the rows are only {filled:.1%} full: they need more or shorter samples, or more --length"
+                    f"rows are only {filled:.1%} full: they need more or shorter samples, or more --length"
                 )
         self.finish_rows(splits, rows, delivery, files)
         about = {"length": self.length, "pack": self.layout.pack}

@@ -1,4 +1,4 @@
-"""The tables of text and codes that NeuTTS and Qwen3-TTS fine-tune from. They tokenize the text themselves."""
+"""The tables of text and codes that NeuTTS and Qwen3-TTS fine-tune from. Each tokenizes its own text."""
 
 import json
 import os
