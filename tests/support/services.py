@@ -2,73 +2,11 @@
 
 import hashlib
 import json
-import re
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
 
-TOKEN = "hf_secret0123456789"
-
-
-def ranged(request, data, **headers):
-    """Returns what was sent."""
-    asked = re.fullmatch(
-        r"bytes=(\d+)-(\d*)", request.headers["Range"] or request.headers["x-ms-range"] or ""
-    )
-    if not asked:
-        request.reply(data, **headers)
-        return data
-    part = data[int(asked[1]) : int(asked[2] or len(data)) + 1]
-    request.reply(
-        part, 206, Content_Range=f"bytes {asked[1]}-{int(asked[1]) + len(part) - 1}/{len(data)}", **headers
-    )
-    return part
-
-
-class Hub:
-    """The gated dataset `me/speech`. Each of `faults` answers one download in its place."""
-
-    def __init__(self, url):
-        self.url, self.commits, self.faults, self.sent = url, {}, [], 0
-
-    def commit(self, files):
-        self.main = f"{len(self.commits):040x}"
-        self.commits[self.main] = files
-
-    def __call__(self, request):
-        address = urlsplit(request.path)
-        found = re.fullmatch(r"(?:/api)?/datasets/me/speech(?:/(\w+)/([^/]+)/?(.*))?", unquote(address.path))
-        if not found:
-            return request.reply(status=401, X_Error_Code="RepoNotFound")
-        revision = self.main if found[2] in (None, "main") else found[2]
-        if revision not in self.commits:
-            return request.reply(status=404, X_Error_Code="RevisionNotFound")
-        files, path = self.commits[revision], found[3]
-        if found[1] == "tree":
-            return self._tree(
-                request, files, path, "true" in address.query.lower().partition("recursive=")[2][:4]
-            )
-        if found[1] != "resolve":
-            return request.reply(json.dumps({"id": "me/speech", "sha": revision}).encode())
-        if request.headers["Authorization"] != f"Bearer {TOKEN}":
-            return request.reply(status=401, X_Error_Code="GatedRepo")
-        if path not in files:
-            return request.reply(status=404, X_Error_Code="EntryNotFound")
-        if self.faults:
-            return self.faults.pop(0)(request, files[path])
-        self.sent += len(ranged(request, files[path]))
-        return None
-
-    def _tree(self, request, files, path, recursive):
-        top = f"{path}/" * bool(path)
-        names = [
-            name for name in files if name.startswith(top) and (recursive or "/" not in name[len(top) :])
-        ]
-        rows = [
-            {"type": "file", "path": n, "size": len(files[n]), "oid": hashlib.sha1(files[n]).hexdigest()}
-            for n in names
-        ]
-        request.reply(json.dumps(rows).encode())
+from devkit.web import TOKEN, Hub, ranged
 
 
 @pytest.fixture

@@ -1,9 +1,8 @@
 """What a scheme provides. Adding one is a module in `backends/` and a line in `registry.py`."""
 
-import http.client
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,7 +34,7 @@ class Incoming:
     def read(self, size: int) -> bytes:
         try:
             data = self.read_some(size)
-        except (OSError, http.client.HTTPException) as error:
+        except OSError as error:
             raise TransferError(redact(f"reading failed after {self.received} bytes: {error!r}")) from error
         self.received += len(data)
         if not data and self.check_exit:
@@ -65,25 +64,6 @@ def reader_of(next_chunk: Callable[[], bytes]) -> Callable[[int], bytes]:
     return read
 
 
-@contextmanager
-def resumed(open_at: Callable[[int], AbstractContextManager[Incoming]], retries: int) -> Iterator[Incoming]:
-    """A transfer that goes on from where it broke. `open_at` takes that offset, and states the whole size."""
-    with ExitStack() as stack:
-        parts = [retried(lambda: stack.enter_context(open_at(0)), retries)]
-
-        def attempt(size: int) -> bytes:
-            if not parts:
-                stack.close()
-                parts.append(stack.enter_context(open_at(whole.received)))
-                parts[0].received = whole.received
-            data = (part := parts.pop()).read(size)
-            parts.append(part)
-            return data
-
-        whole = Incoming(lambda size: retried(lambda: attempt(size), retries), parts[0].size, parts[0].stamp)
-        yield whole
-
-
 class Backend(ABC):
     """Only `open` is needed to read shards. Failures are TransferErrors."""
 
@@ -99,8 +79,12 @@ class Backend(ABC):
 
     def size(self, url: str) -> tuple[int | None, str | None]:
         """With the stamp. By a transfer that is dropped at once, as a signed URL does not allow HEAD."""
-        with self.open(Source(url)) as incoming:
-            return incoming.size, incoming.stamp
+
+        def attempt() -> tuple[int | None, str | None]:
+            with self.open(Source(url)) as incoming:
+                return incoming.size, incoming.stamp
+
+        return retried(attempt, 0)  # which still waits where the server asks for that
 
     def location(self, url: str) -> str | None:
         """Where it lives, as an absolute path or a bare URL; None for a nameless stream."""
@@ -129,6 +113,10 @@ class Backend(ABC):
 
 class FolderBackend(Backend):
     """One that also has folders, for patterns and for output."""
+
+    def top(self, url: str) -> str:
+        """The bucket, or the like, that it lies in. Nothing above that is a folder."""
+        return "/".join(url.split("/")[:3])
 
     @abstractmethod
     def list(self, prefix: str, recursive: bool = True) -> dict[str, Entry]:

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from wdsproc.core.errors import TransferError
+from wdsproc.core.notices import notice
 
 T = TypeVar("T")
 _MOST_WAITS, _LONGEST_WAIT_SECONDS = 12, 900
+_NOTED_WAIT_SECONDS = 30
 
 
 def pause_before_retry(attempt: int, sleep: Callable[[float], object]) -> None:
@@ -16,7 +18,10 @@ def pause_before_retry(attempt: int, sleep: Callable[[float], object]) -> None:
 
 
 def pause_as_asked(seconds: float, sleep: Callable[[float], object]) -> None:
-    sleep(min(max(seconds, 0), _LONGEST_WAIT_SECONDS) + random.random())
+    seconds = min(max(seconds, 0), _LONGEST_WAIT_SECONDS)
+    if seconds >= _NOTED_WAIT_SECONDS:
+        notice(f"waiting {seconds:.0f} s, as a server has asked")
+    sleep(seconds + random.random())
 
 
 def _raise_if_final(error: TransferError, final: bool) -> Iterable[T]:

@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from email.utils import parsedate_to_datetime
-from time import time
+from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
 from wdsproc.core.errors import TransferError, UsageError, WdsprocError, first_line
-from wdsproc.storage.backend import Entry, FolderBackend, Incoming, reader_of, resumed
+from wdsproc.core.version import VERSION
+from wdsproc.storage.backend import Entry, FolderBackend, Incoming
+from wdsproc.storage.backends.downloads import Headers, download, status_error
 from wdsproc.storage.retrying import retried
 from wdsproc.storage.sources import Source, redact
 
@@ -39,8 +40,21 @@ class Hub(FolderBackend):
         """Without the revision, so that a shard keeps its name from one to the next."""
         return f"{found[1]}/{found[4] or ''}" if (found := _ADDRESS.fullmatch(url)) else url
 
-    def open(self, source: Source) -> AbstractContextManager[Incoming]:
-        return resumed(lambda start: self._open_at(source, start), self.transfer.retries)
+    def top(self, url: str) -> str:
+        return "/".join(url.split("/")[:5])
+
+    @contextmanager
+    def open(self, source: Source) -> Iterator[Incoming]:
+        if not _ADDRESS.fullmatch(source.url):
+            raise TransferError("it lies in no dataset", missing=True)
+        get, errors = partial(self._get, source.url), partial(_hub_errors, source.url)
+        pinned = bool(_COMMIT.fullmatch(_parts(source.url)[2]))
+        with download(get, errors, self.transfer.retries, pinned) as incoming:
+            incoming.size, incoming.stamp = (
+                source.size if incoming.size is None else incoming.size,
+                source.stamp,
+            )
+            yield incoming
 
     def list(self, prefix: str, recursive: bool = True) -> dict[str, Entry]:
         _, repository, revision, path = _parts(prefix := prefix + "/" * (prefix.count("/") < 5))
@@ -74,42 +88,21 @@ class Hub(FolderBackend):
 
         return retried(attempt, self.transfer.retries)
 
-    @contextmanager
-    def _open_at(self, source: Source, start: int) -> Iterator[Incoming]:
+    def _get(self, address: str, headers: Headers) -> Any:
         from huggingface_hub import hf_hub_url
         from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
-        if not _ADDRESS.fullmatch(source.url):
-            raise TransferError("it lies in no dataset", missing=True)
-        _, repository, revision, path = _parts(source.url)
-        with _hub_errors(source.url):
-            url = hf_hub_url(repository, path, repo_type="dataset", revision=revision or None)
-            headers = (
-                build_hf_headers()
-                | {"Accept-Encoding": "identity"}
-                | ({"Range": f"bytes={start}-"} if start else {})
-            )
-            request = get_session().build_request(
-                "GET", url, headers=headers, timeout=self.transfer.stall_seconds
-            )
-            response = get_session().send(request, stream=True, follow_redirects=True)
-        try:
-            with _hub_errors(source.url):
+        _, repository, revision, path = _parts(address)
+        url = hf_hub_url(repository, path, repo_type="dataset", revision=revision or None)
+        headers = {**build_hf_headers(library_name="wdsproc", library_version=VERSION), **headers}
+        request = get_session().build_request(
+            "GET", url, headers=headers, timeout=self.transfer.stall_seconds
+        )
+        response = get_session().send(request, stream=True, follow_redirects=True)
+        if not response.is_success:
+            with closing(response):
                 hf_raise_for_status(response)
-            if start and not response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
-                raise TransferError("the server does not resume a transfer")
-            chunks = response.iter_raw()
-
-            def next_chunk() -> bytes:
-                with _hub_errors(source.url):
-                    return next(chunks, b"")
-
-            length = response.headers.get("Content-Length")
-            yield Incoming(
-                reader_of(next_chunk), source.size if length is None else start + int(length), source.stamp
-            )
-        finally:
-            response.close()
+        return response
 
 
 def _parts(url: str) -> tuple[str, str, str, str]:
@@ -141,23 +134,10 @@ def _hub_errors(url: str) -> Iterator[None]:
             ) from None
         said = f"the Hub answered {status} {code}".strip() if status else redact(first_line(error))
         token = (get_token() or "").strip()
-        fault = TransferError(
-            said.replace(token, "***") if token else said,
-            400 <= status < 500 and status not in (408, 429),
-            status == 404 and code != "RevisionNotFound",
-        )
-        fault.wait = _asked_wait(headers) if status == 429 else None
+        said = said.replace(token, "***") if token else said
+        fault = status_error(said, status, headers) if status >= 400 else TransferError(said)
+        fault.missing = status == 404 and code != "RevisionNotFound"
+        if status == 429 and fault.wait is None:
+            limit = re.search(r"\bt=(\d+)", headers.get("RateLimit", ""))
+            fault.wait = float(limit[1]) if limit else _USUAL_WAIT_SECONDS
         raise fault from None
-
-
-def _asked_wait(headers: Any) -> float:
-    after, limit = (
-        headers.get("Retry-After", "").strip(),
-        re.search(r"\bt=(\d+)", headers.get("RateLimit", "")),
-    )
-    if after.isdigit() or limit:
-        return float(after if after.isdigit() or not limit else limit[1])
-    try:
-        return parsedate_to_datetime(after).timestamp() - time()
-    except ValueError:
-        return _USUAL_WAIT_SECONDS
