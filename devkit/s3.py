@@ -80,4 +80,5 @@ def s3(monkeypatch):
         monkeypatch.delenv(name)
     for name, value in environment().items():
         monkeypatch.setenv(name, value)
+    os.environ.pop("WDSPROC_AWS_CREDENTIALS_EXIST", None)  # which an earlier test's calls have shown
     return Bucket()

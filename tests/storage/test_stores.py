@@ -121,7 +121,7 @@ def test_a_listing_takes_the_options_that_apply_to_it(s3, aws):
     url, payer = s3.put("in/a.tar", b"abc"), ["--request-payer", "requester"]
     listing = Aws([*payer, "--storage-class", "STANDARD_IA", "--region", "us-east-1"]).list(s3 / "in/")
     assert {url: entry.size for url, entry in listing.items()} == {url: 3}
-    assert aws.calls()[0].endswith("json --request-payer=requester --region us-east-1")
+    assert aws.calls()[0].endswith("json --request-payer=requester --region=us-east-1")
 
 
 def test_many_files_are_read_with_one_call_that_fetches_no_others(s3, aws, monkeypatch):
@@ -130,8 +130,10 @@ def test_many_files_are_read_with_one_call_that_fetches_no_others(s3, aws, monke
         s3.put(f"out/{name}", data)
     wanted = [name for name in files if int(name[-7:-5]) % 2 and name != "receipts/b/29.json"]
     wanted = [name for name in wanted if not name.startswith("receipts/b/1")]
-    said, real = [], Aws.s3
-    monkeypatch.setattr(Aws, "s3", lambda aws, *words: said.append(real(aws, *words[:-1], "--no-progress")))
+    said, real = [], Aws._run
+    monkeypatch.setattr(
+        Aws, "_run", lambda aws, words: said.append(real(aws, [*words[:-1], "--no-progress"]))
+    )
     listing = {name: Entry(len(data), "") for name, data in files.items()}
     read = dict(open_store(s3 / "out", Transfer()).read_many(wanted, listing))
     assert read == {name: files[name] for name in wanted}

@@ -1,9 +1,15 @@
-"""A wrapper around the real aws CLI, which logs each call and spoils downloads on request."""
+"""Either version of the real aws CLI, in a wrapper that logs each call and spoils downloads on request."""
 
 import os
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
+
+VERSION_2 = Path(sys.prefix, "aws2", "bin", "aws")  # where `make test` puts it
+both_versions = pytest.mark.parametrize("aws", [1, 2], ids=["aws 1", "aws 2"], indirect=True)
+newest_version = pytest.mark.parametrize("aws", [2 if VERSION_2.exists() else 1], indirect=True)
 
 # `whole` runs the real download into a file, so that each fault is made of the object's true bytes.
 SCRIPT = """#!/bin/sh
@@ -47,8 +53,14 @@ class Wrapper:
 
 
 @pytest.fixture
-def aws(s3, tmp_path, monkeypatch):
-    monkeypatch.setenv("REAL_AWS", shutil.which("aws"))
+def aws(s3, tmp_path, monkeypatch, request):
+    second = getattr(request, "param", 1) == 2
+    if second and not VERSION_2.exists():
+        reason = (
+            f"{VERSION_2} is absent: `make test` installs version 2 of the aws CLI if micromamba is on PATH"
+        )
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    monkeypatch.setenv("REAL_AWS", str(VERSION_2) if second else shutil.which("aws"))
     wrapper = Wrapper(tmp_path / "wrapper")
     monkeypatch.setenv("PATH", f"{wrapper.folder}{os.pathsep}{os.environ['PATH']}")
     return wrapper

@@ -11,7 +11,7 @@ from pathlib import Path
 from devkit.s3 import KEYS, s3  # noqa: F401
 from devkit.shards import receipt, speech_members, tar_bytes, tars_of
 from devkit.toy import TOY
-from tests.support.aws import aws, pauses  # noqa: F401
+from tests.support.aws import aws, newest_version, pauses  # noqa: F401
 from tests.support.cluster import site  # noqa: F401
 from tests.support.web import web  # noqa: F401
 from wdsproc.storage.backends.aws import Aws
@@ -19,6 +19,7 @@ from wdsproc.storage.backends.aws import Aws
 TOY_FLAGS = ("--codec", TOY, "--no-clip", "--json")
 
 
+@newest_version
 def test_from_s3_to_s3_with_two_accounts_a_broken_download_and_a_resume(
     site, s3, aws, pauses, cli, monkeypatch
 ):
@@ -30,7 +31,8 @@ def test_from_s3_to_s3_with_two_accounts_a_broken_download_and_a_resume(
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     for path in site.shards[:2]:
         s3.put(f"in/{path.name}", path.read_bytes())
-    sides = ("--aws-input=--request-payer", "--aws-output=--profile writer --storage-class STANDARD_IA")
+    writing = "--profile writer --storage-class STANDARD_IA --checksum-algorithm SHA256"
+    sides = ("--aws-input=--request-payer", f"--aws-output={writing}")
     command = ("tokenize", s3 / "in/*.tar", "-o", s3 / "out", *sides, *TOY_FLAGS)
 
     def put_receipt(aws, path, url):
@@ -54,7 +56,7 @@ def test_from_s3_to_s3_with_two_accounts_a_broken_download_and_a_resume(
     assert not [path for path in scratch.rglob("*") if path.is_file()]
 
     calls = aws.calls()
-    assert all(("--request-payer" in call) != ("--profile writer" in call) for call in calls)
+    assert all(("--request-payer" in call) != ("--profile=writer" in call) for call in calls)
     assert all(("--request-payer" in call) == (f"{s3}/in/" in call or "=in/" in call) for call in calls)
     # Three calls a shard. The retry asks for the size too, and one more receipt tests the server.
     of_shards = [call for call in calls if re.search(r"00\d\.(tar|json)|sha256", call) and "sync" not in call]

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from wdsproc.core.errors import Reported, UsageError, WdsprocError
 from wdsproc.core.ranks import Rank
 from wdsproc.runtime.link import Link, LinkLost, patience
+from wdsproc.storage.failures import expect_credentials
 
 T = TypeVar("T")
 _PART_BYTES = 4 << 20  # the store refuses values above 8 MiB
@@ -249,6 +250,8 @@ class Team:
 
 @contextlib.contextmanager
 def open_team(rank: Rank) -> Iterator[Team]:
+    if rank.index:  # its first call comes with the crowd's. If there are none, rank 0 says so at once
+        expect_credentials()
     team = Team(rank)
     try:
         yield team

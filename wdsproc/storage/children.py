@@ -2,24 +2,17 @@
 
 import contextlib
 import os
-import re
 import select
 import signal
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from wdsproc.core.errors import TransferError
 from wdsproc.storage.backend import Incoming
+from wdsproc.storage.failures import PLAIN_AWS, failure_of
 from wdsproc.storage.sources import redact
 
-# Exit status 1 covers these and network faults alike; only the message tells them apart.
-_PERMANENT = re.compile(
-    r"\((40[0134]|NoSuch\w+|AccessDenied|InvalidAccessKeyId|SignatureDoesNotMatch|InvalidObjectState)\)"
-    r"|Unable to locate credentials|could not be found|Unknown options|Invalid bucket name|aws: error"
-    r"|\((ExpiredToken|InvalidToken|AllAccessDisabled)\)|No such file"
-    r"|returned error: 40[0134]"  # curl's
-)
 # The guard waits on a pipe that only we hold. However we end, even by SIGKILL, it then ends the child.
 _GUARD = 'read group || exit; read _; kill -s KILL -- "-$group" 2>/dev/null'
 
@@ -27,8 +20,10 @@ _GUARD = 'read group || exit; read _; kill -s KILL -- "-$group" 2>/dev/null'
 class Child:
     """A command in a process group of its own, whose standard output we read."""
 
-    def __init__(self, argv: Sequence[str], stall_seconds: float | None) -> None:
-        self.stall_seconds = stall_seconds
+    def __init__(
+        self, argv: Sequence[str], stall_seconds: float | None, env: Mapping[str, str] | None = None
+    ) -> None:
+        self.command, self.stall_seconds = " ".join(argv), stall_seconds
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - closed by close()
         self._guard = subprocess.Popen(  # first, so that the child is never without it
             ["/bin/sh", "-c", _GUARD],
@@ -44,6 +39,7 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=self._errors,
+                env={**os.environ, **PLAIN_AWS, **(env or {})},
                 start_new_session=True,
             )
         except (OSError, ValueError) as error:
@@ -78,12 +74,8 @@ class Child:
         return status, redact(" ".join(self._errors.read().decode(errors="replace").split()))[-600:]
 
     def _check_exit(self, tool: str) -> None:
-        status, said = self.wait()
-        if status:
-            message = f"{tool} exited with status {status}: {said}".removesuffix(": ")
-            raise TransferError(
-                message, status in (126, 127) or bool(_PERMANENT.search(said)), "(404)" in said
-            )
+        if failure := failure_of(self.command, tool, *self.wait()):
+            raise failure
 
     def close(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):

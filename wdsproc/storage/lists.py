@@ -15,7 +15,8 @@ from braceexpand import braceexpand
 from wdsproc.core.errors import TransferError, UsageError
 from wdsproc.core.text import text_of
 from wdsproc.storage.backend import Entry, FolderBackend
-from wdsproc.storage.registry import BACKENDS, absolute, backend_for, has_folders, is_local, location
+from wdsproc.storage.failures import NoCredentials
+from wdsproc.storage.registry import BACKENDS, absolute, backend_for, has_folders, is_local, location, top_of
 from wdsproc.storage.sources import TABLE_SUFFIX, TAR_SUFFIX, Source, Transfer, redact
 from wdsproc.storage.stores import META
 
@@ -24,6 +25,8 @@ _WILDCARD = re.compile(r"[*?\[]")
 _LIST_SUFFIXES = (".txt", ".lst", ".list")
 _EXACT = "exact:"
 _MISREAD = re.compile(r"[{}]|::|\s#|\s$")
+# Not inside an IPv6 address, nor before the account in the ARN of a multi-region access point.
+_JOINED = re.compile(r"::(?![^\[]*\]|\d{12}:accesspoint)")
 _MOST_SHARDS = 5_000_000
 _MOST_LISTINGS = 4
 
@@ -88,7 +91,7 @@ class _Expander:
             url = os.fsdecode(unquote_to_bytes(text.removeprefix(_EXACT)))
             yield from _sized([os.path.join(folder, url)]) if is_local(url) else [Source(url)]
             return
-        for part in filter(None, re.split(r"::(?![^\[]*\])", text)):
+        for part in filter(None, _JOINED.split(text)):
             for url in _braces(part):
                 if is_local(url) and not is_local(folder):
                     url = f"{folder}/{url}"
@@ -146,10 +149,14 @@ class _Expander:
             raise UsageError(f"the list {redact(url)} includes itself")
         try:
             if (data := backend_for(url, self.transfer).fetch(url)) is None:
-                raise TransferError("there is no such file (404)")
+                raise TransferError("there is no such file (404)", missing=True)
             lines = text_of(data).splitlines()
         except (TransferError, UnicodeDecodeError) as error:
-            raise UsageError(f"cannot read the list {redact(url)}: {error}") from error
+            passing = isinstance(error, TransferError) and not error.permanent  # a rerun may well succeed
+            cause = str(error).removeprefix(f"{redact(url)}: ")
+            raise (TransferError if passing else UsageError)(
+                f"cannot read the list {redact(url)}: {cause}"
+            ) from error
         self.open_lists.append(place)
         # Files joined with `cat` have a byte-order mark inside, and `copy` ends them with a Ctrl-Z.
         for line in (line.strip("\ufeff\x1a").strip() for line in lines):
@@ -246,9 +253,8 @@ def _with_listed_sizes(sources: list[Source], transfer: Transfer) -> list[Source
     """A few listings, however many shards. Without the right to list, each size is asked for later."""
     buckets: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for source in sources:
-        if source.size is None and has_folders(source.url) and not is_local(source.url):
-            bucket = source.url.split("/")[: 5 if source.url.startswith("hf:") else 3]
-            buckets["/".join(bucket)][os.path.dirname(source.url)].append(source.url)
+        if source.size is None and (top := top_of(source.url)):
+            buckets[top][os.path.dirname(source.url)].append(source.url)
     entries: dict[str, Entry] = {}
     for folders in buckets.values():
         together = len(folders) > _MOST_LISTINGS
@@ -256,6 +262,6 @@ def _with_listed_sizes(sources: list[Source], transfer: Transfer) -> list[Source
             try:
                 entries |= _listing(os.path.commonprefix(urls), transfer, recursive=together)
             except TransferError as error:
-                if not error.permanent:
+                if not error.permanent or isinstance(error, NoCredentials):
                     raise
     return [_listed(each.url, entries[each.url]) if each.url in entries else each for each in sources]

@@ -43,6 +43,12 @@ def has_folders(url: str) -> bool:
     return isinstance(backend_for(url), FolderBackend)
 
 
+def top_of(url: str) -> str:
+    """The bucket or dataset of an address that has folders. For any other, it is empty."""
+    backend = backend_for(url)
+    return backend.top(url) if isinstance(backend, FolderBackend) else ""
+
+
 def location(url: str) -> str | None:
     return backend_for(url).location(url)
 

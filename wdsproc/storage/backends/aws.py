@@ -9,26 +9,25 @@ from typing import Any
 
 from wdsproc.core.errors import TransferError, UsageError
 from wdsproc.storage.backend import Entry
+from wdsproc.storage.backends.aws_options import for_api, for_download, for_upload
 from wdsproc.storage.children import Child
 from wdsproc.storage.retrying import retried
 
-# The options that `aws s3api` shares with `aws s3`.
-_SHARED = re.compile(
-    r"--(profile|region|endpoint-url|ca-bundle|cli-|no-sign-request|no-verify-ssl|request-payer)"
-)
-_PAYER = "--request-payer=requester"
-# What `aws s3api put-object` calls the options of `aws s3 cp` that say how an object is stored.
-_STORAGE = {
-    "--acl": "--acl",
-    "--sse": "--server-side-encryption",
-    "--sse-kms-key-id": "--ssekms-key-id",
-    "--storage-class": "--storage-class",
-}
+# In place of a bucket, an access point's ARN, which has slashes of its own. On Outposts it has more.
+_ADDRESS = re.compile(r"s3://(arn:[^/]*?:(?:outpost[/:][^/:]+[/:])?accesspoint[/:][^/]+|[^/]*)/?(.*)", re.S)
+# Or the CLI prints keys in the locale's encoding.
+_UTF_8 = {"PYTHONIOENCODING": "utf-8", "AWS_CLI_OUTPUT_ENCODING": "utf-8"}
 
 
 def split_url(url: str) -> tuple[str, str]:
-    bucket, _, key = url.removeprefix("s3://").partition("/")
-    return bucket, key
+    found = _ADDRESS.fullmatch(url)
+    assert found
+    return found[1], found[2]
+
+
+def is_express(url: str) -> bool:
+    """Whether it lies in a directory bucket, or behind the access point of one."""
+    return bool(re.search(r"--xa?-s3$", split_url(url)[0]))
 
 
 @dataclass(frozen=True)
@@ -37,17 +36,27 @@ class Aws:
     retries: int = 0
 
     def stream(self, url: str, stall_seconds: float) -> Child:
-        return Child([self._program(), "s3", "cp", url, "-", *self.options], stall_seconds)
+        return Child(
+            [self._program(), "s3", "cp", url, "-", *for_download(self.options)], stall_seconds, _UTF_8
+        )
 
-    def s3(self, *arguments: str) -> bytes:
-        return self._run(["s3", *arguments, *self.options])
+    def get(self, command: str, url: str, path: str, *flags: str) -> None:
+        """By `cp` or `sync`."""
+        self._s3(command, url, path, *flags, *for_download(self.options))
+
+    def put(self, path: str, url: str, *flags: str, sha256: str | None = None) -> None:
+        self._s3("cp", path, url, *flags, *for_upload(self.options, sha256))
+
+    def delete_folder(self, url: str) -> None:
+        self._s3("rm", url, "--recursive", *for_api(self.options))
 
     def list(self, prefix: str, recursive: bool = True) -> dict[str, Entry]:
-        """The objects whose URL starts with `prefix`, by URL."""
+        """The objects whose URL starts with `prefix`, by URL, in order."""
         bucket, key = split_url(prefix)
-        arguments = [f"--bucket={bucket}", f"--prefix={key}", "--query", "Contents[].[Key,Size,ETag]"]
+        asked = key[: key.rfind("/") + 1] if is_express(prefix) else key  # which lists only whole folders
+        arguments = [f"--bucket={bucket}", f"--prefix={asked}", "--query", "Contents[].[Key,Size,ETag]"]
         rows = self._api("list-objects-v2", *arguments, *([] if recursive else ["--delimiter", "/"]))
-        files = (row for row in rows or () if not row[0].endswith("/"))
+        files = sorted(row for row in rows or () if row[0].startswith(key) and not row[0].endswith("/"))
         return {f"s3://{bucket}/{name}": Entry(size, tag.strip('"')) for name, size, tag in files}
 
     def head(self, url: str) -> dict[str, Any]:
@@ -63,36 +72,28 @@ class Aws:
 
         Raises TransferError where the CLI, the server or one of our options does not allow for that.
         """
-        (bucket, key), stored, ours = split_url(url), [], False
-        for word in self.options:
-            option, equals, value = word.partition("=")
-            if word.startswith("--") and not (ours := option in _STORAGE) and not _SHARED.match(word):
-                raise TransferError(f"aws s3api has no {option}", permanent=True)
-            if ours:
-                stored.append(_STORAGE[option] + equals + value if option in _STORAGE else word)
+        bucket, key = split_url(url)
         try:
-            place = f"--bucket={bucket}", f"--key={key}"
-            self._api("put-object", *place, f"--body={path}", "--if-none-match=*", *stored)
+            self._api(
+                "put-object", f"--bucket={bucket}", f"--key={key}", f"--body={path}", "--if-none-match=*"
+            )
         except TransferError as error:
             if re.search(r"\((PreconditionFailed|ConditionalRequestConflict)\)", str(error)):
                 return False
             raise
         return True
 
-    def _api(self, *arguments: str) -> Any:
-        shared: list[str] = []
-        keep = False
-        for word in self.options:
-            keep = bool(_SHARED.match(word)) if word.startswith("--") else keep
-            # `aws s3` lets this option's only value be left out; `aws s3api` does not.
-            if keep and shared[-1:] + [word] != [_PAYER, "requester"]:
-                shared.append(_PAYER if word == "--request-payer" else word)
-        return json.loads(self._run(["s3api", *arguments, "--output", "json", *shared]) or "null")
+    def _s3(self, *arguments: str) -> None:
+        self._run(["s3", *arguments, "--only-show-errors"])
+
+    def _api(self, operation: str, *arguments: str) -> Any:
+        options = for_api(self.options, operation)
+        return json.loads(self._run(["s3api", operation, *arguments, "--output", "json", *options]) or "null")
 
     def _run(self, arguments: Sequence[str]) -> bytes:
         def call() -> bytes:
             # No stall limit: a listing is silent until it ends, and the CLI times out its own sockets.
-            with Child([self._program(), *arguments], None).incoming("aws") as output:
+            with Child([self._program(), *arguments], None, _UTF_8).incoming("aws") as output:
                 return b"".join(output.blocks())
 
         return retried(call, self.retries)

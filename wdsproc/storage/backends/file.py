@@ -79,6 +79,9 @@ class Files(FolderBackend):
         """A named pipe gives its bytes once, and to whoever reads first."""
         return os.path.isfile(url) or not os.path.exists(url)
 
+    def top(self, url: str) -> str:
+        return ""
+
     def list(self, prefix: str, recursive: bool = True) -> dict[str, Entry]:
         """Its stamps outlast a copy that keeps times, so that a folder's cache of receipts does too."""
         listing = {}

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from wdsproc.core.errors import TransferError
 from wdsproc.storage.backend import Entry, FolderBackend, Incoming
-from wdsproc.storage.backends.aws import Aws
+from wdsproc.storage.backends.aws import Aws, is_express, split_url
 from wdsproc.storage.scratch import Staged, scratch_folder
 from wdsproc.storage.sources import Source
 from wdsproc.storage.stores import Listing, Store
@@ -29,7 +29,8 @@ class S3Store(Store):
     def read_many(self, names: Iterable[str], listing: Listing) -> Iterator[tuple[str, bytes]]:
         """One `aws s3 sync` of the files that start as the wanted ones do.
 
-        It passes over the others among those, as it finds stand-ins of their size.
+        It passes over the others among those, as it finds stand-ins of their size. S3 Express has no
+        `sync`, so there they are all copied.
         """
         wanted = dict.fromkeys(names)
         if len(wanted) < 2:
@@ -39,12 +40,12 @@ class S3Store(Store):
         starts = _few_starts(wanted, len(top) + 1)
         only = ["--exclude=*", *(f"--include={glob.escape(start[len(top) + 1 :])}*" for start in starts)]
         with scratch_folder(self.staging) as folder:
-            for name, entry in listing.items():
+            command, flag = ("cp", "--recursive") if is_express(self.url) else ("sync", "--size-only")
+            for name, entry in listing.items() if command == "sync" else ():
                 if name.startswith(starts) and name not in wanted and ".." not in name.split("/"):
                     with _made(folder, name).open("wb") as file:
                         file.truncate(entry.size)
-            ends = self.locate(f"{top}/"), f"{folder}/{top}"
-            self.backend.aws.s3("sync", *ends, *only, "--size-only", "--only-show-errors")
+            self.backend.aws.get(command, self.locate(f"{top}/"), f"{folder}/{top}", *only, flag)
             yield from ((name, (folder / name).read_bytes()) for name in wanted if (folder / name).exists())
 
     def update(self, files: Mapping[str, bytes], listing: Listing) -> bool:
@@ -58,10 +59,10 @@ class S3Store(Store):
             return changed
 
     def delete_folder(self, name: str) -> None:
-        self.backend.aws.s3("rm", self.locate(f"{name}/"), "--recursive", "--only-show-errors")
+        self.backend.aws.delete_folder(self.locate(f"{name}/"))
 
     def put_folder(self, folder: Path) -> None:
-        self.backend.put(str(folder), self.locate(""), "--recursive")
+        self.backend.aws.put(str(folder), self.locate(""), "--recursive")
 
     def publish(self, staged: Staged, name: str, sha256: str, others: Mapping[str, bytes]) -> None:
         staged.file.flush()
@@ -72,7 +73,7 @@ class S3Store(Store):
                 os.link(staged.path, _made(folder, name))
             except OSError:  # the file system has no hard links
                 shutil.copyfile(staged.path, folder / name)
-            self.backend.put(str(folder), self.locate(""), "--recursive", "--metadata", f"sha256={sha256}")
+            self.backend.aws.put(str(folder), self.locate(""), "--recursive", sha256=sha256)
 
     def write_first(self, name: str, data: bytes) -> bool:
         """Some servers ignore the condition, so the first write that succeeds is repeated, and must fail."""
@@ -117,12 +118,15 @@ class S3(FolderBackend):
         head = Aws(self.transfer.aws_input).head(url)
         return head["ContentLength"], head["ETag"].strip('"')
 
+    def top(self, url: str) -> str:
+        return f"s3://{split_url(url)[0]}"
+
     def list(self, prefix: str, recursive: bool = True) -> dict[str, Entry]:
         return self.aws.list(prefix, recursive)
 
-    def put(self, path: str, url: str, *options: str) -> None:
+    def put(self, path: str, url: str) -> None:
         """From a file, never a pipe: S3 commits a cut object when a pipe's producer dies."""
-        self.aws.s3("cp", path, url, "--only-show-errors", *options)
+        self.aws.put(path, url)
 
     def delete(self, url: str) -> None:
         self.aws.delete(url)
@@ -130,7 +134,7 @@ class S3(FolderBackend):
     def _whole(self, url: str) -> bytes:
         """In one call, and to a file: on standard output, a download that restarts is written twice."""
         with scratch_folder() as folder:
-            Aws(self.transfer.aws_input).s3("cp", url, f"{folder}/file", "--only-show-errors")
+            Aws(self.transfer.aws_input).get("cp", url, f"{folder}/file")
             return (folder / "file").read_bytes()
 
 
