@@ -27,6 +27,12 @@ def test_srun_tasks_each_do_their_share(site):
     site.assert_finished()
 
 
+def test_a_command_in_the_shell_of_srun_pty_does_every_shard(site):
+    job = site.start(env={"SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 4, "SLURM_PTY_PORT": 40115})
+    assert job.wait() == 0
+    site.assert_finished()
+
+
 def test_a_job_array_with_more_tasks_than_shards(site):
     for path in site.shards[3:]:
         path.unlink()

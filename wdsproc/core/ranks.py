@@ -1,7 +1,9 @@
 """Who this process is among those that share a job."""
 
+import contextlib
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from wdsproc.core.errors import UsageError
 
@@ -24,7 +26,7 @@ def find_rank(rank: int | None = None, world_size: int | None = None) -> Rank:
         found = Rank(rank, world_size, "manual")
     elif "RANK" in env and "WORLD_SIZE" in env:
         found = Rank(_number("RANK"), _number("WORLD_SIZE"), "torchrun" if under_torchrun() else "manual")
-    elif "SLURM_STEP_NUM_TASKS" in env:  # a batch script has SLURM_NTASKS too, but is one process
+    elif _is_srun_task():
         found = Rank(_number("SLURM_PROCID"), _number("SLURM_STEP_NUM_TASKS"), "srun")
     else:
         found = Rank()
@@ -47,6 +49,25 @@ def local_rank() -> int:
 def cores_per_rank() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, cores // _number("LOCAL_WORLD_SIZE", 1))
+
+
+def _is_srun_task() -> bool:
+    """Whether the other tasks of the step run this command too.
+
+    The shell of `srun --pty` has the variables of task 0, and so has a batch script that was submitted from
+    any step. A plain srun from that shell inherits SLURM_PTY_PORT in turn. So the task's process must tell.
+    """
+    if "SLURM_STEP_NUM_TASKS" not in os.environ:  # a batch script has SLURM_NTASKS, but is one process
+        return False
+    if _number("SLURM_PROCID"):
+        return True
+    task, terminal = Path(f"/proc/{_number('SLURM_TASK_PID')}"), "SLURM_PTY_PORT" in os.environ
+    with contextlib.suppress(OSError):
+        if terminal:  # only a plain step's input is a pipe
+            return (task / "fd/0").is_fifo()
+        parent = int((task / "stat").read_bytes().rpartition(b")")[2].split()[1])
+        return b".batch]" not in Path(f"/proc/{parent}/cmdline").read_bytes()  # slurmstepd: [JOB.batch]
+    return not terminal
 
 
 def _number(variable: str, default: int = 0) -> int:
