@@ -4,12 +4,14 @@
 
 import functools
 import os
+import re
 import signal
+import sys
 import time
 
 import pytest
 
-from devkit.forked import wait_until
+from devkit.forked import rank_variables, wait_until, wdsproc
 from devkit.shards import audio, speech_members, tars_of, write_tar
 from tests.support.cluster import SHARDS, site, statuses, wait_until_gone  # noqa: F401
 from wdsproc.core.errors import TransferError
@@ -135,6 +137,49 @@ def test_slow_uploads_hold_the_job_back_and_a_failed_one_leaves_no_receipt(site,
     assert len(on_disk) == SHARDS and max(on_disk) <= 5
     assert result.status == 1 and "Access Denied" in result.err and "006" not in site.receipts()
     assert site.rerun_finishes()["run"]["shards"] == 1
+
+
+def with_uploads_refused(words):
+    """Those of the files that match `$REFUSED`, once the job has begun."""
+
+    def put(store, staged, name):
+        if re.fullmatch(os.environ["REFUSED"], name):
+            print(f"refused {name}", file=sys.stderr, flush=True)
+            raise TransferError("Access Denied")
+        real(store, staged, name)
+
+    real, LocalStore.put = LocalStore.put, put
+    wdsproc(words)
+
+
+@pytest.mark.parametrize("refused", [r".*\.tar", r"(?!.*/runs/).*"], ids=["tars", "everything"])
+def test_a_job_stops_when_its_uploads_keep_failing(site, refused):
+    for number in range(SHARDS, 20):
+        site.shards[0].with_stem(f"{number:03d}").hardlink_to(site.shards[0])
+    job = site.start(site.words("--workers", 1), {"REFUSED": refused}, main=with_uploads_refused)
+    assert job.wait() == 1 and 3 <= len(re.findall(r"refused \d+\.tar", job.err)) <= 6
+    [said] = job.json.get("notes") or [job.json["error"]]
+    assert f"3 shards in a row could not be written to {site.out}: Access Denied" in said
+
+
+def test_failed_uploads_between_good_ones_stop_nothing(site):
+    job = site.start(site.words("--workers", 1), {"REFUSED": r"00[013467]\.tar"}, main=with_uploads_refused)
+    assert job.wait() == 1 and not job.json["notes"]
+    assert [job.json["shards"][state] for state in ("done", "failed", "left")] == [2, 6, 0]
+
+
+def test_a_rank_that_cannot_upload_leaves_its_share_to_the_others_and_does_not_end_them(site):
+    for number in range(SHARDS, 20):
+        site.shards[0].with_stem(f"{number:03d}").hardlink_to(site.shards[0])
+    site.hold(0, after=0)
+    words = site.words("--workers", 1)
+    leader, variables = site.rank(0, 2, words), rank_variables(1, 2, site.store.port)
+    cut_off = site.start(words, variables | {"REFUSED": ".*"}, main=with_uploads_refused)
+    wait_until(lambda: "rank 1 stopped" in cut_off.err or not cut_off.running, "rank 1 to give up")
+    site.release(0)
+    assert statuses([leader, cut_off]) == [1, 1] and "rank 1 stopped" in leader.json["notes"][0]
+    shards = leader.json["shards"]
+    assert shards["left"] == 0 and 3 <= shards["failed"] <= 6 and shards["done"] == 20 - shards["failed"]
 
 
 def test_a_second_job_leaves_the_live_files_of_the_first(site):

@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from wdsproc.core.collector import no_collection
-from wdsproc.core.errors import WdsprocError
+from wdsproc.core.errors import TransferError, WdsprocError
 from wdsproc.core.notices import notice
 from wdsproc.core.text import count
 from wdsproc.folder.changes import compare_sources, dropped_sources
@@ -58,6 +58,7 @@ class FolderJob:
         self.folder = OutputFolder(out, settings.transfer)
         self.outcomes: dict[str, Outcome] = {}
         self.sources: list[Source] = []
+        self.gave_up: dict[int, str] = {}  # by rank, why it takes no more shards
 
         def look() -> list[Any]:
             with disk_errors(self.folder.url), no_collection():
@@ -106,9 +107,8 @@ class FolderJob:
                         publisher = Publisher(
                             store, Author(run, team.rank.index), existing, self.settings, bar
                         )
-                        mine = dict(pipeline(share, publisher)) if share.expected() else {}
-                        for outcomes in team.gather(mine):
-                            self.outcomes.update({name: Outcome(*each) for name, each in outcomes.items()})
+                        works = share.expected() and team.rank.index not in self.gave_up
+                        self._gather(dict(pipeline(share, publisher)) if works else {}, publisher.gave_up)
                     missed = partial(self._missed, run, share, last=round_number == _ROUNDS)
                     share = Share(team, self.sources, team.share(missed))
                     if not share.todo:
@@ -146,9 +146,20 @@ class FolderJob:
         names = (self.sources[number].name for number in todo)
         return [run.id, todo, [name for name in names if tar_path(name) in survey.listing]]
 
+    def _gather(self, mine: dict[str, Outcome], gave_up: str | None) -> None:
+        """A rank that gave up stays to the end, as torchrun would end the others, who may do its share."""
+        for rank, why, outcomes in self.team.gather((self.team.rank.index, gave_up, mine)):
+            self.outcomes.update({name: Outcome(*each) for name, each in outcomes.items()})
+            if why:
+                self.gave_up[rank] = why
+
     def _missed(self, run: str, share: Share, last: bool) -> list[int]:
         """The last look at the folder: what a dead rank had claimed, or what has gone since."""
-        survey = self.survey = self.folder.describe(source.name for source in self.sources)
+        try:
+            survey = self.survey = self.folder.describe(source.name for source in self.sources)
+        except TransferError as error:
+            causes = [*self.gave_up.values(), f"cannot bring {self.folder.url} up to date: {error}"]
+            raise TransferError(causes[0], error.permanent) from error
         missed = []
         for source in [] if last else share.expected():
             outcome, brief = self.outcomes.get(source.name), survey.finished.get(source.name)
@@ -172,6 +183,7 @@ class FolderJob:
         summary = run_summary(self.survey, sources, planned, failures, self.settings, began, run)
         if notes and run["shards"]:
             summary = replace(summary, notes=summary.notes + notes(self.survey))
+        summary = replace(summary, notes=[*self.gave_up.values(), *summary.notes])
         if announce:
             announce(summary)
         return summary.to_json()

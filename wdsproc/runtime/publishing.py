@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from wdsproc.core.errors import TransferError, WdsprocError
+from wdsproc.core.notices import notice
 from wdsproc.core.problems import Problem
 from wdsproc.folder.sink import Author, ShardSink
 from wdsproc.runtime.progress import Progress
@@ -65,6 +66,7 @@ class Publisher:
 
     As many shards may wait for their upload as have been open at once, since a rank's workers tend to end
     theirs together. That bounds the local disk. `existing` names the shards that have an output already.
+    When more uploads fail in a row than can be under way at once, it takes no more, and `gave_up` says why.
     """
 
     def __init__(
@@ -78,6 +80,8 @@ class Publisher:
         self._unwritten: deque[Future[None]] = deque()
         self._pending: deque[tuple[ShardSink, Future[Outcome]]] = deque()
         self._uploads = _LEAST_UPLOADS
+        self._cannot_write, self._failed_in_a_row = f"transfer_failed: cannot write to {store.url}: ", 0
+        self.gave_up: str | None = None
 
     def __call__(self, incoming: Iterable[Window | None]) -> Iterator[tuple[str, Outcome]]:
         """Each shard's name and outcome, once it is in the folder."""
@@ -87,6 +91,8 @@ class Publisher:
                     self._take(window)
                 self.progress.advance(open_share=sum(self._read.values()) + len(self._pending))
                 yield from self._collect(_MOST_UNWRITTEN, self._uploads)
+                if self.gave_up:
+                    break
             yield from self._collect(0, 0)
         finally:
             for scribe in self._open.values():
@@ -134,7 +140,7 @@ class Publisher:
             sink.fail(failure, replacing)
             return Outcome(str(failure), 0.0)
         except TransferError as error:
-            return Outcome(f"transfer_failed: cannot write to {self.store.url}: {error}", 0.0)
+            return Outcome(f"{self._cannot_write}{error}", 0.0)
         finally:
             sink.close()
 
@@ -149,4 +155,15 @@ class Publisher:
             if outcome.failure or sink.damage:
                 status = "failed" if outcome.failure else "damaged"
                 self.progress.say(f"{sink.source.shown}: {status}: {outcome.failure or sink.damage}")
+            self._count(outcome)
             yield sink.source.name, outcome
+
+    def _count(self, outcome: Outcome) -> None:
+        _, failed, cause = (outcome.failure or "").partition(self._cannot_write)
+        self._failed_in_a_row = self._failed_in_a_row + 1 if failed else 0
+        if self._failed_in_a_row > self._uploads and not self.gave_up:
+            self.gave_up = (
+                f"rank {self.author.rank} stopped, as {self._failed_in_a_row} shards in a row could not be "
+                f"written to {self.store.url}: {cause}; mend that and run the command again"
+            )
+            notice(self.gave_up)
