@@ -3,6 +3,7 @@
 # ruff: noqa: F811 - fixtures are imported by name
 
 import functools
+import json
 import os
 import re
 import signal
@@ -12,7 +13,7 @@ import time
 import pytest
 
 from devkit.forked import rank_variables, wait_until, wdsproc
-from devkit.shards import audio, speech_members, tars_of, write_tar
+from devkit.shards import audio, read_tar, speech_members, tars_of, write_tar
 from tests.support.cluster import SHARDS, site, statuses, wait_until_gone  # noqa: F401
 from wdsproc.core.errors import TransferError
 from wdsproc.storage.backends.file import LocalStore
@@ -180,6 +181,25 @@ def test_a_rank_that_cannot_upload_leaves_its_share_to_the_others_and_does_not_e
     assert statuses([leader, cut_off]) == [1, 1] and "rank 1 stopped" in leader.json["notes"][0]
     shards = leader.json["shards"]
     assert shards["left"] == 0 and 3 <= shards["failed"] <= 6 and shards["done"] == 20 - shards["failed"]
+
+
+def test_the_table_that_a_killed_job_had_fetched_is_not_taken_for_todays(site):
+    def start(text):
+        table.write_text("".join(f"s{n:02d} {text}\n" for n in range(4)))
+        return site.start(site.words("--metadata", f"pipe:cat {table}"), {"TMPDIR": scratch})
+
+    table, scratch = site.folder / "table.txt", site.folder / "scratch"
+    scratch.mkdir()
+    site.hold(0, after=0)
+    killed = start("old")
+    site.held(0)
+    family = killed.family()
+    killed.kill()
+    wait_until_gone(family)
+    site.release(0)
+    assert start("new").wait() == 0
+    assert json.loads(read_tar(site.out / "000.tar")["s00.json"])["text"] == "new"
+    assert not list(scratch.glob("*/.*"))
 
 
 def test_a_second_job_leaves_the_live_files_of_the_first(site):

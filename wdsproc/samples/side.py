@@ -17,7 +17,7 @@ from wdsproc.samples.cutting import give_pieces, put_json, without_captions
 from wdsproc.samples.selection import Selection
 from wdsproc.samples.side_rows import SideRow, side_rows
 from wdsproc.samples.utterances import Utterance, without_extension
-from wdsproc.storage.scratch import scratch_folder, scratch_path, temporary_home
+from wdsproc.storage.scratch import scratch_folder, scratch_path, sweep, temporary_home
 from wdsproc.storage.sources import Source, Transfer, redact
 from wdsproc.storage.spill import Spill
 from wdsproc.tar.events import ROWS_UNUSED, ROWS_USED, Abort, Begin, Dropped, End, Event, Sample
@@ -42,15 +42,19 @@ def shared_table(source: Source, selection: Selection, transfer: Transfer) -> It
     with scratch_folder() as folder, lock.open("a") as held:
         with suppress(OSError):
             fcntl.flock(held, fcntl.LOCK_EX)
+        sweep(temporary_home())  # what a killed job left may be of an older table at the same address
         try:
             os.link(made, folder / "rows")
         except OSError:
             fill(Spill(folder / "rows"), source.table or "", selection, transfer)
             with suppress(OSError):
                 os.link(folder / "rows", made)
-        held.close()
         try:
-            yield folder / "rows"
+            with (folder / "rows").open("rb") as in_use:
+                with suppress(OSError):
+                    fcntl.flock(in_use, fcntl.LOCK_SH)
+                held.close()
+                yield folder / "rows"
         finally:
             for path in (made, lock):
                 path.unlink(missing_ok=True)
