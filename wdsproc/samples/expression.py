@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from wdsproc.core.errors import UsageError
-from wdsproc.samples.fields import SPEAKER_KEYS
 
+SPEAKER_KEYS = ("speaker", "speaker_id", "client_id")
 LEVEL_MEASURES = frozenset({"peak_db", "rms_db", "clipped"})
 MEASURES = LEVEL_MEASURES | {"seconds", "chars_per_second", "repeated_sound"}
 _ORDERS: dict[type, Callable[[Any, Any], bool]] = {

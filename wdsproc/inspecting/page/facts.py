@@ -19,8 +19,7 @@ from wdsproc.folder.stored import IndexRow
 from wdsproc.folder.survey import Survey
 from wdsproc.samples.captions import CLIP_FIELD, END_TOKEN, clip_rows, find_captions
 from wdsproc.samples.choosing import chars_per_second
-from wdsproc.samples.expression import field_of
-from wdsproc.samples.fields import SPEAKER_KEYS
+from wdsproc.samples.expression import SPEAKER_KEYS, field_of
 
 MOST_NAMED = 500
 SILENT_DB, CLIPPED_SHARE = -60, 0.001
