@@ -55,6 +55,34 @@ def with_ape_tag(data):
     return data + ends[0] + item + ends[1]
 
 
+def with_lyrics(data):
+    lyrics = b"LYRICSBEGININD0000210LYR00005l\xe0 l\xe0"
+    return data + lyrics + b"%06dLYRICS200" % len(lyrics) + b"TAG" + bytes(124) + b"\xff"
+
+
+def ogg_pages(data):
+    return [b"OggS" + page for page in data.split(b"OggS")[1:]]
+
+
+def ogg_page_with(page, flags=None, granule=None):
+    page = bytearray(page)
+    page[5] = page[5] if flags is None else flags
+    page[6:14] = page[6:14] if granule is None else struct.pack("<q", granule)
+    page[22:26], crc = bytes(4), 0
+    for byte in page:
+        crc ^= byte << 24
+        for _ in range(8):
+            crc = crc << 1 ^ (0x104C11DB7 if crc >> 31 else 0)
+    return bytes(page[:22] + struct.pack("<I", crc) + page[26:])
+
+
+def wav_of(sound, bits, tag=1, rate=16000):
+    """Mono, with the bytes of its sound as they are."""
+    form = struct.pack("<HHIIHH", tag, 1, rate, rate * bits // 8, bits // 8, bits)
+    chunks = b"WAVEfmt \20\0\0\0" + form + b"data" + struct.pack("<I", len(sound)) + sound
+    return b"RIFF" + struct.pack("<I", len(chunks)) + chunks
+
+
 def wav_declaring(data, size):
     at = data.index(b"data") + 4
     riff = min(size + at - 4, 0xFFFFFFFF) if size else 0

@@ -20,6 +20,8 @@ from functools import partial
 from typing import Any
 
 from wdsproc.codecs.encoder import Encoder
+from wdsproc.core.notices import notice
+from wdsproc.core.problems import CAUTION, Problem
 from wdsproc.runtime.publishing import consult
 from wdsproc.runtime.settings import Handler
 from wdsproc.samples.selection import Selection
@@ -84,6 +86,8 @@ def _to_dicts(events: Iterable[Event], handler: Handler) -> Iterator[dict[str, A
             return
         if isinstance(event, Begin):
             source, given = event.source, given if retrying else set()
+        elif isinstance(event, Problem) and event.code in CAUTION:
+            notice(f"{source.shown}: {event}")
         elif isinstance(event, Sample) and event.key not in given:
             given.add(event.key)
             raw = {field: member.data for field, member in event.members.items()}

@@ -32,7 +32,7 @@ FLAC, WAV = by_soundfile(SOUND, "FLAC"), by_soundfile(SOUND, "WAV")
 LOSSY = {
     "mp3": by_soundfile(SOUND, "MP3"),
     "mp3 of ffmpeg": by_ffmpeg(SOUND, "mp3", "libmp3lame"),
-    "two mp3s joined": by_soundfile(SOUND[:11000], "MP3") + by_soundfile(SOUND[11000:22000], "MP3"),
+    "two mp3s joined": by_soundfile(SOUND[:11000], "MP3") + by_soundfile(SOUND[11000:], "MP3"),
     "piped mp3": by_ffmpeg(SOUND, "mp3", "libmp3lame", piped=True),
     "vorbis": by_soundfile(SOUND, "OGG"),
     "two oggs joined": by_soundfile(SOUND[:12000], "OGG") + by_soundfile(SOUND[12000:], "OGG"),
@@ -94,8 +94,15 @@ BAD = {
     "lost frame": (without_frame(FLAC), "flac_length_mismatch"),
     "lost frame without an md5": (without_frame(flac_with_md5(FLAC)), "undecodable_audio"),
     "wav cut in its header": (WAV[:30], "truncated_audio"),
+    "wave64 with an endless chunk": (
+        LOSSLESS["W64"][:56] + b"\xff" * 8 + LOSSLESS["W64"][64:90],
+        "truncated_audio",
+    ),
     "wav claiming 1 GB": (wav_declaring(WAV, 1 << 30), "truncated_audio"),
-    "ogg without its last page": (b"".join(OGG_PAGES[:-1]), "truncated_audio"),
+    "ogg without its last page's header": (
+        b"".join(OGG_PAGES[:-1]) + OGG_PAGES[-1][30:],
+        "undecodable_audio",
+    ),
     "ogg without a middle page": (b"".join(OGG_PAGES[:-2] + OGG_PAGES[-1:]), "truncated_audio"),
     "ogg with a flipped bit": (flipped(LOSSY["vorbis"], len(LOSSY["vorbis"]) - 50), "undecodable_audio"),
     "flac claiming 5 hours": (flac_declaring(FLAC, 16000 * 3600 * 5), "flac_length_mismatch"),

@@ -66,6 +66,7 @@ def test_bad_json(text):
 
 def test_npy():
     assert npy_layout(NPY) == (np.int16, (2, 3))
+    assert refused(npy_layout, NPY[:7] + b"\x20" + NPY[8:]) == "bad_npy"
     np.save(pickled := io.BytesIO(), np.array([{}]))
     huge = NPY.replace(b"(2, 3), }" + b" " * 12, b"(2000000000000, 3), }")
     for data in (b"", b"junk" * 40, NPY[:50], NPY[:-1], NPY + b"x", huge, pickled.getvalue()):

@@ -62,7 +62,11 @@ class Findings:
             elif dotted := dotted_fields(shape, usual):
                 code, detail = "dots_in_name", f"a key ends at the first dot, so {dotted} are fields"
             elif shape != usual:
-                code, detail = "fields_vary", f"it has {sorted(shape)}; most samples have {sorted(usual)}"
+                lacks = [f"it lacks {sorted(usual - shape)}, which most samples have"] * bool(usual - shape)
+                more = [f"it has {sorted(shape - usual)}, which half the samples or more lack"] * bool(
+                    shape - usual
+                )
+                code, detail = "fields_vary", "; ".join(lacks + more)
             else:
                 continue
             for key, offset in places:

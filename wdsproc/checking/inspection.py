@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from wdsproc.core.errors import DataError
 from wdsproc.core.problems import Problem
+from wdsproc.folder.card import for_datasets
 from wdsproc.samples import fields
 from wdsproc.samples.decoding import read_member
 from wdsproc.tar.events import Abort, End, Event, Sample
@@ -19,12 +20,13 @@ _BATCH_BYTES = 1 << 20
 def member_problems(sample: Sample) -> Iterator[Problem]:
     for field, member in sample.members.items():
         try:
-            warning = read_member(sample, field, fields.extension(field) in fields.AUDIO, keep_wave=False)
+            yield from read_member(sample, field, fields.extension(field) in fields.AUDIO, keep_wave=False)
         except DataError as error:
-            yield Problem(error.code, error.detail, sample.key, member.offset)
+            yield Problem(
+                error.code, error.detail, sample.key, member.offset, error.code == "unsupported_audio"
+            )
         else:
-            if warning:
-                yield warning
+            yield from for_datasets(sample.key, field, member)
 
 
 def with_member_problems(events: Iterable[Event], threads: int) -> Iterator[Event]:

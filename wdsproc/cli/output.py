@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from wdsproc.core.problems import CAUTION_IN_WORDS
 from wdsproc.core.text import count, duration, printable
 
 if TYPE_CHECKING:
@@ -53,6 +54,8 @@ def summary_lines(summary: Summary) -> Iterator[str]:
     if summary.rejects:
         reasons = ", ".join(f"{number:,} {code}" for code, number in summary.rejects.items())
         yield f"  rejects: {reasons} (each is named in __wdsproc__/receipts/)"
+    for code, number in summary.warnings.items():
+        yield f"  warning: {count(number, 'member')} {CAUTION_IN_WORDS[code]} ({code} in the receipts)"
     if absent := summary.text.get("without_caption"):
         yield f"  captions: {count(absent, 'sample')} with no caption (see --caption-fields)"
     if cut := summary.text.get("captions_cut"):

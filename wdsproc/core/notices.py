@@ -1,4 +1,4 @@
-"""One line for the user about something that costs time, and no data."""
+"""One line for the user about something that loses no sample."""
 
 import logging
 

@@ -1,6 +1,6 @@
 """What can be wrong with data. The codes are stable: scripts match on them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from wdsproc.core.errors import DataError
@@ -31,6 +31,7 @@ DAMAGE = {
 }
 BAD_SAMPLE = {
     "undecodable_audio": _REPLACE,
+    "unsupported_audio": "Convert it to FLAC at one rate. `wdsproc repair` keeps it as it is.",
     "empty_audio": _REPLACE,
     "non_finite_audio": _REPLACE,
     "truncated_audio": _REPLACE,
@@ -61,7 +62,16 @@ FAILURE = {
     "bad_table": "Mend the shard's table, and run the command again.",
     "too_many_rejects": "Mend the source, or accept its rejects with --max-rejected.",
 }
-WARNING = {
+# Of samples that are written. A job's summary counts these.
+CAUTION = {
+    "unread_audio": "Listen to the file; if sound is missing, mend its header or split it.",
+    "unsure_end": "Listen to its end, or compare it with its source: it may be cut.",
+    "channels_cancel": "Invert one channel, or choose one with a `channel` column in --metadata.",
+    "above_full_scale": "Scale the sound to between -1 and 1.",
+    "not_for_datasets": "Mend the value, or read the folder with `wdsproc.load` or webdataset.",
+}
+WARNING = CAUTION | {
+    "needs_cut": "Tokenize it with --cut vad, or with its segments in --metadata.",
     "junk_member": _REWRITE,
     "link": _REWRITE,
     "skipped_member": "Pack the file itself, with `tar --dereference` and without `--sparse`.",
@@ -78,17 +88,25 @@ WARNING = {
     "records_unread": "Check your access, and run the command again.",
     "transfer_retried": "Nothing, unless it happens often.",
 }
+CAUTION_IN_WORDS = {
+    "unread_audio": "with bytes or tracks that go unread and may be sound",
+    "unsure_end": "that may be cut at the end",
+    "channels_cancel": "whose channels cancel in the mono mix",
+    "above_full_scale": "whose peak is far above full scale",
+    "not_for_datasets": "that Hugging Face datasets cannot load",
+}
 KINDS = DAMAGE | BAD_SAMPLE | FILTERED | FAILURE | WARNING
 
 
 @dataclass(frozen=True)
 class Problem:
-    """`offset` counts bytes in the uncompressed tar."""
+    """`offset` counts bytes in the uncompressed tar. What is `tolerated` costs this job no sample."""
 
     code: str
     detail: str
     key: str | None = None
     offset: int | None = None
+    tolerated: bool = False
 
     def __post_init__(self) -> None:
         if self.code not in KINDS:
@@ -96,7 +114,7 @@ class Problem:
 
     @property
     def severity(self) -> str:
-        return "warning" if self.code in WARNING or self.code in FILTERED else "error"
+        return "warning" if self.tolerated or self.code in WARNING or self.code in FILTERED else "error"
 
     @property
     def advice(self) -> str:
@@ -126,4 +144,5 @@ class Problem:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Problem":
-        return cls(data["code"], data["detail"], data["key"], data["offset"])
+        problem = cls(data["code"], data["detail"], data["key"], data["offset"])
+        return replace(problem, tolerated=data.get("severity", problem.severity) != problem.severity)

@@ -1,21 +1,28 @@
 """The dataset card. Its front matter declares the files and features, so `datasets` guesses nothing."""
 
 import glob
+import json
 import posixpath
+import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import yaml
 
-from wdsproc.core.text import count, duration
+from wdsproc.core.problems import Problem
+from wdsproc.core.text import count, duration, is_unicode
 from wdsproc.folder.splits import data_files
 from wdsproc.folder.survey import Survey
 from wdsproc.samples import fields
+from wdsproc.tar.scanner import Member
 
 # What `datasets` turns these members into before it applies the features.
 _INTEGERS = ("cls", "cls2", "index", "inx", "id")
 _IMAGES = ("jpg", "jpeg", "png", "gif", "webp", "bmp", "tif", "tiff")
+_MAY_NOT_LOAD = re.compile(rb"\\u[dD][89a-fA-F]|\d{19}")
 
 
 def field_type(field: str, data: bytes) -> str:
@@ -33,6 +40,32 @@ def field_type(field: str, data: bytes) -> str:
         if kind in kinds:
             return name
     return "binary"
+
+
+def for_datasets(key: str, field: str, member: Member) -> Iterator[Problem]:
+    """A warning if `datasets` would stop at this member, or give its JSON as one string."""
+    kind, fault = fields.extension(field), None
+    if kind in _INTEGERS:
+        try:
+            np.int64(int(member.data))
+        except (ValueError, OverflowError):
+            fault = f"it is not the integer that a .{kind} must be"
+    elif kind in fields.JSON and _MAY_NOT_LOAD.search(member.data):
+        with suppress(ValueError, RecursionError):  # which is a fault of its own
+            fault = next(_unloadable(json.loads(member.data)), None)
+    if fault:
+        detail = f"{member.name}: Hugging Face datasets cannot load it, as {fault}"
+        yield Problem("not_for_datasets", detail, key, member.offset)
+
+
+def _unloadable(value: Any) -> Iterator[str]:
+    if isinstance(value, (dict, list)):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _unloadable(item)
+    elif isinstance(value, str) and not is_unicode(value):
+        yield "a string has half a surrogate pair"
+    elif isinstance(value, int) and not -(2**63) <= value < 2**64:
+        yield "a whole number needs more than 64 bits"
 
 
 def merge_types(known: dict[str, str], more: Mapping[str, str]) -> None:

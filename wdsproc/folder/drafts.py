@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from wdsproc.folder.card import field_type
+from wdsproc.folder.card import field_type, for_datasets
 from wdsproc.tar.events import Draft, Sample
 from wdsproc.tar.writer import array_pieces, member_pieces
 
@@ -25,6 +25,7 @@ def draft_of(sample: Sample) -> Draft:
         {field: field_type(field, member.data) for field, member in members},
         json.dumps(source) + (f', "piece": {json.dumps(sample.cut_from)}' if sample.cut_from else ""),
         sum(clip.seconds for clip in sample.clips.values()),
+        [warning for field, member in members for warning in for_datasets(sample.key, field, member)],
     )
 
 

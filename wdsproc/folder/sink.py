@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from wdsproc.core.errors import TransferError
-from wdsproc.core.problems import Problem
+from wdsproc.core.problems import CAUTION, Problem
 from wdsproc.folder.card import merge_types
 from wdsproc.folder.drafts import array_type, draft_of
 from wdsproc.folder.receipts import FINISHED, Counts, Noted, Provenance, Receipt, Timing
@@ -18,7 +18,7 @@ from wdsproc.folder.stored import index_hash
 from wdsproc.storage.scratch import Staged
 from wdsproc.storage.sources import Source
 from wdsproc.storage.stores import Store
-from wdsproc.tar.events import Dropped, End, Sample
+from wdsproc.tar.events import WARNED, Dropped, End, Sample
 from wdsproc.tar.writer import ShardWriter, array_pieces
 
 DEFAULT_REJECTED_SHARE = 0.05
@@ -149,6 +149,8 @@ class ShardSink:
         self.seconds += draft.seconds
         for remark in sample.remarks:
             self.remarks[remark] += 1
+        for warning in draft.warnings:
+            self.add(warning)
 
     def _receipt(self, status: str, cause: Problem | None, end: End, sha256: str | None) -> Receipt:
         written, source = len(self.index), self.source
@@ -169,7 +171,8 @@ class ShardSink:
             timing=Timing(self.started, time.time()),
             problems=self.problems,
             text=dict(sorted(self.remarks.items())),
-            tallies=end.tallies,
+            tallies=end.tallies
+            | Counter(WARNED + each.code for each in self.problems if each.code in CAUTION),
         )
 
 

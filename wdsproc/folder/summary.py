@@ -11,7 +11,7 @@ from msgspec import structs
 from wdsproc.core.text import count
 from wdsproc.folder.receipts import Brief
 from wdsproc.folder.survey import Survey
-from wdsproc.tar.events import PIECES_LISTED, ROWS_UNUSED, WITH_FIELD
+from wdsproc.tar.events import PIECES_LISTED, ROWS_UNUSED, WARNED, WITH_FIELD
 
 _GRACE_SECONDS = 300
 
@@ -22,7 +22,7 @@ class Summary:
     and rejected in the finished ones. `problems` gives name, status and cause of each damaged, failed or
     harmed shard. `run` has the shards, audio_seconds and seconds of the run that made this summary.
     `text` counts the samples `without_caption`, the `captions_cut` by CLIP, and the members `not_utf8`.
-    `notes` are what else the user should know.
+    `warnings` counts, by code, those about what was written. `notes` are what else the user should know.
     """
 
     out: str
@@ -38,6 +38,7 @@ class Summary:
     run: dict[str, Any] = field(default_factory=dict)
     text: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    warnings: dict[str, int] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -58,6 +59,7 @@ def summarize(
     samples = Counter(dict.fromkeys(("read", "written", "filtered", "rejected"), 0))
     text = Counter(dict.fromkeys(("without_caption", "captions_cut", "not_utf8"), 0))
     rejects: Counter[str] = Counter()
+    tallies: Counter[str] = Counter()
     problems, finished = [], []
     for name, url in urls.items():
         brief, cause = survey.briefs.get(name), failures.get(name)
@@ -67,6 +69,7 @@ def summarize(
             samples.update(structs.asdict(brief.counts))
             text.update(brief.text)
             rejects.update(brief.rejects)
+            tallies.update(brief.tallies)
         elif cause is None and brief and brief.status == "failed":
             status, cause = "failed", brief.cause
         else:
@@ -92,14 +95,14 @@ def summarize(
         ranks,
         0.0 if not shards["left"] else shards["left"] / pace if pace else None,
         text=dict(text),
-        notes=list(_notes(finished)),
+        notes=list(_notes(tallies)),
+        warnings={
+            name.removeprefix(WARNED): n for name, n in tallies.most_common() if name.startswith(WARNED)
+        },
     )
 
 
-def _notes(briefs: Sequence[Brief]) -> Iterator[str]:
-    tallies: Counter[str] = Counter()
-    for brief in briefs:
-        tallies.update(brief.tallies)
+def _notes(tallies: Counter[str]) -> Iterator[str]:
     for name, number in tallies.items():
         if name.startswith(WITH_FIELD) and not number:
             yield f"no sample has the field {name.removeprefix(WITH_FIELD)}, which --where asks about"

@@ -1,26 +1,26 @@
 """Decoding a recording to mono, and making sure that it is all there. Content decides, not the name."""
 
 import hashlib
-import io
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
-import soundfile
 
-from wdsproc.core import limits
 from wdsproc.core.errors import DataError
-from wdsproc.samples import containers
-from wdsproc.samples.containers import FlacInfo
+from wdsproc.samples.containers.flac import FlacInfo, first_flac_frame, flac_info, flac_without_length
+from wdsproc.samples.containers.layout import parts_of
+from wdsproc.samples.containers.mpeg import is_mpeg_audio
+from wdsproc.samples.containers.parts import AudioPart, Doubt
 from wdsproc.samples.decoders import (
     DecoderError,
     SoundBlocks,
-    check_limits,
     flac_at_once,
+    soundfile_shape,
     with_ffmpeg,
     with_libsndfile,
 )
+from wdsproc.samples.mixing import Longest, Mixer, check_shape, seconds_in_memory
 from wdsproc.samples.tape import Tape
 from wdsproc.tar.events import Clip
 
@@ -31,45 +31,51 @@ _ROUNDING_SECONDS = 0.5
 class Decoded(NamedTuple):
     clip: Clip
     checksummed: bool  # its own checksums vouch for every sample
-    unusual: str | None  # why plain soundfile would not read it
+    doubts: list[Doubt]
 
 
-def decode_audio(data: bytes, keep: bool | Tape = True) -> Decoded:
-    """Raises DataError. The clip has no wave if `keep` is False, or a tape that takes the sound."""
+def decode_audio(data: bytes, keep: bool | Tape = True, max_seconds: float | None = None) -> Decoded:
+    """Raises DataError, and decodes no further once it is well past `max_seconds`.
+
+    The clip has no wave if `keep` is a tape, which takes the sound. With `keep` False the file is only
+    checked, and the doubts include what else might not read it.
+    """
     if not data:
         raise DataError("empty_audio", "it has no bytes")
-    body = containers.without_tags(data)
-    if flac := containers.flac_info(body):
-        return _decode_flac(body, flac, keep)
-    walked = containers.walk_mp3(body)
-    mended = containers.checked(body, walked)
-    unusual = None if mended is body else "soundfile reads a WAV without a length as empty"
-    try:
-        if frames := containers.uncounted_mp3(body, walked):
-            clip = _gather(with_ffmpeg(frames), keep)
-        elif containers.is_chained_ogg(body):
-            clip, unusual = _gather(with_ffmpeg(body), keep), "soundfile reads only the first of its streams"
-        else:
-            clip = _gather(with_libsndfile(mended), keep)
-    except DecoderError as first:
-        try:
-            clip, unusual = _gather(with_ffmpeg(mended), keep), f"soundfile says: {first}"
-        except DecoderError as second:
-            raise DataError("undecodable_audio", f"{first} (FFmpeg: {second})") from second
-    return Decoded(_not_empty(clip), body.startswith(b"OggS"), unusual)
+    parts, doubts = parts_of(data)
+    longest, is_flac = Longest(keep is True, max_seconds), parts[0].data.startswith(b"fLaC")
+    rate = flac_info(parts[0].data).rate if is_flac else 0
+    longest.check(sum(part.seconds for part in parts), rate, stated=True)
+    if is_flac:
+        checksummed = all(flac_info(part.data).md5 for part in parts)
+        mixer, by_ffmpeg = _decode_flac(parts, keep, longest), False
+    else:
+        checksummed = all(part.data.startswith(b"OggS") and part.closed for part in parts)
+        mixer, by_ffmpeg = _decode(parts, keep, longest, doubts)
+    clip = mixer.clip()
+    if keep is False:
+        doubts += _for_other_readers(data, parts, clip, by_ffmpeg)
+    return Decoded(clip, checksummed and not _may_be_more(doubts), doubts + mixer.doubts())
 
 
-def clip_of(block: np.ndarray, rate: int) -> Clip:
+def _may_be_more(doubts: list[Doubt]) -> bool:
+    return any(code in ("unread_audio", "unsure_end") for code, _ in doubts)
+
+
+def clip_of(block: np.ndarray, rate: int) -> Decoded:
     """`[samples, channels]` as if it had been decoded. Raises DataError."""
-    return _not_empty(_gather([(rate, block)], True))
+    mixer = Mixer(True, Longest())
+    mixer.add(rate, block)
+    return Decoded(mixer.clip(), False, mixer.doubts())
 
 
 def stated_shape(data: bytes) -> tuple[int, int, int] | None:
     """Samples, rate and channels, where a header states them exactly."""
-    with suppress(soundfile.SoundFileError):
-        info = soundfile.info(io.BytesIO(data))
-        if info.format != "MP3" and 0 < info.frames < 1 << 62:
-            return info.frames, info.samplerate, info.channels
+    with suppress(DataError, DecoderError):
+        part, *more = parts_of(data).parts
+        samples, rate, channels = (0, 0, 0) if more or part.needs_ffmpeg else soundfile_shape(part.data)
+        if samples:
+            return samples, rate, channels
     return None
 
 
@@ -79,39 +85,104 @@ def outlasts(data: bytes, seconds: float | None) -> bool:
     return bool(shape and shape[0] / shape[1] > (seconds or 0) + _ROUNDING_SECONDS)
 
 
-def _decode_flac(data: bytes, info: FlacInfo, keep: bool | Tape) -> Decoded:
-    check_limits(info.rate, info.channels, info.samples, isinstance(keep, Tape))
-    if clip := _small_sound_flac(data, info, keep):
-        return Decoded(clip, True, None)
-    unusual = None if info.samples else "soundfile cannot read a FLAC without a length"
-    if info.bits not in (8, 16, 24):
-        unusual = f"soundfile cannot read {info.bits}-bit FLAC"
+def _decode(
+    parts: list[AudioPart], keep: bool | Tape, longest: Longest, doubts: list[Doubt]
+) -> tuple[Mixer, bool]:
+    """By libsndfile where it can, and whether it could not."""
+
+    def attempt(by_ffmpeg: bool) -> Mixer:
+        mixer, found = Mixer(keep, longest), list[Doubt]()
+        for part in parts:
+            if by_ffmpeg or part.needs_ffmpeg:
+                _pour(with_ffmpeg(part.data, mixer.expect, found), mixer)
+            else:
+                _pour(with_libsndfile(part.data, mixer.expect), mixer)
+        doubts.extend(found)
+        return mixer
+
+    first = ""
+    if not all(part.needs_ffmpeg for part in parts):
+        try:
+            return attempt(False), False
+        except DecoderError as error:
+            first = f"libsndfile says: {error} "
+        except DataError as error:  # libsndfile gives each link of Opus its own rate, and FFmpeg does not
+            if error.code != "unsupported_audio":
+                raise
     try:
-        # Not libsndfile, which stops at a stated length that is too low and makes a lost frame silence.
-        clip = _verified(with_ffmpeg(containers.flac_without_length(data), gapless=not info.md5), info, keep)
+        return attempt(True), True
     except DecoderError as error:
-        if info.md5:  # which can prove that FFmpeg only tripped over junk behind the last frame
+        code = "unsupported_audio" if error.unsupported else "undecodable_audio"
+        raise DataError(code, f"{first}FFmpeg says: {error}") from error
+
+
+def _pour(blocks: Iterable[tuple[int, np.ndarray]], mixer: Mixer) -> None:
+    for rate, block in blocks:
+        mixer.add(rate, block)
+
+
+def _for_other_readers(data: bytes, parts: list[AudioPart], clip: Clip, by_ffmpeg: bool) -> list[Doubt]:
+    """Where plain soundfile, or `tokenize` without `--cut`, would not read what we have."""
+    doubts, fault = [], None
+    if clip.seconds > (most := seconds_in_memory(clip.rate)):
+        doubts.append(
+            ("needs_cut", f"it is {clip.seconds / 3600:.1f} h long; the limit is {most / 3600:.1f} h")
+        )
+    if parts[0].data.startswith(b"fLaC") and not flac_info(parts[0].data).samples:
+        fault = "soundfile cannot read a FLAC without a length"
+    elif parts[0].data.startswith(b"fLaC") and (bits := flac_info(parts[0].data).bits) not in (8, 16, 24):
+        fault = f"soundfile cannot read {bits}-bit FLAC"
+    elif (by_ffmpeg or parts[0].data != data) and not is_mpeg_audio(parts[0].data):
+        try:
+            samples, rate, _ = soundfile_shape(data)
+            if samples is not None and samples / rate < clip.seconds - 0.1:
+                fault = f"soundfile reads only {samples / rate:.1f} of its {clip.seconds:.1f} s"
+        except DecoderError as error:
+            fault = f"soundfile says: {error}"
+    return doubts + ([("needs_wdsproc_decoder", fault)] if fault else [])
+
+
+def _decode_flac(parts: list[AudioPart], keep: bool | Tape, longest: Longest) -> Mixer:
+    """Not by libsndfile, which stops at a stated length that is too low and makes a lost frame silence."""
+    infos = [flac_info(part.data) for part in parts]
+    for info in infos:
+        check_shape(info.rate, info.channels)
+    if len(parts) == 1 and (frames := _few_frames(parts[0].data, infos[0])):
+        # The usual case, quickly. Any doubt is left to the decoder that streams, which says what is wrong.
+        with suppress(DecoderError, DataError):
+            _pour(
+                _verified(flac_at_once(parts[0].data[8:42], frames), infos[0]), mixer := Mixer(keep, longest)
+            )
+            return mixer
+    mixer = Mixer(keep, longest)
+    try:
+        for part, info in zip(parts, infos, strict=True):
+            expect = None if info.samples else mixer.expect
+            _pour(
+                _verified(with_ffmpeg(flac_without_length(part.data), expect, gapless=not info.md5), info),
+                mixer,
+            )
+    except DecoderError as error:
+        if all(info.md5 for info in infos):  # which can prove that FFmpeg only tripped over an odd block size
             with suppress(DecoderError, DataError):
-                return Decoded(
-                    _not_empty(_verified(with_libsndfile(data, "int32"), info, keep)), True, unusual
-                )
+                mixer = Mixer(keep, longest)
+                for part, info in zip(parts, infos, strict=True):
+                    _pour(_verified(with_libsndfile(part.data, dtype="int32"), info), mixer)
+                return mixer
         raise DataError("undecodable_audio", f"FFmpeg says: {error}") from error
-    return Decoded(_not_empty(clip), info.md5 is not None, unusual)
+    return mixer
 
 
-def _small_sound_flac(data: bytes, info: FlacInfo, keep: bool | Tape) -> Clip | None:
-    """The usual case, quickly. Any doubt is left to the decoder that streams, which says what is wrong."""
+def _few_frames(data: bytes, info: FlacInfo) -> memoryview | None:
+    """All of them, if they are few enough to decode at once, and an MD5 can vouch for the result."""
     if not info.md5 or not info.samples or info.bits not in (16, 24) or len(data) > _VALUES_AT_ONCE:
         return None
-    frames = containers.flac_frames(data)
+    frames = memoryview(data)[first_flac_frame(data) :]
     if not info.block_samples or _may_hold_more(
         frames, _VALUES_AT_ONCE // info.channels // info.block_samples
     ):
         return None
-    try:
-        return _verified(flac_at_once(data[8:42], frames), info, keep)
-    except (DecoderError, DataError):
-        return None
+    return frames
 
 
 def _may_hold_more(frames: memoryview, most: int) -> bool:
@@ -121,23 +192,17 @@ def _may_hold_more(frames: memoryview, most: int) -> bool:
     return bool(np.count_nonzero(starts) > most and np.count_nonzero(codes[1:][starts] >> 1 == 0x7C) > most)
 
 
-def _verified(blocks: SoundBlocks, info: FlacInfo, keep: bool | Tape) -> Clip:
-    digest = hashlib.md5(usedforsecurity=False)
-
-    def hashed() -> SoundBlocks:
-        for rate, block in blocks:
-            if info.md5:
-                digest.update(_as_flac_hashes_it(block, info.bits))
-            yield rate, block
-
-    clip = _gather(hashed(), keep)
-    if info.samples and clip.samples != info.samples:
-        raise DataError(
-            "flac_length_mismatch", f"it declares {info.samples} samples but holds {clip.samples}"
-        )
+def _verified(blocks: SoundBlocks, info: FlacInfo) -> SoundBlocks:
+    digest, samples = hashlib.md5(usedforsecurity=False), 0
+    for rate, block in blocks:
+        if info.md5:
+            digest.update(_as_flac_hashes_it(block, info.bits))
+        samples += len(block)
+        yield rate, block
+    if info.samples and samples != info.samples:
+        raise DataError("flac_length_mismatch", f"it declares {info.samples} samples but holds {samples}")
     if info.md5 and digest.digest() != info.md5:
         raise DataError("flac_md5_mismatch", "the decoded sound does not match the MD5 in its header")
-    return clip
 
 
 def _as_flac_hashes_it(block: np.ndarray, bits: int) -> memoryview:
@@ -150,49 +215,3 @@ def _as_flac_hashes_it(block: np.ndarray, bits: int) -> memoryview:
         return values.data
     low_bytes = np.ndarray(values.size, f"V{width}", values.data, strides=(block.itemsize,))
     return low_bytes.copy().view(np.uint8).data
-
-
-def _gather(blocks: Iterable[tuple[int, np.ndarray]], keep: bool | Tape) -> Clip:
-    pieces = []
-    if isinstance(keep, Tape):
-        keep.rewind()
-    samples = channels = first_rate = 0
-    for rate, block in blocks:
-        if first_rate and rate != first_rate:
-            raise DataError("undecodable_audio", f"its rate changes from {first_rate} to {rate} Hz")
-        first_rate, channels, samples = rate, block.shape[1], samples + len(block)
-        check_limits(rate, channels, samples, isinstance(keep, Tape))
-        if block.dtype.kind == "f" and block.size and not _within(block, limits.AMPLITUDE):
-            raise DataError(
-                "non_finite_audio", f"it holds NaN, infinity or values above {limits.AMPLITUDE:g}"
-            )
-        if isinstance(keep, Tape):
-            keep.record(block, _mono)
-        elif keep:
-            pieces.append(_mono(block))
-    wave = None if not pieces else pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-    return Clip(wave, samples, first_rate, channels)
-
-
-def _within(block: np.ndarray, peak: float) -> bool:
-    """False for NaN too. It needs no array of magnitudes."""
-    return -peak <= float(block.min()) and float(block.max()) <= peak
-
-
-def _mono(block: np.ndarray) -> np.ndarray:
-    if block.shape[1] == 1 and block.dtype == np.float32 and block.flags.carray:
-        return block[:, 0]
-    wave = block[:, 0].astype(np.float32)
-    for channel in range(1, block.shape[1]):
-        wave += block[:, channel].astype(np.float32, copy=False)
-    if block.shape[1] > 1:
-        wave /= block.shape[1]
-    if block.dtype.kind == "i":
-        wave *= 2.0 ** (1 - 8 * block.itemsize)
-    return wave
-
-
-def _not_empty(clip: Clip) -> Clip:
-    if not clip.samples:
-        raise DataError("empty_audio", "it holds no samples")
-    return clip

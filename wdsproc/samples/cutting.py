@@ -85,7 +85,7 @@ def cut_recordings(
                 if others:
                     detail = f"it has {field} and {others[0]}: choose the one to cut with --audio-fields"
                     raise DataError("bad_segment", detail)
-                read_member(event, field, as_audio=True, keep_wave=tape)
+                yield from read_member(event, field, as_audio=True, keep_wave=tape)
                 if find_speech and not event.pieces:
                     _find_pieces(event, field, tape, selection, find_speech)
             except DataError as error:

@@ -7,6 +7,7 @@ from wdsproc.core.errors import DataError
 from wdsproc.core.problems import Problem
 from wdsproc.samples import fields
 from wdsproc.samples.audio import decode_audio
+from wdsproc.samples.containers.parts import Doubt
 from wdsproc.samples.selection import Selection
 from wdsproc.samples.tape import Tape
 from wdsproc.tar.events import Event, Sample, each_sample
@@ -14,30 +15,39 @@ from wdsproc.tar.scanner import State
 
 
 def read_member(
-    sample: Sample, field: str, as_audio: bool, keep_wave: bool | Tape = True, encoding: str | None = None
-) -> Problem | None:
-    """Fill in `sample.clips` or `sample.parsed`. Raises DataError, or returns a warning if there is one."""
+    sample: Sample,
+    field: str,
+    as_audio: bool,
+    keep_wave: bool | Tape = True,
+    encoding: str | None = None,
+    max_seconds: float | None = None,
+) -> list[Problem]:
+    """Fill in `sample.clips` or `sample.parsed`. Raises DataError, or returns its warnings."""
     member, kind = sample.members[field], fields.extension(field)
-    warning, vouched = None, False
+    doubts, vouched = list[Doubt](), False
     try:
         if as_audio:
-            sample.clips[field], vouched, unusual = decode_audio(member.data, keep_wave)
-            warning = ("needs_wdsproc_decoder", unusual) if unusual else None
+            sample.clips[field], vouched, doubts = decode_audio(member.data, keep_wave, max_seconds)
         elif kind in fields.JSON or kind in fields.TEXT:
             vouched = kind in fields.JSON
             text = fields.read_text(member.data, "bad_json" if vouched else "bad_text", encoding)
             sample.parsed[field] = fields.parse_json(text) if vouched else text
-            warning = ("text_encoding", "it is not plain UTF-8") if text.encode() != member.data else None
+            doubts = [("text_encoding", "it is not plain UTF-8")] if text.encode() != member.data else []
         elif kind == "npy":
             fields.npy_layout(member.data)
         elif kind in fields.IMAGE and not fields.check_image(member.data):
-            warning = ("unknown_image", f"it is in no known image format; it begins {member.data[:16]!r}")
+            doubts = [
+                ("unknown_image", f"it is no JPEG, PNG, WebP, GIF or BMP; it begins {member.data[:16]!r}")
+            ]
     except DataError as error:
         code = error.code if member.state is State.WHOLE else "broken_member"
         raise DataError(code, f"{member.name}: {error.detail}") from error
     if member.state is State.DOUBTFUL and not vouched:
         raise DataError("broken_member", f"{member.name}: {member.state.value}")
-    return Problem(warning[0], f"{member.name}: {warning[1]}", sample.key, member.offset) if warning else None
+    first = dict(reversed(doubts))  # of each kind
+    return [
+        Problem(code, f"{member.name}: {first[code]}", sample.key, member.offset) for code in sorted(first)
+    ]
 
 
 def to_utf8(sample: Sample, field: str, encoding: str | None) -> str:
@@ -73,6 +83,7 @@ def chosen_recordings(sample: Sample, selection: Selection) -> list[str]:
 
 def decode_members(events: Iterable[Event], selection: Selection) -> Iterator[Event]:
     """Decode the chosen recordings to mono and parse the rest. Audio members go unless they are kept."""
+    cautions: list[Problem] = []
 
     def change(sample: Sample) -> None:
         chosen = [] if sample.clips else chosen_recordings(sample, selection)  # cutting has decoded it
@@ -80,16 +91,21 @@ def decode_members(events: Iterable[Event], selection: Selection) -> Iterator[Ev
         for field in list(sample.members):
             if field in unwanted and not selection.keep_audio:
                 continue
-            warning = read_member(sample, field, field in chosen, encoding=selection.encoding)
-            if (warning and warning.code == "text_encoding") or (
-                selection.encoding and field in sample.parsed
-            ):
+            warnings = read_member(
+                sample, field, field in chosen, True, selection.encoding, selection.max_seconds
+            )
+            if field in chosen:
+                cautions.extend(warnings)
+            elif field in sample.parsed and (warnings or selection.encoding):
                 to_utf8(sample, field, selection.encoding)
         if not selection.keep_audio:
             for field in {*chosen, *unwanted}:
                 del sample.members[field]
 
-    return each_sample(events, change)
+    for event in each_sample(events, change):
+        yield from cautions
+        cautions.clear()
+        yield event
 
 
 def filter_by_length(events: Iterable[Event], selection: Selection) -> Iterator[Event]:

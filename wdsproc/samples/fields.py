@@ -22,7 +22,6 @@ AUDIO = frozenset({
 IMAGE = frozenset({"bmp", "gif", "jpeg", "jpg", "png", "webp"})
 JSON = frozenset({"json", "jsn"})
 TEXT = frozenset({"txt", "text", "transcript"})
-SPEAKER_KEYS = ("speaker", "speaker_id", "client_id")
 ORIGINAL_KEY = "original_key"
 """In a sample's JSON, the name that could not be its key."""
 _STRINGS_AND_BRACKETS = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[\[\]{}]', re.DOTALL)
@@ -86,7 +85,9 @@ def npy_layout(data: bytes) -> tuple[np.dtype, tuple[int, ...]]:
     """The type and shape of an `.npy`, checked against its length without allocating it."""
     stream = io.BytesIO(data)
     try:
-        major, _ = np.lib.format.read_magic(stream)
+        major, minor = np.lib.format.read_magic(stream)
+        if minor or not 1 <= major <= 3:
+            raise ValueError(f"it has the unknown format version {major}.{minor}")
         read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
         shape, _, dtype = read(stream)
     except Exception as error:  # numpy evaluates the header as Python, with all the errors that can bring
@@ -111,7 +112,7 @@ def check_image(data: bytes) -> bool:
         return False
     except Image.DecompressionBombError as error:
         raise DataError("over_limit", first_line(error)) from error
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+    except Exception as error:  # its decoders raise all kinds
         raise DataError("bad_image", first_line(error)) from error
     return True
 

@@ -4,7 +4,7 @@ A FLAC's checksum vouches for its sound only at its end, so no piece may leave b
 """
 
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -18,9 +18,10 @@ _IN_MEMORY_BYTES = 16 << 20
 class Tape:
     def __init__(self, mixes: Iterable[Mix]) -> None:
         self.samples = 0
+        self.mixes = list(set(mixes))
         self._tracks = {
             mix: tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=str(temporary_home()))  # noqa: SIM115
-            for mix in set(mixes)
+            for mix in self.mixes
         }
 
     def rewind(self) -> None:
@@ -29,12 +30,9 @@ class Tape:
         for track in self._tracks.values():
             track.truncate(track.seek(0))
 
-    def record(self, block: np.ndarray, mono: Callable[[np.ndarray], np.ndarray]) -> None:
-        """`[samples, channels]`. A mix of channels that it lacks stays empty."""
-        self.samples += len(block)
-        for mix, track in self._tracks.items():
-            if mix is None or max(mix) < block.shape[1]:
-                track.write(mono(block if mix is None else block[:, mix]).data)
+    def record(self, wave: np.ndarray, mix: Mix) -> None:
+        self._tracks[mix].write(wave.data)
+        self.samples = max(self.samples, self._tracks[mix].tell() // 4)
 
     def read(self, start: int, stop: int, mix: Mix = None) -> np.ndarray:
         """float32, with silence before and after the recording."""

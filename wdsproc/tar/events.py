@@ -18,6 +18,7 @@ from wdsproc.tar.scanner import Member
 
 # Tallies. The first is followed by a field of the JSON, and counts the samples that have it.
 WITH_FIELD, ROWS_USED, ROWS_UNUSED, PIECES_LISTED = "with ", "rows used", "rows unused", "pieces"
+WARNED = "warned "  # followed by a code
 
 
 class Clip(NamedTuple):
@@ -57,6 +58,7 @@ class Draft(NamedTuple):
     types_after: dict[str, str]
     source: str
     seconds: float
+    warnings: list[Problem]
 
 
 @dataclass(slots=True)

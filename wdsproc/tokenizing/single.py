@@ -17,8 +17,8 @@ from wdsproc.codecs.reference import decoded_rate, decoded_sound
 from wdsproc.codecs.registry import find_codec, load_codec
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import DataError, UsageError
-from wdsproc.samples.audio import clip_of, decode_audio
-from wdsproc.tar.events import Clip
+from wdsproc.core.notices import notice
+from wdsproc.samples.audio import Decoded, clip_of, decode_audio
 
 _ARRAYS = (np.ndarray, torch.Tensor)
 
@@ -75,9 +75,11 @@ class AudioTokenizer:
             is_path = isinstance(item, (str, os.PathLike))
             name = os.fspath(item) if is_path else f"clip {number}" if many else "the clip"
             try:
-                clip = _clip(item, rate, name)
+                clip, _, doubts = _decoded(item, rate, name)
             except DataError as error:
                 raise DataError(error.code, f"{name}: {error.detail}") from error
+            for _, detail in doubts:
+                notice(f"{name}: {detail}")
             require_fit(self.info, clip, name)
             assert clip.wave is not None
             window.append((clip.wave, clip.rate))
@@ -130,14 +132,14 @@ def _to_numpy(values: Any) -> np.ndarray:
     return (values.float() if values.is_floating_point() else values).numpy(force=True)
 
 
-def _clip(item: Any, rate: Any, name: str) -> Clip:
+def _decoded(item: Any, rate: Any, name: str) -> Decoded:
     if isinstance(item, (str, os.PathLike)):
         try:
             item = Path(item).read_bytes()
         except (OSError, ValueError) as error:
             raise UsageError(f"{name} cannot be read: {getattr(error, 'strerror', error)}") from error
     if isinstance(item, (bytes, bytearray, memoryview)):
-        return decode_audio(bytes(item)).clip
+        return decode_audio(bytes(item))
     if _is_pair(item):
         item, rate = item
     if not isinstance(item, _ARRAYS):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from wdsproc.core.problems import CAUTION_IN_WORDS
 from wdsproc.core.text import count
 from wdsproc.folder.recipe import Recipe
 from wdsproc.folder.summary import Summary
@@ -47,6 +48,8 @@ def findings(summary: Summary, recipe: Recipe, facts: Facts) -> Iterator[tuple[s
             "note",
             f"CLIP cut {percent(facts.cut.count, facts.captions)} of captions; their raw text is whole.",
         )
+    for code, number in summary.warnings.items():
+        yield "warn", f"{count(number, 'member')} {CAUTION_IN_WORDS[code]}: see {code} in the receipts."
     if guessed := summary.text["not_utf8"]:
         yield "warn", f"The encoding of {count(guessed, 'text')} was guessed: see --encoding."
     if facts.uncaptioned and recipe.clip:
