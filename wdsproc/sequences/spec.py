@@ -77,7 +77,8 @@ def _fields(name: str) -> dict[str, Any]:
             raise ValueError("it is more than 1 MiB")
         text = text_of(path.read_bytes())
         given = json.loads(text) if path.suffix.lower() == ".json" else yaml.safe_load(text)
-    except (OSError, ValueError, yaml.YAMLError) as error:
+        json.dumps(given, ensure_ascii=False, skipkeys=True, default=str).encode()  # half a surrogate pair
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise UsageError(f"the template {name} cannot be read: {' '.join(str(error).split())}") from error
     if not isinstance(given, dict):
         raise UsageError(f"the template {name} must hold keys and values, such as `row: [text, audio]`")
