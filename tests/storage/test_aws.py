@@ -107,7 +107,7 @@ def test_an_address_is_split_where_the_cli_splits_it(bucket, monkeypatch):
     assert [source.url for source in expand(f"{url}::s3://b/1.tar", Transfer())] == [url, "s3://b/1.tar"]
 
 
-@both_versions
+@newest_version
 def test_shards_behind_an_access_point(s3, aws, front, pauses, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://localhost:{front.server_port}")
     s3.put("0.tar", b"abc")

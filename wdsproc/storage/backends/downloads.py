@@ -26,7 +26,7 @@ def status_error(message: str, status: int, headers: Headers) -> TransferError:
 
 
 @contextmanager
-def download(
+def resumable(
     get: Callable[[Headers], Any],
     errors: Callable[[], AbstractContextManager[None]],
     retries: int,

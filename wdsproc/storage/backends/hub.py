@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from wdsproc.core.errors import TransferError, UsageError, WdsprocError, first_line
 from wdsproc.core.version import VERSION
 from wdsproc.storage.backend import Entry, FolderBackend, Incoming
-from wdsproc.storage.backends.downloads import Headers, download, status_error
+from wdsproc.storage.backends.downloads import Headers, resumable, status_error
 from wdsproc.storage.retrying import retried
 from wdsproc.storage.sources import Source, redact
 
@@ -49,7 +49,7 @@ class Hub(FolderBackend):
             raise TransferError("it lies in no dataset", missing=True)
         get, errors = partial(self._get, source.url), partial(_hub_errors, source.url)
         pinned = bool(_COMMIT.fullmatch(_parts(source.url)[2]))
-        with download(get, errors, self.transfer.retries, pinned) as incoming:
+        with resumable(get, errors, self.transfer.retries, pinned) as incoming:
             incoming.size, incoming.stamp = (
                 source.size if incoming.size is None else incoming.size,
                 source.stamp,
