@@ -24,11 +24,18 @@ LOOPBACK = "127.0.0.1"
 LONG_SECONDS = 240  # only a hang takes this long, however busy the machine
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["wdsproc.tokenizing.job", "wdsproc.checking.job", "wdsproc.checking.repairing"]
-    + ["wdsproc.cli.main", "torch.distributed.run", "psutil"]
-    + ["pytest"] * ("pytest" in sys.modules)  # each fork imports the main script again
-)
+
+
+def preload(*more: str) -> None:
+    """The modules that the server imports. It starts with the first job."""
+    _context.set_forkserver_preload(
+        ["wdsproc.tokenizing.job", "wdsproc.checking.job", "wdsproc.checking.repairing"]
+        + ["wdsproc.cli.main", "torch.distributed.run", "psutil", *more]
+        + ["pytest"] * ("pytest" in sys.modules)  # each fork imports the main script again
+    )
+
+
+preload()
 
 
 def wdsproc(words: list[str]) -> None:

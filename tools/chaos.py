@@ -1,8 +1,9 @@
 """Kill wdsproc at random moments, and check that no kill leaves a trace in what it writes.
 
-python tools/chaos.py [--kills 200] [--seed 0]
+python tools/chaos.py [--kills 200] [--seed 0] [--jobs local,http]
 
-Each folder is attacked until it is complete, every launch with a world size and launcher of its own.
+The jobs are those of tools/workloads.py. Each folder is attacked until it is complete, every launch with
+a world size and launcher of its own.
 After each kill, the job must end with all its processes, every tar must be whole and every receipt must
 match its tar. A complete folder must equal an undisturbed run's, and hold no temporary file.
 The codec is a toy, and jobs are forked from a server that has imported torch, so a kill is cheap.
@@ -10,26 +11,26 @@ The codec is a toy, and jobs are forked from a server that has imported torch, s
 
 import argparse
 import contextlib
-import hashlib
-import json
 import os
 import random
+import re
 import signal
 import sys
 import tempfile
 import time
 from collections import Counter
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import checkout  # noqa: F401
 import psutil
 from benchmarks.common import print_table
+from workloads import Sources, Tokenize
 
-from devkit.forked import LOOPBACK, Job, alive, free_port, rank_variables, torchrun, wait_until
-from devkit.shards import speech_shards
+from devkit.forked import LOOPBACK, ROOT, Job, alive, free_port, preload, rank_variables, torchrun, wait_until
+from devkit.web import serving
 
-SHARDS = 24
-LAUNCHERS = {"one process": 6, "job array": 4, "two jobs": 3, "ranks with a store": 6, "torchrun": 1}
 BLOWS = {"SIGKILL to all": 5, "SIGKILL to one rank": 3, "SIGKILL to a worker": 2, "SIGTERM": 2, "Ctrl-C": 2}
 ENV = {"TOY_SECONDS_PER_CLIP": 0.004, "WDSPROC_PATIENCE": 2}
 
@@ -43,31 +44,34 @@ def require(condition: object, message: str) -> None:
         raise Broken(message)
 
 
-def results(out: Path) -> dict[str, bytes]:
-    """Every file that does not record who made it and when."""
-    paths = [*out.glob("*.*"), *out.glob("__wdsproc__/index/*"), *out.glob("__wdsproc__/recipe.json")]
-    return {str(path.relative_to(out)): path.read_bytes() for path in paths}
-
-
-def receipts(out: Path) -> list[Path]:
-    return list(out.glob("__wdsproc__/receipts/*.json"))
+def crashes(err: str) -> list[str]:
+    """torchrun prints a traceback of its own, and so does Python before our first line has run."""
+    ours = (each for each in err.split("Traceback (most recent")[1:] if f'File "{ROOT}/wdsproc/' in each)
+    return [each for each in ours if not re.search("KeyboardInterrupt|SignalException", each)]
 
 
 class Chaos:
-    def __init__(self, scratch: Path, seed: int) -> None:
-        self.random = random.Random(seed)
-        self.source = scratch / "in"
-        speech_shards(self.source, SHARDS, samples=6)
-        self.kills: Counter[tuple[str, str]] = Counter()
-        self.stale = 0  # kills that left a temporary file for a later run to clear
+    def __init__(self, scratch: Path, web: Any, seed: int) -> None:
+        self.scratch, self.random, self.sources = scratch, random.Random(seed), Sources(scratch, web, seed)
+        self.jobs = self.sources.workloads(lambda: self.undisturbed("tables")[1])
+        self.kills: Counter[tuple[str, str, str]] = Counter()  # by job, launcher and blow
+        self.stale: Counter[str] = Counter()  # kills that left a temporary file for a later run to clear
+        self.folders: Counter[str] = Counter()
         self.stores: list[object] = []
-        plain = Job(self.words(scratch / "plain"))
-        require(plain.wait() == 0, plain.err)
-        self.expected = results(scratch / "plain")
+        self.undisturbed = cache(self._undisturbed)
 
-    def words(self, out: Path) -> list[object]:
-        codec = ["--codec", "devkit.toy:load", "--no-clip"]
-        return ["tokenize", self.source, "-o", out, *codec, "--workers", self.random.randint(1, 2)]
+    def _undisturbed(self, name: str) -> tuple[Tokenize, Path]:
+        work, out, self.sources.unreliable = self.jobs[name](), self.scratch / "plain" / name, False
+        plain = Job([*work.words, "-o", out], self.sources.env, work.main)
+        require(plain.wait() == 0 and work.results(out), f"{name} fails undisturbed: {plain.err}")
+        return work, out
+
+    def begin(self, name: str) -> Path:
+        """A new folder for that job, which the other methods then work on."""
+        self.name, (self.work, plain) = name, self.undisturbed(name)
+        self.expected, self.sources.unreliable = self.work.results(plain), True
+        (home := self.scratch / f"{name}-{self.folders[name]}").mkdir()
+        return home / "out"
 
     def pick(self, weights: dict[str, int]) -> str:
         return self.random.choices(list(weights), list(weights.values()))[0]
@@ -75,26 +79,27 @@ class Chaos:
     def launch(self, launcher: str, out: Path) -> list[Job]:
         from wdsproc.runtime.link import host_store
 
-        words, world = self.words(out), self.random.randint(2, 4)
+        words = [*self.work.words, "-o", out, "--workers", self.random.randint(1, 2)]
+        world, env, main = self.random.randint(2, 4), ENV | self.sources.env, self.work.main
         if launcher == "torchrun":
             flags = ["--nproc-per-node", 2, "--master-addr", LOOPBACK, "--master-port", free_port()]
-            return [Job([*flags, "-m", "wdsproc", "--", *words], ENV, torchrun)]
+            return [Job([*flags, "-m", "wdsproc", "--", *words], env, torchrun)]
         if launcher == "job array":
-            return [Job([*words, "--rank", rank, "--world-size", world], ENV) for rank in range(world)]
+            return [Job([*words, "--rank", rank, "--world-size", world], env, main) for rank in range(world)]
         if launcher == "ranks with a store":
             store = host_store(LOOPBACK, 0)
             self.stores = [store]
-            return [Job(words, ENV | rank_variables(rank, world, store.port)) for rank in range(world)]
-        return [Job(words, ENV) for _ in range(2 if launcher == "two jobs" else 1)]
+            return [Job(words, env | rank_variables(rank, world, store.port), main) for rank in range(world)]
+        return [Job(words, env, main) for _ in range(2 if launcher == "two jobs" else 1)]
 
     def wait_for_a_moment(self, jobs: list[Job], out: Path) -> None:
         """Goes by the job's progress, so that kills land all over it on a machine of any speed."""
-        runs = len(list(out.glob("__wdsproc__/runs/*")))
-        goal = min(SHARDS, len(receipts(out)) + self.random.randint(1, 6))
+        work = self.work
+        starts, goal = work.starts(out), work.steps(out) + self.random.randint(1, 6)
         moments = {
             "at the start": lambda: True,
-            "as work begins": lambda: len(list(out.glob("__wdsproc__/runs/*"))) > runs,
-            "at work": lambda: len(receipts(out)) >= goal,
+            "as work begins": lambda: work.starts(out) > starts or work.steps(out) >= goal,
+            "at work": lambda: work.steps(out) >= goal or work.finished(out),
         }
         reached = moments[self.pick({"at the start": 1, "as work begins": 2, "at work": 7})]
         wait_until(lambda: reached() or not any(job.running for job in jobs), "progress", pause=0.002)
@@ -125,7 +130,7 @@ class Chaos:
         return hit
 
     def attack(self, out: Path) -> None:
-        launcher, blow = self.pick(LAUNCHERS), self.pick(BLOWS)
+        launcher, blow = self.pick(self.work.launchers), self.pick(BLOWS)
         jobs = self.launch(launcher, out)
         try:
             self.wait_for_a_moment(jobs, out)
@@ -134,58 +139,74 @@ class Chaos:
             statuses = [job.wait() for job in jobs]
             processes = [process for family in families for process in family]
             wait_until(lambda: not any(map(alive, processes)), "every child process to end")
-            # torchrun prints a traceback of its own, and so does Python before our first line has run.
-            crashed = [job.err for job in jobs if f"wdsproc{os.sep}jobs" in job.err]
+            crashed = [crash for job in jobs for crash in crashes(job.err)]
             require(not crashed, f"a traceback: {crashed}")
             self.inspect(out)
         except (Broken, TimeoutError) as error:
-            raise SystemExit(f"FAILED after {blow} under {launcher}: {error}") from None
+            raise SystemExit(f"FAILED in {self.name}, after {blow} under {launcher}: {error}") from None
         finally:
             for job in jobs:
                 job.kill()
         if hit and any(statuses):  # a job that had just finished its work does not count
-            self.kills[launcher, blow] += 1
-            self.stale += any(out.glob("__wdsproc__/tmp/.*"))
+            self.kills[self.name, launcher, blow] += 1
+            self.stale[self.name] += bool(self.work.temporary(out))
 
     def inspect(self, out: Path) -> None:
-        for name, data in results(out).items():
-            if name not in ("README.md", "sizes.json"):  # these describe what is there so far
+        for name, data in self.work.results(out).items():
+            if name not in self.work.describing:
                 require(data == self.expected.get(name), f"{out / name} is not an undisturbed run's")
-        for path in receipts(out):
-            tar = out / f"{path.stem}.tar"
-            digest = tar.exists() and hashlib.sha256(tar.read_bytes()).hexdigest()
-            require(json.loads(path.read_text())["sha256"] == digest, f"{path} does not match its tar")
+        require(not (false := self.work.false_receipts(out)), f"receipts do not match their tars: {false}")
 
     def finish(self, out: Path) -> None:
-        launcher = self.pick({name: weight for name, weight in LAUNCHERS.items() if name != "torchrun"})
+        launcher = self.pick(
+            {name: weight for name, weight in self.work.launchers.items() if name != "torchrun"}
+        )
         jobs = self.launch(launcher, out)
         require({job.wait() for job in jobs} == {0}, f"{launcher} failed: {[job.err for job in jobs]}")
         self.inspect(out)
-        require(results(out) == self.expected, f"{out} differs from an undisturbed run's")
-        require(len(receipts(out)) == SHARDS, f"{out} lacks receipts")
-        require(not list(out.rglob(".*")), f"{out} holds temporary files")
+        require(self.work.results(out) == self.expected, f"{out} differs from an undisturbed run's")
+        require(self.work.finished(out), f"{out} lacks receipts")
+        require(not (left := self.work.temporary(out)), f"temporary files are left: {left}")
+        self.folders[self.name] += 1
+
+    def count(self, *labels: str) -> int:
+        return sum(number for kind, number in self.kills.items() if set(labels) <= set(kind))
+
+    def report(self) -> None:
+        rows = [[name, self.count(name), self.stale[name], folders] for name, folders in self.folders.items()]
+        print_table(["Job", "Kills", "Left temporary files", "Folders"], rows)
+        rows = [[each, *(self.count(each, blow) for blow in BLOWS)] for each in Tokenize.launchers]
+        print_table(["Launch", *BLOWS], rows)
+        print_table(["Answer of the server", "Times"], sorted(self.sources.faults.items()))
+        print(
+            f"{self.count()} kills, of which {self.stale.total()} left temporary files behind, and "
+            f"{self.sources.faults.total()} bad answers. All {self.folders.total()} folders ended with the "
+            "bytes of an undisturbed run, and with no temporary file."
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--kills", type=int, default=200, help="in all, shared evenly among the jobs")
     parser.add_argument("--seed", type=int, default=0, help="chooses launchers, signals and moments")
+    parser.add_argument("--jobs", metavar="A,B", help="only these of tools/workloads.py")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="wdsproc-chaos-") as scratch:
-        chaos, folders = Chaos(Path(scratch), arguments.seed), 0
-        while chaos.kills.total() < arguments.kills:
-            folders += 1
-            out = Path(scratch, f"out{folders}")
-            while len(receipts(out)) < SHARDS and chaos.kills.total() < arguments.kills:
-                chaos.attack(out)
-            chaos.finish(out)
-            print(f"{chaos.kills.total()} kills, {folders} folders", file=sys.stderr)
-    rows = [[launcher, *(chaos.kills[launcher, blow] for blow in BLOWS)] for launcher in LAUNCHERS]
-    print_table(["Launch", *BLOWS], rows)
-    print(
-        f"{chaos.kills.total()} kills, of which {chaos.stale} left temporary files behind. "
-        f"All {folders} folders ended with the bytes of an undisturbed run, and with no temporary file."
-    )
+    with tempfile.TemporaryDirectory(prefix="wdsproc-chaos-") as scratch, serving() as web:
+        chaos = Chaos(Path(scratch), web, arguments.seed)
+        names = arguments.jobs.split(",") if arguments.jobs else list(chaos.jobs)
+        if unknown := set(names) - chaos.jobs.keys():
+            parser.error(f"there is no job {min(unknown)}, only {', '.join(chaos.jobs)}")
+        os.environ.update(chaos.sources.env)  # the Hub's client reads its address once, as it is imported
+        preload("wdsproc.exporting.job", "transformers.models.auto.tokenization_auto", "pyarrow.parquet")
+        for number, name in enumerate(names, 1):
+            goal = arguments.kills * number // len(names)
+            while chaos.count() < goal:
+                out = chaos.begin(name)
+                while not chaos.work.finished(out) and chaos.count() < goal:
+                    chaos.attack(out)
+                chaos.finish(out)
+                print(f"{name}: {chaos.count()} kills, {chaos.folders.total()} folders", file=sys.stderr)
+    chaos.report()
 
 
 if __name__ == "__main__":
