@@ -13,6 +13,7 @@ from devkit.recordings import (
     as_piped,
     by_ffmpeg,
     by_soundfile,
+    flac_declaring,
     ogg_page_with,
     ogg_pages,
     pcm,
@@ -33,6 +34,7 @@ SIZED = {
     "GSM": (by_soundfile, "WAV", "GSM610"),
     "ALAC in CAF": (by_soundfile, "CAF", "ALAC_16"),
     "MP3 in WAV": (by_ffmpeg, "wav", "libmp3lame"),
+    "MP3 in Wave64": (by_ffmpeg, "w64", "libmp3lame"),
 }
 JOINABLE = {
     "FLAC": (by_soundfile, "FLAC"),
@@ -58,6 +60,7 @@ OPAQUE = {
     "MP3 in AVI": (by_ffmpeg, "avi", "libmp3lame"),
     "AAC in MPEG-TS": (by_ffmpeg, "mpegts", "aac"),
     "VOC": (by_soundfile, "VOC"),
+    "NUT": (by_ffmpeg, "nut", "pcm_s16le"),
 }
 PARSED = SIZED | JOINABLE | STREAMS
 TAGGED = {
@@ -72,6 +75,7 @@ WRAPPED = {
     "a line break": lambda data: data + b"\n",
     "text behind": lambda data: data + b"\r\n--boundary--\r\n" * 99,
     "text in front": lambda data: b"Content-Type: audio\r\n\r\n" * 99 + data,
+    "UTF-8 behind": lambda data: data + "Grüße, 世界".encode(),
     "a few bytes in front": lambda data: NOISE[:77] + data,
     "zeros round it": lambda data: bytes(700) + data + bytes(3000),
 }
@@ -116,9 +120,9 @@ def test_much_that_may_be_sound_gets_a_warning(name):
 
 
 @pytest.mark.parametrize("between", [b"", with_id3(b""), b"\n", bytes(99)], ids=["", "tags", "text", "zeros"])
-@pytest.mark.parametrize("name", [*JOINABLE, "AMR"])
+@pytest.mark.parametrize("name", [*JOINABLE, "AMR", "TTA"])
 def test_joined_files_are_each_read_as_if_alone(name, between):
-    if name == "AMR" and between in (b"\n", bytes(99)):
+    if name in OPAQUE and between in (b"\n", bytes(99)):
         between = with_ape_tag(b"")  # nothing but a tag marks its end
     first, second = made(name), made(name, True)
     assert_reads_as(first + between + second, np.concatenate([read(first)[0], read(second)[0]]))
@@ -137,9 +141,23 @@ def test_frames_lost_from_a_stream_are_damage_or_a_warning():
 
     assert code_of(holed(made("MP3"))) == "truncated_audio"
     assert code_of(holed(made("MP3 without Xing"))) == "undecodable_audio"
+    assert read(bytes(900) + made("MP3")[900:])[1] == ["unsure_end"]
     data = made("MP2")
     size = data.index(data[:3], 9)
-    assert read(data[: 9 * size] + bytes(size) + data[10 * size :])[1] == ["unread_audio"]
+    assert code_of(data[: 9 * size] + bytes(size) + data[10 * size :]) == "undecodable_audio"
+    assert code_of(made("ADTS")[:500] + made("ADTS")[1500:]) == "undecodable_audio"
+    assert read(made("MP3 without Xing") + NOISE[:99] + made("MP3 without Xing"))[1] == ["unread_audio"]
+
+
+@pytest.mark.parametrize("name", ["WebM", "piped WebM", "MP3 in WAV"])
+def test_a_hole_in_a_container_that_states_its_size_is_damage(name):
+    data = made(name)
+    at = len(data) // 3
+    for length in (1024, len(data) - at):
+        assert code_of(data[:at] + bytes(length) + data[at + length :]) in (
+            "undecodable_audio",
+            "truncated_audio",
+        )
 
 
 @pytest.mark.parametrize("name", ["MP3", "FLAC", "piped FLAC", "Vorbis", "WavPack"])
@@ -267,3 +285,47 @@ def test_a_flac_that_understates_its_block_size_is_proven_by_its_md5():
 def test_a_flac_whose_depth_changes_is_unsupported():
     deeper = by_soundfile(SOUND, "FLAC", "PCM_24")
     assert code_of(made("piped FLAC") + deeper[deeper.index(b"\xff\xf8", 42) :]) == "unsupported_audio"
+
+
+def test_placeholders_that_sox_and_flac_pass_on():
+    aiff = made("AIFF")
+    at = aiff.index(b"SSND") + 4
+    assert_reads_as(aiff[:at] + struct.pack(">I", 0x7F000008) + aiff[at + 4 :], SOUND[:, 0] / 32768)
+    assert_reads_as(flac_declaring(made("piped FLAC"), 0x7FFFF000 // 2), SOUND[:, 0] / 32768)
+
+
+def test_a_second_header_in_a_piped_wav_is_not_sound():
+    piped = wav_declaring(made("WAV"), 0xFFFFFFFF)
+    assert_reads_as(piped + piped, SOUND[:, 0] / 32768, ["unread_audio"])
+
+
+def test_a_format_may_begin_with_zeros():
+    assert_reads_as(by_soundfile(SOUND, "HTK"), SOUND[:, 0] / 32768)
+
+
+def test_a_wav_vouches_for_an_mp3_that_ends_inside_a_frame():
+    mp3 = made("MP3 without Xing")
+    assert_reads_as(wav_of(mp3[:-20], 0, 0x55), read(mp3)[0][:-576])
+
+
+def test_a_stream_of_another_codec_is_read_as_if_alone():
+    names = ("MP3 without Xing", "ADTS")
+    assert_reads_as(b"".join(map(made, names)), np.concatenate([read(made(name))[0] for name in names]))
+
+
+def test_an_ogg_that_was_captured_in_mid_stream_is_read():
+    pages = ogg_pages(by_ffmpeg(pcm(99000), "ogg", "libopus"))
+    clip, _, doubts = decode_audio(b"".join(pages[:2] + pages[5:]))
+    assert (round(clip.seconds, 1), [code for code, _ in doubts]) == (3.2, ["unsure_end"])
+
+
+def test_a_length_that_is_not_the_sounds_filters_nothing():
+    late = by_ffmpeg(SOUND, "webm", "libopus", output_ts_offset="30000")
+    assert av.open(io.BytesIO(late)).duration > 30000e6
+    assert decode_audio(late, max_seconds=4).clip.seconds == pytest.approx(3, abs=0.1)
+    assert decode_audio(made("MP3") * 30, max_seconds=90).clip.seconds == 90
+
+
+def test_frames_of_flac_without_a_header_are_not_taken_for_aac():
+    data = made("FLAC")
+    assert_reads_as(data[data.index(b"\xff\xf8", 42) :], SOUND[:, 0] / 32768)

@@ -65,7 +65,7 @@ FAILURE = {
 # Of samples that are written. A job's summary counts these.
 CAUTION = {
     "unread_audio": "Listen to the file; if sound is missing, mend its header or split it.",
-    "unsure_end": "Listen to its end, or compare it with its source: it may be cut.",
+    "unsure_end": "Listen to its ends, or compare it with its source: it may be cut.",
     "channels_cancel": "Invert one channel, or choose one with a `channel` column in --metadata.",
     "above_full_scale": "Scale the sound to between -1 and 1.",
     "not_for_datasets": "Mend the value, or read the folder with `wdsproc.load` or webdataset.",
@@ -90,10 +90,10 @@ WARNING = CAUTION | {
 }
 CAUTION_IN_WORDS = {
     "unread_audio": "with bytes or tracks that go unread and may be sound",
-    "unsure_end": "that may be cut at the end",
+    "unsure_end": "that may be cut at one end",
     "channels_cancel": "whose channels cancel in the mono mix",
     "above_full_scale": "whose peak is far above full scale",
-    "not_for_datasets": "that Hugging Face datasets cannot load",
+    "not_for_datasets": "that Hugging Face datasets cannot parse",
 }
 KINDS = DAMAGE | BAD_SAMPLE | FILTERED | FAILURE | WARNING
 

@@ -49,12 +49,12 @@ def for_datasets(key: str, field: str, member: Member) -> Iterator[Problem]:
         try:
             np.int64(int(member.data))
         except (ValueError, OverflowError):
-            fault = f"it is not the integer that a .{kind} must be"
+            fault = f"stops at a .{kind} that is no integer"
     elif kind in fields.JSON and _MAY_NOT_LOAD.search(member.data):
         with suppress(ValueError, RecursionError):  # which is a fault of its own
             fault = next(_unloadable(json.loads(member.data)), None)
     if fault:
-        detail = f"{member.name}: Hugging Face datasets cannot load it, as {fault}"
+        detail = f"{member.name}: Hugging Face datasets {fault}"
         yield Problem("not_for_datasets", detail, key, member.offset)
 
 
@@ -63,9 +63,9 @@ def _unloadable(value: Any) -> Iterator[str]:
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
             yield from _unloadable(item)
     elif isinstance(value, str) and not is_unicode(value):
-        yield "a string has half a surrogate pair"
+        yield "stops at its half of a surrogate pair"
     elif isinstance(value, int) and not -(2**63) <= value < 2**64:
-        yield "a whole number needs more than 64 bits"
+        yield "cannot parse its number of over 64 bits: it gives one string, or stops when streaming"
 
 
 def merge_types(known: dict[str, str], more: Mapping[str, str]) -> None:

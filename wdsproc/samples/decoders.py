@@ -23,7 +23,7 @@ _STRICT = {"err_detect": "crccheck+explode"}
 # Not every format that FFmpeg knows: playlists among them would open other files and addresses.
 _FFMPEG_FORMATS = (
     "aac,ac3,aiff,amr,ape,asf,au,avi,caf,dsf,dts,eac3,flac,flv,iff,loas,matroska,mov,mp3,mpc,mpc8,mpeg,mpegts,"
-    "nistsphere,ogg,oma,qcp,rm,shn,tak,truehd,tta,w64,wav,wv,xwma"
+    "nistsphere,nut,ogg,oma,qcp,rm,shn,tak,truehd,tta,w64,wav,wv,xwma"
 )
 _SECONDS_BEFORE_COUNTING = 600
 _TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
@@ -125,7 +125,10 @@ def with_ffmpeg(
             stated = (
                 stream.duration * stream.time_base if stream.duration else (container.duration or 0) / 1e6
             )
-            expect(float(stated), stream.codec_context.sample_rate)
+            try:
+                expect(float(stated), rate := stream.codec_context.sample_rate)
+            except DataError:  # Matroska states when its last track ends, wherever this one begins
+                expect(min(float(stated), _packet_seconds(data)), rate)
         due, seconds = None, 0.0
         for frame in container.decode(stream):
             if gapless and due is not None and frame.pts != due:

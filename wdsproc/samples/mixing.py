@@ -26,7 +26,7 @@ class Longest:
     def check(self, seconds: float, rate: int, stated: bool = False) -> None:
         """Of what is decoded so far, or `stated` by a header. Near `wanted`, the exact filter decides."""
         if self.wanted is not None and seconds > self.wanted + _SLACK_SECONDS:
-            length = f"{seconds:.3f} s long, by its header" if stated else f"longer than {self.wanted:g} s"
+            length = f"{seconds:.1f} s long, by its headers" if stated else f"longer than {self.wanted:g} s"
             raise DataError("above_max_seconds", f"it is {length}")
         most = seconds_in_memory(rate) if self.in_memory else limits.CUT_SECONDS
         if seconds > most + stated * _SLACK_SECONDS:

@@ -4,14 +4,10 @@ from wdsproc.core.errors import DataError
 from wdsproc.samples.containers.parts import AudioPart
 
 _NEEDED_BOXES = (b"moov", b"mdat", b"moof", b"sidx")
-_SEGMENT = b"\x18\x53\x80\x67"
+_SEGMENT, _CLUSTER = b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75"
 # A segment's children, and a cluster's.
-_ELEMENTS = tuple(
-    map(
-        bytes.fromhex,
-        ["114d9b74", "1549a966", "1654ae6b", "1f43b675", "1c53bb6b", "1941a469", "1043a770", "1254c367"],
-    )
-) + tuple(bytes([each]) for each in b"\xa0\xa3\xa7\xab\xbf\xe7\xec")
+_IDS = "114d9b74 1549a966 1654ae6b 1f43b675 1c53bb6b 1941a469 1043a770 1254c367 5854 a0 a3 a7 ab af bf e7 ec"
+_ELEMENTS = tuple(map(bytes.fromhex, _IDS.split()))
 
 
 def mp4_part(data: bytes, start: int) -> AudioPart:
@@ -30,16 +26,21 @@ def mp4_part(data: bytes, start: int) -> AudioPart:
 
 
 def matroska_part(data: bytes, start: int) -> AudioPart:
-    """A recorder leaves the outer elements' sizes unknown, and then their children's are what there is."""
-    at, is_whole = start, False
-    while not is_whole and (at == start or data.startswith((_SEGMENT, *_ELEMENTS), at)):
+    """Down to each block, as FFmpeg passes over damage. A recorder leaves the outer sizes unknown."""
+    at = owed = start
+    end = len(data) + 1  # of the segment, if it states one
+    while at < end and (at == start or data.startswith((_SEGMENT, *_ELEMENTS), at)):
         size_at = at + 9 - data[at].bit_length()
         width = 9 - data[size_at].bit_length() if size_at < len(data) else 1
         unknown = (1 << 7 * width) - 1
         size = int.from_bytes(data[size_at : size_at + width], "big") & unknown
-        is_whole = data.startswith(_SEGMENT, at) and size != unknown
-        at = size_at + width + (0 if size == unknown else size)
-    return _up_to(data, start, at, "WebM", is_whole)
+        kind, content = data[at:size_at], size_at + width
+        if size != unknown:
+            owed, end = max(owed, content + size), content + size if kind == _SEGMENT else end
+        at = content if kind in (_SEGMENT, _CLUSTER) or size == unknown else content + size
+    if at < owed <= len(data):
+        raise DataError("undecodable_audio", f"the WebM is damaged at byte {at}")
+    return _up_to(data, start, max(at, owed), "WebM", closed=at == end)
 
 
 def wavpack_part(data: bytes, start: int) -> AudioPart:

@@ -7,7 +7,7 @@ from functools import cache
 from itertools import islice
 
 from wdsproc.core.errors import DataError
-from wdsproc.samples.containers.parts import AudioPart
+from wdsproc.samples.containers.parts import AudioPart, is_placeholder
 from wdsproc.samples.decoders import DecoderError, flac_at_once
 
 _MOST_TRIES = 32
@@ -30,6 +30,8 @@ def flac_info(data: bytes, start: int = 0) -> FlacInfo:
     packed, md5 = int.from_bytes(head[18:26], "big"), head[26:]
     rate, channels, bits = packed >> 44, (packed >> 41 & 7) + 1, (packed >> 36 & 31) + 1
     samples, block_samples = packed & (1 << 36) - 1, int.from_bytes(head[10:12], "big")
+    if not any(md5) and is_placeholder(samples * channels * -(-bits // 8)):  # copied from a piped WAV
+        samples = 0
     return FlacInfo(rate, channels, bits, samples, md5 if any(md5) else None, block_samples)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from wdsproc.core.errors import DataError
 from wdsproc.samples.containers import boxed, sized
 from wdsproc.samples.containers.flac import flac_part
-from wdsproc.samples.containers.mpeg import find_frames, mpeg_part
+from wdsproc.samples.containers.mpeg import continues_earlier_frames, find_frames, mpeg_part
 from wdsproc.samples.containers.ogg import ogg_part
 from wdsproc.samples.containers.parts import AudioPart, Doubt, unread
 from wdsproc.samples.containers.tags import after_tags, before_tags, is_filler
@@ -16,6 +16,7 @@ from wdsproc.samples.decoders import format_of
 _PartAt = Callable[[bytes, int], AudioPart]
 _SEARCHED_BYTES = 1 << 20
 _STRAY_BYTES = 1024  # fewer, outside a file that marks its own bounds, are hardly a lost recording
+_MOST_PADDING_IN_WAV = 4096
 _NO_DECODER = {
     b"#!SILK": "SILK",
     b"\2#!SILK": "SILK",
@@ -23,21 +24,7 @@ _NO_DECODER = {
     b"MThd": "MIDI",
     b"OFR ": "OptimFROG",
 }
-_HAVE_PARTS = {
-    "aac",
-    "aiff",
-    "au",
-    "caf",
-    "flac",
-    "matroska",
-    "mov",
-    "mp3",
-    "nistsphere",
-    "ogg",
-    "w64",
-    "wav",
-    "wv",
-}
+_HAVE_PARTS = "aac aiff au caf flac matroska mov mp3 nistsphere ogg w64 wav wv".split()  # noqa: SIM905
 
 
 class Parts(NamedTuple):
@@ -53,7 +40,10 @@ def _opaque_part(data: bytes, start: int) -> AudioPart:
     return AudioPart(data[start:end], end, False)
 
 
-_OPAQUE = re.compile(rb"#!AMR(?:-WB)?\n|0&\xb2u\x8ef\xcf\x11\xa6\xd9|MAC [\0-\xff][\x0e-\x10]")
+_OPAQUE = re.compile(  # AMR, WMA, Monkey's Audio, TTA, and MP3 at a free bit rate
+    rb"#!AMR(?:-WB)?\n|0&\xb2u\x8ef\xcf\x11\xa6\xd9|MAC [\0-\xff][\x0e-\x10]|TTA1\x01\0"
+    rb"|\xff[\xe2-\xfb][\0-\x0b][\0-\xff]\0{9,32}(?:Xing|Info)"
+)
 _MAGIC: dict[bytes, _PartAt] = {
     rb"fLaC": flac_part,
     rb"(?:RIF[FX]|RF64|BW64)....WAVE|FORM....AIF[FC]|riff\.\x91\xcf\x11|caff\0\x01": sized.chunked_part,
@@ -76,17 +66,21 @@ def parts_of(data: bytes, wrapped: bool = False) -> Parts:
     start = after_tags(data)
     if name := next((name for magic, name in _NO_DECODER.items() if data.startswith(magic, start)), None):
         raise DataError("unsupported_audio", f"it is {name}, for which there is no decoder")
-    at, read = _next_file(data, 0, first=True) or (start, _opaque_part)
+    at, read = _next_file(data, 0, first=True) or (_unknown_start(data), _opaque_part)
     doubts = _stray(data, 0, at, _STRAY_BYTES)
+    if read is mpeg_part and at > _unknown_start(data) and continues_earlier_frames(data, at):
+        doubts.append(("unsure_end", f"its first frame, at byte {at:,}, is from the middle of a stream"))
     parts = []
     while True:
-        part = read(data, at)
+        part = mpeg_part(data, at, wrapped) if read is mpeg_part else read(data, at)
         inner = parts_of(part.data, wrapped=True) if part.wrapped and not wrapped else Parts([part], [])
         parts += inner.parts
         doubts += [*part.doubts, *inner.doubts]
         most = _STRAY_BYTES if part.closed else 3
         at, other = (part.end < len(data) and _next_file(data, part.end)) or (len(data), None)
         if other is not read or read in _NOT_JOINED or not part.data:
+            if wrapped and len(data) - part.end > _MOST_PADDING_IN_WAV and not other:
+                raise DataError("undecodable_audio", f"its frames stop {len(data) - part.end} bytes early")
             joined = [unread(at, len(data), "hold further sound")] if other else []
             return Parts(parts, doubts + _stray(data, part.end, at, most) + joined)
         doubts += _stray(data, part.end, at, most)
@@ -99,14 +93,19 @@ def _next_file(data: bytes, after: int, first: bool = False) -> tuple[int, _Part
         return found.start(), _READERS[(found.lastindex or 0) - 1]
     if find_frames(data, start, start + 2) == start:
         return start, mpeg_part
-    if first and format_of(data[start:]) not in (None, *_HAVE_PARTS):  # such as an AVI with MP3 in it
-        return None
+    if first and format_of(data[_unknown_start(data) :]) not in (None, *_HAVE_PARTS):
+        return None  # such as an AVI with MP3 in it
     start = start if start <= len(data) else after  # a tag overstates its size
     found = _ANY_MAGIC.search(data, start, start + _SEARCHED_BYTES)
     frames = find_frames(data, start, found.start() if found else start + _SEARCHED_BYTES)
     if frames is not None:
         return frames, mpeg_part
     return found and (found.start(), _READERS[(found.lastindex or 0) - 1])
+
+
+def _unknown_start(data: bytes) -> int:
+    """Zeros may be the start of a format that we do not know."""
+    return 0 if data.startswith(b"\0") else after_tags(data)
 
 
 def _stray(data: bytes, start: int, end: int, most: int) -> list[Doubt]:

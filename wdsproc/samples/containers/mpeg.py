@@ -17,6 +17,7 @@ _KBPS = {
     2: (32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384),
 }
 _SURE_FRAMES = 5  # in a row, which no other bytes give by chance
+_MOST_TRIMMED_FRAMES = 5  # the Xing header's, and the delay and padding that it states
 _NONE = (0, 0.0)
 
 
@@ -24,23 +25,30 @@ def find_frames(data: bytes, start: int, end: int) -> int | None:
     """Where the first run begins. One that is short counts only if it begins at `start`, or ends the file."""
     for found in _SYNC.finditer(data, start, end):
         frames, stop, _ = _walk(data, at := found.start(), _SURE_FRAMES)
-        at_start = frames and at == start and (_declared(data, at)[0] or is_filler(data, stop, len(data)))
-        if at_start or frames == _SURE_FRAMES or (frames > 1 and stop == len(data)):
+        like_flac = data[at + 1] in b"\xf8\xf9"  # whose frames can come without a header
+        if (
+            (frames > like_flac and at == start)
+            or frames == _SURE_FRAMES
+            or (frames > 1 and stop == len(data))
+        ):
             return at
     return None
 
 
-def mpeg_part(data: bytes, start: int) -> AudioPart:
-    """Its runs without what lies between them, up to the next file that has a Xing header of its own."""
+def mpeg_part(data: bytes, start: int, wrapped: bool = False) -> AudioPart:
+    """Its runs without what lies between them, up to the next file that has a Xing header of its own.
+
+    If it is `wrapped` in a WAV, that vouches for its end, even inside a frame.
+    """
     declared, size = _declared(data, start)
     frames, end, seconds = _walk(data, start, declared and declared + 1)  # the header has a frame too
-    runs, doubts = [(start, end)], list[Doubt]()
-    while end < len(data):
-        at = find_frames(data, after_tags(data, end), len(data))
-        if at is None or _declared(data, at)[0] or (at > end and 0 < declared <= frames):
+    runs, doubts, at = [(start, end)], list[Doubt](), None
+    while end < len(data) and (at := find_frames(data, after_tags(data, end), len(data))) is not None:
+        other_codec = _is_adts(data[at : at + 2]) != _is_adts(data[start : start + 2])
+        if other_codec or _declared(data, at)[0] or (at > end and 0 < declared <= frames):
             break
         if at > end and not declared and not (is_filler(data, end, at) and any(data[end:at])):
-            if _needs_earlier_frames(data, at):
+            if continues_earlier_frames(data, at) is not False:
                 raise DataError("undecodable_audio", f"its frames are damaged from byte {end} to {at}")
             doubts.append(unread(end, at, "lie between frames"))
         more, end, length = _walk(data, at)
@@ -48,14 +56,20 @@ def mpeg_part(data: bytes, start: int) -> AudioPart:
         if at > runs[-1][1] and frames > declared + 1 > 1:  # these are another file's
             raise DataError("truncated_audio", f"the MP3 is cut before byte {at}, and other frames follow")
         runs.append((at, end))
-    in_a_header = frames != declared + 1 and len(data) - end < 4 and data[end : end + 1] == b"\xff"
-    if in_a_header or (end != len(data) and end > before_tags(data, start, len(data))):
-        raise DataError("truncated_audio", "it ends inside a frame")
+        at = None
+    if wrapped and end > len(data):
+        first, end = runs.pop()[0], len(data)
+        runs.append((first, _walk(data, first, _walk(data, first)[0] - 1)[1]))
+    elif at is None and end != len(data):
+        in_a_header = frames != declared + 1 and len(data) - end < 4 and data[end : end + 1] == b"\xff"
+        if (in_a_header and not wrapped) or end > before_tags(data, start, len(data)):
+            raise DataError("truncated_audio", "it ends inside a frame")
     whole = b"".join(data[first:last] for first, last in runs)
     # Encoders differ on whether the frame that holds the count is counted.
     if frames < declared or (frames == declared and len(whole) < size):
         raise DataError("truncated_audio", f"the MP3 declares {declared} frames but holds {frames - 1}")
     counted = 0 < declared >= frames - 1  # or libsndfile would guess the length, and stop there
+    seconds *= max(frames - _MOST_TRIMMED_FRAMES * bool(declared), 0) / frames
     return AudioPart(whole, end, counted, tuple(doubts), not counted, seconds)
 
 
@@ -106,10 +120,10 @@ def _declared(data: bytes, start: int) -> tuple[int, int]:
     return frames, size if data[at + 7] & 2 else 0
 
 
-def _needs_earlier_frames(data: bytes, at: int) -> bool:
-    """A frame of layer III can keep its first bits in those before it. A file's first frame does not."""
+def continues_earlier_frames(data: bytes, at: int) -> bool | None:
+    """Most frames of layer III keep their first bits in those before them. Other frames do not tell."""
     side = at + (4 if data[at + 1] & 1 else 6)
-    return data[at + 1] & 6 == 2 and any(data[side : side + 1])
+    return any(data[side : side + 1]) if data[at + 1] & 6 == 2 else None
 
 
 def is_mpeg_audio(data: bytes) -> bool:

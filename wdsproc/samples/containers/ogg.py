@@ -20,7 +20,7 @@ def ogg_part(data: bytes, start: int) -> AudioPart:
     places: dict[int, list[int]] = {}  # among the pages, by stream
     due: dict[int, int] = {}
     doubts: list[Doubt] = []
-    end = start
+    end, tuned_in = start, False
     while (at := data.find(b"OggS", end)) >= 0:
         if at + _HEAD.size > len(data):
             if at == end:
@@ -35,6 +35,14 @@ def ogg_part(data: bytes, start: int) -> AudioPart:
             raise DataError("truncated_audio", f"the Ogg page at byte {at} is cut")
         if _checksum(page := data[at:stop]) != stated:
             raise DataError("undecodable_audio", f"the Ogg page at byte {at} fails its checksum")
+        if (
+            at == end
+            and number > due.get(stream, number) + 1
+            and not any(_position(each) > 0 for each in pages)
+        ):
+            # A listener who tunes in gets the headers, and then the pages from that moment on.
+            doubts.append(("unsure_end", f"the Ogg stream's sound begins at page {number:,}"))
+            due[stream], tuned_in = number, True
         if due.get(stream, number) != number:
             raise DataError("truncated_audio", f"an Ogg page is missing before byte {at}")
         if at > end and not is_filler(data, end, at):
@@ -55,7 +63,7 @@ def ogg_part(data: bytes, start: int) -> AudioPart:
             flags = pages[place][5] & ~_LAST | _LAST * (place == own[-1])
             pages[place] = _with(pages[place], 5, bytes([flags]))
     # libsndfile reads one of several streams that run side by side, and only as far as the last page says.
-    needs_ffmpeg = len(places) > 1 or _understates_vorbis(pages)
+    needs_ffmpeg = len(places) > 1 or tuned_in or _understates_vorbis(pages)
     if not needs_ffmpeg and _content(pages[0]).startswith(b"OpusHead"):
         pages = _with_true_positions(pages)
     return AudioPart(b"".join(pages), end, closed, tuple(doubts), needs_ffmpeg)

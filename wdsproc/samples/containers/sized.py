@@ -7,12 +7,9 @@ from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from wdsproc.core.errors import DataError
-from wdsproc.samples.containers.parts import AudioPart, Doubt
+from wdsproc.samples.containers.parts import AudioPart, Doubt, is_placeholder
 from wdsproc.samples.containers.tags import before_tags
 
-# A writer to a pipe leaves a size at, or a little short of, one of these.
-_PLACEHOLDERS = (2_000_000_000, 0x7F000000, 1 << 31, 4_000_000_000, 1 << 32)
-_NEAR = 1 << 17
 _SLIGHTLY = 44  # the bytes of a plain WAV header, which some writers count as sound
 _MPEG_IN_WAV = (b"\x50\0", b"\x55\0")
 _TAG_CHUNKS = (b"LIST", b"id3 ", b"ID3 ")
@@ -50,7 +47,7 @@ def chunked_part(data: bytes, start: int) -> AudioPart:
     unset = stated <= form.preamble and _after_chunks(data, form, at + max(stated, 0)) < len(data)
     size, doubts = _sound_size(data, form.name, at, None if unset or stated < 0 else stated)
     end = _after_chunks(data, form, at + size)
-    if form is _WAV and b"fmt " in before and data.startswith(_MPEG_IN_WAV, before[b"fmt "]):
+    if b"fmt " in before and data.startswith(_MPEG_IN_WAV, before[b"fmt "]):
         return AudioPart(data[at : at + size], start + end, False, doubts, wrapped=True)
     # libsndfile takes all that follows for sound in a Wave64. Elsewhere the format's chunk can come last.
     kept = data[: at + size if form.name == "Wave64" else end]
@@ -86,13 +83,13 @@ def _sound_size(data: bytes, name: str, at: int, stated: int | None) -> tuple[in
         raise DataError("truncated_audio", f"the {name} ends before its sound begins")
     if stated is not None and stated <= len(data) - at:
         return stated, ()
-    end = before_tags(data, at, len(data))
+    end = before_tags(data, at, _next_header(data, at))
     if (listed := data.rfind(b"LIST", at, end)) > 0 and _after_chunks(
         data[listed:end], _WAV, 0, ()
     ) + listed == end:
         end = listed
     present = end - at
-    if stated is None or stated >> 40 or any(0 <= size - stated < _NEAR for size in _PLACEHOLDERS):
+    if stated is None or stated >> 40 or is_placeholder(stated):
         return present, ()
     if stated in (present + 1, end - 8, end):  # it counts a padding byte, or the header
         return present, ()
@@ -100,6 +97,14 @@ def _sound_size(data: bytes, name: str, at: int, stated: int | None) -> tuple[in
     if stated > present + _SLIGHTLY:
         raise DataError("truncated_audio", detail)
     return present, (("unsure_end", detail),)
+
+
+def _next_header(data: bytes, at: int) -> int:
+    """That of another file like this one, or the end."""
+    while (at := data.find(data[:4], at + 1)) > 0:
+        if data.startswith(data[4:8], at + 4) or data.startswith(data[8:12], at + 8):
+            return at
+    return len(data)
 
 
 def _chunks(data: bytes, form: _Form, at: int) -> Iterator[tuple[bytes, int, int]]:

@@ -8,7 +8,8 @@ _LEADING = re.compile(
     rb"LYRICS(?:200|END)|\0+",
     re.DOTALL,
 )
-_TEXT = re.compile(rb"[\0\t\n\r -~]*|\xff*")
+_PLAIN = rb"[\0\t\n\r -~]*"
+_TEXT = re.compile(rb"%s(?:[\xc2-\xf4][\x80-\xbf]{1,3}%s)*|\xff*" % (_PLAIN, _PLAIN))  # in UTF-8
 _APE_HAS_HEADER, _APE_IS_HEADER = 1 << 31, 1 << 29
 
 
