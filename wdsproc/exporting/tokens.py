@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress, repeat
 from typing import NamedTuple, TypeVar
 
+import msgspec
 import numpy as np
 
 from wdsproc.core.errors import UsageError
@@ -17,6 +18,10 @@ from wdsproc.folder.survey import Survey
 from wdsproc.samples.fields import ORIGINAL_KEY
 
 T = TypeVar("T")
+
+
+class KeyRow(msgspec.Struct, gc=False):
+    key: str
 
 
 class Part(NamedTuple):
@@ -62,9 +67,9 @@ class Tokens:
         return self._split or self.survey.split_of(shard)
 
     def samples(self, part: Part) -> Iterator[tuple[str, StoredSample]]:
-        """Each with its shard's name, in order."""
-        for name, marks in part.shards.items():
-            yield from zip(repeat(name), marked(self.survey.samples(name), marks))
+        """Each with its shard's name, in order. A folder whose index is wrong is not to be trusted."""
+        for name, _ in self.survey.indexes(part.shards, KeyRow):
+            yield from zip(repeat(name), marked(self.survey.samples(name), part.shards[name]))
 
     def index_rows(self, parts: Sequence[Part], kind: type[T]) -> Iterator[tuple[Part, str, list[T]]]:
         """For each part of each shard, in the order of the shards."""

@@ -7,13 +7,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from wdsproc.core.text import count
 from wdsproc.exporting.delivery import Delivery, PartFiles
 from wdsproc.exporting.formats.base import BySplit, Format, Made
-from wdsproc.exporting.tokens import Part
+from wdsproc.exporting.tokens import KeyRow, Part
 from wdsproc.folder.members import StoredSample
 from wdsproc.folder.streams import Stream
 from wdsproc.tar.writer import npy_bytes
@@ -22,16 +21,12 @@ _RENAMED = "renamed.jsonl"
 _LONGEST_NAME = 220  # in bytes, leaving room below 255 for what we add
 
 
-class _KeyRow(msgspec.Struct, gc=False):
-    key: str
-
-
 class Npy(Format):
     def settle(self, parts: Sequence[Part], looks: Iterator[Any]) -> list[dict[str, dict[str, str]]]:
         """For each part, by shard and key, the names that differ from their keys."""
         taken: Counter[str] = Counter()
         renamed: list[dict[str, dict[str, str]]] = [{} for _ in parts]
-        for part, shard, rows in self.tokens.index_rows(parts, _KeyRow):
+        for part, shard, rows in self.tokens.index_rows(parts, KeyRow):
             names = ((row.key, _free_name(row.key, taken)) for row in rows)
             renamed[part.number][shard] = {key: name for key, name in names if name != key}
         return renamed
