@@ -4,6 +4,7 @@ import gzip
 import json
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 
 import wdsproc
@@ -140,3 +141,13 @@ def test_packed_pieces_take_their_own_rows_and_their_recording_s(tmp_path):
     assert not wdsproc.tokenize(tmp_path / "p", tmp_path / "out", TOY, metadata=tmp_path / "t.jsonl").notes
     found = [(each["text"], each["json"]["dnsmos"]) for each in wdsproc.load(tmp_path / "out", shuffle=False)]
     assert found == [("", 4), ("second", 4)]
+
+
+def test_whatever_pyarrow_raises_names_the_table(cli, tmp_path):
+    late = pyarrow.array([2**62], pyarrow.timestamp("ms"))  # past Python's last year
+    pyarrow.parquet.write_table(pyarrow.table({"id": ["a"], "when": late}), tmp_path / "t.parquet")
+    shard = write_tar(tmp_path / "0.tar", {"a.flac": SOUND})
+    result = cli(
+        "tokenize", shard, "-o", tmp_path / "out", "--codec", TOY, "--metadata", tmp_path / "t.parquet"
+    )
+    assert result.status and "t.parquet as parquet" in result.err

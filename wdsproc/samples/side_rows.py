@@ -102,7 +102,7 @@ def _parquet_records(path: str, shown: str) -> Iterator[Record]:
                 row for batch in parquet.ParquetFile(file).iter_batches(1024) for row in batch.to_pylist()
             )
             yield from (Record(number, row) for number, row in enumerate(rows))
-    except (OSError, ValueError) as error:
+    except Exception as error:  # pyarrow has a kind of error for each part of a file
         raise UsageError(f"cannot read {shown} as parquet: {first_line(error)}") from error
 
 
