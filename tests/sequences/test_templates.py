@@ -25,6 +25,8 @@ def test_orpheus_as_its_notebook_makes_rows(llama, tmp_path, notices):
     samples = spoken("snac", 4, seconds=(1, 2))
     samples[0][2][0, 1:4] = samples[0][2][0, 0]
     samples[1][1]["source"] = "tara"
+    samples[2][2][0, :2] = samples[1][2][0, -2:] = 7  # no repeat where two samples meet
+    samples[3][2][0] = samples[2][2][0, -1]
     result, out = export(tmp_path, "snac", samples, template="orpheus", tokenizer=llama)
     tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
     for (_, about, codes), row in zip(samples, parquet_rows(out), strict=True):
@@ -52,6 +54,14 @@ def test_orpheus_as_its_notebook_makes_rows(llama, tmp_path, notices):
         wdsproc.load(tmp_path / "tokens", template="orpheus", tokenizer=out / "tokenizer", shuffle=False), 1
     )
     assert again["input_ids"].tolist() == parquet_rows(out)[0]["input_ids"]
+
+
+@pytest.mark.parametrize("code", [-1, 2048, 1 << 32])
+def test_a_code_outside_its_codebook_is_refused_with_its_samples_key(code, tmp_path):
+    samples = [(key, about, codes.astype(np.int64)) for key, about, codes in spoken("mimi", 3)]
+    samples[1][2][3, 0] = code
+    with pytest.raises(wdsproc.DataError, match=r"u1\.mimi\.npy does not hold 8 codebooks of 2048"):
+        export(tmp_path, "mimi", samples, template="audio")
 
 
 def test_llasa_as_its_trainer_maps_rows(llama, tmp_path):

@@ -6,6 +6,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+from wdsproc.core.collector import no_collection
 from wdsproc.core.errors import UsageError
 from wdsproc.folder.streams import Stream
 from wdsproc.sequences.layout import RowLayout, TemplateRecord
@@ -15,6 +16,7 @@ from wdsproc.sequences.vocabulary import load_tokenizer, opening_ids, placed
 _MOST_IDS = 1 << 21
 
 
+@no_collection()
 def fit_template(
     template: str | os.PathLike[str], given: Any, streams: Sequence[Stream], warn: Callable[[str], None]
 ) -> tuple[RowLayout, Stream]:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,7 @@ class RowLayout:
         self.offsets = record.audio_offset + record.codebook_size * np.arange(
             record.codebooks, dtype=np.int32
         )
+        self._wordings = list(map(PLACEHOLDER.split, record.text))
         reserved = {*record.markers.values(), record.pad_id}
         self._encode = None if tokenizer is None else TextEncoder(tokenizer, record.first_id, reserved)
 
@@ -57,32 +59,35 @@ class RowLayout:
 
     def worded(self, text: str, metadata: Any) -> str | None:
         """By the first wording whose fields the sample has."""
-        for wording in self.record.text:
-            if wording == "{text}":
-                return text or None
-            parts: list[Any] = PLACEHOLDER.split(wording)
-            parts[1::2] = [
-                (text or None) if name == TEXT_PART else known_as(metadata, name) for name in parts[1::2]
-            ]
-            if all(isinstance(part, (str, int, float)) for part in parts):
+        for wording in self._wordings:
+            parts: list[Any] = wording.copy()
+            for place in range(1, len(parts), 2):
+                name = parts[place]
+                parts[place] = (text or None) if name == TEXT_PART else known_as(metadata, name)
+                if not isinstance(parts[place], (str, int, float)):
+                    break
+            else:
                 return "".join(map(str, parts))
         return None
 
     def text_ids(self, texts: list[str]) -> list[list[int]]:
         return self._encode(texts) if self._encode and texts else []
 
-    def audio_ids(self, frames: np.ndarray) -> np.ndarray | None:
-        """Of `[frames, codebooks]`. None if they are not this codec's."""
+    def audio_ids(self, clips: Sequence[np.ndarray]) -> list[np.ndarray] | None:
+        """Of each `[frames, codebooks]`, worked out end to end. None if any is not this codec's."""
         record = self.record
-        if frames.ndim != 2 or frames.shape[1] != record.codebooks or frames.dtype.kind not in "iu":
+        if any(clip.shape[1:] != (record.codebooks,) or clip.dtype.kind not in "iu" for clip in clips):
             return None
-        ids = frames.astype(np.int32, order="C")
-        if ids.view(np.uint32).max(initial=0) >= record.codebook_size:
+        codes = np.concatenate(clips) if clips else np.empty((0, record.codebooks), np.int32)
+        if codes.min(initial=0) < 0 or codes.max(initial=0) >= record.codebook_size:
             return None
-        if record.drop_repeats and (repeats := ids[1:, 0] == ids[:-1, 0]).any():
-            ids = ids[np.append(True, ~repeats)]
+        ids, bounds = codes.astype(np.int32, order="C"), np.cumsum([0, *map(len, clips)])
+        if record.drop_repeats:
+            repeats = np.setdiff1d(np.flatnonzero(ids[1:, 0] == ids[:-1, 0]) + 1, bounds)
+            ids, bounds = np.delete(ids, repeats, axis=0), bounds - np.searchsorted(repeats, bounds)
         ids += self.offsets
-        return ids.ravel()
+        flat = ids.ravel()
+        return [flat[start:end] for start, end in pairwise((bounds * record.codebooks).tolist())]
 
     def row(self, text: list[int] | None, audio: np.ndarray | None) -> np.ndarray:
         """Up to the first of its parts that is None."""

@@ -63,14 +63,15 @@ def ids_of_samples(
         found = (transcript(sample, captions, stream.recording) for sample in samples)
         texts = [layout.worded(text, metadata) for text, metadata in found]
     results: list[Any] = [fault_of(text, sample, stream) for text, sample in zip(texts, samples, strict=True)]
-    good = [text for text, fault in zip(texts, results, strict=True) if not fault]
-    encoded = iter(layout.text_ids(good) if layout.record.text else ())
-    for number, sample in enumerate(samples):
-        if not results[number]:
-            if (audio := layout.audio_ids(stream.by_frame(sample))) is None:
-                wanted = f"{layout.record.codebooks} codebooks of {layout.record.codebook_size}"
-                raise DataError("bad_npy", f"{sample.key}.{stream.field} does not hold {wanted}")
-            results[number] = layout.row(next(encoded, None), audio)
+    good = [number for number, fault in enumerate(results) if not fault]
+    clips = [stream.by_frame(samples[number]) for number in good]
+    if (audio := layout.audio_ids(clips)) is None:
+        wrong = next(n for n, clip in zip(good, clips, strict=True) if layout.audio_ids([clip]) is None)
+        wanted = f"{layout.record.codebooks} codebooks of {layout.record.codebook_size}"
+        raise DataError("bad_npy", f"{samples[wrong].key}.{stream.field} does not hold {wanted}")
+    encoded = iter(layout.text_ids([texts[number] for number in good]) if layout.record.text else ())
+    for number, ids in zip(good, audio, strict=True):
+        results[number] = layout.row(next(encoded, None), ids)
     return results
 
 

@@ -55,13 +55,12 @@ class Template:
         worded = None if text is None else self._layout.worded(text, fields)
         if text is not None and worded is None:
             raise UsageError(f"the template {self._record.name} words its text as {self._record.text}")
-        audio = None if codes is None else self._layout.audio_ids(_array(codes).T)
+        audio = None if codes is None else self._layout.audio_ids([_array(codes).T])
         if codes is not None and audio is None:
             record = self._record
             raise UsageError(f"codes must be [{record.codebooks}, frames] and below {record.codebook_size}")
-        return self._layout.row(
-            None if worded is None else self._layout.text_ids([worded])[0], audio
-        ).tolist()
+        words = None if worded is None else self._layout.text_ids([worded])[0]
+        return self._layout.row(words, audio[0] if audio else None).tolist()
 
     def next_ids(self, ids: Any) -> list[int]:
         """Those that may follow `ids`, which end inside the audio, if it is to be whole frames."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from wdsproc.core.collector import no_collection
 from wdsproc.core.errors import UsageError
 from wdsproc.exporting.delivery import Delivery, PartFiles
 from wdsproc.exporting.formats.base import BySplit, Format, Made, join_pieces, leave_out
@@ -52,6 +53,7 @@ class Templated(Format):
     def keeps(self, samples: Sequence[StoredSample]) -> list[bool]:
         return [not isinstance(ids, str) for ids in self._ids(samples)]
 
+    @no_collection()
     def write(self, part: Part, files: PartFiles) -> Made:
         names, kept, others = [], [], []
         for chunk in in_chunks(self.tokens.samples(part)):
@@ -69,6 +71,7 @@ class Templated(Format):
             )
         return Made(len(kept), leave_out(others, files), [len(places), sum(lengths)])
 
+    @no_collection()
     def write_once(self, files: PartFiles) -> None:
         if self.rows.tokenizer is not None:
             self.rows.tokenizer.save_pretrained(files.file(TOKENIZER_FOLDER))
