@@ -92,6 +92,7 @@ def run(arguments: argparse.Namespace, scratch: Path) -> Iterator[Table]:
     if not tables[0].cast(tables[1].schema).equals(tables[1]):
         raise SystemExit("the script and the export made different rows")
     del tables
+    shutil.rmtree(timed("`datasets.map`", _SCRIPT, many, 1, 10 * arguments.shards))
     for count in (1, 2):
         shutil.rmtree(timed("`export`", _OURS, many, count, 10 * arguments.shards))
     yield ("Tool", "Cores", "Samples", "Samples a second", "Peak (MB)"), rows
