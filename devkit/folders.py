@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import wdsproc
+from wdsproc.folder.guard import Guard, GuardPlan
 from wdsproc.folder.output import OutputFolder
 from wdsproc.folder.recipe import Recipe, StreamRecipe
 from wdsproc.folder.sink import Author, ShardSink
@@ -50,7 +51,7 @@ def write_folder(
                 sample.arrays = ({} if clip is None else {"clip.npy": clip}) | {f"{codec}.npy": codes}
                 sample.frames = {f"{codec}.npy": codes.shape[1]}
                 sink.add(sample)
-            sink.publish(End(0), replacing=False)
+            sink.publish(End(0), Guard(folder.store, GuardPlan()))
     folder.describe()
     return out
 

@@ -61,28 +61,23 @@ def test_of_a_command_it_says_that_it_cannot_tell(tmp_path, notices):
     assert "cannot tell whether" in notices()[0] and "--redo all" in notices()[0]
 
 
-def test_a_changed_source_that_fails_leaves_no_old_text_to_train_on(tmp_path):
-    shard = write_tar(tmp_path / "in/0.tar", members("teh"))
-    again(shard, tmp_path / "out")
-    write_tar(shard, members("the") | {"a.wav": bytes(len(WAV))})
-    with pytest.raises(wdsproc.UsageError, match="no finished samples"):
-        again(shard, tmp_path / "out")
+def test_another_command_under_the_same_name_is_run_and_compared(tmp_path):
+    for folder, text, made in (("a", "teh", 1), ("b", "teh", 0), ("c", "the", 1)):
+        command = f"pipe:cat {write_tar(tmp_path / folder / '0.tar', members(text))}"
+        assert again(command, tmp_path / "out", root=str(tmp_path / folder)) == (made, [text])
 
 
-@pytest.mark.parametrize("anew", [False, True])
-def test_a_shard_that_pack_has_removed_goes_from_the_tokens_too(tmp_path, notices, anew):
-    source, packed = write_files(tmp_path / "in", {"a.wav": WAV, "b.wav": WAV, "b.txt": "b"}), tmp_path / "p"
+def test_a_shard_that_pack_has_removed_goes_from_the_tokens_only_with_consent(tmp_path):
+    files = {"a.wav": WAV, "a.txt": "a", "b.wav": audio(0.05, 1, format="WAV"), "b.txt": "b"}
+    source, packed = write_files(tmp_path / "in", files), tmp_path / "p"
     wdsproc.pack(source, packed, shard_samples=1)
-    assert again(packed, tmp_path / "out") == (2, ["", "b"])
+    assert again(packed, tmp_path / "out") == (2, ["a", "b"])
     (source / "a.wav").unlink()
-    if anew:  # the tokens may now be the only copy
-        shutil.rmtree(packed)
-    wdsproc.pack(source, packed, shard_samples=1, run=wdsproc.RunSettings(redo="all"))
-    assert again(packed, tmp_path / "out") == (1, ["b"] * (1 + anew))
-    assert (
-        wdsproc.status(tmp_path / "out").shards["total"] == len(list(tmp_path.glob("out/*.tar"))) == 1 + anew
-    )
-    assert ("they are now there twice" if anew else "removing 1 shard") in notices()[0]
+    wdsproc.pack(source, packed, shard_samples=1, run=wdsproc.RunSettings(redo="changed"))
+    with pytest.raises(wdsproc.UsageError, match=r"000000.tar: 1 sample \(a\) would go: `pack` has removed"):
+        again(packed, tmp_path / "out")
+    assert again(packed, tmp_path / "out", redo="changed") == (0, ["b"])
+    assert wdsproc.status(tmp_path / "out").shards["total"] == len(list(tmp_path.glob("out/*.tar"))) == 1
 
 
 def test_tokens_outlive_a_source_that_the_user_has_deleted(tmp_path, notices):

@@ -71,7 +71,9 @@ def test_a_rerun_does_not_lose_samples_that_the_source_has_lost(cli, pack, sourc
     before = tars_of(out)
     edit(source / "metadata.csv", "2.wav,word 2\n", "")
     refused = pack()
-    assert refused.status == 2 and "000000.tar holds 2" in refused.err and tars_of(out) == before
+    assert (
+        refused.status == 2 and "000000.tar: 1 sample (2) would go" in refused.err and tars_of(out) == before
+    )
     assert pack("--redo", "all").status == 0
     assert list(tars_of(out)) == ["000000.tar", "000001.tar"] and "2.wav" not in packed(out)
     assert cli("status", out, "--json").json["shards"]["total"] == 2
@@ -81,7 +83,8 @@ def test_a_source_that_gains_a_split_is_not_packed_twice(cli, out, tmp_path):
     words = ("pack", write_files(tmp_path / "tree", {"train/a.wav": WAV}), "-o", out)
     cli(*words)
     write_files(tmp_path / "tree", {"test/b.wav": WAV})
-    assert cli(*words).status == 2 and cli(*words, "--redo", "all").status == 0
+    assert cli(*words).status == 0 and list(tars_of(out)) == ["000000.tar", "test/000000.tar"]
+    assert cli(*words, "--redo", "all").status == 0
     assert list(tars_of(out)) == ["test/000000.tar", "train/000000.tar"] and not (out / "sizes.json").exists()
     assert cli("status", out, "--json").json["shards"]["total"] == 2
 

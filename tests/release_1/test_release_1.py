@@ -86,7 +86,8 @@ def test_its_packed_folder_keeps_its_layout_until_asked(old, cli):
     assert cli(*words, "--redo", "all").status == 0
     assert list(tars_of(old / "packed")) == ["test/000000.tar", "train/000000.tar"]
     assert list(read_tar(old / "packed/test/000000.tar")) == ["test/b.wav"]
-    assert cli("tokenize", old / "packed", "-o", old / "packed-tokens", "--codec", TOY).status == 0
+    tokenizing = "tokenize", old / "packed", "-o", old / "packed-tokens", "--codec", TOY
+    assert cli(*tokenizing).status == 2 and cli(*tokenizing, "--redo", "changed").status == 0
     assert [sample["__key__"] for sample in wdsproc.load(old / "packed-tokens")] == ["train/a"]
 
 

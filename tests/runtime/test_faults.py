@@ -158,7 +158,7 @@ def test_a_job_stops_when_its_uploads_keep_failing(site, refused):
     for number in range(SHARDS, 20):
         site.shards[0].with_stem(f"{number:03d}").hardlink_to(site.shards[0])
     job = site.start(site.words("--workers", 1), {"REFUSED": refused}, main=with_uploads_refused)
-    assert job.wait() == 1 and 3 <= len(re.findall(r"refused \d+\.tar", job.err)) <= 6
+    assert job.wait() == 1 and 3 <= len(re.findall(r"refused \S*\d+\.(?:tar|jsonl)", job.err)) <= 6
     [said] = job.json.get("notes") or [job.json["error"]]
     assert f"3 shards in a row could not be written to {site.out}: Access Denied" in said
 

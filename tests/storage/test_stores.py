@@ -16,6 +16,7 @@ from devkit.s3 import s3  # noqa: F401
 from tests.support.aws import aws, pauses  # noqa: F401
 from tests.support.web import web  # noqa: F401
 from wdsproc.core.errors import TransferError, UsageError
+from wdsproc.folder.guard import Guard, GuardPlan
 from wdsproc.folder.sink import Author, ShardSink
 from wdsproc.storage.backend import Entry
 from wdsproc.storage.backends.aws import Aws
@@ -92,7 +93,7 @@ def test_a_receipt_on_s3_matches_its_tar_when_another_job_finishes_in_between(s3
     real = store.write_first
     monkeypatch.setattr(store, "write_first", write_first)
     with closing(ShardSink(store, Source("a.tar", 0, "a"), Author("run", 0), 0)) as sink:
-        sink.publish(End(0), replacing=False)
+        sink.publish(End(0), Guard(store, GuardPlan()))
     receipt = json.loads(s3.get("out/__wdsproc__/receipts/a.json"))
     assert not rivals and receipt["sha256"] == sha256(s3.get("out/a.tar")).hexdigest()
 

@@ -54,7 +54,7 @@ def repair(
             return Pipeline(
                 sources=share.claimed_sources(),
                 scan=ShardReader(run.transfer, group=lambda pieces: pieces, hashed=True),
-                regroup=partial(_regroup, staging=publisher.store.staging, axes=Axes(recipe.streams, turned)),
+                regroup=partial(_regroup, staging=publisher.staging, axes=Axes(recipe.streams, turned)),
                 windows=windows,
                 receive=partial(in_workers, workers=workers),
                 write=publisher,

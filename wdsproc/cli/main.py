@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from wdsproc.cli.output import say
 from wdsproc.cli.signals import stop_on_signals, stop_with_parent
-from wdsproc.core.errors import Reported, Stopped, UsageError, WdsprocError
+from wdsproc.core.errors import Reported, Stopped, UsageError, WdsprocError, WouldLose
 from wdsproc.core.ranks import under_torchrun
 from wdsproc.core.version import VERSION
 
@@ -62,7 +62,9 @@ def run_command(argv: Sequence[str]) -> int:
     try:
         return execute(argv, arguments)
     except (WdsprocError, Stopped) as error:
-        if not isinstance(error, Reported):
+        if isinstance(error, WouldLose):
+            say(*f"wdsproc: {error}".split("\n"))
+        elif not isinstance(error, Reported):
             say(f"wdsproc: {error}")
         follower = under_torchrun() and os.environ.get("RANK", "0") != "0"
         if "--json" in argv and not arguments.answered and not follower:

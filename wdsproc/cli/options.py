@@ -143,10 +143,17 @@ def add_folder_flags(parser: ArgumentParser) -> None:
     parser.add_argument("-o", "--out", required=True, help="the output folder, local or remote")
     parser.add_argument("--root", metavar="PREFIX", help="outputs are named by the inputs' paths below this")
     parser.add_argument("--name", help="the output's name for a single input, such as a stream")
-    parser.add_argument(
-        "--redo", choices=REDO, help="do these finished shards again; corrupt ones fail their hash"
+    add_rerun_flags(parser)
+
+
+def add_rerun_flags(parser: ArgumentParser) -> None:
+    about = (
+        "do these finished shards again; corrupt ones fail their hash. "
+        "`changed` and `all` give up the samples, sound and text that the sources have lost"
     )
-    parser.add_argument("--dry-run", action="store_true", help="say what would be done, and write nothing")
+    parser.add_argument("--redo", choices=REDO, help=about)
+    about = "say what would be done and what would be lost, and write nothing"
+    parser.add_argument("--dry-run", action="store_true", help=about)
 
 
 def add_reject_flag(parser: ArgumentParser) -> None:

@@ -39,6 +39,11 @@ def summary_lines(summary: Summary) -> Iterator[str]:
         would = count(len(run["would_write"]), "shard")
         yield f"Would write {would} to {summary.out}, and skip {run['skipped']:,}."
         yield from at_most([f"  {shard['url']} -> {shard['output']}" for shard in run["would_write"]])
+        if run["would_lose"]:
+            from wdsproc.folder.losses import Loss
+
+            yield "With this --redo, finished work would change:"
+            yield from at_most([f"  {Loss(**loss)}" for loss in run["would_lose"]])
         return
     whose = "" if run.get("rank") is None else f" (the share of rank {run['rank']})"
     states = ", ".join(

@@ -6,7 +6,6 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from wdsproc.cli import options
 from wdsproc.cli.output import at_most, emit, summary_lines
 from wdsproc.core.collector import importing_torch
-from wdsproc.runtime.settings import REDO
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -35,9 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     options.add_reject_flag(parser)
     parser.add_argument("--accept-damaged", action="store_true", help="exit 0 although a file was damaged")
-    about = "write these finished shards again; `all` even if the source has lost rows, or is another"
-    parser.add_argument("--redo", choices=REDO, help=about)
-    parser.add_argument("--dry-run", action="store_true", help="say what would be done, and write nothing")
+    options.add_rerun_flags(parser)
     options.add_transfer_flags(parser)
 
 

@@ -28,6 +28,10 @@ class UsageError(WdsprocError):
     exit_code = 2
 
 
+class WouldLose(UsageError):
+    """A run would lose finished work. The message has a line for each loss, each of them safe to print."""
+
+
 class TransferError(WdsprocError):
     """Bytes could not be fetched or stored. This says nothing about the bytes themselves.
 

@@ -56,10 +56,12 @@ FILTERED = {
     "not_chosen": "Change --where to keep it.",
     "no_speech": "Leave out --cut to keep it.",
     "no_segments": "Give it segments in the table to keep it.",
+    "moved": "Nothing: another shard of the folder holds it.",
 }
 FAILURE = {
     "transfer_failed": "Check the address and your access, and run the command again.",
     "bad_table": "Mend the shard's table, and run the command again.",
+    "would_lose": "Put the source back as it was, or pass --redo changed.",
     "too_many_rejects": "Mend the source, or accept its rejects with --max-rejected.",
 }
 # Of samples that are written. A job's summary counts these.

@@ -10,7 +10,6 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import yaml
 
 from wdsproc.core.problems import Problem
 from wdsproc.core.text import count, duration, is_unicode
@@ -84,7 +83,7 @@ def feature(kind: str) -> dict[str, Any]:
     return {"list": inner.get("dtype", inner)}
 
 
-def make_card(survey: Survey) -> str:
+def front_matter(survey: Survey) -> dict[str, Any]:
     patterns: dict[str, set[str]] = defaultdict(set)
     types: dict[str, str] = {}
     for name, brief in sorted(survey.finished.items()):
@@ -93,15 +92,14 @@ def make_card(survey: Survey) -> str:
             folder = glob.escape(posixpath.dirname(name)).replace(":", "[:]")  # or it is taken for a URL
             patterns[survey.split_of(name)].add(posixpath.join(folder, "*.tar"))
     columns = {"__key__": "string", "__url__": "string", **dict(sorted(types.items()))}
-    front = {
+    return {
         "configs": [{"config_name": "default", "data_files": data_files(patterns)}],
         "dataset_info": {"features": [{"name": name, **feature(kind)} for name, kind in columns.items()]},
         "tags": ["webdataset", "wdsproc"],
     }
-    return f"---\n{yaml.safe_dump(front, sort_keys=False)}---\n\n{_body(survey)}"
 
 
-def _body(survey: Survey) -> str:
+def card_text(survey: Survey) -> str:
     recipe, briefs = survey.recipe, survey.finished
     samples = sum(brief.counts.written for brief in briefs.values())
     seconds = sum(briefs[name].audio_seconds for name in sorted(briefs))
@@ -121,6 +119,6 @@ def _body(survey: Survey) -> str:
     lines += [
         "Load this folder with `datasets.load_dataset(FOLDER)`, or read its tars with `webdataset`.",
         "`__wdsproc__/` holds the recipe, and for each shard a receipt that names every sample left out.",
-        "The data keeps the licence of its source. wdsproc writes this file anew at the end of each run.",
+        "The data keeps the licence of its source. wdsproc keeps this text up to date unless you edit it.",
     ]
     return "\n".join(lines) + "\n"

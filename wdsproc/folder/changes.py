@@ -14,7 +14,7 @@ from wdsproc.core.text import count
 from wdsproc.folder.receipts import Brief
 from wdsproc.folder.runs import Comparison
 from wdsproc.folder.survey import Survey
-from wdsproc.storage.registry import backend_for, is_local, open_source
+from wdsproc.storage.registry import backend_for, can_reread, is_local, open_source
 from wdsproc.storage.retrying import retried
 from wdsproc.storage.sources import Source, Transfer
 
@@ -24,43 +24,33 @@ _READERS = 16
 def compare_sources(
     survey: Survey, sources: Sequence[Source], receipts: Mapping[str, Brief], transfer: Transfer
 ) -> Comparison:
-    """`receipts` are the sources' own, by name. A source is read only if its stamp is new and it has none."""
-    confirmed = {pair for each in survey.comparisons for pair in each.confirmed.items()}
-    found, unsure, to_read = Comparison(), [], []
+    """Find the finished shards whose sources have changed, which become `pending`.
+
+    `receipts` are the sources' own, by name. A source is read only if nothing else can tell.
+    """
+    sources = [source for source in sources if source.name in survey.finished]
+    found = Comparison()
     with ThreadPoolExecutor(_READERS) as pool:
-        sources = [source for source in sources if source.name in survey.finished]
-        asked = {s.name: pool.submit(_with_size, s, transfer) for s in sources if s.size is None}
-        for source in (asked[each.name].result() if each.name in asked else each for each in sources):
-            name, brief, theirs = source.name, survey.finished[source.name], receipts.get(source.name)
-            if (
-                source.size not in (None, brief.source_size)
-                or source.table_version != brief.source_table_version
-            ):
-                changed = True
-            elif theirs and brief.source_sha256:
-                changed = theirs.sha256 != brief.source_sha256
-            elif source.stamp and brief.source_xxh3:
-                changed = False
-                if source.stamp != brief.source_stamp and (name, (brief.run, source.stamp)) not in confirmed:
-                    to_read.append(source)
-            else:  # a stream, a source out of reach, or a receipt of release 1
-                changed = theirs is not None and theirs.finished > brief.started
-                older = source.stamp and is_local(source.url) and os.path.getmtime(source.url) < brief.started
-                unsure += [] if theirs or older else [source]
-            if changed:
-                found.outdated[name] = brief.run
+        asked = {each.name: pool.submit(_with_size, each, transfer) for each in sources if each.size is None}
+        sources = [asked[each.name].result() if each.name in asked else each for each in sources]
+        changed = {each.name: _has_changed(survey, each, receipts.get(each.name)) for each in sources}
+        to_read = [each for each in sources if changed[each.name] is None and _is_worth_reading(survey, each)]
         if to_read:
             notice(f"reading {count(len(to_read), 'source')} with a new stamp, to see which have changed")
-        for source, digest in zip(
-            to_read, pool.map(lambda s: content_hash(s, transfer), to_read), strict=True
-        ):
+        digests = pool.map(lambda source: content_hash(source, transfer), to_read)
+        for source, digest in zip(to_read, digests, strict=True):
             brief = survey.finished[source.name]
+            if digest:
+                changed[source.name] = digest != brief.source_xxh3
             if digest == brief.source_xxh3:
                 found.confirmed[source.name] = (brief.run, source.stamp)
-            elif digest:
-                found.outdated[source.name] = brief.run
-            else:
-                unsure.append(source)
+    unsure = []
+    for source in sources:
+        is_unsure = changed[source.name] is None
+        if changed[source.name] or (is_unsure and source.name in survey.pending):
+            found.pending[source.name] = survey.finished[source.name].run
+        elif is_unsure:
+            unsure.append(source)
     if unsure:
         notice(
             f"cannot tell whether the sources of {count(len(unsure), 'finished shard')} have changed, "
@@ -69,24 +59,55 @@ def compare_sources(
     return found
 
 
+def may_have_changed(survey: Survey, source: Source) -> bool:
+    """Tell, without reading it, whether the source of a finished shard is other than it was."""
+    if source.name not in survey.finished:
+        return False
+    changed = _has_changed(survey, source, None)
+    return _is_worth_reading(survey, source) if changed is None else changed
+
+
+def _has_changed(survey: Survey, source: Source, theirs: Brief | None) -> bool | None:
+    """Go by the size, the stamp and the source's own receipt. Return None if those cannot tell."""
+    brief = survey.finished[source.name]
+    if source.size not in (None, brief.source_size) or source.table_version != brief.source_table_version:
+        return True
+    if theirs and brief.source_sha256:
+        return theirs.sha256 != brief.source_sha256
+    if source.stamp and brief.source_xxh3:
+        known = (
+            source.stamp == brief.source_stamp or (source.name, brief.run, source.stamp) in survey.confirmed
+        )
+        return False if known else None
+    # What is left is a stream, a source out of reach, or a receipt of release 1, which has no hash.
+    if theirs:
+        return theirs.finished > brief.started
+    if source.stamp and is_local(source.url) and os.path.getmtime(source.url) < brief.started:
+        return False
+    return None
+
+
+def _is_worth_reading(survey: Survey, source: Source) -> bool:
+    """A command has no stamp. It is run again only if it is another command than the last time."""
+    is_other = source.stamp or (source.shown != survey.planned.get(source.name) and can_reread(source))
+    return bool(is_other and survey.finished[source.name].source_xxh3)
+
+
 def dropped_sources(survey: Survey, homes: Iterable[Survey]) -> list[str]:
-    """The shards made from one that a later `pack` has removed, whose samples are now in others, or gone.
+    """Name the shards whose source a later `pack` has removed, which it does only with the user's consent.
 
     A home that is younger than the shard was deleted and made anew, and the tokens may be all that is left.
     """
-    dropped, unsure = list[str](), list[str]()
+    dropped = []
     for home in {each.url: each for each in homes}.values():
         for name, url in survey.planned.items():
-            path, brief = url.removeprefix(f"{home.url}/"), survey.briefs.get(name)
+            path = url.removeprefix(f"{home.url}/")
             # Any other name is that of a tar which the user put there, and has deleted.
             packed = path != url and re.fullmatch(r"(.*/)?\d{6}\.tar", path)
-            if packed and path not in home.listing and path.removesuffix(".tar") not in home.planned:
-                (unsure if brief and brief.run < home.first_run else dropped).append(name)
-    if unsure:
-        notice(
-            f"{survey.url} keeps {count(len(unsure), 'shard')} whose source is gone, such as {unsure[0]}; "
-            "if those samples were packed again, they are now there twice: use a new output folder"
-        )
+            removed = path not in home.listing and path.removesuffix(".tar") not in home.planned
+            older_than_home = name in survey.briefs and survey.briefs[name].run < home.first_run
+            if packed and removed and not older_than_home:
+                dropped.append(name)
     return dropped
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from wdsproc.core.errors import UsageError
+from wdsproc.folder.contents import SILENCE_DB
 from wdsproc.folder.members import StoredSample
 from wdsproc.folder.splits import is_train
 from wdsproc.folder.stored import IndexRow
@@ -41,7 +42,7 @@ def find_repeats(survey: Survey) -> dict[str, list[tuple[int, str, int]]]:
 
 def _sound(row: IndexRow) -> int:
     """0 where it is not known. Silence is the same as any other of its length, which says nothing."""
-    hashes = tuple(int(each.xxh3 or "0", 16) for each in row.source.values() if each.rms_db != -200)
+    hashes = tuple(int(each.xxh3 or "0", 16) for each in row.source.values() if each.rms_db != SILENCE_DB)
     return hash(hashes) % (1 << 64) if any(hashes) else 0
 
 

@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 
 from wdsproc.folder.card import field_type, for_datasets
+from wdsproc.folder.contents import stored_hash
 from wdsproc.tar.events import Draft, Sample
 from wdsproc.tar.writer import array_pieces, member_pieces
 
@@ -18,12 +19,17 @@ def draft_of(sample: Sample) -> Draft:
         | (sample.levels or {}).get(field, {})
         for field, clip in sample.clips.items()
     }
+    index_end = json.dumps(source)
+    if sample.cut_from:
+        index_end += f', "piece": {json.dumps(sample.cut_from)}'
+    if not sample.levels:  # which hold the hash of the decoded sound
+        index_end += f', "xxh3": {json.dumps(stored_hash({field: each.data for field, each in members}))}'
     return Draft(
         [piece for field, array in arrays for piece in array_pieces(f"{sample.key}.{field}", array)],
         [piece for _, member in members for piece in member_pieces(member.name, member.data)],
         {field: array_type(array.dtype, array.ndim) for field, array in arrays},
         {field: field_type(field, member.data) for field, member in members},
-        json.dumps(source) + (f', "piece": {json.dumps(sample.cut_from)}' if sample.cut_from else ""),
+        index_end,
         sum(clip.seconds for clip in sample.clips.values()),
         [warning for field, member in members for warning in for_datasets(sample.key, field, member)],
     )

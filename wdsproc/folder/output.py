@@ -10,11 +10,20 @@ from typing import Any, TypeVar
 
 from wdsproc.core.errors import UsageError
 from wdsproc.folder import records
-from wdsproc.folder.card import make_card
+from wdsproc.folder.readme import card_files
 from wdsproc.folder.receipts import Brief
 from wdsproc.folder.recipe import Recipe, differences
-from wdsproc.folder.records import dump_record, index_path, parse_record, receipt_path, tar_path
-from wdsproc.folder.runs import Comparison, Run
+from wdsproc.folder.records import (
+    dump_record,
+    index_path,
+    parse_record,
+    receipt_path,
+    rows_path,
+    sizes_path,
+    tar_path,
+)
+from wdsproc.folder.replacing import complete_replacements, find_replacements
+from wdsproc.folder.runs import Comparison, Run, list_digest
 from wdsproc.folder.survey import Survey, read_receipts
 from wdsproc.storage.lists import natural_order
 from wdsproc.storage.registry import is_local, location, open_store
@@ -57,15 +66,27 @@ class OutputFolder:
         for name, receipt in read_receipts(self.store, stamps.keys() - current.keys(), listing):
             current[name] = (stamps[name], Brief.of(receipt))
         self._known, paths = current, sorted(p for p in {*listing, *self._records} if p.endswith(".json"))
-        latest = {path.rpartition("-")[2]: path for path in paths if path.startswith(records.RUNS)}
+        latest = {list_digest(path): path for path in paths if path.startswith(records.RUNS)}
+        comparisons = [path for path in paths if path.startswith(records.COMPARISONS)]
+        replacements = find_replacements(self.store, listing)
+        briefs = {name: brief for name, (_, brief) in current.items()}
+        briefs |= {name: Brief.of(each.receipt) for name, each in replacements.items()}
         return Survey(
-            self.store,
-            listing,
-            self._recipe or Recipe(""),
-            {name: brief for name, (_, brief) in current.items()},
-            sorted(self._read(latest.values(), Run, listing), key=lambda run: -run.started),
-            self._read([path for path in paths if path.startswith(records.COMPARISONS)], Comparison, listing),
+            store=self.store,
+            listing=listing,
+            recipe=self._recipe or Recipe(""),
+            briefs=briefs,
+            runs=sorted(self._read(latest.values(), Run, listing), key=lambda run: -run.started),
+            comparisons=self._read(comparisons, Comparison, listing),
+            replacements=replacements,
         )
+
+    def survey_to_write(self) -> Survey:
+        """Look at the folder, after completing any replacement in the middle of which a job was stopped."""
+        survey = self.survey()
+        if complete_replacements(self.store, survey.listing, survey.replacements):
+            return self.survey()
+        return survey
 
     def check_recipe(self, recipe: Recipe, create: bool) -> None:
         if create and not self._recipe:
@@ -76,7 +97,7 @@ class OutputFolder:
                 "Use the same settings, or another folder"
             )
 
-    def refuse_overwriting(self, sources: Sequence[Source], survey: Survey) -> None:
+    def refuse_overwriting_inputs(self, sources: Sequence[Source]) -> None:
         top, outputs = _real(self.url).rstrip("/"), {tar_path(source.name) for source in sources}
         for source in sources:
             place = _real(location(source.url) or "-")
@@ -84,21 +105,15 @@ class OutputFolder:
                 raise UsageError(
                     f"the output would overwrite the input {source.shown}: choose another folder with -o"
                 )
-        ours = set() if survey.recipe.job else {"README.md", *outputs, *map(_sizes_path, outputs)}
-        if taken := sorted(survey.listing.keys() & ours):
-            raise UsageError(
-                f"the output would overwrite {self.store.locate(taken[0])}, which wdsproc did not write: "
-                "choose another folder with -o"
-            )
 
     def record_run(self, run: Run, unless_in: Listing | None = None) -> None:
         """Unless that listing has a record with the same shards."""
-        ending = f"{run.id.rpartition('-')[2]}.json"
+        ending = f"{list_digest(run.id)}.json"
         if not any(path.startswith(records.RUNS) and path.endswith(ending) for path in unless_in or ()):
             self._write(f"{records.RUNS}{run.id}.json", run)
 
     def record_comparison(self, run: Run, comparison: Comparison) -> None:
-        if comparison.outdated or comparison.confirmed:
+        if comparison.outdated or comparison.confirmed or comparison.pending:
             self._write(f"{records.COMPARISONS}{run.id}.json", comparison)
 
     def record_left_out(self, source: str, items: Iterable[Any]) -> str:
@@ -109,16 +124,28 @@ class OutputFolder:
             self.store.put(staged, path)
         return self.store.locate(path)
 
-    def withdraw(self, survey: Survey, stale: Collection[str], surplus: Collection[str]) -> None:
-        """Make the `stale` shards unfinished, and remove the `surplus` ones, from the runs' lists too."""
-        paths = [receipt_path(name) for name in sorted({*stale, *surplus})]
-        paths += [of(name) for name in sorted(surplus) for of in (tar_path, index_path, _sizes_path)]
-        for path in dict.fromkeys(filter(survey.listing.__contains__, paths)):
+    def withdraw(self, survey: Survey, names: Collection[str]) -> None:
+        """Remove these shards, and take them off the runs' lists. The caller has asked the guard."""
+        paths = [of(name) for name in sorted(names) for of in (receipt_path, tar_path, index_path, rows_path)]
+        emptied = set(map(sizes_path, names)) - set(map(sizes_path, survey.planned.keys() - names))
+        for path in filter(survey.listing.__contains__, [*paths, *sorted(emptied)]):
             self.store.delete(path)
         for run in survey.runs:
-            if len(kept := [shard for shard in run.shards if shard.name not in surplus]) < len(run.shards):
+            kept = [shard for shard in run.shards if shard.name not in names]
+            if len(kept) < len(run.shards):
                 run.shards = kept
                 self.record_run(run)
+
+    def retract(self, survey: Survey, run: str) -> bool:
+        """Delete the records of a refused run, unless it has published a shard. Return whether they went."""
+        own = {name: brief for name, brief in survey.briefs.items() if brief.run == run}
+        if any(brief.status != "failed" for brief in own.values()):
+            return False
+        paths = [*map(receipt_path, own), f"{records.COMPARISONS}{run}.json", f"{records.RUNS}{run}.json"]
+        for path in filter(survey.listing.__contains__, paths):
+            self.store.delete(path)
+            self._records.pop(path, None)
+        return True
 
     def describe(self, names: Iterable[str] = ()) -> Survey:
         """Bring `sizes.json`, the card and the summary up to date, and return the look they describe.
@@ -130,13 +157,13 @@ class OutputFolder:
         for attempt in range(_MOST_LOOKS):
             sizes: dict[str, dict[str, int]] = defaultdict(dict)
             for name in sorted(survey.briefs, key=lambda name: natural_order(tar_path(name))):
-                counts = sizes[_sizes_path(name)]
+                counts = sizes[sizes_path(name)]
                 if brief := survey.finished.get(name):
                     counts[tar_path(posixpath.basename(name))] = brief.counts.written
             files = {
                 path: dump_record(each) for path, each in sizes.items() if each or path in survey.listing
             }
-            files["README.md"] = make_card(survey).encode()
+            files |= card_files(survey)
             files[records.BRIEFS] = dump_record(dict(sorted((self._known or {}).items())), None)
             if not self.store.update(files, survey.listing):
                 break
@@ -167,10 +194,6 @@ class OutputFolder:
             return parse_record(data or b"{}", dict[str, tuple[str, Brief]])
         except ValueError:
             return {}  # it only saves reading the receipts
-
-
-def _sizes_path(name: str) -> str:
-    return posixpath.join(posixpath.dirname(name), "sizes.json")
 
 
 def _real(place: str) -> str:

@@ -1,10 +1,12 @@
 """A shard's receipt, and the short form of it that planning and summaries work with."""
 
 from collections import Counter
+from contextlib import suppress
 
 from msgspec import Struct
 
 from wdsproc.core.problems import Problem
+from wdsproc.folder.records import parse_record
 
 FINISHED = ("done", "damaged")
 
@@ -32,7 +34,10 @@ class Noted(Struct, omit_defaults=True):
 
 
 class Provenance(Struct, omit_defaults=True):
-    """The source as it was read. `sha256` is what its own receipt said."""
+    """The source as it was read. `sha256` is what its own receipt said.
+
+    Of a source that was found damaged, that is `expected_sha256` instead.
+    """
 
     url: str
     size: int | None
@@ -40,6 +45,7 @@ class Provenance(Struct, omit_defaults=True):
     xxh3: str | None = None
     sha256: str | None = None
     table_version: str | None = None
+    expected_sha256: str | None = None
 
 
 class Timing(Struct):
@@ -68,6 +74,15 @@ class Receipt(Struct, omit_defaults=True):
     index_xxh3: str | None = None
     text: dict[str, int] = {}
     tallies: dict[str, int] = {}
+
+
+def finished_receipt(data: bytes | None) -> Receipt | None:
+    """Parse a receipt that vouches for a tar. Return None for a failed shard's, or an unreadable one."""
+    with suppress(ValueError):
+        receipt = parse_record(data or b"", Receipt)
+        if receipt.status in FINISHED:
+            return receipt
+    return None
 
 
 class Brief(Struct, frozen=True):

@@ -1,6 +1,7 @@
 """Typed records, to and from JSON, and where in a folder each lies."""
 
 import json
+import posixpath
 from typing import Any, TypeVar
 
 import msgspec
@@ -13,7 +14,9 @@ RUNS = f"{META}/runs/"
 COMPARISONS = f"{META}/comparisons/"
 LEFT_OUT = f"{META}/left-out/"
 RECEIPTS = f"{META}/receipts/"
+REPLACING = f"{META}/replacing/"
 BRIEFS = f"{META}/summary.json"
+CARD = f"{META}/card.md"
 
 
 def receipt_path(name: str) -> str:
@@ -22,6 +25,15 @@ def receipt_path(name: str) -> str:
 
 def index_path(name: str) -> str:
     return f"{META}/index/{name}.jsonl"
+
+
+def rows_path(name: str) -> str:
+    return f"{META}/rows/{name}.json"
+
+
+def sizes_path(name: str) -> str:
+    """Return the path of the `sizes.json` that lists this shard."""
+    return posixpath.join(posixpath.dirname(name), "sizes.json")
 
 
 def tar_path(name: str) -> str:

@@ -51,12 +51,20 @@ class Run(Struct, omit_defaults=True, kw_only=True):
         self.id = f"{stamp}-{uuid.uuid4().hex[:6]}-{digest}"
 
 
+def list_digest(run: str) -> str:
+    """Return the end of a run's id, or of the path of its record, which stands for its list of shards."""
+    return run.rpartition("-")[2].partition(".")[0]
+
+
 class Comparison(Struct, frozen=True):
     """What a rerun found of finished shards, by name. It holds while their receipts are those of that run.
 
-    `outdated` has the run of each that must be made again. `confirmed` has the run of each whose source
-    has a new stamp and the same content, with that stamp.
+    `outdated` has the run of each that is corrupt, and so no longer finished. `confirmed` has the run of each
+    whose source has a new stamp and the same content, with that stamp. `pending` has the run of each whose
+    source has changed: it can be read until it is replaced, but counts as work that is left. None takes back
+    what an earlier comparison said of that shard.
     """
 
     outdated: dict[str, str] = {}
     confirmed: dict[str, tuple[str, str | None]] = {}
+    pending: dict[str, str | None] = {}

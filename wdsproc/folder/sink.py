@@ -1,20 +1,25 @@
 """One attempt at one output shard: its tar and index as they grow, and then its receipt."""
 
-import contextlib
 import json
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 
 from wdsproc.core.errors import TransferError
 from wdsproc.core.problems import CAUTION, Problem
 from wdsproc.folder.card import merge_types
+from wdsproc.folder.contents import HeldSample, describe_tar, index_rows
 from wdsproc.folder.drafts import array_type, draft_of
-from wdsproc.folder.receipts import FINISHED, Counts, Noted, Provenance, Receipt, Timing
+from wdsproc.folder.guard import Attempt, Guard
+from wdsproc.folder.receipts import Counts, Noted, Provenance, Receipt, Timing, finished_receipt
 from wdsproc.folder.recipe import FORMAT_VERSION
-from wdsproc.folder.records import dump_record, index_path, parse_record, receipt_path, tar_path
-from wdsproc.folder.stored import index_hash
+from wdsproc.folder.records import dump_record, index_path, receipt_path, tar_path
+from wdsproc.folder.replacing import journal
+from wdsproc.folder.stored import IndexRow, index_hash
+from wdsproc.storage.registry import is_local
 from wdsproc.storage.scratch import Staged
 from wdsproc.storage.sources import Source
 from wdsproc.storage.stores import Store
@@ -23,6 +28,13 @@ from wdsproc.tar.writer import ShardWriter, array_pieces
 
 DEFAULT_REJECTED_SHARE = 0.05
 DEFAULT_REJECTED_SAMPLES = 3
+
+
+def is_too_many(rejected: int, samples: int) -> bool:
+    """Apply the default limit: over 5% and over 3 of the samples, or all of them."""
+    return (
+        rejected > max(DEFAULT_REJECTED_SHARE * samples, DEFAULT_REJECTED_SAMPLES) or 0 < rejected == samples
+    )
 
 
 @dataclass(frozen=True)
@@ -34,9 +46,13 @@ class Author:
 
 
 class ShardSink:
-    def __init__(self, store: Store, source: Source, author: Author, started: float) -> None:
+    """Its tar grows in the store's staging folder, or in `staging` if that is given."""
+
+    def __init__(
+        self, store: Store, source: Source, author: Author, started: float, staging: Path | None = None
+    ) -> None:
         self.store, self.source, self.author, self.started = store, source, author, started
-        self.staged = Staged(store.staging)
+        self.staged = Staged(staging or store.staging)
         self.writer = ShardWriter(self.staged.file)
         self.index: list[str] = []
         self.problems: list[Noted] = []
@@ -76,10 +92,7 @@ class ShardSink:
         """Samples lost to damage do not count: the shard is called damaged for those. `more` were good."""
         bad = self.bad.total()
         judged = len(self.index) + self.filtered + bad + more
-        if share is None:
-            over = bad > max(DEFAULT_REJECTED_SHARE * judged, DEFAULT_REJECTED_SAMPLES) or 0 < bad == judged
-        else:
-            over = bad > share * judged
+        over = is_too_many(bad, judged) if share is None else bad > share * judged
         if not over:
             return None
         if self.bad["missing_audio"] == judged:
@@ -92,45 +105,85 @@ class ShardSink:
             detail = f"{bad} of {judged} samples were rejected (see --max-rejected), such as {example}"
         return Problem("too_many_rejects", detail)
 
-    def publish(self, end: End, replacing: bool) -> None:
-        """The tar and index, then the receipt."""
-        store, name, index = self.store, self.source.name, "".join(self.index).encode()
-        sha256 = self.writer.finish()
-        receipt = self._receipt("damaged" if self.damage else "done", self.damage, end, sha256)
-        receipt.index_size, receipt.index_xxh3 = len(index), index_hash(index)
-        if replacing:  # or a crash would leave the old receipt vouching for the new tar
-            store.delete(receipt_path(name))
-        # Another job may be publishing the same shard. Whoever writes the last receipt then finds
-        # the tar to be their own, or writes both again. The first need not look: any other comes later.
-        for _ in range(5):
-            store.publish(self.staged, tar_path(name), sha256, {index_path(name): index})
-            receipt.timing.finished = time.time()
-            if store.write_first(receipt_path(name), data := dump_record(receipt)):
-                return
-            store.write(receipt_path(name), data)
-            if store.holds(self.staged, tar_path(name), sha256):
-                return
-        store.delete(receipt_path(name))
-        raise TransferError(f"something keeps replacing {store.locate(tar_path(name))}")
+    def attempt(self, failure: Problem | None = None, source_name: str | None = None) -> Attempt:
+        """Describe the shard for the guard. A `failure` explains why samples are missing from it."""
+        shown = source_name or self.source.shown
 
-    def fail(self, problem: Problem, replacing: bool) -> None:
-        """Record why there is no tar. One made from an earlier version of the source goes."""
+        def rows() -> list[IndexRow]:
+            return index_rows("".join(self.index).encode())
+
+        def samples() -> list[HeldSample]:
+            held = describe_tar(self.staged.file, rows())
+            self.staged.file.seek(self.writer.size)
+            return held
+
+        def why_gone(key: str) -> str:
+            if self.damage:
+                return f"{shown} is damaged: {self.damage}"
+            for noted in self.problems:
+                if noted.outcome and noted.key == key:
+                    return f"in {shown}, {key} is now {noted.outcome}: {noted.code}: {noted.detail}"
+            return f"{shown} fails: {failure}" if failure else f"not in {shown} any more"
+
+        verified = None if self.damage or failure else self.source.sha256
+        return Attempt(self.source.name, shown, verified, rows, samples, why_gone)
+
+    def publish(self, end: End, guard: Guard, records: Mapping[str, bytes] | None = None) -> None:
+        """Store the tar, its index and any further `records`, and last the receipt.
+
+        Raises Refused if that would lose finished work.
+        """
+        name = self.source.name
+        if not guard.replaces(name):
+            if is_local(self.store.url):
+                self.staged.sync()  # now, so that the lock is soon free again
+            with self.store.lock():
+                if not guard.replaces(name):  # unless another job has published it meanwhile
+                    guard.admit(self.attempt())
+                    self._store(end, records or {}, replaces=False)
+                    return
+        guard.admit(self.attempt())
+        self._store(end, records or {}, replaces=True)
+
+    def fail(self, problem: Problem) -> None:
+        """Record why there is no tar, unless an earlier run or another job has finished the shard."""
         self.problems.append(Noted.of(problem))
-        receipt = self._receipt("failed", problem, End(self.source.size), None)
-        store, name, data = self.store, self.source.name, dump_record(receipt)
-        if problem.code == "transfer_failed":
-            # A source that is merely out of reach says nothing against what an earlier run, or another
-            # job, has made of it.
-            there = store.create(receipt_path(name), data)
-            if there == data or _is_finished(there):
-                return
-        elif replacing:
-            store.delete(tar_path(name))
-            store.delete(index_path(name))
-        store.write(receipt_path(name), data)
+        data = dump_record(self._receipt("failed", problem, End(self.source.size), None))
+        path = receipt_path(self.source.name)
+        there = self.store.create(path, data)
+        if there != data and not finished_receipt(there):
+            self.store.write(path, data)
 
     def close(self) -> None:
         self.staged.close()
+
+    def _store(self, end: End, records: Mapping[str, bytes], replaces: bool) -> None:
+        store = self.store
+        name = self.source.name
+        index = "".join(self.index).encode()
+        sha256 = self.writer.finish()
+        receipt = self._receipt("damaged" if self.damage else "done", self.damage, end, sha256)
+        receipt.index_size = len(index)
+        receipt.index_xxh3 = index_hash(index)
+        files = {index_path(name): index, **records}
+        with journal(store, receipt, index) if replaces else nullcontext():
+            # Another job may be publishing the same shard. Whoever writes the last receipt then finds
+            # the tar to be their own, or writes both again. The first need not look: any other comes later.
+            for _ in range(5):
+                if replaces:  # the old index is needed for as long as the old tar is there
+                    store.publish(self.staged, tar_path(name), sha256, {})
+                    store.update(files, {})
+                else:
+                    store.publish(self.staged, tar_path(name), sha256, files)
+                receipt.timing.finished = time.time()
+                data = dump_record(receipt)
+                if not replaces and store.write_first(receipt_path(name), data):
+                    return
+                store.write(receipt_path(name), data)
+                if store.holds(self.staged, tar_path(name), sha256):
+                    return
+        store.delete(receipt_path(name))
+        raise TransferError(f"something keeps replacing {store.locate(tar_path(name))}")
 
     def _write(self, sample: Sample) -> None:
         key, draft = sample.key, sample.draft or draft_of(sample)
@@ -154,11 +207,17 @@ class ShardSink:
 
     def _receipt(self, status: str, cause: Problem | None, end: End, sha256: str | None) -> Receipt:
         written, source = len(self.index), self.source
-        vouched = None if self.damage else source.sha256
+        provenance = Provenance(
+            source.shown, end.size, end.stamp, end.xxh3, table_version=source.table_version
+        )
+        if self.damage:
+            provenance.expected_sha256 = source.sha256
+        else:
+            provenance.sha256 = source.sha256
         return Receipt(
             format_version=FORMAT_VERSION,
             name=source.name,
-            source=Provenance(source.shown, end.size, end.stamp, end.xxh3, vouched, source.table_version),
+            source=provenance,
             status=status,
             cause=str(cause) if cause else None,
             counts=Counts(written + self.filtered + self.rejected, written, self.filtered, self.rejected),
@@ -174,9 +233,3 @@ class ShardSink:
             tallies=end.tallies
             | Counter(WARNED + each.code for each in self.problems if each.code in CAUTION),
         )
-
-
-def _is_finished(receipt: bytes | None) -> bool:
-    with contextlib.suppress(ValueError):
-        return parse_record(receipt or b"", Receipt).status in FINISHED
-    return False

@@ -44,7 +44,10 @@ class CutFrom(msgspec.Struct, gc=False):
 
 
 class IndexRow(msgspec.Struct, gc=False):
-    """A sample's place in the tar. `frames` is by token field, and `source` by audio field."""
+    """A sample's place in the tar. `frames` is by token field, and `source` by audio field.
+
+    `xxh3` is the hash of the members that hold the sound, which `pack` and `repair` note.
+    """
 
     key: str
     offset: int
@@ -52,6 +55,7 @@ class IndexRow(msgspec.Struct, gc=False):
     frames: dict[str, int]
     source: dict[str, Recording]
     piece: CutFrom | None = None
+    xxh3: str | None = None
 
 
 class FramesRow(msgspec.Struct, gc=False):

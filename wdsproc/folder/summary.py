@@ -63,7 +63,7 @@ def summarize(
     problems, finished = [], []
     for name, url in urls.items():
         brief, cause = survey.briefs.get(name), failures.get(name)
-        if cause is None and brief and name in survey.finished:
+        if cause is None and brief and name in survey.finished and name not in survey.pending:
             status, cause = brief.status, brief.cause
             finished.append(brief)
             samples.update(structs.asdict(brief.counts))

@@ -27,6 +27,7 @@ from wdsproc.folder.records import (
     tar_path,
     to_plain,
 )
+from wdsproc.folder.replacing import Replacement
 from wdsproc.folder.runs import Comparison, Planned, Run
 from wdsproc.folder.splits import TRAIN, is_asked_for, split_in
 from wdsproc.folder.stored import REDO_ADVICE, FramesRow, IndexRow, StoredShard
@@ -51,7 +52,8 @@ def read_receipts(store: Store, names: Iterable[str], listing: Listing) -> Itera
 class Survey:
     """Shards go by name. `runs` has the latest run of each list of shards, latest first.
 
-    Where no job has begun, the recipe's `job` is empty.
+    Where no job has begun, the recipe's `job` is empty. `replacements` has the shards whose records are still
+    in the journal, because a job was stopped while it replaced them.
     """
 
     store: Store
@@ -60,6 +62,7 @@ class Survey:
     briefs: dict[str, Brief]
     runs: list[Run]
     comparisons: list[Comparison]
+    replacements: dict[str, Replacement]
 
     @property
     def url(self) -> str:
@@ -67,11 +70,12 @@ class Survey:
 
     @cached_property
     def finished(self) -> dict[str, Brief]:
-        """The shards whose files are all there, and whose sources are not known to have changed. In order."""
+        """The shards whose files are all there, and are not known to be corrupt or outdated. In order."""
         outdated = {pair for each in self.comparisons for pair in each.outdated.items()}
         for name, (run, shard) in self._latest.items():  # release 1 recorded only sizes
             brief = self.briefs.get(name)
-            if brief and shard.size not in (None, brief.source_size) and brief.started < run.started:
+            resized = brief and brief.started < run.started and shard.size not in (None, brief.source_size)
+            if brief and resized and run.versions.get("wdsproc") == "0.1.0":
                 outdated.add((name, brief.run))
         briefs = ((name, self.briefs[name]) for name in sorted(self.briefs, key=natural_order))
         return {
@@ -81,13 +85,33 @@ class Survey:
         }
 
     @cached_property
+    def pending(self) -> set[str]:
+        """The finished shards that a run has set out to replace, because their sources have changed."""
+        runs = {name: run for each in self.comparisons for name, run in each.pending.items()}
+        return {name for name, run in runs.items() if name in self.finished and self.briefs[name].run == run}
+
+    @cached_property
+    def confirmed(self) -> set[tuple[str, str, str | None]]:
+        """The name, run and stamp of each shard whose source was found to be the same under a new stamp."""
+        return {(name, *found) for each in self.comparisons for name, found in each.confirmed.items()}
+
+    @cached_property
+    def with_tars(self) -> set[str]:
+        """The shards that have a tar, whether or not it is whole and has a receipt."""
+        names = (path.removesuffix(".tar") for path in self.listing if path.endswith(".tar"))
+        return {name for name in names if name in self.planned or index_path(name) in self.listing}
+
+    @cached_property
     def planned(self) -> dict[str, str]:
         """The address of each shard that the folder is meant to have."""
         urls = {}
         for name, (run, shard) in self._latest.items():
-            # An earlier run's mistyped name must not keep the folder incomplete for ever.
-            failed = name in self.briefs and self.briefs[name].status == "failed"
-            if run is self.runs[0] or shard.size is not None or not failed:
+            # An earlier run's mistyped or refused source must not keep the folder incomplete for ever.
+            brief = self.briefs.get(name)
+            failed = brief is not None and brief.status == "failed"
+            refused = brief is not None and (brief.cause or "").startswith("would_lose")
+            mistaken = failed and (shard.size is None or refused)
+            if run is self.runs[0] or not mistaken:
                 urls[name] = shard.url
         return urls | {name: name for name in self.briefs if name not in self._latest}
 
@@ -100,7 +124,7 @@ class Survey:
         """What the listing shows to be wrong with the files that a receipt vouches for."""
         brief = self.briefs.get(name)
         if brief and brief.status in FINISHED:
-            for path, size in ((tar_path(name), brief.size), (index_path(name), brief.index_size)):
+            for path, size in ((tar_path(name), brief.size), (self._index_path(name), brief.index_size)):
                 entry = self.listing.get(path)
                 if (size not in (None, entry.size)) if entry else missing_too:
                     state = f"has {entry.size} bytes, but its receipt says {size}" if entry else "is missing"
@@ -173,7 +197,7 @@ class Survey:
         brief, tar, index = (
             self.briefs[name],
             f"{self._top}/{tar_path(name)}",
-            f"{self._top}/{index_path(name)}",
+            f"{self._top}/{self._index_path(name)}",
         )
         return StoredShard(
             tar, brief.size or 0, brief.sha256 or "", brief.counts.written, index, brief.index_xxh3
@@ -210,7 +234,8 @@ class Survey:
             yield name, np.max(columns, 0)
 
     def receipts(self, names: Iterable[str]) -> Iterator[tuple[str, Receipt]]:
-        return read_receipts(self.store, names, self.listing)
+        for name, receipt in read_receipts(self.store, names, self.listing):
+            yield name, self.replacements[name].receipt if name in self.replacements else receipt
 
     def rejected(self, names: Iterable[str]) -> list[dict[str, Any]]:
         """Those shards' rejected samples. A repeat of which a copy was kept is no loss."""
@@ -250,8 +275,11 @@ class Survey:
                 found |= {name: error for name, error in errors if error}
         return found
 
+    def _index_path(self, name: str) -> str:
+        return self.replacements[name].index_path if name in self.replacements else index_path(name)
+
     def _index_files(self, names: Iterable[str]) -> Iterator[tuple[str, bytes | None]]:
-        paths = OrderedDict((index_path(name), name) for name in names)
+        paths = OrderedDict((self._index_path(name), name) for name in names)
         for path, data in self.store.read_many(list(paths), self.listing):
             while (first := next(iter(paths))) != path:
                 yield paths.pop(first), None

@@ -1,22 +1,21 @@
-"""Giving rows their keys, and cutting them into shards."""
+"""Cutting rows into shards, and reading them into samples."""
 
-import hashlib
 import posixpath
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count
 
 from msgspec import to_builtins
 
 from wdsproc.core.errors import DataError, UsageError
 from wdsproc.core.problems import Problem
 from wdsproc.folder.streams import Axes
+from wdsproc.packing.keys import Keys
 from wdsproc.packing.rows import Content, Row
 from wdsproc.samples import fields
 from wdsproc.samples.audio import outlasts, stated_shape
 from wdsproc.samples.cutting import PIECES, span_of
-from wdsproc.samples.fields import ORIGINAL_KEY, json_bytes, safe_key
-from wdsproc.storage.spill import Spill
+from wdsproc.samples.fields import ORIGINAL_KEY, json_bytes
 from wdsproc.tar.events import Dropped, Piece, Sample
 from wdsproc.tar.scanner import Member
 
@@ -44,59 +43,53 @@ class ShardSize:
 
 @dataclass
 class Batch:
-    """One shard's rows, and the pieces of those that have any, by key."""
+    """One shard's rows by key, and the keys of the pieces of those that have any."""
 
     name: str
     rows: dict[str, Row] = field(default_factory=dict)
-    pieces: dict[str, list[Piece]] = field(default_factory=dict)
+    piece_keys: dict[str, list[str]] = field(default_factory=dict)
     size: int = 0
 
-    def fingerprint(self, shown: Callable[[str], str]) -> str:
-        versions = [(key, row.name, row.version) for key, row in self.rows.items()]
-        return hashlib.sha256(shown(ascii(versions)).encode()).hexdigest()[:16]
+    def add(self, key: str, row: Row, piece_keys: list[str]) -> None:
+        self.rows[key] = row
+        self.size += row.size or 0
+        if piece_keys:
+            self.piece_keys[key] = piece_keys
+
+    def has_room_for(self, row: Row, limit: ShardSize) -> bool:
+        samples = len(self.rows) + 1
+        return limit.holds(samples, self.size + (row.size or 0) + _TAR_BYTES_PER_SAMPLE * samples)
 
 
-class Keys:
-    """Those that are taken in each split."""
+def cut(rows: Iterable[Row], limit: ShardSize, keys: Keys, taken: Collection[str] = ()) -> Iterator[Batch]:
+    """Cut each split's rows into shards, which get the lowest numbers whose names are not `taken`.
 
-    def __init__(self) -> None:
-        self._uses = Spill()
-
-    def take(self, split: str, name: str) -> str:
-        key = safe_key(name)
-        while uses := self._uses.take(f"{split}\0{key}"):
-            self._uses.add(f"{split}\0{key}", uses[0] + 1)
-            key = f"{key}~{uses[0] + 1}"
-        self._uses.add(f"{split}\0{key}", 1)
-        return key
-
-
-def cut(rows: Iterable[Row], limit: ShardSize) -> Iterator[Batch]:
-    """A bad row keeps its place, so that mending it later changes one shard rather than all after it."""
-    keys, numbers = Keys(), Counter[str]()
+    A bad row has a place too, so that mending it later changes only that shard.
+    """
     batches: dict[str, Batch] = {}
+    names: dict[str, Iterator[str]] = {}
     for row in rows:
-        batch, size = batches.get(row.split), row.size or 0
-        if batch and not limit.holds(
-            len(batch.rows) + 1, batch.size + size + _TAR_BYTES_PER_SAMPLE * (len(batch.rows) + 1)
-        ):
-            yield batch
-            batch = None
-        if not batch:
-            batch = batches[row.split] = Batch(posixpath.join(row.split, f"{numbers[row.split]:06d}"))
-            numbers[row.split] += 1
+        if row.split not in batches:
+            names[row.split] = _free_names(row.split, taken)
+            batches[row.split] = Batch(next(names[row.split]))
+        elif not batches[row.split].has_room_for(row, limit):
+            yield batches[row.split]
+            batches[row.split] = Batch(next(names[row.split]))
         key = keys.take(row.split, row.name)
-        batch.rows[key], batch.size = replace(row, pieces=()), batch.size + size
-        for number, each in enumerate(row.pieces):
-            own = key if not number and each.name == row.name else keys.take(row.split, each.name)
-            batch.pieces.setdefault(key, []).append(each.piece(own))
+        batches[row.split].add(key, row, keys.take_for_pieces(row, key))
     yield from batches.values()
 
 
+def _free_names(split: str, taken: Collection[str]) -> Iterator[str]:
+    names = (posixpath.join(split, f"{number:06d}") for number in count())
+    return (name for name in names if name not in taken)
+
+
 def to_samples(
-    key: str, row: Row, pieces: Sequence[Piece], axes: Axes, shown: Callable[[str], str]
+    key: str, row: Row, piece_keys: Sequence[str], axes: Axes, shown: Callable[[str], str]
 ) -> Iterator[Sample | Dropped]:
     """A sample's `pieces` are those that its JSON lists."""
+    pieces = [each.piece(own) for each, own in zip(row.pieces, piece_keys, strict=True)]
 
     def dropped(key: str, error: DataError) -> Dropped:
         return Dropped(Problem(error.code, shown(f"{row.place}: {error.detail}"), key))

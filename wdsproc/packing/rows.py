@@ -30,7 +30,8 @@ class Row:
 
     `size` is about how many bytes it holds, or None if it is known to be bad. `version` changes when
     its content may have. `load` raises DataError. A recording that is to be cut has `pieces`, and one
-    that is to be cut only if it is longer has its `stated` length.
+    that is to be cut only if it is longer has its `stated` length. The name of a row that `is_numbered`
+    is only its number in the source, which shifts when rows come before it.
     """
 
     name: str
@@ -41,6 +42,7 @@ class Row:
     load: Callable[[], Content]
     pieces: Sequence[Utterance] = ()
     stated: float | None = None
+    is_numbered: bool = False
 
 
 def bad_row(name: str, place: str, split: str, detail: str, code: str = "bad_row") -> Row:

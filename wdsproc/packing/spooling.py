@@ -11,27 +11,46 @@ from wdsproc.storage.spill import Spill
 
 
 class Spool:
+    """Batches by name. A batch that is added under a name takes the place of an earlier one."""
+
     def __init__(self) -> None:
         self._batches = Spill()
         self._lasting: dict[int, Lasting] = {}
 
     def add(self, batch: Batch) -> None:
-        lasting, file = self._lasting, io.BytesIO()
-
-        class Pickler(pickle.Pickler):
-            def persistent_id(self, item: Any) -> int | None:
-                return id(lasting.setdefault(id(item), item)) if isinstance(item, Lasting) else None
-
         with no_collection():
-            Pickler(file).dump(batch)
-        self._batches.add(batch.name, file.getvalue())
+            self._batches.add(batch.name, self.dumps(batch))
 
     def __getitem__(self, name: str) -> Batch:
-        lasting = self._lasting
-
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, number: int) -> Lasting:
-                return lasting[number]
-
         with no_collection():
-            return Unpickler(io.BytesIO(self._batches.get(name)[0])).load()
+            return self.loads(self._batches.get(name)[-1])
+
+    def dumps(self, value: Any) -> bytes:
+        """Pickle rows, but not the open tables and other `Lasting` objects that they refer to."""
+        file = io.BytesIO()
+        _Pickler(file, self._lasting).dump(value)
+        return file.getvalue()
+
+    def loads(self, data: bytes) -> Any:
+        return _Unpickler(io.BytesIO(data), self._lasting).load()
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, lasting: dict[int, Lasting]) -> None:
+        super().__init__(file)
+        self.lasting = lasting
+
+    def persistent_id(self, item: Any) -> int | None:
+        if not isinstance(item, Lasting):
+            return None
+        self.lasting[id(item)] = item
+        return id(item)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, lasting: dict[int, Lasting]) -> None:
+        super().__init__(file)
+        self.lasting = lasting
+
+    def persistent_load(self, number: int) -> Lasting:
+        return self.lasting[number]

@@ -20,24 +20,27 @@ from wdsproc.core.version import VERSION
 from wdsproc.folder.changes import content_hash
 from wdsproc.folder.homes import Home, Homes
 from wdsproc.folder.receipts import Brief
-from wdsproc.folder.runs import Comparison, Run
+from wdsproc.folder.runs import Run
 from wdsproc.folder.splits import TRAIN, is_train, split_in
 from wdsproc.folder.survey import Survey
 from wdsproc.runtime.settings import RunSettings
 from wdsproc.storage.lists import Shards, expand, natural_order
 from wdsproc.storage.names import name_sources
 from wdsproc.storage.registry import absolute, has_folders, is_local, location
-from wdsproc.storage.sources import Source, Transfer
+from wdsproc.storage.sources import Source, Transfer, redact
 
 _LIBRARIES = "torch torchaudio webdataset soundfile av open_clip_torch numpy transformers"
 _PACKED = re.compile(r"/\d{6}\.tar$")
 
 
 def find_inputs(shards: Shards, survey: Survey, settings: RunSettings) -> tuple[list[Source], str | None]:
-    roots = [run.root for run in survey.runs if run.root]
     found = expand(
         shards, settings.transfer, earlier=[each.url for run in survey.runs for each in run.shards]
     )
+    # A source keeps the name that it was given before, although a later run may have had a wider root.
+    first = redact(absolute(found[0].url))
+    runs = sorted(survey.runs, key=lambda run: all(shard.url != first for shard in run.shards))
+    roots = [run.root for run in runs if run.root]
     sources, root = name_sources(
         found, settings.root, settings.name, roots or _packed_root(shards, found, settings.transfer)
     )
@@ -109,11 +112,12 @@ def warn_of_lost_split(sources: Sequence[Source], root: str | None, homes: Mappi
             notice(f"the outputs lie in no split, so they will load as train; --root {above} keeps {split}")
 
 
-def find_corrupt(survey: Survey, names: Sequence[str]) -> Comparison:
+def find_corrupt(survey: Survey, names: Sequence[str]) -> dict[str, str]:
+    """Read these shards whole, and return the run that wrote each corrupt one, by name."""
     faults = survey.faults(filter(survey.finished.__contains__, names))
     if unread := next((error for error in faults.values() if not isinstance(error, DataError)), None):
         raise unread
-    return Comparison({name: survey.briefs[name].run for name in faults})
+    return {name: survey.briefs[name].run for name in faults}
 
 
 def new_run(job: str, root: str | None, rank: Rank, sources: Sequence[Source], **facts: Any) -> Run:

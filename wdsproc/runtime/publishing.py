@@ -2,29 +2,37 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from wdsproc.core.errors import TransferError, WdsprocError
 from wdsproc.core.notices import notice
 from wdsproc.core.problems import Problem
+from wdsproc.folder.guard import Guard, Refused
+from wdsproc.folder.losses import Loss
 from wdsproc.folder.sink import Author, ShardSink
 from wdsproc.runtime.progress import Progress
 from wdsproc.runtime.settings import Handler, RunSettings
 from wdsproc.runtime.windows import Window
+from wdsproc.storage.scratch import temporary_home
 from wdsproc.storage.sources import Source
-from wdsproc.storage.stores import Store
 from wdsproc.tar.events import Abort, Begin, Dropped, End, Event, Sample, problem_of
 
 _LEAST_UPLOADS = 2
 _MOST_UNWRITTEN = 4  # windows
 
 
-class Outcome(NamedTuple):
-    failure: str | None
-    audio_seconds: float
+class Outcome(Struct, frozen=True):
+    """What has come of one shard. It has `losses` if the guard refused it, or would."""
+
+    failure: str | None = None
+    audio_seconds: float = 0.0
+    losses: list[Loss] = []
+    could_not_write: bool = False
 
 
 def consult(handler: Handler | None, event: Event, source: Source) -> bool:
@@ -33,6 +41,17 @@ def consult(handler: Handler | None, event: Event, source: Source) -> bool:
     if handler is None or problem is None or problem.severity != "error":
         return True
     return handler(problem.as_error(source.shown))
+
+
+def publish(sink: ShardSink, end: End, guard: Guard, records: Mapping[str, bytes] | None = None) -> Outcome:
+    """Publish a shard. If the guard refuses it, that is its failure."""
+    try:
+        sink.publish(end, guard, records)
+    except Refused as refused:
+        problem = Problem("would_lose", str(refused))
+        sink.fail(problem)
+        return Outcome(failure=str(problem), losses=refused.losses)
+    return Outcome(audio_seconds=sink.seconds)
 
 
 class _Scribe:
@@ -65,22 +84,26 @@ class Publisher:
     """Writes, syncs and uploads each shard on a thread of its own, so the caller's is free to feed the codec.
 
     As many shards may wait for their upload as have been open at once, since a rank's workers tend to end
-    theirs together. That bounds the local disk. `existing` names the shards that have an output already.
-    When more uploads fail in a row than can be under way at once, it takes no more, and `gave_up` says why.
+    theirs together. That bounds the local disk. When more shards in a row fail to upload, or are refused,
+    than can be under way at once, it takes no more, and `gave_up` says why.
     """
 
-    def __init__(
-        self, store: Store, author: Author, existing: Iterable[str], settings: RunSettings, progress: Progress
-    ) -> None:
-        self.store, self.author, self.existing = store, author, set(existing)
-        self.settings, self.progress = settings, progress
+    needs_tokens = True
+
+    def __init__(self, guard: Guard, author: Author, settings: RunSettings, progress: Progress) -> None:
+        self.guard = guard
+        self.store = guard.store
+        self.author = author
+        self.settings = settings
+        self.progress = progress
+        self.staging = temporary_home() if settings.dry_run else guard.store.staging
         self._open: dict[str, _Scribe] = {}
         self._read: dict[str, float] = {}  # the share of each open shard
         self._retries: dict[str, list[Problem]] = {}
         self._unwritten: deque[Future[None]] = deque()
         self._pending: deque[tuple[ShardSink, Future[Outcome]]] = deque()
         self._uploads = _LEAST_UPLOADS
-        self._cannot_write, self._failed_in_a_row = f"transfer_failed: cannot write to {store.url}: ", 0
+        self._failed_in_a_row = 0
         self.gave_up: str | None = None
 
     def __call__(self, incoming: Iterable[Window | None]) -> Iterator[tuple[str, Outcome]]:
@@ -105,9 +128,8 @@ class Publisher:
             raise WdsprocError(f"the handler stopped the job in {source.shown}")
         content = [event for event in events if isinstance(event, (Sample, Dropped, Problem))]
         if isinstance(events[0], Begin):
-            self._open[name] = _Scribe(
-                ShardSink(self.store, source, self.author, window.started or time.time())
-            )
+            started = window.started or time.time()
+            self._open[name] = _Scribe(ShardSink(self.store, source, self.author, started, self.staging))
             self._uploads = max(self._uploads, len(self._open))
             content[:0] = self._retries.get(name, ())
         scribe, last = self._open[name], events[-1]
@@ -128,21 +150,23 @@ class Publisher:
         self._read.pop(name, None)
 
     def _finish(self, sink: ShardSink, event: End | Abort) -> Outcome:
-        replacing = sink.source.name in self.existing
-        failure = (
-            event.problem if isinstance(event, Abort) else sink.too_many_rejects(self.settings.max_rejected)
-        )
         try:
-            if failure is None:
-                assert isinstance(event, End)
-                sink.publish(event, replacing)
-                return Outcome(None, sink.seconds)
-            sink.fail(failure, replacing)
-            return Outcome(str(failure), 0.0)
-        except TransferError as error:
-            return Outcome(f"{self._cannot_write}{error}", 0.0)
+            if isinstance(event, Abort):
+                assert event.problem
+                return self._conclude(sink, event.problem)
+            return self._conclude(sink, sink.too_many_rejects(self.settings.max_rejected) or event)
         finally:
             sink.close()
+
+    def _conclude(self, sink: ShardSink, ending: End | Problem) -> Outcome:
+        try:
+            if isinstance(ending, Problem):
+                sink.fail(ending)
+                return Outcome(failure=str(ending))
+            return publish(sink, ending, self.guard)
+        except TransferError as error:
+            failure = f"transfer_failed: cannot write to {self.store.url}: {error}"
+            return Outcome(failure=failure, could_not_write=True)
 
     def _collect(self, most_unwritten: int, most_pending: int) -> Iterator[tuple[str, Outcome]]:
         while self._unwritten and (self._unwritten[0].done() or len(self._unwritten) > most_unwritten):
@@ -152,18 +176,38 @@ class Publisher:
             outcome = future.result()
             self._pending.popleft()
             self.progress.advance(shards=1, open_share=sum(self._read.values()) + len(self._pending))
-            if outcome.failure or sink.damage:
-                status = "failed" if outcome.failure else "damaged"
-                self.progress.say(f"{sink.source.shown}: {status}: {outcome.failure or sink.damage}")
-            self._count(outcome)
+            self._report(sink, outcome)
             yield sink.source.name, outcome
 
-    def _count(self, outcome: Outcome) -> None:
-        _, failed, cause = (outcome.failure or "").partition(self._cannot_write)
-        self._failed_in_a_row = self._failed_in_a_row + 1 if failed else 0
+    def _report(self, sink: ShardSink, outcome: Outcome) -> None:
+        if outcome.failure or sink.damage:
+            status = "failed" if outcome.failure else "damaged"
+            self.progress.say(f"{sink.source.shown}: {status}: {outcome.failure or sink.damage}")
+        if not outcome.could_not_write and not outcome.losses:
+            self._failed_in_a_row = 0
+            return
+        self._failed_in_a_row += 1
         if self._failed_in_a_row > self._uploads and not self.gave_up:
+            cause = (outcome.failure or "").removeprefix(
+                f"transfer_failed: cannot write to {self.store.url}: "
+            )
             self.gave_up = (
                 f"rank {self.author.rank} stopped, as {self._failed_in_a_row} shards in a row could not be "
                 f"written to {self.store.url}: {cause}; mend that and run the command again"
             )
             notice(self.gave_up)
+
+
+class Rehearsal(Publisher):
+    """Takes the publisher's place in a pipeline without a codec, and finds what each shard would lose."""
+
+    needs_tokens = False
+
+    def _conclude(self, sink: ShardSink, ending: End | Problem) -> Outcome:
+        failure = ending if isinstance(ending, Problem) else None
+        if failure and failure.code == "transfer_failed":  # which says nothing about the source's samples
+            return Outcome()
+        return Outcome(losses=self.guard.losses(sink.attempt(failure)))
+
+    def _report(self, sink: ShardSink, outcome: Outcome) -> None:
+        """Say nothing, and go on to the end: the job lists all losses together."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from wdsproc.core.errors import UsageError
 from wdsproc.storage.sources import Transfer
 
-REDO = ("damaged", "corrupt", "all")
+REDO = ("changed", "damaged", "corrupt", "all")
 Handler = Callable[[Exception], bool]
 
 

@@ -33,8 +33,8 @@ def name_sources(
     for source, place in zip(sources, places, strict=True):
         if not place.startswith(chosen):
             raise UsageError(
-                f"{source.shown} is outside the root {chosen}: pass --root with the folder below which "
-                "the inputs' paths become the outputs' names"
+                f"{source.shown} is outside the root {chosen}, below which the inputs' paths become the "
+                "outputs' names: choose another folder with -o, or pass --root with a folder that holds both"
             )
         below = _checked(place.removeprefix(chosen), source.shown)
         if below in named:

@@ -32,7 +32,11 @@ class Spill:
             self._flush()
 
     def get(self, key: str) -> list[Any]:
-        return list(self._values("WHERE key = ? ORDER BY rowid", _stored(key)))
+        return list(self.values_of(key))
+
+    def values_of(self, key: str) -> Iterator[Any]:
+        """Yield the values under `key` one at a time, for a caller that may need only the first."""
+        return self._values("WHERE key = ? ORDER BY rowid", _stored(key))
 
     def take(self, key: str) -> list[Any]:
         """And forget them."""
@@ -47,7 +51,8 @@ class Spill:
     def __iter__(self) -> Iterator[Any]:
         """The values, as they were added."""
         self._flush()
-        return (pickle.loads(value) for (value,) in self._db.execute("SELECT value FROM item ORDER BY rowid"))
+        for (value,) in self._db.execute("SELECT value FROM item ORDER BY rowid"):
+            yield pickle.loads(value)
 
     def by_key(self, start: str) -> Iterator[Any]:
         """Those whose keys begin so, in the order of their keys."""

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from functools import cached_property
 from pathlib import Path
 
@@ -27,9 +27,10 @@ class Store:
     def locate(self, name: str) -> str:
         return f"{self.url.rstrip('/')}/{name}"
 
-    def list(self) -> Listing:
+    def list(self, folder: str = "") -> Listing:
+        """List the whole store, or one folder of it, whose name then ends in a slash."""
         top = self.locate("")
-        names = ((url.removeprefix(top), entry) for url, entry in self.backend.list(top).items())
+        names = ((url.removeprefix(top), entry) for url, entry in self.backend.list(top + folder).items())
         return {name: entry for name, entry in names if not name.startswith(f"{META}/tmp/")}
 
     def read(self, name: str) -> bytes | None:
@@ -71,9 +72,13 @@ class Store:
 
     def publish(self, staged: Staged, name: str, sha256: str, others: Mapping[str, bytes]) -> None:
         """With some small files. Until this returns, any of them may be there without the rest."""
-        self.put(staged, name)
         for other, data in others.items():
             self.write(other, data)
+        self.put(staged, name)
+
+    def lock(self) -> AbstractContextManager[None]:
+        """Keep the other jobs that ask for this lock waiting. Only a local folder can."""
+        return nullcontext()
 
     def holds(self, staged: Staged, name: str, sha256: str) -> bool:
         """Whether `name` still is what we published, rather than another job's file."""

@@ -38,8 +38,17 @@ class ShardWriter:
 
     def finish(self) -> str:
         """Write the end marker, and return the tar's SHA-256."""
-        self._write(bytes(2 * BLOCK + -(self.size + 2 * BLOCK) % tarfile.RECORDSIZE))
+        self._write(self._end_marker())
         return self._digest.hexdigest()
+
+    def sha256(self) -> str:
+        """Return the SHA-256 that the tar would have if it were finished now."""
+        digest = self._digest.copy()
+        digest.update(self._end_marker())
+        return digest.hexdigest()
+
+    def _end_marker(self) -> bytes:
+        return bytes(2 * BLOCK + -(self.size + 2 * BLOCK) % tarfile.RECORDSIZE)
 
     def _write(self, data: Chunk) -> None:
         self.file.write(data)

@@ -47,6 +47,7 @@ def pipeline(
         else ShardReader(transfer)
     )
     seconds, start_short = (encoder.window_seconds, encoder.starts_short) if encoder else (0, False)
+    needs_tokens = publisher is None or publisher.needs_tokens
     return Pipeline(
         # In each loader worker:
         shard_list=share and share.shard_list(),
@@ -73,7 +74,7 @@ def pipeline(
         # In the rank's own process:
         receive=partial(in_workers, workers=workers),
         claim=share and partial(claimed, share=share),
-        encode=encoder and partial(encode_windows, encoder=encoder),
+        encode=partial(encode_windows, encoder=encoder) if encoder and needs_tokens else None,
         write=publisher,
     )
 

@@ -46,10 +46,17 @@ def rows_of(origin: Origin, urls: Iterable[tuple[str, str]]) -> Iterator[Row]:
         for group, (length, size) in enumerate(table.groups):
             for position in range(length):
                 number, given = next(ids)
-                name = str(numbers[split]) if given is None or given == "" else str(given)
+                is_numbered = given is None or given == ""
+                yield Row(
+                    name=str(numbers[split] if is_numbered else given),
+                    place=f"{url}, row {number}",
+                    split=split,
+                    size=size // length,
+                    version=(table.version, number),
+                    load=partial(table.content, group, position, given),
+                    is_numbered=is_numbered,
+                )
                 numbers[split] += 1
-                load = partial(table.content, group, position, given)
-                yield Row(name, f"{url}, row {number}", split, size // length, (table.version, number), load)
 
 
 class _File(Lasting):

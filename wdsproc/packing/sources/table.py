@@ -197,7 +197,8 @@ class _Table(Lasting):
             for column in columns
             if (entry := self._entry(values[column], column == "audio_filepath"))
         }
-        name = self._name(values, entries if len(columns) == 1 else {}) or str(number)
+        given_name = self._name(values, entries if len(columns) == 1 else {})
+        name = given_name or str(number)
         if record.fault or not columns or len(entries) < len(columns):
             empty = next((column for column in columns if column not in entries), "audio column")
             return bad_row(name, place, split, record.fault or f"its {empty} names no file")
@@ -229,6 +230,7 @@ class _Table(Lasting):
             version,
             partial(self._load, stems, metadata),
             stated=cut.stated if cut else None,
+            is_numbered=not given_name,
         )
 
     def folder(self, record: Record) -> str:

@@ -1,6 +1,7 @@
 """Local paths."""
 
 import contextlib
+import fcntl
 import os
 import shutil
 import stat
@@ -35,6 +36,18 @@ class LocalStore(Store):
                 if not target.exists():
                     staged.move_to(target)
         return self.read(name)
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        folder = os.open(self.url, os.O_RDONLY)
+        try:
+            with contextlib.suppress(OSError):  # not every file system has locks
+                fcntl.flock(folder, fcntl.LOCK_EX)
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # closing is not enough, as a forked child may share it
+                fcntl.flock(folder, fcntl.LOCK_UN)
+            os.close(folder)
 
     def holds(self, staged: Staged, name: str, sha256: str) -> bool:
         with contextlib.suppress(FileNotFoundError), open(self.locate(name), "rb") as file:

@@ -1,0 +1,87 @@
+"""The step from planning a run to writing it, which `pack`, `tokenize` and `repair` all take here."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from msgspec import Struct
+
+from wdsproc.core.errors import WouldLose
+from wdsproc.core.notices import notice
+from wdsproc.core.ranks import Rank
+from wdsproc.core.text import count
+from wdsproc.folder.guard import CONSENT
+from wdsproc.folder.leases import clear_dead_leases, leased
+from wdsproc.folder.losses import REPEATS, Loss, refusal
+from wdsproc.folder.output import OutputFolder
+from wdsproc.folder.runs import Comparison, Run
+from wdsproc.folder.sink import Author
+from wdsproc.folder.survey import Survey
+from wdsproc.folder.trimming import trim_shard
+from wdsproc.storage.sources import Source
+
+
+class Changes(Struct, frozen=True):
+    """What a run has found of the shards that are there, and the names of those that it will remove."""
+
+    comparison: Comparison
+    removed: list[str]
+
+
+def require_consent(url: str, losses: Sequence[Loss], redo: str | None, advice: str = "") -> None:
+    """Raise WouldLose if there are losses to which the user has not consented. `advice` joins its message."""
+    if losses and redo not in CONSENT:
+        raise refusal(url, losses, "nothing was changed", advice)
+
+
+@contextmanager
+def open_run(
+    folder: OutputFolder,
+    survey: Survey,
+    run: Run,
+    rank: Rank,
+    todo: Sequence[Source],
+    changes: Changes,
+    losses: Sequence[Loss],
+) -> Iterator[Survey]:
+    """Lease the shards in `todo`, remove what the user has consented to, and record the run.
+
+    Yields the `survey` itself, or a new one if this or another job has changed the folder since.
+    """
+    with ExitStack() as held:
+        if rank.index == 0:
+            clear_dead_leases(folder.store, survey.listing)
+        if todo:
+            others_came = held.enter_context(leased(folder.store, run, todo, survey.listing))
+            survey = folder.survey() if others_came else survey
+        repeats = [loss for loss in losses if loss.kind == REPEATS]
+        removed = {*changes.removed, *_take_out_repeats(survey, repeats, Author(run.id, rank.index))}
+        with_tars = sorted(removed & survey.with_tars)
+        if with_tars:
+            notice(f"removing {count(len(with_tars), 'shard')}, such as {with_tars[0]}.tar")
+        if removed:
+            folder.withdraw(survey, removed)
+        if removed or repeats:
+            survey = folder.survey()
+        # The tasks of a job array need not each store the same long list.
+        folder.record_run(run, unless_in=survey.listing if rank.index else None)
+        folder.record_comparison(run, changes.comparison)
+        yield survey
+
+
+def refuse_midway(folder: OutputFolder, survey: Survey, run: str, losses: Sequence[Loss]) -> WouldLose:
+    """Make the error for shards that the guard refused when they were about to be published."""
+    if folder.retract(survey, run):
+        folder.describe()
+        return refusal(folder.url, losses, "nothing was changed")
+    return refusal(folder.url, losses, "these shards were not written")
+
+
+def _take_out_repeats(survey: Survey, repeats: Sequence[Loss], author: Author) -> Iterator[str]:
+    """Trim the shards whose samples will be written again. Yield the names of those with nothing left."""
+    moved: dict[str, set[str]] = defaultdict(set)
+    for loss in repeats:
+        moved[loss.shard].update(loss.keys)
+    for name, keys in moved.items():
+        if name not in survey.finished or not trim_shard(survey, name, keys, author):
+            yield name

@@ -1,0 +1,66 @@
+"""The rows of its source that each shard of `pack` stands for, so that a rerun can find them again."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+
+from msgspec import Struct
+
+from wdsproc.folder.contents import from_index, index_rows, read_contents
+from wdsproc.folder.records import dump_record, index_path, parse_record, rows_path
+from wdsproc.folder.survey import Survey
+
+
+class PackedRow(Struct, omit_defaults=True, gc=False):
+    """`version` is a hash of the row's cells and of its files' sizes and times. `sound` is its stored hash.
+
+    A rejected row has no `sound`. `pieces` has the keys of a recording's pieces.
+    """
+
+    key: str
+    version: str | None = None
+    sound: str | None = None
+    pieces: list[str] = []
+
+
+class _RowsRecord(Struct):
+    """It holds only for the tar that has this `sha256`."""
+
+    sha256: str
+    rows: list[PackedRow]
+
+
+def rows_record(name: str, sha256: str, rows: Sequence[PackedRow]) -> dict[str, bytes]:
+    """Return the file that records a shard's rows, by its path."""
+    return {rows_path(name): dump_record(_RowsRecord(sha256, list(rows)), None)}
+
+
+def read_packed_rows(survey: Survey, names: Iterable[str]) -> Iterator[tuple[str, list[PackedRow]]]:
+    """Yield each shard's rows. Without a record that fits, the shard itself tells all but their versions."""
+    unread = {rows_path(name): name for name in names}
+    for path, data in survey.store.read_many(
+        [path for path in unread if path in survey.listing], survey.listing
+    ):
+        brief = survey.briefs.get(unread[path])
+        with suppress(ValueError):
+            record = parse_record(data, _RowsRecord)
+            if brief and record.sha256 == brief.sha256:
+                yield unread.pop(path), record.rows
+    for name in unread.values():
+        yield name, _rows_in_shard(survey, name)
+
+
+def _rows_in_shard(survey: Survey, name: str) -> list[PackedRow]:
+    if name in survey.with_tars:
+        held = read_contents(survey.store, name) or []
+    else:
+        held = [from_index(row) for row in index_rows(survey.store.read(index_path(name)))]
+    rows: dict[str, PackedRow] = {}
+    for sample in held:
+        row = rows.setdefault(sample.member_key, PackedRow(sample.member_key, sound=sample.stored, pieces=[]))
+        if sample.span:
+            row.pieces.append(sample.key)
+    for _, receipt in survey.receipts([name]):
+        for problem in receipt.problems:
+            if problem.outcome and problem.key:
+                rows.setdefault(problem.key, PackedRow(problem.key))
+    return list(rows.values())

@@ -1,0 +1,109 @@
+"""Keeping a folder's README.md up to date without undoing what its user has written there.
+
+The card has two parts that are ours: some lines of the front matter, and the text. Each ends in a seal, which
+is a hash of that part. A part is written anew only while it still fits its seal.
+"""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+import xxhash
+import yaml
+
+from wdsproc.core.notices import notice
+from wdsproc.folder.card import card_text, front_matter
+from wdsproc.folder.records import CARD
+from wdsproc.folder.survey import Survey
+
+README = "README.md"
+_OPENING = "# wdsproc keeps these lines up to date, unless you edit them. Add your own keys outside them.\n"
+_SEALED_FRONT = re.compile(rf"{re.escape(_OPENING)}(.*?)# end of wdsproc's lines \w+\n", re.DOTALL)
+_SEALED_TEXT = re.compile(r"(.*)\n<!-- wdsproc \w+ -->\n", re.DOTALL)
+_PARTS = re.compile(r"---\r?\n(.*?\n)---\r?\n(.*)", re.DOTALL)
+# The text of a card from before there were seals.
+_UNSEALED_TEXT = re.compile(
+    r"\n# (Token|WebDataset) shards\n\n"
+    r"[\d,]+ samples? in [\d,]+ shards?(, from [\d,.]+ \w+ of audio)?, by `wdsproc \w+`\.\n\n"
+    r"(\| Member \| Type \| Axes .*\n(\| --- )+\|\n(\| `KEY\..*\|\n)+\n)?"
+    r"Load this folder with `datasets\.load_dataset\(FOLDER\)`, or read its tars with `webdataset`\.\n"
+    r"`__wdsproc__/` holds the recipe, and for each shard a receipt that names every sample left out\.\n"
+    r"The data keeps the licence of its source\. wdsproc writes this file anew at the end of each run\.\n"
+)
+
+
+def card_files(survey: Survey) -> dict[str, bytes]:
+    """Return the card by its path. If the user's README.md cannot be kept true, ours goes beside it."""
+    keys = front_matter(survey)
+    front = _sealed_front(yaml.safe_dump(keys, sort_keys=False))
+    text = _sealed_text(f"\n{card_text(survey)}")
+    card = f"---\n{front}---\n{text}"
+    stored = survey.store.read(README) if README in survey.listing else None
+    if stored is None:
+        return {README: card.encode()}
+    readme = _updated(stored.decode(errors="surrogateescape"), front, text)
+    files = {README: readme.encode(errors="surrogateescape")}
+    theirs = _front_keys(readme)
+    is_true = all(theirs.get(key) == keys[key] for key in ("configs", "dataset_info"))
+    if not is_true or CARD in survey.listing:
+        files[CARD] = card.encode()
+    if not is_true and survey.store.read(CARD) != files[CARD]:
+        notice(
+            f"{survey.store.locate(README)} has your edits and is kept, but `datasets` needs other `configs` "
+            f"or `dataset_info` to load all of the folder: copy them from {CARD}"
+        )
+    return files
+
+
+def _updated(readme: str, front: str, text: str) -> str:
+    """Put the new `front` and `text` in the place of those parts that the user has not edited."""
+    parts = _PARTS.fullmatch(readme)
+    if not parts:
+        return readme
+    old_front, old_text = parts.groups()
+    sealed_front = _SEALED_FRONT.search(old_front)
+    if sealed_front and sealed_front[0] == _sealed_front(sealed_front[1]):
+        old_front = old_front.replace(sealed_front[0], front)
+    elif _is_unsealed_front(readme, old_front) and _UNSEALED_TEXT.fullmatch(old_text):
+        old_front = front
+    sealed_text = _SEALED_TEXT.fullmatch(old_text)
+    if (sealed_text and old_text == _sealed_text(sealed_text[1])) or _UNSEALED_TEXT.fullmatch(old_text):
+        old_text = text
+    return readme[: parts.start(1)] + old_front + readme[parts.end(1) : parts.start(2)] + old_text
+
+
+def _sealed_front(lines: str) -> str:
+    return f"{_OPENING}{lines}# end of wdsproc's lines {_seal(lines)}\n"
+
+
+def _sealed_text(text: str) -> str:
+    return f"{text}\n<!-- wdsproc {_seal(text)} -->\n"
+
+
+def _seal(text: str) -> str:
+    return xxhash.xxh32_hexdigest(text.encode(errors="surrogateescape"))
+
+
+def _is_unsealed_front(readme: str, front: str) -> bool:
+    """Tell whether the front matter has just the form in which it was written before there were seals."""
+    keys = _front_keys(readme)
+    with suppress(KeyError, TypeError, ValueError):
+        (config,) = keys["configs"]
+        patterns = [path for split in config["data_files"] for path in split["path"]]
+        expected = {
+            "configs": [{"config_name": "default", "data_files": config["data_files"]}],
+            "dataset_info": {"features": keys["dataset_info"]["features"]},
+            "tags": ["webdataset", "wdsproc"],
+        }
+        whole_folders = all(str(pattern).endswith("*.tar") for pattern in patterns)
+        return whole_folders and yaml.safe_dump(expected, sort_keys=False) == front
+    return False
+
+
+def _front_keys(readme: str) -> dict[str, Any]:
+    parts = _PARTS.fullmatch(readme)
+    with suppress(yaml.YAMLError, ValueError, RecursionError):
+        keys = yaml.safe_load(parts[1]) if parts else None
+        if isinstance(keys, dict):
+            return keys
+    return {}

@@ -1,0 +1,136 @@
+"""Finding, for the rows of a source, the places that an earlier `pack` gave them in its shards.
+
+A row is known first by its version, which costs no reading. Failing that it is known by its sound, so a file
+that was renamed, and a row whose number has shifted, keep their places. Only then does its key count.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from wdsproc.core.errors import DataError
+from wdsproc.folder.contents import stored_hash
+from wdsproc.folder.packed_rows import PackedRow
+from wdsproc.packing.rows import Row
+from wdsproc.packing.spooling import Spool
+from wdsproc.samples.fields import safe_key
+from wdsproc.storage.spill import Spill
+
+
+class Place(NamedTuple):
+    """The `position`th row of a shard. `has_tar` is False if the user has deleted that shard's tar."""
+
+    shard: str
+    position: int
+    packed: PackedRow
+    has_tar: bool
+
+
+class Match(NamedTuple):
+    place: Place
+    row: Row
+    is_unchanged: bool
+
+
+class Matcher:
+    """Takes the rows of the shards with `add_shard`, and then those of the source with `match`.
+
+    All rows wait on disk. `version_of` gives a row's version as a `PackedRow` has it.
+    """
+
+    def __init__(self, spool: Spool, version_of: Callable[[Row], str]) -> None:
+        self._spool = spool
+        self._version_of = version_of
+        self._places = Spill()
+        self._is_filled: dict[str, bytearray] = {}
+        self._unfound: Counter[str] = Counter()  # by split, the samples in tars that no row has matched
+        self._matches = Spill()
+        self._packed_rows = Spill()
+
+    def add_shard(self, split: str, shard: str, rows: list[PackedRow], has_tar: bool) -> None:
+        self._is_filled[shard] = bytearray(len(rows))
+        self._packed_rows.add(shard, rows)
+        for position, packed in enumerate(rows):
+            place = Place(shard, position, packed, has_tar)
+            self._places.add(f"{split}\0key\0{_without_suffix(packed.key)}", place)
+            if packed.version:
+                self._places.add(f"{split}\0version\0{packed.version}", place)
+            if packed.sound and has_tar:
+                self._places.add(f"{split}\0sound\0{packed.sound}", place)
+                self._unfound[split] += 1
+
+    def match(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """Give each row its place if it has one, and return the rest, which are new, in their order."""
+        for find in (self._by_version, self._by_key_and_sound, self._by_sound, self._by_key):
+            rest = Spill()
+            for row in rows:
+                place = find(row)
+                if place:
+                    self._fill(place, row, is_unchanged=find == self._by_version)
+                else:
+                    rest.add("", self._spool.dumps(row))
+            rows = map(self._spool.loads, rest)
+        return iter(rows)
+
+    def matches(self, shard: str) -> list[Match]:
+        """List the rows that have a place in this shard, in the shard's order."""
+        found = [self._spool.loads(data) for data in self._matches.get(shard)]
+        return sorted(found, key=lambda match: match.place.position)
+
+    def packed_rows(self, shard: str) -> list[PackedRow]:
+        return self._packed_rows.get(shard)[0]
+
+    def is_complete(self, shard: str) -> bool:
+        """Tell whether every place in the shard has its row."""
+        return all(self._is_filled[shard])
+
+    def _by_version(self, row: Row) -> Place | None:
+        return next(self._free(row, "version", self._version_of(row)), None)
+
+    def _by_key_and_sound(self, row: Row) -> Place | None:
+        places = [place for place in self._with_key(row) if place.packed.sound]
+        sound = _sound_of(row) if places else None
+        return next((place for place in places if place.packed.sound == sound), None)
+
+    def _by_sound(self, row: Row) -> Place | None:
+        sound = _sound_of(row) if self._unfound[row.split] else None
+        return next(self._free(row, "sound", sound), None) if sound else None
+
+    def _by_key(self, row: Row) -> Place | None:
+        """A row that was mended, broken or given another sound stays where it was.
+
+        Where the tar was deleted, other sound under an old key is a new sample: the tokens that were made
+        of the old one must not be replaced by it.
+        """
+        for place in self._with_key(row):
+            is_other_sample = place.packed.sound and row.size and not place.has_tar
+            if not is_other_sample:
+                return place
+        return None
+
+    def _with_key(self, row: Row) -> Iterator[Place]:
+        return self._free(row, "key", _without_suffix(safe_key(row.name)))
+
+    def _free(self, row: Row, kind: str, value: str) -> Iterator[Place]:
+        places = self._places.values_of(f"{row.split}\0{kind}\0{value}")
+        return (place for place in places if not self._is_filled[place.shard][place.position])
+
+    def _fill(self, place: Place, row: Row, is_unchanged: bool) -> None:
+        self._is_filled[place.shard][place.position] = True
+        if place.packed.sound and place.has_tar:
+            self._unfound[row.split] -= 1
+        self._matches.add(place.shard, self._spool.dumps(Match(place, row, is_unchanged)))
+
+
+def _without_suffix(key: str) -> str:
+    return re.sub(r"~\d+$", "", key)
+
+
+def _sound_of(row: Row) -> str | None:
+    """Read the row, and hash the sound of its first sample."""
+    with suppress(DataError):
+        content = row.load()
+        return stored_hash((content.more[0] if content.more else content).members)
+    return None
