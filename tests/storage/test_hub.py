@@ -51,10 +51,9 @@ def test_a_folder_keeps_its_revision_until_another_is_named(tokenize, hub, tmp_p
     assert tokenize(f"{TOP}/EN/EN-B000000.tar").status == 0
     hub.commit(dict.fromkeys(SHARDS, SHARDS["EN/EN-B000000.tar"]))
     assert tokenize(f"{TOP}/EN").json["run"]["shards"] == 1 and tars_of(tmp_path / "out") == wanted
-    assert (
-        tokenize(f"{TOP}@main/EN").json["run"]["shards"] == 1
-        and len({*tars_of(tmp_path / "out").values()}) == 1
-    )
+    assert tokenize(f"{TOP}@main/EN").status == 2  # there, the second shard has other sound
+    assert tokenize(f"{TOP}@main/EN", "--redo", "changed").json["run"]["shards"] == 1
+    assert len({*tars_of(tmp_path / "out").values()}) == 1
 
 
 @pytest.mark.parametrize("header", [{"Retry_After": "40"}, {"RateLimit": '"resolvers";r=0;t=40'}])

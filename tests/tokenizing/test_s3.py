@@ -67,7 +67,7 @@ def test_from_s3_to_s3_with_two_accounts_a_broken_download_and_a_resume(
     assert kinds == [2 + 1, 1, 2, 2 + 1] and len(of_shards) == 9
 
     # What is left is decided from listings and the stored summary, without a call for any one shard.
-    s3.put("out/001.tar", s3.get("out/001.tar")[:1000])
+    s3.delete("out/001.tar")
     plan = cli(*command, "--dry-run").json["run"]
     assert plan["would_write"] == [{"url": s3 / "in/001.tar", "output": "001.tar"}]
     calls = aws.calls()
@@ -104,7 +104,7 @@ def test_signed_urls_leave_no_secret_and_a_new_signature_redoes_only_what_change
     assert "SECRET" not in first.out + first.err
     assert not [path for path in site.out.rglob("*") if path.is_file() and b"SECRET" in path.read_bytes()]
 
-    served |= {"/001.tar": tar_bytes(speech_members(9)), "/002.tar": site.shards[2].read_bytes()}
+    served |= {"/001.tar": tar_bytes(speech_members(9, seed=1)), "/002.tar": site.shards[2].read_bytes()}
     second = run("ANOTHER")
     assert (second.status, second.json["run"]["skipped"], second.json["samples"]["written"]) == (0, 1, 17)
 

@@ -119,6 +119,6 @@ def card_text(survey: Survey) -> str:
     lines += [
         "Load this folder with `datasets.load_dataset(FOLDER)`, or read its tars with `webdataset`.",
         "`__wdsproc__/` holds the recipe, and for each shard a receipt that names every sample left out.",
-        "The data keeps the licence of its source. wdsproc keeps this text up to date unless you edit it.",
+        "The data keeps the licence of its source. wdsproc updates this text until you edit the file.",
     ]
     return "\n".join(lines) + "\n"

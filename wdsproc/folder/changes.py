@@ -8,13 +8,14 @@ from dataclasses import replace
 
 import xxhash
 
-from wdsproc.core.errors import TransferError
+from wdsproc.core.errors import TransferError, UsageError
 from wdsproc.core.notices import notice
 from wdsproc.core.text import count
 from wdsproc.folder.receipts import Brief
 from wdsproc.folder.runs import Comparison
 from wdsproc.folder.survey import Survey
-from wdsproc.storage.registry import backend_for, can_reread, is_local, open_source
+from wdsproc.storage.lists import as_they_are
+from wdsproc.storage.registry import backend_for, can_reread, has_folders, is_local, open_source
 from wdsproc.storage.retrying import retried
 from wdsproc.storage.sources import Source, Transfer
 
@@ -65,6 +66,27 @@ def may_have_changed(survey: Survey, source: Source) -> bool:
         return False
     changed = _has_changed(survey, source, None)
     return _is_worth_reading(survey, source) if changed is None else changed
+
+
+def with_sources(survey: Survey, names: Iterable[str], transfer: Transfer) -> set[str]:
+    """Select the shards whose sources are still where they were read, and as they were.
+
+    Of a command or an HTTP address that cannot be told cheaply, so it counts as being there.
+    """
+    urls = {name: survey.planned[name] for name in names if name in survey.finished}
+    listed = [url for url in urls.values() if has_folders(url)]
+    try:
+        found = {source.url: source for source in as_they_are(listed, transfer)}
+    except (TransferError, UsageError):  # this run may have no access to where earlier ones read
+        found = {}
+
+    def is_there(name: str, url: str) -> bool:
+        source = replace(
+            found.get(url, Source(url)), name=name, table_version=survey.briefs[name].source_table_version
+        )
+        return source.size is not None and not may_have_changed(survey, source)
+
+    return {name for name, url in urls.items() if not has_folders(url) or is_there(name, url)}
 
 
 def _has_changed(survey: Survey, source: Source, theirs: Brief | None) -> bool | None:

@@ -96,7 +96,8 @@ def index_rows(index: bytes | None) -> list[IndexRow]:
 def describe_tar(tar: BinaryIO, rows: Sequence[IndexRow]) -> list[HeldSample]:
     """Describe each sample of a tar of ours. The `rows` of its index may be missing, or be another tar's."""
     by_place = {(row.key, row.offset): row for row in rows}
-    held = []
+    # In a rehearsal, a sample that is nothing but sound has no member.
+    held = [replace(from_index(row), texts=Counter()) for row in rows if not row.size]
     tar.seek(0)
     for sample in samples_in(tar):
         held += _describe(sample, by_place.get((sample.key, sample.offset)))

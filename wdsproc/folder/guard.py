@@ -22,7 +22,16 @@ from msgspec import Struct
 
 from wdsproc.core.errors import UsageError, WdsprocError
 from wdsproc.folder.contents import HeldSample, from_index, index_rows, is_foreign, read_contents
-from wdsproc.folder.losses import FIELD, REPEATS, SAMPLES, Loss, loss_of, pair_up, repeats, replacement_losses
+from wdsproc.folder.losses import (
+    FIELD,
+    REPEATS,
+    SAMPLES,
+    Loss,
+    loss_of,
+    pair_up,
+    repeated,
+    replacement_losses,
+)
 from wdsproc.folder.readme import README
 from wdsproc.folder.receipts import FINISHED, finished_receipt
 from wdsproc.folder.records import index_path, receipt_path, sizes_path, tar_path
@@ -60,18 +69,23 @@ class Attempt:
     why_gone: Callable[[str], str]
 
 
+class OtherShard(Struct, frozen=True):
+    """A shard that no source of the run stands for. `marks` is one 64-bit number a sample, in Base64."""
+
+    marks: str
+    is_finished: bool
+    has_source: bool
+
+
 class GuardPlan(Struct, frozen=True):
     """What the guard must know of a folder, in a form that the leader can send to the other ranks.
 
-    `existing` names the shards to be written that have a tar or a finished receipt already. `marks` has, for
-    each shard that no source of this run stands for, one 64-bit number for each sample, in Base64.
-    `unfinished` names those among them that no receipt vouches for.
+    `existing` names the shards to be written that have a tar or a finished receipt already.
     """
 
     consent: bool = False
     existing: list[str] = []
-    marks: dict[str, str] = {}
-    unfinished: list[str] = []
+    others: dict[str, OtherShard] = {}
 
     def to_rehearse(self, names: Iterable[str], redo: str | None, dry_run: bool) -> list[str]:
         """Choose the shards to rehearse, out of those to be written.
@@ -79,7 +93,7 @@ class GuardPlan(Struct, frozen=True):
         Rehearsing a new shard decodes it twice, so an ordinary run leaves those to `admit`. With consent,
         only repeats must be known beforehand, as they are taken out of their earlier shards first.
         """
-        if self.marks and (dry_run or redo in CONSENT):
+        if self.others and (dry_run or redo in CONSENT):
             return list(names)
         if self.consent and not dry_run:
             return []
@@ -88,29 +102,36 @@ class GuardPlan(Struct, frozen=True):
 
 
 def plan_guard(
-    survey: Survey, todo: Collection[str], standing: Collection[str], redo: str | None
+    survey: Survey,
+    todo: Collection[str],
+    standing: Collection[str],
+    redo: str | None,
+    with_sources: Callable[[list[str]], Collection[str]],
 ) -> GuardPlan:
     """Look at the folder on behalf of a run that will write the shards in `todo`.
 
     `standing` names the shards that the run's sources account for. The samples of any other shard may have
-    moved into those sources. Raises UsageError if a file of the user's is in the way.
+    moved into those sources, unless it is among the names that `with_sources` finds to have theirs still.
+    Raises UsageError if a file of the user's is in the way.
     """
     _refuse_foreign_files(survey, todo)
     if not todo:
         return GuardPlan()
     finished = {name for name, brief in survey.briefs.items() if brief.status in FINISHED}
-    wanted = set(todo)
     existing = [name for name in todo if tar_path(name) in survey.listing or name in finished]
-    paths = {
-        index_path(name): name for name in survey.with_tars if name not in standing and name not in wanted
-    }
-    marks = {}
-    for path, index in survey.store.read_many(paths, survey.listing):
-        numbers = [_mark(sample) for sample in map(from_index, index_rows(index)) if not sample.is_silent]
-        if numbers:
-            marks[paths[path]] = base64.b64encode(np.array(numbers, np.uint64).data).decode()
-    unfinished = [name for name in marks if name not in survey.finished]
-    return GuardPlan(consent=redo in CONSENT, existing=existing, marks=marks, unfinished=unfinished)
+    names = sorted(survey.with_tars.difference(standing, todo))
+    has_source = with_sources(names) if names else ()
+    by_path = {index_path(name): name for name in names}
+    others = {}
+    for path, index in survey.store.read_many(by_path, survey.listing):
+        name = by_path[path]
+        marks = [_mark(sample) for sample in map(from_index, index_rows(index)) if not sample.is_silent]
+        if marks:
+            text = base64.b64encode(np.array(marks, np.uint64).data).decode()
+            others[name] = OtherShard(
+                text, is_finished=name in survey.finished, has_source=name in has_source
+            )
+    return GuardPlan(consent=redo in CONSENT, existing=existing, others=others)
 
 
 def removal_losses(store: Store, names: Iterable[str], cause: str) -> Iterator[Loss]:
@@ -147,25 +168,34 @@ class Guard:
         losses = list(replacement_losses(attempt.name, attempt.source, pairs, gained, attempt.why_gone))
         if losses and self._mends_damage(attempt):  # the sound that goes is the damage
             losses = [loss for loss in losses if loss.kind == FIELD]
-        for repeat in repeats(attempt.source, gained, others):
-            losses.append(repeat)
-            repeated = set(repeat.keys)
-            rest = [sample for sample in others[repeat.shard] if sample.key not in repeated]
-            if rest and repeat.shard in self.plan.unfinished:
-                losses.append(
-                    loss_of(repeat.shard, SAMPLES, rest, cause="an unfinished shard can only go whole")
-                )
+        for name, held in others.items():
+            losses += self._repeats(name, held, attempt.source, gained)
         return losses
 
     def admit(self, attempt: Attempt) -> None:
         """Raise Refused unless the attempt may be published. Not even consent lets a sample in twice."""
-        if self.plan.consent and attempt.name in self._existing and not self.plan.marks:
+        if self.plan.consent and attempt.name in self._existing and not self.plan.others:
             return
         losses = self.losses(attempt)
         if self.plan.consent:
             losses = [loss for loss in losses if loss.kind == REPEATS]
         if losses:
             raise Refused(losses)
+
+    def _repeats(
+        self, name: str, held: list[HeldSample], source: str, gained: list[HeldSample]
+    ) -> list[Loss]:
+        """List the samples that another shard holds too, and those that would go if they were taken out."""
+        other = self.plan.others[name]
+        again = repeated(held, gained, may_have_moved=not other.has_source)
+        if not again:
+            return []
+        losses = [loss_of(name, REPEATS, again, source)]
+        keys = {sample.key for sample in again}
+        rest = [sample for sample in held if sample.key not in keys]
+        if rest and not other.is_finished:
+            losses.append(loss_of(name, SAMPLES, rest, cause="an unfinished shard can only go whole"))
+        return losses
 
     def _mends_damage(self, attempt: Attempt) -> bool:
         """Tell whether the old shard was made from a corrupt copy of this very source."""
@@ -175,19 +205,19 @@ class Guard:
 
     def _shards_like(self, attempt: Attempt) -> list[str]:
         """Name the other shards that share a mark with the attempt. Only those are worth reading."""
-        if not self.plan.marks:
+        if not self.plan.others:
             return []
         samples = [from_index(row) for row in attempt.rows()]
         own = np.array([mark(sample) for sample in samples for mark in (_mark, _mark_by_key)], np.uint64)
         marks, owners = self._sorted_marks
         places = marks.searchsorted(own).clip(max=len(marks) - 1)
-        names = list(self.plan.marks)
+        names = list(self.plan.others)
         return [names[number] for number in np.unique(owners[places[marks[places] == own]])]
 
     @cached_property
     def _sorted_marks(self) -> tuple[np.ndarray, np.ndarray]:
         """All marks in order, and for each the number of its shard."""
-        parts = [np.frombuffer(base64.b64decode(text), np.uint64) for text in self.plan.marks.values()]
+        parts = [np.frombuffer(base64.b64decode(each.marks), np.uint64) for each in self.plan.others.values()]
         marks = np.concatenate(parts)
         owners = np.repeat(np.arange(len(parts), dtype=np.int32), [len(part) for part in parts])
         order = marks.argsort(kind="stable")

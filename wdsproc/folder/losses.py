@@ -1,8 +1,8 @@
 """What a folder would lose if one tar took the place of another, or would then hold twice."""
 
 import posixpath
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
@@ -126,36 +126,22 @@ def replacement_losses(
         yield loss_of(shard, FIELD, samples, source, field=name, cause=f"it is empty or absent in {source}")
 
 
-def repeats(
-    source: str, gained: Sequence[HeldSample], others: Mapping[str, Sequence[HeldSample]]
-) -> Iterator[Loss]:
-    """Yield the samples of the `others` shards that would be written again among the `gained` ones.
+def repeated(
+    held: Sequence[HeldSample], gained: Sequence[HeldSample], may_have_moved: bool
+) -> list[HeldSample]:
+    """Find the `held` samples of one shard that would be written again among another's `gained` ones.
 
-    A corpus may well have a jingle or a duplicate clip in two places, and that stops no job. So a sound
-    counts as written again only if it has the same name too, or if most of either shard's sounds recur.
+    If the source of the first shard is gone or has changed, its samples `may_have_moved`, and their sound
+    gives them away. Otherwise the corpus may just have one clip twice, so a name must recur with it.
     """
-    gained = [sample for sample in gained if _has_known_sound(sample)]
-    by_chance: dict[str, list[HeldSample]] = {}
-    all_recurring = []
-    for shard, held in others.items():
-        held = [sample for sample in held if _has_known_sound(sample)]
-        pairs = [(old, new) for old, new in pair_up(held, gained)[0] if new]
-        recurring = [old for old, _ in pairs]
-        all_recurring += [new for _, new in pairs]
-        same_name = any(posixpath.basename(old.key) == posixpath.basename(new.key) for old, new in pairs)
-        if same_name or _is_most(recurring, held):
-            yield loss_of(shard, REPEATS, recurring, source)
-        elif recurring:
-            by_chance[shard] = recurring
-    if _is_most(all_recurring, gained):
-        for shard, recurring in by_chance.items():
-            yield loss_of(shard, REPEATS, recurring, source)
-
-
-def _is_most(some: Iterable[HeldSample], samples: Iterable[HeldSample]) -> bool:
-    """Tell whether `some` have over half of the different sounds of `samples`, and more than one."""
-    part, whole = (len({(s.decoded or s.stored, s.span) for s in each}) for each in (some, samples))
-    return part > 1 and 2 * part > whole
+    held = list(filter(_has_known_sound, held))
+    gained = list(filter(_has_known_sound, gained))
+    pairs = [(old, new) for old, new in pair_up(held, gained)[0] if new]
+    same_name = any(posixpath.basename(old.key) == posixpath.basename(new.key) for old, new in pairs)
+    # A sound that comes several times within one shard, as a jingle does, marks no sample.
+    times = Counter((each.decoded or each.stored, each.span) for each in (*held, *gained))
+    same_sound = any(times[old.decoded or old.stored, old.span] <= 2 for old, _ in pairs)
+    return [old for old, _ in pairs] if same_name or (may_have_moved and same_sound) else []
 
 
 def _has_known_sound(sample: HeldSample) -> bool:

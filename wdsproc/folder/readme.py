@@ -1,7 +1,7 @@
 """Keeping a folder's README.md up to date without undoing what its user has written there.
 
 The card has two parts that are ours: some lines of the front matter, and the text. Each ends in a seal, which
-is a hash of that part. A part is written anew only while it still fits its seal.
+is a hash of that part. The seals show what the user has edited.
 """
 
 import re
@@ -56,20 +56,20 @@ def card_files(survey: Survey) -> dict[str, bytes]:
 
 
 def _updated(readme: str, front: str, text: str) -> str:
-    """Put the new `front` and `text` in the place of those parts that the user has not edited."""
+    """Write an untouched card anew. In an edited one, renew only our lines of the front matter."""
     parts = _PARTS.fullmatch(readme)
     if not parts:
         return readme
     old_front, old_text = parts.groups()
-    sealed_front = _SEALED_FRONT.search(old_front)
-    if sealed_front and sealed_front[0] == _sealed_front(sealed_front[1]):
-        old_front = old_front.replace(sealed_front[0], front)
-    elif _is_unsealed_front(readme, old_front) and _UNSEALED_TEXT.fullmatch(old_text):
-        old_front = front
+    if _is_unsealed_front(readme, old_front) and _UNSEALED_TEXT.fullmatch(old_text):
+        return f"---\n{front}---\n{text}"
+    ours = _SEALED_FRONT.search(old_front)
+    if not ours or ours[0] != _sealed_front(ours[1]):
+        return readme
     sealed_text = _SEALED_TEXT.fullmatch(old_text)
-    if (sealed_text and old_text == _sealed_text(sealed_text[1])) or _UNSEALED_TEXT.fullmatch(old_text):
-        old_text = text
-    return readme[: parts.start(1)] + old_front + readme[parts.end(1) : parts.start(2)] + old_text
+    if ours[0] == old_front and sealed_text and old_text == _sealed_text(sealed_text[1]):
+        return f"---\n{front}---\n{text}"
+    return readme.replace(ours[0], front, 1)
 
 
 def _sealed_front(lines: str) -> str:

@@ -52,6 +52,7 @@ class ShardSink:
         self, store: Store, source: Source, author: Author, started: float, staging: Path | None = None
     ) -> None:
         self.store, self.source, self.author, self.started = store, source, author, started
+        self.source_name = source.shown  # as the guard's messages call it
         self.staged = Staged(staging or store.staging)
         self.writer = ShardWriter(self.staged.file)
         self.index: list[str] = []
@@ -105,9 +106,9 @@ class ShardSink:
             detail = f"{bad} of {judged} samples were rejected (see --max-rejected), such as {example}"
         return Problem("too_many_rejects", detail)
 
-    def attempt(self, failure: Problem | None = None, source_name: str | None = None) -> Attempt:
+    def attempt(self, failure: Problem | None = None) -> Attempt:
         """Describe the shard for the guard. A `failure` explains why samples are missing from it."""
-        shown = source_name or self.source.shown
+        shown = self.source_name
 
         def rows() -> list[IndexRow]:
             return index_rows("".join(self.index).encode())

@@ -177,8 +177,20 @@ class _PackJob:
 
     def _make_guard(self) -> Guard:
         todo = [shard.name for shard in self.todo]
-        plan = plan_guard(self.survey, todo, self.names | self.layout.removed, self.settings.redo)
+        standing = self.names | self.layout.removed
+        plan = plan_guard(self.survey, todo, standing, self.settings.redo, self._with_other_sources)
         return Guard(self.folder.store, plan)
+
+    def _with_other_sources(self, names: list[str]) -> set[str]:
+        """Select the shards that came from another source, or another `--split`, which is still there."""
+        this = (self.listing.known_as, self.listing.origin.split)
+        found: set[str] = set()
+        for run in self.survey.runs:
+            source = run.source or ""
+            is_there = os.path.exists(source) or not os.path.isabs(source)  # any other is a name on the Hub
+            if (source, run.split) != this and is_there:
+                found.update(shard.name for shard in run.shards)
+        return found.intersection(names)
 
     def _changes(self) -> Changes:
         """A changed shard can be read until it is replaced, but counts as work that is left."""

@@ -63,7 +63,7 @@ class ShardMaker:
                 if self._is_as_stored(filled.sink):
                     found.confirmed[shard.name] = filled.record()
                 else:
-                    found.losses.extend(guard.losses(filled.sink.attempt(source_name=self.listing.known_as)))
+                    found.losses.extend(guard.losses(filled.sink.attempt()))
             progress.advance(shards=1)
         return found
 
@@ -118,6 +118,7 @@ class ShardMaker:
         rows = []
         pieces = recordings = 0
         with closing(ShardSink(self.survey.store, shard, author, time.time(), staging)) as sink:
+            sink.source_name = self.listing.known_as
             for key, row in batch.rows.items():
                 piece_keys = batch.piece_keys.get(key, [])
                 packed = PackedRow(key, self.listing.version_of(row), pieces=piece_keys)

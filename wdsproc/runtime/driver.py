@@ -14,7 +14,7 @@ import msgspec
 from wdsproc.core.collector import no_collection
 from wdsproc.core.errors import TransferError, WdsprocError
 from wdsproc.core.text import count
-from wdsproc.folder.changes import compare_sources, dropped_sources, may_have_changed
+from wdsproc.folder.changes import compare_sources, dropped_sources, may_have_changed, with_sources
 from wdsproc.folder.guard import CONSENT, Guard, GuardPlan, plan_guard, removal_losses
 from wdsproc.folder.homes import Home
 from wdsproc.folder.losses import Loss
@@ -138,7 +138,7 @@ class FolderJob:
         todo = [number for number, source in enumerate(self.sources) if source.name not in kept]
         changes = Changes(comparison, dropped_sources(survey, (home.survey for home in self.homes.values())))
         names = [source.name for source in Share(self.team, self.sources, todo).expected()]
-        guard = plan_guard(survey, names, self._standing() | set(changes.removed), redo)
+        guard = self._plan_guard(survey, names, changes.removed)
         rehearsed = set(guard.to_rehearse(names, redo, self.settings.dry_run))
         to_rehearse = [n for n in todo if self.sources[n].name in rehearsed and can_reread(self.sources[n])]
         return JobPlan(todo=todo, to_rehearse=to_rehearse, guard=guard, changes=changes)
@@ -155,6 +155,10 @@ class FolderJob:
         for name in survey.pending - not_compared:  # its source is as it was again, or is gone
             found.pending.setdefault(name, None)
         return found
+
+    def _plan_guard(self, survey: Survey, todo: list[str], removed: Iterable[str]) -> GuardPlan:
+        have_sources = partial(with_sources, survey, transfer=self.settings.transfer)
+        return plan_guard(survey, todo, self._standing().union(removed), self.settings.redo, have_sources)
 
     def _standing(self) -> set[str]:
         """Name the shards that this run's sources account for.
@@ -202,7 +206,7 @@ class FolderJob:
         survey = held.enter_context(opened)
         guard = plan.guard
         if survey is not self.survey:
-            guard = plan_guard(survey, [source.name for source in todo], self._standing(), self.settings.redo)
+            guard = self._plan_guard(survey, [source.name for source in todo], removed=())
         return msgspec.structs.replace(plan, guard=guard, run=run.id)
 
     def _work(self, plan: JobPlan, pipeline: MakePipeline) -> None:

@@ -60,6 +60,12 @@ def expand(
     return _with_listed_sizes(list(found.values()), transfer)
 
 
+def as_they_are(urls: Sequence[str], transfer: Transfer) -> list[Source]:
+    """Give each address the size and stamp that its file has now. Both are None if it is not there."""
+    local = list(_sized(filter(is_local, urls)))
+    return local + _with_listed_sizes([Source(url) for url in urls if not is_local(url)], transfer)
+
+
 def list_line(url: str) -> str:
     """The line of a list file that names this one shard, whatever its address holds."""
     url = absolute(url)
