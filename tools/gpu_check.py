@@ -37,6 +37,7 @@ from devkit import seeded, shapes
 from wdsproc.codecs import devices, encoder
 from wdsproc.codecs.kernels import trial
 from wdsproc.codecs.precision import arithmetic
+from wdsproc.codecs.registry import find_codec
 from wdsproc.codecs.resample import require_torchaudio
 from wdsproc.codecs.settings import KERNELS, PRECISIONS
 from wdsproc.core.errors import first_line, require
@@ -189,6 +190,12 @@ class Check:
         return (self.name, str(self.corpus.clips), *cells)
 
 
+def precisions_of(name: str, wanted: Sequence[str]) -> list[str]:
+    """Return the wanted precisions, without those that this model's codec refuses."""
+    allowed = find_codec(shapes.codec_of(name)).precisions
+    return [precision for precision in wanted if precision in allowed]
+
+
 def rows_of(
     name: str,
     settings: wdsproc.CodecSettings,
@@ -210,7 +217,7 @@ def rows_of(
         one_clip = check is checks[-1]
         for batch_size in (1,) if one_clip else (1, 16):
             yield check.upstream(peers, model, batch_size, warm_up=settings.device != "cpu" and not one_clip)
-        for precision in arguments.precisions:
+        for precision in precisions_of(name, arguments.precisions):
             for kernels in tried:
                 gc.collect()
                 torch.cuda.empty_cache()
@@ -227,7 +234,8 @@ def run(arguments: argparse.Namespace, scratch: Path) -> bool:
     print(f"{devices.describe(device)}, torch {torch.__version__}, {os.cpu_count()} cores\n", flush=True)
     sound = seeded.sound(round(min(lengths[-1].longest, 60) * jobs.RATE), jobs.RATE)
     corpora = [Corpus(scratch / str(number), clips, sound) for number, clips in enumerate(lengths)]
-    count = math.prod(map(len, (arguments.codecs, corpora, arguments.precisions, arguments.kernels)))
+    models = sum(len(precisions_of(name, arguments.precisions)) for name in arguments.codecs)
+    count = models * len(corpora) * len(arguments.kernels)
     clock = Clock(began + (0 if arguments.small else 60 * arguments.minutes), count)
 
     def rows() -> Iterator[tuple[str, ...]]:

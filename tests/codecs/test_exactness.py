@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 
 from devkit.models import ON_KERNELS, TINY, assert_same, clips_of, engines
 from devkit.models import loaded as fresh
+from wdsproc import UsageError
 from wdsproc.codecs.kernels import attention
 
+WITHOUT_BF16 = ("neucodec", "xcodec2")
 every_model = pytest.mark.parametrize("name", TINY)
 on_kernels = pytest.mark.parametrize("name", ON_KERNELS)
 
@@ -112,7 +114,14 @@ def test_fewer_codebooks_are_the_first_ones(name, tiny_weights):
     assert torch.equal(one, fast.encode(clips)[0][:1])
 
 
-@every_model
+@pytest.mark.parametrize("name", WITHOUT_BF16)
+@pytest.mark.parametrize("engine", ["fast", "reference"])
+def test_bf16_is_refused_where_it_would_give_other_tokens(name, engine, tiny_weights):
+    with pytest.raises(UsageError, match=f"{name} cannot run at --precision bf16"):
+        fresh(name, tiny_weights(name), precision="bf16", engine=engine)
+
+
+@pytest.mark.parametrize("name", [name for name in TINY if name not in WITHOUT_BF16])
 def test_bf16_is_close_but_not_exact(name, tiny_weights):
     fast, _ = engines(name, tiny_weights(name))
     clips = clips_of([40000, 900], fast.info.sample_rate)
@@ -121,5 +130,5 @@ def test_bf16_is_close_but_not_exact(name, tiny_weights):
     if exact.is_floating_point():
         assert 1e-4 < (rough - exact).norm() / exact.norm() < 0.1
     else:
-        assert (rough[0] == exact[0]).float().mean() > (0.5 if name in ON_KERNELS else 0.05)  # of 65,536
+        assert (rough[0] == exact[0]).float().mean() > 0.5
         assert not torch.equal(rough, exact)

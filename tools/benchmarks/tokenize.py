@@ -17,8 +17,10 @@ from torch import Tensor
 
 from benchmarks import jobs, peers
 from benchmarks.common import Table, measure
+from devkit.shapes import codec_of
 from wdsproc import CodecSettings
 from wdsproc.codecs.kernels.choice import choose_kernels
+from wdsproc.codecs.registry import find_codec
 from wdsproc.core.ranks import cores_per_rank
 
 # Two operations for each multiplication in the publisher's encoder, for one second of audio.
@@ -127,7 +129,9 @@ def _contestants(
         yield ours("fp32")
         return
     yield from peer("loop", weights)
-    yield from map(ours, filter(None, ("fp32", arguments.precision)))
+    yield ours("fp32")
+    if arguments.precision in find_codec(codec_of(codec)).precisions:
+        yield ours(arguments.precision)
     if "onnx" in arguments.peers and codec in ("mimi", "encodec"):
         if not (exported := folder.with_name(f"{codec}.onnx")).exists():
             peers.export_onnx(codec, weights, exported)

@@ -16,7 +16,7 @@ from wdsproc.codecs.packed import Packed, lengths_of
 from wdsproc.codecs.precision import arithmetic
 from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.reference import ReferenceCodec
-from wdsproc.codecs.registry import find_codec, load_codec
+from wdsproc.codecs.registry import find_codec, load_codec, require_precision
 from wdsproc.codecs.resample import require_torchaudio, resample_with_torchaudio, resampled_length
 from wdsproc.codecs.results import checked_arrays
 from wdsproc.codecs.settings import CodecSettings
@@ -55,6 +55,8 @@ class Encoder:
             raise UsageError("choose at least one codec")
         if len({(each.engine, each.precision, each.device) for each in settings}) > 1:
             raise UsageError("the codecs of one run must share their engine, precision and device")
+        for each in settings:  # before the first codec downloads its weights
+            require_precision(each)
         self.settings = list(settings)
         self.device = devices.choose(settings[0].device)
         self.fast = settings[0].engine == "fast"

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from importlib.metadata import entry_points
 
 from wdsproc.codecs.protocol import Codec, StreamInfo
-from wdsproc.codecs.settings import CODEC_OPTIONS, CodecSettings
+from wdsproc.codecs.settings import CODEC_OPTIONS, PRECISIONS, CodecSettings
 from wdsproc.core.errors import UsageError
 
 ENTRY_POINT_GROUP = "wdsproc.codecs"
@@ -26,6 +26,7 @@ class CodecEntry:
     cpu_window_seconds: float = 24.0  # LSTMs want more, as they step through many clips at once
     tensor_files: tuple[str, ...] = HUB_TENSOR_FILES  # a guess at what to hash while torch is imported
     features: bool = False  # rather than codes: centroids can be fitted on them, and nothing decodes them
+    precisions: tuple[str, ...] = PRECISIONS  # those at which its output stays close to that of fp32
 
 
 CODECS = {
@@ -62,8 +63,16 @@ CODECS = {
         "Qwen/Qwen3-TTS-Tokenizer-12Hz",
         ("weights", "codebooks", "full_attention"),
     ),
-    "neucodec": CodecEntry("wdsproc.codecs.models.xcodec2:load", "neuphonic/neucodec", ("weights",)),
-    "xcodec2": CodecEntry("wdsproc.codecs.models.xcodec2:load", "HKUSTAudio/xcodec2-hf", ("weights",)),
+    # The acoustic encoder of these two magnifies bf16's rounding until most codes change.
+    "neucodec": CodecEntry(
+        "wdsproc.codecs.models.xcodec2:load", "neuphonic/neucodec", ("weights",), precisions=("fp32", "tf32")
+    ),
+    "xcodec2": CodecEntry(
+        "wdsproc.codecs.models.xcodec2:load",
+        "HKUSTAudio/xcodec2-hf",
+        ("weights",),
+        precisions=("fp32", "tf32"),
+    ),
 }
 _RESERVED = ("mimi", "encodec", "speechtokenizer", "hubert")  # a plug-in may have had any later name first
 FEATURE_CODECS = [name for name, entry in CODECS.items() if entry.features]
@@ -82,10 +91,20 @@ def find_codec(name: str) -> CodecEntry:
     raise UsageError(f"unknown codec {name!r}: choose {', '.join([*CODECS, *plugins])}, or module:factory")
 
 
+def require_precision(settings: CodecSettings) -> None:
+    """Raise UsageError if the codec would give other tokens altogether at the chosen precision."""
+    if settings.precision not in find_codec(settings.name).precisions:
+        raise UsageError(
+            f"{settings.name} cannot run at --precision {settings.precision}, which changes most of its "
+            "tokens: use --precision fp32"
+        )
+
+
 def load_codec(settings: CodecSettings) -> Codec:
     """Build a codec, downloading its weights if they are not at hand."""
     from wdsproc.codecs import devices
 
+    require_precision(settings)
     entry = find_codec(settings.name)
     factory = _factory(entry.factory)
     for option in CODEC_OPTIONS:
