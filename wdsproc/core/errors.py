@@ -32,6 +32,10 @@ class WouldLose(UsageError):
     """A run would lose finished work. The message has a line for each loss, each of them safe to print."""
 
 
+class OverLimitError(UsageError):
+    """A whole file is past one of the bounds in `wdsproc.core.limits`."""
+
+
 class TransferError(WdsprocError):
     """Bytes could not be fetched or stored. This says nothing about the bytes themselves.
 

@@ -1,6 +1,5 @@
 """The rows of a table for `--metadata`, in whichever form its corpus has them."""
 
-import gzip
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 from wdsproc.core.errors import UsageError, first_line, require
 from wdsproc.core.notices import notice
 from wdsproc.samples import tables, utterances
+from wdsproc.samples.json_lists import json_items
 from wdsproc.samples.tables import Record, find_column
 from wdsproc.samples.utterances import AUDIO_COLUMNS, Utterance, without_extension
 from wdsproc.storage.registry import can_reread, is_local, location, open_source
@@ -66,14 +66,14 @@ def _records(path: str, shown: str, encoding: str | None) -> Iterator[Record]:
     if path.lower().endswith(".parquet"):
         yield from _parquet_records(path, shown)
         return
+    if tables.first_character(path, encoding) == "[":  # a list may be one line, far longer than a row
+        for number, item in enumerate(json_items(path, shown=shown), 1):
+            yield Record(number, item if isinstance(item, dict) else {})
+        return
     lines = partial(tables.read_lines, path, encoding)
     top = tables.top_lines(lines())
     start, kind = top[0][1].lstrip()[:1] if top else "", path.lower().removesuffix(".gz").rpartition(".")[2]
-    if start == "[":
-        with (gzip.open if path.endswith(".gz") else open)(path, "rb") as file:
-            items = enumerate(tables.json_items(file, "item", shown), 1)
-            yield from (Record(n, each if isinstance(each, dict) else {}) for n, each in items)
-    elif start == "{" or kind in ("json", "jsonl", "ndjson"):
+    if start == "{" or kind in ("json", "jsonl", "ndjson"):
         yield from tables.json_records(lines(notice))
     elif header := tables.find_header(
         top if kind in ("csv", "tsv") else top[:1], partial(_is_header, kind), kind == "csv"

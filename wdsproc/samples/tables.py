@@ -1,29 +1,31 @@
 """Text tables as people and spreadsheets save them, read into records."""
 
 import csv
-import gzip
+import io
+import os
 import re
-import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
 
-from wdsproc.core.errors import DataError, UsageError, first_line
+from wdsproc.core import limits
+from wdsproc.core.errors import DataError, OverLimitError, UsageError
 from wdsproc.core.text import count, detect_encoding, text_of
 from wdsproc.samples import fields
+from wdsproc.samples.table_files import open_table
 
 Line = tuple[int, str]
 _LINES_TO_RECOGNIZE = 50
 _DELIMITERS = "\t,;|"
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+_NOT_BLANK = re.compile(r'[^\s,;|"`\x1a]')
+_QUOTED = re.compile(r'"([^"]*(?:""[^"]*)*)"')
 _FILE_OR_NONE = re.compile(r"^$|\w\.\w{2,4}$")
 _BROKEN = "line {} is no row, so its {} cell may {} there; remove the line break"
-_LONGEST_CELL = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -50,21 +52,16 @@ def read_lines(path: str, named: str | None, note: Callable[[str], object] = len
 
     Without `--encoding`, only lines that are not UTF-8 are guessed at: a stray byte spoils no other row.
     """
-    opener: Any = gzip.open if path.lower().endswith(".gz") else open
+    encoding = named or _encoding_of(path)
+    whole, guessed = bool(named) or 0 in "a".encode(encoding), 0
     try:
-        with opener(path, "rb") as file:
-            encoding = named or detect_encoding(file.read(1 << 12))
-        whole, guessed = bool(named) or 0 in "a".encode(encoding), 0
-        with opener(
-            path, "rt", encoding=encoding if whole else "utf-8", errors="surrogateescape", newline=""
-        ) as text:
-            for number, line in enumerate(text, 1):
-                if not whole and _UNDECODED.search(line):
+        with open_table(path) as file:
+            text = io.TextIOWrapper(file, encoding if whole else "utf-8", "surrogateescape", newline="")
+            for number, line in _lines_within_limits(text, path):
+                if not whole and not line.isascii() and _UNDECODED.search(line):
                     with suppress(UnicodeError):
                         line, guessed = text_of(line.encode(errors="surrogateescape")), guessed + 1
                 yield number, line.removeprefix("\ufeff")  # files that were joined keep their marks
-    except (OSError, EOFError, zlib.error) as error:
-        raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
     except UnicodeError as error:
         raise UsageError(f"{path} is not {encoding} text ({error}): see --encoding") from error
     if (guessed or whole) and not named:
@@ -72,8 +69,49 @@ def read_lines(path: str, named: str | None, note: Callable[[str], object] = len
         note(f"{path} has {lines}; if that is wrong, pass --encoding")
 
 
+def _encoding_of(path: str) -> str:
+    with open_table(path) as file:
+        return detect_encoding(file.read(1 << 12))
+
+
+def _lines_within_limits(text: io.TextIOWrapper, path: str) -> Iterator[Line]:
+    """Yield the numbered lines of a file, but never read more of one line than a row may hold."""
+    read_line = partial(text.readline, limits.ROW_LENGTH + 1)
+    last_filled = 0
+    for number, line in enumerate(iter(read_line, ""), 1):
+        if len(line) > limits.ROW_LENGTH:
+            raise OverLimitError(
+                f"{path}, line {number}: it is longer than the limit of {limits.ROW_LENGTH:,} characters; "
+                "a table has each row on a line of its own"
+            )
+        if len(line) > limits.ROW_CONTAINERS and line.count("[") + line.count("{") > limits.ROW_CONTAINERS:
+            raise OverLimitError(
+                f"{path}, line {number}: it opens more than the limit of {limits.ROW_CONTAINERS:,} lists and "
+                "objects; a table has each row on a line of its own"
+            )
+        if _NOT_BLANK.search(line):
+            last_filled = number
+        elif number - last_filled > limits.BLANK_LINES:
+            raise OverLimitError(
+                f"{path}, line {last_filled + 1}: more than the limit of {limits.BLANK_LINES:,} blank lines "
+                "follow one another from here; remove them"
+            )
+        yield number, line
+
+
+def first_character(path: str, named: str | None) -> str:
+    """Return the first character that is not white space, without reading a line that may be very long."""
+    with open_table(path) as file:
+        start = file.read(1 << 16)
+    try:
+        text = start.decode(named or _encoding_of(path), errors="replace")
+    except UnicodeError:  # `read_lines` says what is wrong with it
+        return ""
+    return text.removeprefix("\ufeff").lstrip()[:1]
+
+
 def is_blank(line: str) -> bool:
-    return not re.search(r'[^\s,;|"`\x1a]', line)
+    return not _NOT_BLANK.search(line)
 
 
 def json_records(lines: Iterable[Line]) -> Iterator[Record]:
@@ -92,28 +130,35 @@ def json_records(lines: Iterable[Line]) -> Iterator[Record]:
 
 
 def top_lines(lines: Iterable[Line]) -> list[Line]:
-    """Enough to recognize a table by."""
-    return list(islice((line for line in lines if not is_blank(line[1])), _LINES_TO_RECOGNIZE))
+    """Return the first lines that are not blank, enough to recognize a table by."""
+    top = []
+    length = 0
+    for number, line in _filled(lines):
+        top.append((number, line))
+        length += len(line)
+        if len(top) == _LINES_TO_RECOGNIZE or length > limits.ROW_LENGTH:
+            break
+    return top
 
 
 def first_object(path: str) -> dict[str, Any]:
-    """Of a file that may be JSON lines."""
-    with suppress(UsageError):
-        return next(
-            (each.values for each in json_records(top_lines(read_lines(path, None))) if each.values), {}
-        )
+    """Return the first object of a file that may be JSON lines, or an empty one if it is something else."""
+    try:
+        for record in json_records(islice(_filled(read_lines(path, None)), _LINES_TO_RECOGNIZE)):
+            if record.values:
+                return record.values
+    except OverLimitError:
+        # A `.json` beside a corpus can be any document on one line. A `.jsonl` may list samples, and
+        # to pass over it would lose them in silence.
+        if ".jsonl" in os.path.basename(path).lower():
+            raise
+    except UsageError:
+        pass
     return {}
 
 
-def json_items(file: Any, prefix: str, path: str) -> Iterator[Any]:
-    """The items of a list in one large JSON document, one at a time."""
-    import ijson
-
-    try:
-        file.seek(3 * (file.read(3) == b"\xef\xbb\xbf"))
-        yield from ijson.items(file, prefix, use_float=True)
-    except (ijson.JSONError, ValueError, OSError, EOFError, zlib.error) as error:
-        raise UsageError(f"{path} is not readable JSON in UTF-8: {first_line(error)}") from error
+def _filled(lines: Iterable[Line]) -> Iterator[Line]:
+    return ((number, line) for number, line in lines if not is_blank(line))
 
 
 def pairs(lines: Iterable[Line]) -> Iterator[tuple[int, str, str, str | None]]:
@@ -172,7 +217,8 @@ def table_records(
         return any(is_file(cells[place].strip().strip('"')) for place in places if place < len(cells))
 
     held, stray = None, None  # until the next line shows whether its last cell goes on there
-    for number, raw, fault in _rows((line for line in lines if line[0] > header.line), header, is_row):
+    body = (line for line in lines if line[0] > header.line)
+    for number, raw, fault in _rows(body, header, path, is_row):
         cells = [cell.strip() for cell in raw]
         if not fault and (is_blank("".join(cells)) or cells == header.cells):  # joined tables repeat it
             continue
@@ -219,13 +265,13 @@ def _bare_cells(line: str, delimiter: str) -> list[str]:
 
 
 def _rows(
-    lines: Iterator[Line], header: Heading, is_row: Callable[[list[str]], bool]
+    lines: Iterator[Line], header: Heading, path: str, is_row: Callable[[list[str]], bool]
 ) -> Iterator[tuple[int, list[str], str | None]]:
     """A quoted cell may span lines, but never take in another row: the lines that it would are read again.
 
     Between tabs or bars, quotation marks that do not pair up are text. Elsewhere they cost their own line.
     """
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+    csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_LENGTH))
     again: deque[Line] = deque()
     taken: list[Line] = []
     delimiter = header.delimiter
@@ -233,10 +279,18 @@ def _rows(
     def feed() -> Iterator[str]:
         yield taken[0][1]
         rows = int(is_row(taken[0][1].split(delimiter)))
+        length = len(taken[0][1])
         while line := again.popleft() if again else next(lines, None):
             taken.append(line)
             if (rows := rows + is_row(line[1].split(delimiter))) > 1:
                 raise csv.Error(f"they would take in the row on line {line[0]}")
+            length += len(line[1])
+            if len(taken) > limits.ROW_LINES or length > limits.ROW_LENGTH:
+                raise OverLimitError(
+                    f"{path}, line {taken[0][0]}: a quoted cell makes this row longer than the limit of "
+                    f"{limits.ROW_LINES:,} lines or {limits.ROW_LENGTH:,} characters; "
+                    "close its quotation marks"
+                )
             yield line[1]
 
     while first := again.popleft() if again else next(lines, None):

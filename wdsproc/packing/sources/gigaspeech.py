@@ -9,7 +9,7 @@ from wdsproc.core.errors import DataError
 from wdsproc.packing.gathering import Locator, gathered
 from wdsproc.packing.origin import Origin
 from wdsproc.packing.rows import Row, read_file
-from wdsproc.samples.tables import json_items
+from wdsproc.samples.json_lists import json_items
 from wdsproc.samples.utterances import Utterance, seconds_of
 
 _MARKS = {"COMMA": ",", "PERIOD": ".", "QUESTIONMARK": "?", "EXCLAMATIONPOINT": "!"}
@@ -33,20 +33,19 @@ def rows(origin: Origin) -> Iterator[Row]:
 def _utterances(origin: Origin, name: str, folders: dict[str, str]) -> Iterator[Utterance]:
     origin.files.use(path := os.path.join(origin.folder, name))
     locate = Locator(origin, path)
-    with open(path, "rb") as file:
-        for number, audio in enumerate(json_items(file, "audios.item", path), 1):
-            place = f"{name}, recording {number}"
-            if not isinstance(audio, dict) or not audio.get("segments"):
-                origin.leave_out(place, "having no segment", "recording")
-                continue
-            whole = locate(Utterance("", str(audio.get("path"))))
-            origin.files.use(whole.audio)
-            for segment in audio["segments"]:
-                each = _segment(segment, audio, whole, place)
-                if not each.fault and not each.metadata["text"]:
-                    origin.leave_out(each.name, "being marked as no speech", "segment")
-                elif each.split in folders:
-                    yield each
+    for number, audio in enumerate(json_items(path, key="audios"), 1):
+        place = f"{name}, recording {number}"
+        if not isinstance(audio, dict) or not audio.get("segments"):
+            origin.leave_out(place, "having no segment", "recording")
+            continue
+        whole = locate(Utterance("", str(audio.get("path"))))
+        origin.files.use(whole.audio)
+        for segment in audio["segments"]:
+            each = _segment(segment, audio, whole, place)
+            if not each.fault and not each.metadata["text"]:
+                origin.leave_out(each.name, "being marked as no speech", "segment")
+            elif each.split in folders:
+                yield each
 
 
 def _segment(segment: Any, audio: dict[str, Any], whole: Utterance, place: str) -> Utterance:
