@@ -10,13 +10,13 @@ import msgspec
 import yaml
 from msgspec import Meta
 
+from wdsproc.core import limits
 from wdsproc.core.errors import UsageError
 from wdsproc.core.text import text_of
 
 TEXT_PART, AUDIO_PART, BOS, EOS = "text", "audio", "bos", "eos"
 PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 _OURS = Path(__file__).with_name("templates")
-_MOST_BYTES = 1 << 20
 _Id = Annotated[int, Meta(ge=0, lt=1 << 22)]
 _Size = Annotated[int, Meta(ge=1)]
 _Token = Annotated[str, Meta(min_length=1)]
@@ -73,10 +73,10 @@ def _fields(name: str) -> dict[str, Any]:
     if not path.is_file():
         raise UsageError(f"--template {name} is no file, and none of {', '.join(ours)}")
     try:
-        if path.stat().st_size > _MOST_BYTES:
-            raise ValueError("it is more than 1 MiB")
+        if path.stat().st_size > limits.TEMPLATE_LENGTH:
+            raise ValueError(f"it is larger than the limit of {limits.TEMPLATE_LENGTH >> 20} MiB")
         text = text_of(path.read_bytes())
-        given = json.loads(text) if path.suffix.lower() == ".json" else yaml.safe_load(text)
+        given = json.loads(text) if path.suffix.lower() == ".json" else _parse_yaml(text)
         json.dumps(given, ensure_ascii=False, skipkeys=True, default=str).encode()  # half a surrogate pair
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise UsageError(f"the template {name} cannot be read: {' '.join(str(error).split())}") from error
@@ -87,3 +87,28 @@ def _fields(name: str) -> dict[str, Any]:
     if (base := str(given.pop("extends"))) not in ours:
         raise UsageError(f"the template {name} extends {base}, which is none of {', '.join(ours)}")
     return _fields(base) | given
+
+
+def _parse_yaml(text: str) -> Any:
+    """Parse YAML, unless it would be too long with every alias written out.
+
+    Ten aliases of ten aliases, and so on, fill any memory in a few lines. Merge keys do so while they are
+    loaded, so the count is taken on the parser's nodes. An alias inside its own anchor also ends here.
+    """
+    pending = [yaml.compose(text, yaml.SafeLoader)]
+    length = 0
+    while pending:
+        node = pending.pop()
+        if isinstance(node, yaml.SequenceNode):
+            pending.extend(node.value)
+        elif isinstance(node, yaml.MappingNode):
+            for key_and_value in node.value:
+                pending.extend(key_and_value)
+        if node is not None:
+            length += len(node.value)  # a scalar's characters, or a collection's entries
+        if length > limits.TEMPLATE_LENGTH:
+            raise ValueError(
+                "with its aliases written out, it is longer than the limit of "
+                f"{limits.TEMPLATE_LENGTH:,} characters"
+            )
+    return yaml.safe_load(text)
