@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+from wdsproc.core import limits
 from wdsproc.core.errors import TransferError
 from wdsproc.core.text import text_of
 from wdsproc.folder.homes import Homes
@@ -20,7 +21,7 @@ def expectations(sources: Sequence[Source], transfer: Transfer) -> list[dict[str
     @cache
     def sizes(folder: str) -> dict[str, Any] | tuple[str, str]:
         try:
-            data = backend_for(folder, transfer).fetch(f"{folder}/sizes.json")
+            data = backend_for(folder, transfer).fetch(f"{folder}/sizes.json", limits.TEXT_BYTES)
             table = {} if data is None else json.loads(text_of(data))
         except TransferError as error:
             return "records_unread", f"its count was not checked: {error}"

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from wdsproc.codecs.protocol import Codec
 from wdsproc.codecs.registry import CODECS, HUB_TENSOR_FILES
 from wdsproc.codecs.settings import CodecSettings
+from wdsproc.core import limits
 from wdsproc.core.errors import UsageError, first_line
 from wdsproc.core.hashing import BackgroundHash
 from wdsproc.core.text import text_of
@@ -101,8 +102,10 @@ def _cached_snapshot(repository: str) -> Path | None:
 
 def read_config(path: Path) -> dict[str, Any]:
     try:
+        if path.stat().st_size > limits.TEXT_BYTES:
+            raise ValueError(f"it is larger than the limit of {limits.TEXT_BYTES >> 20} MiB")
         config = json.loads(text_of(path.read_bytes()))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not readable JSON: {error}") from error
     if not isinstance(config, dict):
         raise UsageError(f"{path} must hold a JSON object")

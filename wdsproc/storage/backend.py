@@ -50,6 +50,21 @@ class Incoming:
     def blocks(self) -> Iterator[bytes]:
         return iter(lambda: self.read(BLOCK_BYTES), b"")
 
+    def read_all(self, max_bytes: int | None) -> bytes:
+        """Return the whole file, but stop as soon as it is known to be larger than `max_bytes`."""
+        require_size(self.size or 0, max_bytes)
+        blocks = []
+        for block in self.blocks():
+            require_size(self.received, max_bytes)
+            blocks.append(block)
+        return b"".join(blocks)
+
+
+def require_size(size: int, max_bytes: int | None) -> None:
+    """Raise a permanent TransferError if a file is too large to be read into memory."""
+    if max_bytes is not None and size > max_bytes:
+        raise TransferError(f"it is larger than the limit of {max_bytes >> 20} MiB", permanent=True)
+
 
 def reader_of(next_chunk: Callable[[], bytes]) -> Callable[[int], bytes]:
     """An `Incoming`'s `read_some`, for a client that chooses the sizes of its chunks. The last is empty."""
@@ -97,18 +112,18 @@ class Backend(ABC):
     def rereads(self, url: str) -> bool:
         return True
 
-    def fetch(self, url: str) -> bytes | None:
-        """A small file, or None if it surely is not there."""
+    def fetch(self, url: str, max_bytes: int | None = None) -> bytes | None:
+        """Return a small file, or None if it surely is not there. One over `max_bytes` fails for good."""
         try:
-            return retried(lambda: self._whole(url), self.transfer.retries)
+            return retried(lambda: self._whole(url, max_bytes), self.transfer.retries)
         except TransferError as error:
             if error.missing:
                 return None
             raise TransferError(f"{redact(url)}: {error}", error.permanent) from error
 
-    def _whole(self, url: str) -> bytes:
+    def _whole(self, url: str, max_bytes: int | None) -> bytes:
         with self.open(Source(url)) as incoming:
-            return b"".join(incoming.blocks())
+            return incoming.read_all(max_bytes)
 
 
 class FolderBackend(Backend):

@@ -12,7 +12,8 @@ from urllib.parse import quote, unquote_to_bytes
 
 from braceexpand import braceexpand
 
-from wdsproc.core.errors import TransferError, UsageError
+from wdsproc.core import limits
+from wdsproc.core.errors import OverLimitError, TransferError, UsageError
 from wdsproc.core.text import text_of
 from wdsproc.storage.backend import Entry, FolderBackend
 from wdsproc.storage.failures import NoCredentials
@@ -27,7 +28,6 @@ _EXACT = "exact:"
 _MISREAD = re.compile(r"[{}]|::|\s#|\s$")
 # Not inside an IPv6 address, nor before the account in the ARN of a multi-region access point.
 _JOINED = re.compile(r"::(?![^\[]*\]|\d{12}:accesspoint)")
-_MOST_SHARDS = 5_000_000
 _MOST_LISTINGS = 4
 
 
@@ -48,7 +48,8 @@ def expand(
     found: dict[str, Source] = {}
     expander = _Expander(transfer, earlier, tables)
     for argument in (os.fspath(each) for each in given):
-        sources = list(expander.entry(argument, ""))
+        sources = list(islice(expander.entry(argument, ""), limits.SHARDS + 1))
+        _require_few_enough(len(sources), argument)
         absent = all(is_local(s.url) and not os.path.exists(s.url) for s in sources)
         if absent and not (keep_missing and [s.url for s in sources] == [argument]):
             example = f" (no such file: {sources[0].url})" if sources and sources[0].url != argument else ""
@@ -154,9 +155,9 @@ class _Expander:
         if place in self.open_lists:
             raise UsageError(f"the list {redact(url)} includes itself")
         try:
-            if (data := backend_for(url, self.transfer).fetch(url)) is None:
+            if (data := backend_for(url, self.transfer).fetch(url, limits.LIST_BYTES)) is None:
                 raise TransferError("there is no such file (404)", missing=True)
-            lines = text_of(data).splitlines()
+            lines = _lines_of_list(data, url)
         except (TransferError, UnicodeDecodeError) as error:
             passing = isinstance(error, TransferError) and not error.permanent  # a rerun may well succeed
             cause = str(error).removeprefix(f"{redact(url)}: ")
@@ -186,12 +187,29 @@ class _Expander:
 def _braces(text: str) -> list[str]:
     text = re.sub(r"_OP_(\d+\.\.\d+)_CL_", r"{\1}", text)  # as NeMo writes a range
     try:
-        urls = list(islice(braceexpand(text, escape=False), _MOST_SHARDS + 1)) if "{" in text else [text]
+        urls = list(islice(braceexpand(text, escape=False), limits.SHARDS + 1)) if "{" in text else [text]
     except ValueError as error:
         raise UsageError(f"{redact(text)} has unbalanced braces") from error
-    if len(urls) > _MOST_SHARDS:
-        raise UsageError(f"{redact(text)} names more than {_MOST_SHARDS:,} shards")
+    _require_few_enough(len(urls), text)
     return urls
+
+
+def _require_few_enough(shards: int, pattern: str) -> None:
+    if shards > limits.SHARDS:
+        raise OverLimitError(f"{redact(pattern)} names more than {limits.SHARDS:,} shards")
+
+
+def _lines_of_list(data: bytes, url: str) -> list[str]:
+    """Decode and split a list of shards, unless its shape shows that it is some other file."""
+    if max(data.count(b"\n"), data.count(b"\r")) > limits.SHARDS:
+        raise OverLimitError(f"the list {redact(url)} has more than the limit of {limits.SHARDS:,} lines")
+    lines = text_of(data).splitlines()
+    if max(map(len, lines), default=0) > limits.LIST_LINE_LENGTH:
+        raise OverLimitError(
+            f"the list {redact(url)} has a line longer than the limit of {limits.LIST_LINE_LENGTH:,} "
+            "characters: give each shard a line of its own"
+        )
+    return lines
 
 
 def _is_named(name: str, suffix: re.Pattern[str]) -> bool:
@@ -226,8 +244,9 @@ def _lists_tables(path: str) -> bool:
     if not path.lower().endswith(".txt"):
         return path.lower().endswith(_LIST_SUFFIXES)
     with open(path, errors="replace") as file:
-        entries = (line.strip() for line in file if line.strip() and line[0] != "#")
-        return bool(TABLE_SUFFIX.search(next(entries, "")))
+        top = file.read(limits.LIST_LINE_LENGTH).split("\n")
+    entries = (line.strip() for line in top if line.strip() and line[0] != "#")
+    return bool(TABLE_SUFFIX.search(next(entries, "")))
 
 
 def _sized(paths: Iterable[str]) -> Iterator[Source]:

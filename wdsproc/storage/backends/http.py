@@ -26,11 +26,11 @@ class Http(Backend):
         parts = urlsplit(url)
         return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{unquote(parts.path)}"
 
-    def _whole(self, url: str) -> bytes:
+    def _whole(self, url: str, max_bytes: int | None) -> bytes:
         """Without a stated length, a list that was cut looks like a shorter one. So it is asked for twice."""
         with self.open(Source(url)) as incoming:
-            data = b"".join(incoming.blocks())
-        return max(data, super()._whole(url), key=len) if incoming.size is None else data
+            data = incoming.read_all(max_bytes)
+        return max(data, super()._whole(url, max_bytes), key=len) if incoming.size is None else data
 
     def _get(self, url: str, headers: Headers) -> Any:
         import httpx2

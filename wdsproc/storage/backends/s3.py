@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from wdsproc.core.errors import TransferError
-from wdsproc.storage.backend import Entry, FolderBackend, Incoming
+from wdsproc.storage.backend import Entry, FolderBackend, Incoming, require_size
 from wdsproc.storage.backends.aws import Aws, is_express, split_url
 from wdsproc.storage.scratch import Staged, scratch_folder
 from wdsproc.storage.sources import Source
@@ -131,10 +131,11 @@ class S3(FolderBackend):
     def delete(self, url: str) -> None:
         self.aws.delete(url)
 
-    def _whole(self, url: str) -> bytes:
+    def _whole(self, url: str, max_bytes: int | None) -> bytes:
         """In one call, and to a file: on standard output, a download that restarts is written twice."""
         with scratch_folder() as folder:
             Aws(self.transfer.aws_input).get("cp", url, f"{folder}/file")
+            require_size((folder / "file").stat().st_size, max_bytes)
             return (folder / "file").read_bytes()
 
 
