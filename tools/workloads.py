@@ -88,7 +88,8 @@ class Export(Tokenize):
         return out.exists()
 
     def temporary(self, out: Path) -> list[Path]:
-        return [*out.parent.glob(".*"), *out.glob(".*")]
+        hidden = [*out.parent.glob(".*"), *out.glob(".*")]
+        return [path for path in hidden if path.name != ".wdsproc-files"]  # the export's record stays
 
     def results(self, out: Path) -> dict[str, bytes]:
         paths = [*out.glob("[!.]*"), *out.glob("[!.]*/**/*")]

@@ -16,6 +16,7 @@ from tests.support import exporter
 from tests.support.cluster import site  # noqa: F401
 from tests.support.rows import small, small_parts, speech  # noqa: F401
 from wdsproc.exporting.delivery import Delivery
+from wdsproc.exporting.record import RECORDS_FOLDER
 
 pytestmark = pytest.mark.usefixtures("small_parts")
 FORMATS = {
@@ -28,6 +29,10 @@ FORMATS = {
 
 def files(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def hidden(folder):
+    return {path.name for path in folder.rglob(".*")}
 
 
 @pytest.fixture
@@ -57,7 +62,7 @@ def test_two_ranks_of_two_workers_give_the_same_bytes(name, words, alone, site):
     ]
     assert [job.wait() for job in site.jobs] == [0, 0]
     assert files(site.out) == alone(name) and site.jobs[0].json["samples"] > 50 and not site.jobs[1].out
-    assert not list(site.folder.rglob(".*"))
+    assert hidden(site.folder) == {RECORDS_FOLDER}
 
 
 def forked_store():
@@ -89,11 +94,11 @@ def test_a_killed_export_does_only_the_rest(name, remote, cli, words, alone, sit
     wanted = alone(name)
     if remote:
         found = {key.removeprefix("out/"): bucket.get(key) for key in bucket.keys()}  # noqa: SIM118
-        assert found.pop(min(found)) == b"" and found == wanted
-        refused = cli("export", words(name, out)[1], "-o", out, "--format", "parquet")
-        assert refused.status == 2 and "not from this export" in refused.err
+        assert found == wanted
+        refused = cli("export", words(name, out)[1], "-o", out, "--format", "npy", "--split", "test")
+        assert refused.status == 2 and "--overwrite" in refused.err
     else:
-        assert files(site.out) == wanted and not list(site.folder.rglob(".*"))
+        assert files(site.out) == wanted and hidden(site.folder) == {RECORDS_FOLDER}
 
 
 def test_the_leader_finishes_what_a_dead_rank_had_begun(words, alone, site):
@@ -113,7 +118,7 @@ def test_other_settings_start_afresh_and_clear_what_was_left(cli, words, alone, 
         == -9
     )
     assert cli(*words("parquet", site.out)).status == 0
-    assert files(site.out) == alone("parquet") and not list(site.folder.rglob(".*"))
+    assert files(site.out) == alone("parquet") and hidden(site.folder) == {RECORDS_FOLDER}
 
 
 @pytest.mark.parametrize("locks", [True, False])
@@ -121,13 +126,13 @@ def test_exports_at_once_leave_each_other_alone(locks, speech, tmp_path, monkeyp
     def no_locks(*_):
         raise OSError(errno.ENOLCK, "No locks available")
 
-    def others(self, names):
+    def others(self, export):
         monkeypatch.setattr(type(self), "deliver", deliver)
         for path in Path(self.work.url).rglob("*"):
             os.utime(path, (time.time() - 3600,) * 2)
         for split in ("test", "train")[: 1 + locks]:
             wdsproc.export(speech, tmp_path, format="npy", split=split, workers=0)
-        deliver(self, names)
+        return deliver(self, export)
 
     from wdsproc.exporting.delivery import _Local
 
@@ -136,7 +141,7 @@ def test_exports_at_once_leave_each_other_alone(locks, speech, tmp_path, monkeyp
     if not locks:
         monkeypatch.setattr("fcntl.flock", no_locks)
     wdsproc.export(speech, tmp_path, format="npy", split="train", workers=0)
-    assert len(files(tmp_path)) == 125
+    assert len(list(tmp_path.glob("*.npy"))) == 125 and len(files(tmp_path / RECORDS_FOLDER)) == 2
 
 
 def test_an_export_whose_files_were_deleted_delivers_none(cli, words, site):

@@ -67,7 +67,7 @@ def test_npy_splits_off_the_semantic_codebook_and_keeps_repeated_keys_apart(expo
         semantic, acoustic = (np.load(out / part / f"{name}.npy") for part in ("semantic", "acoustic"))
         assert semantic.dtype == acoustic.dtype == np.int64
         assert semantic.tolist() == stored[0].tolist() and acoustic.tolist() == stored[1:].tolist()
-    assert len(files(out)) == 11
+    assert len(files(out)) == 11 + len(files(out / ".wdsproc-files"))
 
 
 def test_npy_keys_stay_inside_the_folder(export, tmp_path, out):
@@ -84,7 +84,7 @@ def test_npy_of_packed_codes(export, tmp_path, out):
     export(tmp_path / "tokens", "npy")
     for name, folder in (("acoustic", "acoustic"), ("semantic", "semantic"), ("flame", "flame_codes")):
         assert np.load(out / folder / "a.npy").tolist() == made[f"{name}_codes"].tolist()
-    export(tmp_path / "tokens", "npy", "--streams", "flame_codes")
+    export(tmp_path / "tokens", "npy", "--streams", "flame_codes", "--overwrite")
     assert np.load(out / "a.npy").tolist() == made["flame_codes"].tolist()
 
 
@@ -103,7 +103,7 @@ def test_fairseq_parts_follow_its_formula_and_ids_follow_the_clips(
         assert (out / f"{stem}.ids").read_text().splitlines() == names
         assert (out / f"{stem}.len").read_text().split() == [str(len(each)) for each in wanted]
         assert np.array_equal(np.load(out / f"{stem}.npy", mmap_mode="r"), torch.cat(wanted).numpy())
-    export(source, "fairseq", "--split", "valid", "--streams", "units")
+    export(source, "fairseq", "--split", "valid", "--streams", "units", "--overwrite")
     assert (out / "valid_0_1.km").read_text().splitlines()[:4] == ["0", "0 1", "0 1 2", "0 1"]
     assert (out / "dict.km.txt").read_text().splitlines() == [f"{unit} 1" for unit in range(8)]
 
@@ -202,7 +202,7 @@ def test_push_hands_the_dataset_and_its_card_to_the_client(export, tokens, out, 
         uploads[1]["path_in_repo"] == "en/README.md"
         and b"[frames, codebooks]" in uploads[1]["path_or_fileobj"]
     )
-    assert sorted(path.name for path in out.iterdir()) == ["README.md", "data"]
+    assert sorted(path.name for path in out.iterdir()) == [".wdsproc-files", "README.md", "data"]
 
 
 def test_private_data_never_goes_to_a_public_repository(export, tokens, out, uploads, hub, monkeypatch):

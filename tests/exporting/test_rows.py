@@ -131,12 +131,12 @@ def test_held_out_npy_files_lie_apart(speech, tmp_path):
     )
 
 
-def test_an_earlier_exports_split_is_pointed_out(export):
+def test_an_earlier_exports_split_and_tokenizer_are_removed(export):
     export("out", format="memmap", holdout="speaker=0.2")
     result, out = export("out", format="memmap", template="audio", tokenizer=None, overwrite=True)
-    assert (
-        "also has val_input_ids.memmap" in result["notes"][0] and wdsproc.Template.open(out).tokenizer is None
-    )
+    assert result["notes"] == ["removed 5 files of an earlier export"]
+    assert not list(out.glob("val_*")) and not (out / "tokenizer").exists()
+    assert wdsproc.Template.open(out).tokenizer is None
 
 
 def test_groups_are_by_value_and_a_sample_without_one_stays(tmp_path, small):

@@ -55,7 +55,8 @@ def test_a_position_in_other_shards_is_refused(old):
 
 def test_it_exports_the_same_files_and_its_held_out_split_is_now_apart(old):
     made = wdsproc.export(old / "tokens", old / "npy", format="npy")
-    assert hashes(old / "npy") == read(old)["npy"] and made["splits"] == {"dev-other": 2, "train": 16}
+    exported = {name: digest for name, digest in hashes(old / "npy").items() if not name.startswith(".")}
+    assert exported == read(old)["npy"] and made["splits"] == {"dev-other": 2, "train": 16}
     assert len(wdsproc.load(old / "tokens")) == 16
     assert wdsproc.report(old / "tokens", old / "page.html")["samples"]["written"] == 18
 

@@ -29,7 +29,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--workers", type=int, metavar="N", help="processes for each rank (default: its cores)"
     )
-    parser.add_argument("--overwrite", action="store_true", help="replace files in DIR that differ")
+    about = "replace or remove the files of an earlier export of these splits in DIR"
+    parser.add_argument("--overwrite", action="store_true", help=about)
     about = "fairseq: files for each split (default %(default)s)"
     parser.add_argument("--parts", type=int, default=Layout.parts, metavar="N", help=about)
     parser.add_argument("--ref-audio", metavar="FILE", help="qwen3tts: the voice for all samples, at 24 kHz")

@@ -2,12 +2,11 @@
 
 .wdsproc-export/NAME/done/STAGE/N    what task N gave, written after its files
                      pieces/LABEL/N  its stretch of a file that all parts share
-                     files/          the export so far, unless the folder is remote
+                     files/          the export so far
 """
 
 import contextlib
 import fcntl
-import filecmp
 import hashlib
 import json
 import os
@@ -19,18 +18,16 @@ from pathlib import Path
 from typing import Any
 
 from wdsproc.core.errors import UsageError, WdsprocError
+from wdsproc.exporting.destination import STAGING, Destination, LocalDestination, RemoteDestination
+from wdsproc.exporting.record import md5_of_file
+from wdsproc.exporting.replacing import NewExport, apply_changes, plan_changes
 from wdsproc.folder.records import RECIPE
 from wdsproc.storage.registry import is_local, open_store
 from wdsproc.storage.scratch import scratch_folder, sweep
 from wdsproc.storage.sources import Transfer
 from wdsproc.storage.stores import Store
 
-_STAGING = ".wdsproc-export"
 _MOST_SYNCED = 16  # files of a task; one for each sample would wait for the disk most of the time
-
-
-class WouldOverwrite(UsageError):
-    pass
 
 
 class PartFiles:
@@ -55,8 +52,8 @@ class Delivery(ABC):
         self.url, self.overwrite, self.transfer = url, overwrite, transfer
 
     @abstractmethod
-    def begin(self, digest: str, held: contextlib.ExitStack) -> str:
-        """The address of the work of the export that `digest` stands for."""
+    def begin(self, digest: str, split: str | None, held: contextlib.ExitStack) -> str:
+        """Return the address of the work of the export that `digest` stands for. `split` is its --split."""
 
     def join(self, work: str) -> None:
         self.work = open_store(work, self.transfer)
@@ -67,8 +64,9 @@ class Delivery(ABC):
         with scratch_folder(self.work.staging) as folder:
             files, record = PartFiles(folder, number), dict[str, Any]()
             yield files, record
-            record["files"] = _names(files.whole)
-            self._keep(files, record["files"])
+            names = _names(files.whole)
+            record["files"] = {name: md5_of_file(f"{files.whole}/{name}") for name in names}
+            self._keep(files, names)
             self.work.write(f"done/{stage}/{number}", json.dumps(record).encode())
 
     def done(self, stage: str) -> set[int]:
@@ -83,18 +81,28 @@ class Delivery(ABC):
         return self._read(f"pieces/{label}", numbers)
 
     @abstractmethod
-    def deliver(self, names: Iterable[str]) -> None:
-        """`names` are all the files that the tasks wrote."""
-
-    @abstractmethod
-    def present(self) -> list[str]:
-        """The files at the top of the folder."""
+    def deliver(self, export: NewExport) -> int:
+        """Put the finished export in its folder, and return how many files of earlier ones were removed."""
 
     @abstractmethod
     def discard(self) -> None: ...
 
     @abstractmethod
     def _keep(self, files: PartFiles, names: list[str]) -> None: ...
+
+    def _merge(self, export: NewExport, destination: Destination) -> int:
+        """Deliver to a folder that may hold files already, such as those that a killed run has moved."""
+        with destination.turn():
+            changes = plan_changes(export, destination, self.overwrite)
+            self._require_staged(changes.added + changes.replaced, destination)
+            apply_changes(changes, export.record, destination)
+        self.discard()
+        return len(changes.removed)
+
+    def _require_staged(self, names: Iterable[str], destination: Destination) -> None:
+        for name in names:
+            if not destination.is_staged(name):
+                raise self._lost(name)
 
     def _read(self, folder: str, numbers: Iterable[int]) -> Iterator[bytes]:
         names = [f"{folder}/{number}" for number in numbers]
@@ -127,11 +135,11 @@ class _Local(Delivery):
         if (self.target / RECIPE).exists():
             raise UsageError(f"{self.target} is a folder of shards: export to another with -o")
 
-    def begin(self, digest: str, held: contextlib.ExitStack) -> str:
+    def begin(self, digest: str, split: str | None, held: contextlib.ExitStack) -> str:
         """Whoever has the lock owns the work. The same export, run twice at once, has two."""
         target = self.target.resolve()
         prefix = hashlib.sha256(os.fsencode(target.name)).hexdigest()[:8]
-        homes = [target / _STAGING] * target.exists() + [target.parent / _STAGING]
+        homes = [target / STAGING] * target.exists() + [target.parent / STAGING]
         for home in homes:
             held.callback(_remove_if_empty, home)
             sweep(home)
@@ -145,28 +153,19 @@ class _Local(Delivery):
         (work / "files").mkdir(exist_ok=True)
         return str(work)
 
-    def deliver(self, names: Iterable[str]) -> None:
-        """A file that an earlier run has moved already is where it belongs."""
-        folder = Path(self.work.url, "files")
-        for name in names:
-            if not os.path.exists(f"{folder}/{name}") and not os.path.exists(f"{self.target}/{name}"):
-                raise self._lost(name)
+    def deliver(self, export: NewExport) -> int:
+        staged = Path(self.work.url, "files")
+        destination = LocalDestination(self.target, staged)
         if not self.target.exists():
+            self._require_staged(export.record.files, destination)
+            record_name, record = export.record.encode()
+            self.work.write(f"files/{record_name}", record)
             with contextlib.suppress(OSError):  # unless another export has just made it
-                folder.rename(self.target)
-        left = _names(folder)
-        for name in () if self.overwrite else left:
-            if (self.target / name).exists() and not filecmp.cmp(folder / name, self.target / name, False):
-                raise WouldOverwrite(
-                    f"{self.target / name} exists and differs, so nothing was written: "
-                    "choose another folder with -o, or pass --overwrite"
-                )
-        for name in left:
-            os.replace(folder / name, _made(self.target / name))
-        self.discard()
-
-    def present(self) -> list[str]:
-        return sorted(entry.name for entry in os.scandir(self.target) if entry.is_file())
+                staged.rename(self.target)
+            if not staged.exists():
+                self.discard()
+                return 0
+        return self._merge(export, destination)
 
     def discard(self) -> None:
         for folder in (Path(self.work.url, "done"), self.work.url):
@@ -183,44 +182,42 @@ class _Local(Delivery):
 
 
 class _Remote(Delivery):
-    """Nothing can be moved there, so files go straight to their place. A mark says whose they are."""
+    """The work lies in the remote folder, and its files are copied to their places at the end."""
 
     def __init__(self, url: str, overwrite: bool, transfer: Transfer) -> None:
         self.store = open_store(url, transfer)
         super().__init__(self.store.url, overwrite, transfer)
 
-    def begin(self, digest: str, held: contextlib.ExitStack) -> str:
-        listing, mark = self.store.list(), f"{_STAGING}/{digest}.begun"
+    def begin(self, digest: str, split: str | None, held: contextlib.ExitStack) -> str:
+        """No lock shows which work is abandoned, so clear only that of exports which this one replaces."""
+        listing = self.store.list()
         if RECIPE in listing:
             raise UsageError(f"{self.url} is a folder of shards: export to another with -o")
-        if listing and mark not in listing:
-            if not self.overwrite:
-                other = min(listing, key=lambda name: name.startswith("."))
-                raise UsageError(
-                    f"{self.store.locate(other)} is not from this export, "
-                    "so nothing was written: choose another folder with -o, or pass --overwrite"
-                )
-            self.store.delete_folder(_STAGING)
-        self.store.write(mark, b"")
-        return self.store.locate(f"{_STAGING}/{digest}")
+        own_work = f"{digest}-{split or ''}"
+        works = {name.split("/")[1] for name in listing if name.startswith(f"{STAGING}/")}
+        for work in works - {own_work}:
+            _, _, its_split = work.partition("-")
+            if split is None or its_split == split:
+                self.store.delete_folder(f"{STAGING}/{work}")
+        return self.store.locate(f"{STAGING}/{own_work}")
 
-    def deliver(self, names: Iterable[str]) -> None:
-        listing = self.store.list()
-        if missing := next((name for name in names if name not in listing), None):
-            raise self._lost(missing)
-        self.discard()
-
-    def present(self) -> list[str]:
-        return sorted(name for name in self.store.list() if "/" not in name)
+    def deliver(self, export: NewExport) -> int:
+        return self._merge(export, RemoteDestination(self.store, self._work_name))
 
     def discard(self) -> None:
-        self.store.delete_folder(self.work.url.removeprefix(self.store.locate("")))
+        """The tasks' records go first, so that a kill leaves none whose files are gone."""
+        self.store.delete_folder(f"{self._work_name}/done")
+        self.store.delete_folder(self._work_name)
+
+    @property
+    def _work_name(self) -> str:
+        return self.work.url.removeprefix(self.store.locate(""))
 
     def _keep(self, files: PartFiles, names: list[str]) -> None:
-        if files.work.exists():
-            files.work.rename(files.file(self.work.url.removeprefix(self.store.locate(""))))
         if files.whole.exists():
-            self.store.put_folder(files.whole)
+            files.whole.rename(_made(files.work / "files"))
+        if files.work.exists():
+            self.work.put_folder(files.work)
 
 
 def _lock(work: Path, held: contextlib.ExitStack) -> bool | None:
@@ -235,7 +232,7 @@ def _lock(work: Path, held: contextlib.ExitStack) -> bool | None:
 
 
 def _names(folder: Path) -> list[str]:
-    """The deepest first, so that a card comes after the files that it names."""
+    """List the files below a folder, by their paths in it."""
     return [
         os.path.join(below, name)[len(str(folder)) + 1 :]
         for below, _, files in os.walk(folder, topdown=False)

@@ -13,12 +13,13 @@ from wdsproc.core.errors import DataError, UsageError
 from wdsproc.core.ranks import Rank, find_rank, under_torchrun
 from wdsproc.core.text import count
 from wdsproc.core.version import VERSION
-from wdsproc.exporting.delivery import WouldOverwrite, delivery_for
+from wdsproc.exporting.delivery import delivery_for
 from wdsproc.exporting.dividing import Divider
 from wdsproc.exporting.formats.base import Format
 from wdsproc.exporting.holdout import Holdout
 from wdsproc.exporting.hub import check_repository, push_to_hub
 from wdsproc.exporting.registry import FORMATS, WITH_A_TEMPLATE
+from wdsproc.exporting.replacing import Refused
 from wdsproc.exporting.settings import Layout
 from wdsproc.exporting.steps import Steps
 from wdsproc.exporting.tokens import Tokens
@@ -31,6 +32,7 @@ from wdsproc.storage.scratch import disk_errors
 from wdsproc.storage.sources import Transfer
 
 _WORTH_KEEPING = 1 << 30  # bytes of shards, whose export then waits for --overwrite
+_WORK_FORMAT = 2  # a new number keeps a rerun from resuming work that was stored in another way
 
 
 def export(
@@ -99,7 +101,7 @@ def export(
             return result
 
         with disk_errors(delivery.url):
-            work, leaders = as_leader(team, lambda: (delivery.begin(digest, held), digest))
+            work, leaders = as_leader(team, lambda: (delivery.begin(digest, split, held), digest))
             if leaders != digest:
                 raise UsageError(
                     f"the ranks see different shards in {source.survey.url}, or different settings"
@@ -111,9 +113,7 @@ def export(
                 return as_leader(team, lambda: conclude(finish))
             except (UsageError, DataError) as error:  # which the same command would meet again
                 size = sum(source.survey.briefs[name].size or 0 for name in source.shards)
-                if team.rank.world_size == 1 and not (
-                    isinstance(error, WouldOverwrite) and size > _WORTH_KEEPING
-                ):
+                if team.rank.world_size == 1 and not (isinstance(error, Refused) and size > _WORTH_KEEPING):
                     delivery.discard()
                 raise
 
@@ -138,7 +138,7 @@ def _digest(form: Format, *settings: Any) -> str:
     """Of all that decides the export's bytes."""
     source, briefs = form.tokens, form.tokens.survey.briefs
     shards = [(name, source.split_of(name), briefs[name].sha256) for name in source.shards]
-    facts = (VERSION, settings, form.settings(), shards, source.missing, source.streams)
+    facts = (VERSION, _WORK_FORMAT, settings, form.settings(), shards, source.missing, source.streams)
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
 
 

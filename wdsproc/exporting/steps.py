@@ -1,22 +1,23 @@
 """The steps of an export: choose the samples, look at them, write the parts, and finish the files."""
 
+import posixpath
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
 from wdsproc.core.errors import UsageError
+from wdsproc.core.text import count
 from wdsproc.exporting.delivery import Delivery, PartFiles
 from wdsproc.exporting.dividing import Divider
 from wdsproc.exporting.formats.base import LEFT_OUT_FILE, Format, Made
+from wdsproc.exporting.record import ExportRecord
+from wdsproc.exporting.replacing import NewExport
 from wdsproc.exporting.tokens import Part
 from wdsproc.runtime.progress import Progress
 from wdsproc.runtime.tasks import as_leader, run_tasks
 from wdsproc.runtime.team import Team
 from wdsproc.sequences.rows import left_out_in_words
-from wdsproc.sequences.template import TEMPLATE_FILE
-
-_OURS = (".memmap", ".idx", ".ids", ".jsonl", TEMPLATE_FILE)  # which trainers find by their names
 
 
 class Steps:
@@ -86,19 +87,27 @@ class Steps:
                     f"left out, and named in {LEFT_OUT_FILE}: {left_out_in_words(left_out)}"
                 )
             facts = self.form.finish(by_split, delivery, files)
-        delivery.deliver(
-            name
-            for each in chain(delivery.records("write", len(parts) + 1), [record])
-            for name in each["files"]
-        )
-        if delivery.overwrite:
-            older = [
-                name for name in delivery.present() if name.endswith(_OURS) and name not in record["files"]
-            ]
-            if older:
-                self.form.tokens.note(
-                    f"{delivery.url} also has {', '.join(older[:6])}, which this export did not write: "
-                    "delete what is out of date, as it may hold the same samples"
-                )
+        hashes: dict[str, str] = {}
+        for task in chain(delivery.records("write", len(parts) + 1), [record]):
+            hashes.update(task["files"])
+        removed = delivery.deliver(self._new_export(parts, hashes))
+        if removed:
+            self.form.tokens.note(f"removed {count(removed, 'file')} of an earlier export")
         splits = {split: sum(each.samples for _, each in pairs) for split, pairs in by_split.items()}
         return {"samples": sum(splits.values()), "splits": splits, "left_out": left_out, **facts}
+
+    def _new_export(self, parts: list[Part], hashes: dict[str, str]) -> NewExport:
+        """Describe the finished export. It covers all its shards, whichever of their samples it has kept."""
+        tokens = self.form.tokens
+        splits = {tokens.split_of(name) for name in tokens.shards} | {part.split for part in parts}
+        folders = {posixpath.dirname(name) for name in tokens.shards if "/" in name}
+        shard_hashes = {tokens.survey.briefs[name].sha256 for name in tokens.shards if "/" not in name}
+        record = ExportRecord(
+            splits=sorted(splits),
+            shard_folders=sorted(folders),
+            shard_hashes=sorted(filter(None, shard_hashes)),
+            files=hashes,
+        )
+        return NewExport(
+            record, has_all_splits=tokens.has_all_splits, find_leftovers=self.form.find_leftovers
+        )

@@ -56,6 +56,7 @@ class Tokens:
 
     def __init__(self, survey: Survey, split: str | None, wanted: Sequence[str]) -> None:
         self.survey, self._split = survey, split
+        self.has_all_splits = split is None
         self.notes: dict[str, None] = {}
         # Shards that lie in no folder are whatever split the user calls them.
         flat = not any("/" in name for name in survey.planned)

@@ -1,6 +1,7 @@
 """What a format is. Adding one is a subclass in a module of its own, and a line in `registry.py`."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ from wdsproc.exporting.delivery import Delivery, PartFiles
 from wdsproc.exporting.settings import Layout
 from wdsproc.exporting.tokens import Part, Tokens
 from wdsproc.folder.members import StoredSample
+from wdsproc.folder.splits import datasets_name, is_train
 
 LEFT_OUT_FILE = "left_out.jsonl"
 
@@ -34,6 +36,8 @@ class Format(ABC):
     """Whether it must `look` at every part before it can write one."""
     PUSHES = False
     VALIDATION = "validation"
+    SPLIT_FILES: str
+    """A regular expression for the paths of a split's files, with the split's name as its first group."""
 
     def __init__(self, tokens: Tokens, layout: Layout) -> None:
         self.tokens, self.layout = tokens, layout
@@ -64,6 +68,27 @@ class Format(ABC):
     @abstractmethod
     def finish(self, splits: BySplit, delivery: Delivery, files: PartFiles) -> dict[str, Any]:
         """The leader writes the files that need all parts. Returns more for `--json`."""
+
+    def find_leftovers(self, names: list[str], of_any_split: bool) -> list[str]:
+        """Return those of these files that are named as if an export of the same splits had written them.
+
+        This is how an export that has no record is noticed. A name proves nothing, so none is removed.
+        """
+        splits = set(map(self.tokens.split_of, self.tokens.shards))
+        stored_splits = set(map(self.tokens.survey.split_of, self.tokens.survey.planned))
+        if any(map(is_train, splits)) and self.VALIDATION not in stored_splits:
+            splits.add(self.VALIDATION)  # which an earlier --holdout may have made
+        spellings = set(map(datasets_name, splits))
+
+        leftovers = []
+        for name in names:
+            match = re.fullmatch(self.SPLIT_FILES, name)
+            if of_any_split:
+                if match or name == LEFT_OUT_FILE:
+                    leftovers.append(name)
+            elif match and datasets_name(match[1]) in spellings:
+                leftovers.append(name)
+        return leftovers
 
 
 def leave_out(samples: Sequence[tuple[str, str, str]], files: PartFiles) -> dict[str, int]:

@@ -26,6 +26,7 @@ class Fairseq(Format):
     """What `--parts` counts is a rank here, as in fairseq's names."""
 
     OPTIONS = ("parts",)
+    SPLIT_FILES = r"([^/]+)_\d+_\d+\.(?:npy|len|km|ids)"
 
     def __init__(self, tokens: Tokens, layout: Layout) -> None:
         super().__init__(tokens, layout)

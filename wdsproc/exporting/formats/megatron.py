@@ -15,6 +15,8 @@ _MOST_FOR_16_BITS = 65499
 
 
 class Megatron(Templated):
+    SPLIT_FILES = r"([^/]+)(?:\.bin|\.idx|_samples\.jsonl)"
+
     @property
     def _dtype(self) -> np.dtype:
         return np.dtype("<u2" if self.record.vocab_size <= _MOST_FOR_16_BITS else "<i4")

@@ -13,6 +13,7 @@ from wdsproc.exporting.tokens import Part
 class Memmap(Templated):
     DEFAULT_LENGTH = 2048
     VALIDATION = "val"
+    SPLIT_FILES = r"([^/]+)_(?:input_ids\.memmap|input_ids_shape\.npy|samples\.jsonl)"
 
     def write_rows(self, part: Part, rows: Sequence[IdRow], files: PartFiles) -> None:
         padding = np.full(self.length or 0, self.record.pad_id, "<i4")

@@ -3,8 +3,10 @@
 import hashlib
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -56,6 +58,37 @@ class Npy(Format):
             )
         return {}
 
+    def find_leftovers(self, names: list[str], of_any_split: bool) -> list[str]:
+        """Return those of these files that are named for a sample of the shards, exported or not.
+
+        With `of_any_split`, so is any array that lies where this export puts its samples.
+        """
+        leftovers = [name for name in names if of_any_split and name == _RENAMED]
+        arrays = [name for name in names if name.endswith(".npy")]
+        if not arrays:
+            return leftovers
+        samples: set[str] = set()
+        for _, rows in self.tokens.survey.indexes(self.tokens.shards, KeyRow):
+            samples.update(_plain_key(row.key) for row in rows)
+        sample_folders = set(map(os.path.dirname, samples))
+        prefixes = self._possible_prefixes()
+        for name in arrays:
+            stems = {
+                name.removeprefix(each).removesuffix(".npy") for each in prefixes if name.startswith(each)
+            }
+            stems |= {re.sub(r"~\d+$", "", stem) for stem in stems}
+            lies_among_samples = any(os.path.dirname(stem) in sample_folders for stem in stems)
+            if stems & samples or (of_any_split and lies_among_samples):
+                leftovers.append(name)
+        return leftovers
+
+    def _possible_prefixes(self) -> list[str]:
+        """List what can come before a sample's name in a path, with any --streams and --holdout."""
+        splits = ["", self.VALIDATION]
+        streams = ["", *(_plain(stream.name) for stream in self.tokens.all_streams)]
+        kinds = ["", "semantic", "acoustic"]
+        return [os.path.join(*folders, "") for folders in product(splits, streams, kinds)]
+
 
 def _arrays(stream: Stream, sample: StoredSample, several: bool) -> Iterator[tuple[str, np.ndarray]]:
     """The folders to write to, each with its array."""
@@ -74,12 +107,17 @@ def _arrays(stream: Stream, sample: StoredSample, several: bool) -> Iterator[tup
 
 def _free_name(key: str, taken: Counter[str]) -> str:
     """Names are compared without case, as they are on the disks that the files may be copied to."""
-    name = first = "/".join(_plain(part) for part in key.split("/") if part not in ("", "."))
+    name = first = _plain_key(key)
     while taken[name.casefold()]:
         taken[first.casefold()] += 1
         name = f"{first}~{taken[first.casefold()]}"
     taken[name.casefold()] = 1
     return name
+
+
+def _plain_key(key: str) -> str:
+    """Turn a key into a path that stays inside the export."""
+    return "/".join(_plain(part) for part in key.split("/") if part not in ("", "."))
 
 
 def _plain(part: str) -> str:

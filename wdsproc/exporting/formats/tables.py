@@ -19,6 +19,7 @@ from wdsproc.folder.splits import data_files, datasets_name
 
 class ParquetFolder(Format):
     PUSHES = True
+    SPLIT_FILES = r"data/([^/]+)-\d{5,}\.parquet"
 
     def __init__(self, tokens: Tokens, layout: Layout) -> None:
         require("pyarrow.parquet", "datasets", "a parquet export")
@@ -40,7 +41,7 @@ class ParquetFolder(Format):
         paths: dict[str, list[str]] = {}
         for split, made in splits.items():
             paths.setdefault(datasets_name(split), []).extend(self._paths[part.number] for part, _ in made)
-        # Each file by name, so that one left by an earlier, larger export is not read.
+        # Each file by name, so that no other file in the folder is read.
         front = {
             "configs": [{"config_name": "default", "data_files": data_files(paths)}],
             "tags": ["wdsproc"],

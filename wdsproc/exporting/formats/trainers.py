@@ -83,6 +83,7 @@ class NeuTts(_CodeTable, ParquetFolder):
 class Qwen3Tts(_CodeTable):
     CODEC = "qwen3tts"
     OPTIONS = ("ref_audio",)
+    SPLIT_FILES = r"([^/]+)\.jsonl"
 
     def __init__(self, tokens: Tokens, layout: Layout) -> None:
         super().__init__(tokens, layout)

@@ -1,0 +1,167 @@
+"""What a finished export does to the files that are in its folder already.
+
+A new export replaces, as a whole, each earlier one that it overlaps. Without `--split`, it replaces them all.
+The other exports are its neighbours, and stay as they are. So does every file that no record vouches for.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+
+from wdsproc.core.errors import UsageError
+from wdsproc.core.text import count, printable
+from wdsproc.exporting.destination import Destination
+from wdsproc.exporting.record import ExportRecord, decode_record, is_record
+
+_MOST_NAMED = 4
+
+
+class Refused(UsageError):
+    """The export is finished, but what its folder holds keeps it from being put there."""
+
+
+@dataclass(frozen=True)
+class NewExport:
+    """A finished export that waits to be put in its folder."""
+
+    record: ExportRecord
+    has_all_splits: bool
+    find_leftovers: Callable[[list[str], bool], list[str]]
+    """The `find_leftovers` of its format."""
+
+
+@dataclass
+class Changes:
+    """What must happen in the folder. Each list holds paths in it."""
+
+    added: list[str] = field(default_factory=list)
+    replaced: list[str] = field(default_factory=list)
+    removed: list[str] = field(default_factory=list)
+    gone: list[str] = field(default_factory=list)
+    """Files of the replaced exports that are not there. A killed run may have left their folders."""
+    old_records: list[str] = field(default_factory=list)
+
+
+def plan_changes(export: NewExport, destination: Destination, overwrite: bool) -> Changes:
+    """Work out the changes without making any. Raise `Refused` if they would harm something."""
+    present = destination.names()
+    superseded: dict[str, ExportRecord] = {}
+    neighbours: list[ExportRecord] = []
+    for name in filter(is_record, present):
+        record = decode_record(destination.read(name), destination.locate(name))
+        if export.has_all_splits or export.record.overlaps(record):
+            superseded[name] = record
+        else:
+            neighbours.append(record)
+
+    changes = _compare(export.record, superseded.values(), neighbours, destination)
+    _refuse_leftovers(export, present, [*superseded.values(), *neighbours], destination.url)
+    if not overwrite:
+        _refuse_losses(changes, destination.url)
+    own_record, _ = export.record.encode()
+    changes.old_records = [name for name in superseded if name != own_record]
+    return changes
+
+
+def apply_changes(changes: Changes, record: ExportRecord, destination: Destination) -> None:
+    """Make the changes in an order that is safe to kill.
+
+    The new record comes first and the old ones go last, so some record vouches for each file at any moment.
+    Old files go before new ones come, so a sample is never in two splits.
+    """
+    destination.write(*record.encode())
+    destination.remove(changes.removed + changes.replaced)
+    destination.remove_empty_folders(changes.removed + changes.gone)
+    destination.move_in(changes.added + changes.replaced)
+    destination.remove(changes.old_records)
+
+
+def _compare(
+    new: ExportRecord,
+    superseded: Collection[ExportRecord],
+    neighbours: Collection[ExportRecord],
+    destination: Destination,
+) -> Changes:
+    """Decide by its content what becomes of each file that the new export or a superseded one names."""
+    names = set(new.files)
+    for record in superseded:
+        names.update(record.files)
+
+    changes = Changes()
+    foreign: list[str] = []
+    shared: list[str] = []
+    for name in sorted(names):
+        wanted = new.files.get(name)
+        if not destination.exists(name):
+            if wanted:
+                changes.added.append(name)
+            else:
+                changes.gone.append(name)
+            continue
+        found = destination.match(name, _hashes(name, [new, *superseded, *neighbours]))
+        if found is None:
+            foreign.append(name)
+        elif found == wanted:
+            continue
+        elif found in _hashes(name, neighbours):
+            if wanted:
+                shared.append(name)
+        elif wanted:
+            changes.replaced.append(name)
+        else:
+            changes.removed.append(name)
+
+    if foreign:
+        raise Refused(
+            f"this export would have to replace or remove {_listed(foreign)} in {destination.url}, which no "
+            "export is recorded to have left that way, so nothing was written. Even --overwrite spares such "
+            "files: move or delete them yourself, or choose another folder with -o"
+        )
+    if shared:
+        raise Refused(
+            f"the export of another split in {destination.url} needs {_listed(shared)} with other content, "
+            "so nothing was written: choose another folder with -o, or export all splits together by "
+            "leaving out --split"
+        )
+    return changes
+
+
+def _hashes(name: str, records: Iterable[ExportRecord]) -> set[str]:
+    """Return the hashes that these records give for one file."""
+    return {record.files[name] for record in records if name in record.files}
+
+
+def _refuse_leftovers(export: NewExport, present: list[str], records: list[ExportRecord], url: str) -> None:
+    """Stop at files that no record names, and that a trainer would take for a part of the new export."""
+    unrecorded = [name for name in present if not _hashes(name, records)]
+    others = [name for name in unrecorded if name not in export.record.files]
+    # If some of its own files are there without a record, the folder holds an export that has none.
+    of_any_split = export.has_all_splits and len(others) < len(unrecorded)
+    leftovers = export.find_leftovers(others, of_any_split)
+    if leftovers:
+        raise Refused(
+            f"{url} has {_listed(leftovers)}, which would pass for a part of this export, so nothing was "
+            "written. No record shows that an export wrote them, so even --overwrite spares them: move or "
+            "delete them yourself, or choose another folder with -o"
+        )
+
+
+def _refuse_losses(changes: Changes, url: str) -> None:
+    """Stop if the changes take anything from an earlier export, and say what."""
+    losses = []
+    if changes.removed:
+        losses.append(f"remove {_listed(changes.removed)}")
+    if changes.replaced:
+        losses.append(f"replace {_listed(changes.replaced)}")
+    if losses:
+        raise Refused(
+            f"this export would {' and '.join(losses)} of an earlier export in {url}, so nothing was "
+            "written: choose another folder with -o, or pass --overwrite"
+        )
+
+
+def _listed(names: list[str]) -> str:
+    """Count the files for a message, and name the first few."""
+    shown = [printable(name) for name in sorted(names)[:_MOST_NAMED]]
+    if len(names) > _MOST_NAMED:
+        shown.append("...")
+    return f"{count(len(names), 'file')} ({', '.join(shown)})"
