@@ -89,12 +89,12 @@ def test_blank_lines_count_only_while_they_follow_one_another(monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "form"), [("t.jsonl", "{0}\n{0}\n"), ("t.json", "[{0}, {0}]")])
-def test_the_lists_and_objects_of_a_row(monkeypatch, name, form):
-    table = form.format(json.dumps({"key": "a", "words": [{}] * 8}))
-    monkeypatch.setattr(limits, "ROW_CONTAINERS", 10)
+def test_the_values_of_a_row(monkeypatch, name, form):
+    table = form.format(json.dumps({"key": "a", "words": [1] * 8}))
+    monkeypatch.setattr(limits, "ROW_VALUES", 11)
     assert len(rows_of(name, table)) == 2
-    monkeypatch.setattr(limits, "ROW_CONTAINERS", 9)
-    with pytest.raises(UsageError, match="1: it opens more than the limit of 9 lists and objects"):
+    monkeypatch.setattr(limits, "ROW_VALUES", 9)
+    with pytest.raises(UsageError, match="1: it has more than the limit of 9 values"):
         rows_of(name, table)
 
 

@@ -14,7 +14,7 @@ AMPLITUDE = 1e12
 
 # Past one of these, a whole file is refused.
 ROW_LENGTH = 32 << 20  # characters in a line or row of a table, or bytes in an item of a JSON list
-ROW_CONTAINERS = 1_000_000  # JSON lists and objects in one row: each takes 25 times the memory of its text
+ROW_VALUES = 2_000_000  # in a line or an item: a short value takes some 20 times the memory of its text
 ROW_LINES = 100_000  # of one row, whose quoted cells hold line breaks
 BLANK_LINES = 2_000_000  # one after another; a spreadsheet can save 1,048,576 empty rows
 TEMPLATE_LENGTH = 1 << 20  # bytes in the file, and characters once its aliases are written out

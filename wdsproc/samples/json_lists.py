@@ -48,20 +48,21 @@ class _ItemGuard:
         self._shown = shown
         self._item_number = 1
         self._item_bytes = 0
-        self._item_containers = 0
+        self._item_values = 0
 
     def start_next_item(self) -> None:
         self._item_number += 1
         self._item_bytes = 0
-        self._item_containers = 0
+        self._item_values = 0
 
-    def open_container(self, depth: int) -> None:
-        """Count a list or an object that begins at this level."""
-        self._item_containers += 1
+    def count_value(self) -> None:
+        self._item_values += 1
+        if self._item_values > limits.ROW_VALUES:
+            raise self._error(f"it has more than the limit of {limits.ROW_VALUES:,} values")
+
+    def require_depth(self, depth: int) -> None:
         if depth > limits.JSON_DEPTH:
             raise self._error(f"it nests deeper than the limit of {limits.JSON_DEPTH} levels")
-        if self._item_containers > limits.ROW_CONTAINERS:
-            raise self._error(f"it opens more than the limit of {limits.ROW_CONTAINERS:,} lists and objects")
 
     def read(self, size: int) -> bytes:
         if self._item_bytes > limits.ROW_LENGTH:
@@ -116,9 +117,10 @@ class _Document:
 
     def _value(self, event: str, value: Any, depth: int) -> Any:
         """Return the value that begins with this event, having read all its other events."""
+        self._guard.count_value()
         if event not in ("start_map", "start_array"):
             return value
-        self._guard.open_container(depth)
+        self._guard.require_depth(depth)
         if event == "start_array":
             return list(self._list_items(depth))
         members = {}

@@ -84,10 +84,11 @@ def _lines_within_limits(text: io.TextIOWrapper, path: str) -> Iterator[Line]:
                 f"{path}, line {number}: it is longer than the limit of {limits.ROW_LENGTH:,} characters; "
                 "a table has each row on a line of its own"
             )
-        if len(line) > limits.ROW_CONTAINERS and line.count("[") + line.count("{") > limits.ROW_CONTAINERS:
+        # Each value follows one of these characters, which can be counted without parsing the line.
+        if len(line) > limits.ROW_VALUES and sum(map(line.count, ",[{")) > limits.ROW_VALUES:
             raise OverLimitError(
-                f"{path}, line {number}: it opens more than the limit of {limits.ROW_CONTAINERS:,} lists and "
-                "objects; a table has each row on a line of its own"
+                f"{path}, line {number}: it has more than the limit of {limits.ROW_VALUES:,} values; "
+                "a table has each row on a line of its own"
             )
         if _NOT_BLANK.search(line):
             last_filled = number
