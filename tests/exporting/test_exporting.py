@@ -84,7 +84,7 @@ def test_npy_of_packed_codes(export, tmp_path, out):
     export(tmp_path / "tokens", "npy")
     for name, folder in (("acoustic", "acoustic"), ("semantic", "semantic"), ("flame", "flame_codes")):
         assert np.load(out / folder / "a.npy").tolist() == made[f"{name}_codes"].tolist()
-    export(tmp_path / "tokens", "npy", "--streams", "flame_codes", "--overwrite")
+    export(tmp_path / "tokens", "npy", "--streams", "flame_codes")
     assert np.load(out / "a.npy").tolist() == made["flame_codes"].tolist()
 
 
@@ -103,7 +103,7 @@ def test_fairseq_parts_follow_its_formula_and_ids_follow_the_clips(
         assert (out / f"{stem}.ids").read_text().splitlines() == names
         assert (out / f"{stem}.len").read_text().split() == [str(len(each)) for each in wanted]
         assert np.array_equal(np.load(out / f"{stem}.npy", mmap_mode="r"), torch.cat(wanted).numpy())
-    export(source, "fairseq", "--split", "valid", "--streams", "units", "--overwrite")
+    export(source, "fairseq", "--split", "valid", "--streams", "units")
     assert (out / "valid_0_1.km").read_text().splitlines()[:4] == ["0", "0 1", "0 1 2", "0 1"]
     assert (out / "dict.km.txt").read_text().splitlines() == [f"{unit} 1" for unit in range(8)]
 

@@ -21,6 +21,7 @@ from wdsproc.exporting import delivery, destination
 from wdsproc.exporting.record import RECORDS_FOLDER, md5_of_file
 from wdsproc.folder import bundles
 from wdsproc.storage.backends.aws import Aws
+from wdsproc.storage.backends.s3 import S3Store
 
 pytestmark = pytest.mark.usefixtures("small_parts")
 HOLDOUT = "--holdout speaker=0.3"
@@ -148,9 +149,18 @@ def test_another_corpus_or_format_replaces_the_export(export, tmp_path):
     repeated = write_folder(tmp_path / "repeated", "mimi", dict.fromkeys("ab", samples("mimi", 1, 50)))
     export.run(tokens=repeated)
     assert (export.out / "renamed.jsonl").exists()
-    for export.format in ("npy", "rows", "parquet", "npy"):
-        export.run("--overwrite")
-        assert contents(export.out) == contents(export.fresh(""))
+    for export.format, flags in (("npy", ""), ("rows", WHERE), ("parquet", WHERE), ("npy", "")):
+        export.run(f"{flags} --overwrite")
+        assert contents(export.out) == contents(export.fresh(flags))
+
+
+def test_the_same_samples_in_other_files_stay_until_other_samples_are_chosen(export):
+    for export.format in ("npy", "megatron"):
+        export.run()
+    assert (export.out / "u1.npy").exists() and (export.out / "train.bin").exists()
+    assert "u1.npy" in export.refused(WHERE)
+    export.run(f"{WHERE} --overwrite")
+    assert contents(export.out) == contents(export.fresh(WHERE))
 
 
 @pytest.mark.parametrize("name", ["npy", "fairseq", "megatron", "memmap", "qwen3tts"])
@@ -170,7 +180,7 @@ def test_a_shared_file_stays_while_another_split_needs_it(export):
     export.run("--split test")
     assert "template.json" in export.refused("--split train --length 4000 --overwrite")
     export.format = "npy"
-    export.run("--split train --overwrite")
+    export.run(f"--split train {WHERE} --overwrite")
     assert (export.out / "template.json").exists() and not (export.out / "train.bin").exists()
 
 
@@ -238,12 +248,30 @@ def test_a_record_cannot_lead_out_of_the_folder(export, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_an_export_without_a_record_is_kept_until_the_same_export_records_it(export, name):
+def test_an_export_without_a_record_is_replaced_only_if_nothing_of_it_would_stay(export, name):
     export.format = name
+    for flags in (HOLDOUT, WHERE):
+        shutil.rmtree(export.out, ignore_errors=True)
+        export.run()
+        export.forget()
+        export.refused(flags)
+        if name == "npy":
+            assert "move or delete" in export.refused(f"{flags} --overwrite")
+        else:
+            export.run(f"{flags} --overwrite")
+            assert contents(export.out) == contents(export.fresh(flags))
+
+
+def test_the_users_own_card_is_kept(export):
+    export.format = "parquet"
+    export.out.mkdir()
+    (export.out / "README.md").write_text("Mine.")
+    assert "README.md" in export.refused("--overwrite")
+
+
+def test_the_same_export_gives_a_record_to_one_that_has_none(export):
     export.run()
     export.forget()
-    for flags in (HOLDOUT, WHERE, f"--split train {WHERE}"):
-        assert "move or delete" in export.refused(f"{flags} --overwrite")
     export.run()
     export.run(f"{HOLDOUT} --overwrite")
     assert contents(export.out) == contents(export.fresh(HOLDOUT))
@@ -331,7 +359,7 @@ def test_on_s3_an_interrupted_export_replaces_only_what_is_recorded(export, remo
     s3.put("out/notes.txt", b"mine")
     flags = f"--split train {HOLDOUT}"
     with monkeypatch.context() as patch:
-        patch.setattr(destination, "copy_files", lambda *_, **__: None)
+        patch.setattr(S3Store, "copy_to_top", lambda *_, **__: None)
         assert remote(f"{flags} --overwrite").status == 1
     assert remote(f"{flags} --overwrite").status == 0
     assert objects(s3) == files(export.fresh(flags, "--split test")) | {"notes.txt": b"mine"}
@@ -375,5 +403,5 @@ def test_files_go_one_by_one_where_a_server_cannot_do_many(export, remote, s3, m
 
     monkeypatch.setattr(Aws, "_run", without_copies_and_batches)
     export.format = "parquet"
-    assert remote("--split test --overwrite").status == 0
-    assert objects(s3) == files(export.fresh("--split test"))
+    assert remote(f"--split test {WHERE} --overwrite").status == 0
+    assert objects(s3) == files(export.fresh(f"--split test {WHERE}"))

@@ -86,7 +86,7 @@ class History(RuleBasedStateMachine):
 
 
 class Corpus(History):
-    """Folders of WAVs with their tables go through `pack` and `tokenize`. `rows` is a text by a file's path."""
+    """WAVs with their tables go through `pack` and `tokenize`. `rows` has each file's text by its path."""
 
     CHANGES = [
         "add", "add", "add", "correct", "blank", "delete", "rename", "move", "swap", "swap_texts", "empty",
@@ -258,7 +258,7 @@ class Parquet(History):
 
 
 class Shards(History):
-    """Tars go through `repair`, and with one side table through `tokenize`. `tars` has each one's clips by key."""
+    """Tars go through `repair`, and with one side table through `tokenize`. `tars` has clips by key."""
 
     CHANGES = [
         "add", "add", "grow", "correct", "blank", "delete", "drop", "rename", "swap", "move", "rekey",

@@ -6,7 +6,7 @@ import tarfile
 import pytest
 
 import wdsproc
-from devkit.shards import read_tar, tars_of
+from devkit.shards import audio, read_tar, tars_of, write_tar
 from devkit.toy import TOY
 from tests.release_1.make import ARCHIVE, HOME, READERS, gist, hashes, reader
 from tests.support.plugins import WIDE
@@ -96,3 +96,19 @@ def test_its_packed_splits_stay_when_a_stray_file_comes(old, cli):
     (old / "corpus/extra/c.wav").rename(old / "splits/c.wav")
     result = cli("pack", old / "splits", "-o", old / "packed-splits", "--json")
     assert (result.status, result.json["run"]["shards"]) == (0, 0) and "c.wav" in result.err
+
+
+def test_its_tokens_are_guarded_although_its_index_has_no_hash(old):
+    shard, tokens = old / "in/train/1.tar", old / "tokens"
+    members = read_tar(shard) | {"train/1/s0.json": b'{"text": "corrected"}', "new.wav": audio(1)}
+    other_sound = audio(4 / 50, 99, format="WAV")
+    assert len(other_sound) == len(members["train/1/s0.wav"])
+    write_tar(shard, members | {"train/1/s0.wav": other_sound})
+    with pytest.raises(wdsproc.UsageError, match=r"1 sample \(train/1/s0\) would get another sound"):
+        wdsproc.tokenize(old / "in", tokens, TOY)
+    write_tar(shard, members)
+    assert wdsproc.tokenize(old / "in", tokens, TOY).run["shards"] == 1
+    assert "corrected" in [sample["text"] for sample in wdsproc.load(tokens)]
+    (old / "in/train/2.tar").rename(old / "in/train/3.tar")
+    with pytest.raises(wdsproc.UsageError, match="train/2.tar: 6 samples .* would be written again"):
+        wdsproc.tokenize(old / "in", tokens, TOY)

@@ -17,7 +17,6 @@ from pathlib import Path
 from wdsproc.core.errors import UsageError, WdsprocError
 from wdsproc.core.notices import notice
 from wdsproc.exporting.record import RECORDS_FOLDER, md5_of_blocks, md5_of_file
-from wdsproc.exporting.remote_files import copy_files, delete_files, read_with_retries
 from wdsproc.sequences.template import TEMPLATE_FILE
 from wdsproc.storage.scratch import Staged
 from wdsproc.storage.stores import Listing, Store
@@ -47,6 +46,10 @@ class Destination(ABC):
     @abstractmethod
     def exists(self, name: str) -> bool:
         """Say whether anything has this name, or is in the way of a file of this name."""
+
+    @abstractmethod
+    def is_file(self, name: str) -> bool:
+        """Say whether an existing name is that of a regular file, with no link on the way to it."""
 
     @abstractmethod
     def match(self, name: str, hashes: Collection[str]) -> str | None:
@@ -113,7 +116,7 @@ class LocalDestination(Destination):
         return not self._is_plain_folder(posixpath.dirname(name)) or os.path.lexists(self.locate(name))
 
     def match(self, name: str, hashes: Collection[str]) -> str | None:
-        if not self._is_plain_file(name):
+        if not self.is_file(name):
             return None
         found = md5_of_file(self.locate(name))
         return found if found in hashes else None
@@ -122,7 +125,7 @@ class LocalDestination(Destination):
         return os.path.exists(f"{self._staged}/{name}")
 
     def read(self, name: str) -> bytes:
-        if not self._is_plain_file(name):
+        if not self.is_file(name):
             return b""
         return Path(self.locate(name)).read_bytes()
 
@@ -151,8 +154,7 @@ class LocalDestination(Destination):
             with contextlib.suppress(OSError):
                 os.rmdir(self.locate(folder))
 
-    def _is_plain_file(self, name: str) -> bool:
-        """Say whether an existing name is that of a regular file, with no link on the way to it."""
+    def is_file(self, name: str) -> bool:
         if not self._is_plain_folder(posixpath.dirname(name)):
             return False
         return stat.S_ISREG(os.lstat(self.locate(name)).st_mode)
@@ -208,11 +210,14 @@ class RemoteDestination(Destination):
     def exists(self, name: str) -> bool:
         return name in self._listing
 
+    def is_file(self, name: str) -> bool:
+        return True
+
     def match(self, name: str, hashes: Collection[str]) -> str | None:
         # A small S3 object's stamp is its MD5. Any other file has to be read.
         found = self._listing[name].stamp
         if found not in hashes:
-            found = read_with_retries(self._store, name, md5_of_blocks)
+            found = self._store.stream(name, md5_of_blocks)
         return found if found in hashes else None
 
     def is_staged(self, name: str) -> bool:
@@ -225,7 +230,7 @@ class RemoteDestination(Destination):
         self._store.write(name, data)
 
     def move_in(self, names: Sequence[str]) -> None:
-        copy_files(self._store, f"{self._work}/files", names, last=_DESCRIBING)
+        self._store.copy_to_top(f"{self._work}/files", names, last=_DESCRIBING)
         # Copying a folder succeeds even if another export has cleared it meanwhile.
         missing = set(names).difference(self._store.list())
         if missing:
@@ -234,7 +239,7 @@ class RemoteDestination(Destination):
             )
 
     def remove(self, names: Sequence[str]) -> None:
-        delete_files(self._store, names)
+        self._store.delete_many(names)
 
     def remove_empty_folders(self, names: Sequence[str]) -> None:
         """Remote storage has no empty folders."""

@@ -1,6 +1,7 @@
 """Which samples an export has, in which split and in which part."""
 
 import base64
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ class Divider:
 
     def __init__(self, tokens: Tokens, form: Format, where: str | None, holdout: Holdout | None) -> None:
         self.tokens, self.form, self.holdout, survey = tokens, form, holdout, tokens.survey
+        self.where = where
         self.chooser = None if where is None else Chooser(survey, where)
         self.sizes = {name: survey.briefs[name].counts.written for name in tokens.shards}
         self.bundles = bundles_of(survey, self.sizes) if self.chooser or holdout else []
@@ -40,6 +42,14 @@ class Divider:
                 f"{survey.url} has a split {form.VALIDATION} already, so --holdout cannot make one: "
                 "add --split train"
             )
+
+    def digest(self) -> str:
+        """Hash all that decides which samples the export has, and in which split."""
+        tokens = self.tokens
+        shards = [(tokens.split_of(name), tokens.survey.briefs[name].sha256) for name in tokens.shards]
+        # The share that is held out counts only the samples that the format keeps.
+        holdout = self.holdout and (self.holdout, type(self.form).__name__, self.form.settings())
+        return hashlib.sha256(ascii((shards, self.where, holdout)).encode()).hexdigest()[:16]
 
     def look(self, number: int) -> dict[str, Any]:
         survey, found = self.tokens.survey, {}

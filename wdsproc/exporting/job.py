@@ -19,7 +19,7 @@ from wdsproc.exporting.formats.base import Format
 from wdsproc.exporting.holdout import Holdout
 from wdsproc.exporting.hub import check_repository, push_to_hub
 from wdsproc.exporting.registry import FORMATS, WITH_A_TEMPLATE
-from wdsproc.exporting.replacing import Refused
+from wdsproc.exporting.replacing import DeliveryRefused
 from wdsproc.exporting.settings import Layout
 from wdsproc.exporting.steps import Steps
 from wdsproc.exporting.tokens import Tokens
@@ -32,7 +32,6 @@ from wdsproc.storage.scratch import disk_errors
 from wdsproc.storage.sources import Transfer
 
 _WORTH_KEEPING = 1 << 30  # bytes of shards, whose export then waits for --overwrite
-_WORK_FORMAT = 2  # a new number keeps a rerun from resuming work that was stored in another way
 
 
 def export(
@@ -113,7 +112,9 @@ def export(
                 return as_leader(team, lambda: conclude(finish))
             except (UsageError, DataError) as error:  # which the same command would meet again
                 size = sum(source.survey.briefs[name].size or 0 for name in source.shards)
-                if team.rank.world_size == 1 and not (isinstance(error, Refused) and size > _WORTH_KEEPING):
+                if team.rank.world_size == 1 and not (
+                    isinstance(error, DeliveryRefused) and size > _WORTH_KEEPING
+                ):
                     delivery.discard()
                 raise
 
@@ -138,7 +139,7 @@ def _digest(form: Format, *settings: Any) -> str:
     """Of all that decides the export's bytes."""
     source, briefs = form.tokens, form.tokens.survey.briefs
     shards = [(name, source.split_of(name), briefs[name].sha256) for name in source.shards]
-    facts = (VERSION, _WORK_FORMAT, settings, form.settings(), shards, source.missing, source.streams)
+    facts = (VERSION, settings, form.settings(), shards, source.missing, source.streams)
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
 
 

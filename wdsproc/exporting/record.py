@@ -31,6 +31,10 @@ class ExportRecord:
     """The folders of its shards, which show that `train` has the samples of `train-clean`."""
     shard_hashes: list[str]
     """The hashes of its shards that lie in no folder, which take whatever name `--split` gives them."""
+    selection: str
+    """A hash of all that decides which samples it has, and in which split."""
+    kind: str
+    """Its format and streams."""
     files: dict[str, str]
     """The MD5 of each file, by its path in the export."""
 
@@ -41,6 +45,12 @@ class ExportRecord:
             or set(self.shard_folders) & set(other.shard_folders)
             or set(self.shard_hashes) & set(other.shard_hashes)
         )
+
+    def complements(self, other: "ExportRecord") -> bool:
+        """Say whether the two have the same samples in other files, as features and their labels do."""
+        shared = self.files.keys() & other.files.keys()
+        agree = all(self.files[name] == other.files[name] for name in shared)
+        return self.selection == other.selection and self.kind != other.kind and agree
 
     def encode(self) -> tuple[str, bytes]:
         """Return the record's path in the export, and its bytes. Equal exports get the same path."""

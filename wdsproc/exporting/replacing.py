@@ -1,7 +1,8 @@
 """What a finished export does to the files that are in its folder already.
 
 A new export replaces, as a whole, each earlier one that it overlaps. Without `--split`, it replaces them all.
-The other exports are its neighbours, and stay as they are. So does every file that no record vouches for.
+The other exports are its neighbours, and stay as they are. So is one that has the very same samples in other
+files. A file that no record vouches for is never removed.
 """
 
 from collections.abc import Callable, Collection, Iterable
@@ -15,7 +16,7 @@ from wdsproc.exporting.record import ExportRecord, decode_record, is_record
 _MOST_NAMED = 4
 
 
-class Refused(UsageError):
+class DeliveryRefused(UsageError):
     """The export is finished, but what its folder holds keeps it from being put there."""
 
 
@@ -30,7 +31,7 @@ class NewExport:
 
 
 @dataclass
-class Changes:
+class FileChanges:
     """What must happen in the folder. Each list holds paths in it."""
 
     added: list[str] = field(default_factory=list)
@@ -41,14 +42,15 @@ class Changes:
     old_records: list[str] = field(default_factory=list)
 
 
-def plan_changes(export: NewExport, destination: Destination, overwrite: bool) -> Changes:
-    """Work out the changes without making any. Raise `Refused` if they would harm something."""
+def plan_changes(export: NewExport, destination: Destination, overwrite: bool) -> FileChanges:
+    """Work out the changes without making any. Raise `DeliveryRefused` if they would harm something."""
     present = destination.names()
     superseded: dict[str, ExportRecord] = {}
     neighbours: list[ExportRecord] = []
     for name in filter(is_record, present):
         record = decode_record(destination.read(name), destination.locate(name))
-        if export.has_all_splits or export.record.overlaps(record):
+        overlaps = export.has_all_splits or export.record.overlaps(record)
+        if overlaps and not export.record.complements(record):
             superseded[name] = record
         else:
             neighbours.append(record)
@@ -62,7 +64,7 @@ def plan_changes(export: NewExport, destination: Destination, overwrite: bool) -
     return changes
 
 
-def apply_changes(changes: Changes, record: ExportRecord, destination: Destination) -> None:
+def apply_changes(changes: FileChanges, record: ExportRecord, destination: Destination) -> None:
     """Make the changes in an order that is safe to kill.
 
     The new record comes first and the old ones go last, so some record vouches for each file at any moment.
@@ -80,13 +82,13 @@ def _compare(
     superseded: Collection[ExportRecord],
     neighbours: Collection[ExportRecord],
     destination: Destination,
-) -> Changes:
+) -> FileChanges:
     """Decide by its content what becomes of each file that the new export or a superseded one names."""
     names = set(new.files)
     for record in superseded:
         names.update(record.files)
 
-    changes = Changes()
+    changes = FileChanges()
     foreign: list[str] = []
     shared: list[str] = []
     for name in sorted(names):
@@ -98,7 +100,9 @@ def _compare(
                 changes.gone.append(name)
             continue
         found = destination.match(name, _hashes(name, [new, *superseded, *neighbours]))
-        if found is None:
+        if found is None and wanted and _may_replace(name, [*superseded, *neighbours], destination):
+            changes.replaced.append(name)
+        elif found is None:
             foreign.append(name)
         elif found == wanted:
             continue
@@ -111,18 +115,28 @@ def _compare(
             changes.removed.append(name)
 
     if foreign:
-        raise Refused(
+        raise DeliveryRefused(
             f"this export would have to replace or remove {_listed(foreign)} in {destination.url}, which no "
             "export is recorded to have left that way, so nothing was written. Even --overwrite spares such "
             "files: move or delete them yourself, or choose another folder with -o"
         )
     if shared:
-        raise Refused(
+        raise DeliveryRefused(
             f"the export of another split in {destination.url} needs {_listed(shared)} with other content, "
             "so nothing was written: choose another folder with -o, or export all splits together by "
             "leaving out --split"
         )
     return changes
+
+
+def _may_replace(name: str, records: list[ExportRecord], destination: Destination) -> bool:
+    """Say whether --overwrite covers this file, which may be that of an export without a record.
+
+    It does not cover a recorded file that the user has changed, a link, or the user's own README.md.
+    """
+    if _hashes(name, records) or not destination.is_file(name):
+        return False
+    return name != "README.md" or b"by `wdsproc export`" in destination.read(name)
 
 
 def _hashes(name: str, records: Iterable[ExportRecord]) -> set[str]:
@@ -138,14 +152,14 @@ def _refuse_leftovers(export: NewExport, present: list[str], records: list[Expor
     of_any_split = export.has_all_splits and len(others) < len(unrecorded)
     leftovers = export.find_leftovers(others, of_any_split)
     if leftovers:
-        raise Refused(
+        raise DeliveryRefused(
             f"{url} has {_listed(leftovers)}, which would pass for a part of this export, so nothing was "
             "written. No record shows that an export wrote them, so even --overwrite spares them: move or "
             "delete them yourself, or choose another folder with -o"
         )
 
 
-def _refuse_losses(changes: Changes, url: str) -> None:
+def _refuse_losses(changes: FileChanges, url: str) -> None:
     """Stop if the changes take anything from an earlier export, and say what."""
     losses = []
     if changes.removed:
@@ -153,8 +167,8 @@ def _refuse_losses(changes: Changes, url: str) -> None:
     if changes.replaced:
         losses.append(f"replace {_listed(changes.replaced)}")
     if losses:
-        raise Refused(
-            f"this export would {' and '.join(losses)} of an earlier export in {url}, so nothing was "
+        raise DeliveryRefused(
+            f"this export would {' and '.join(losses)} in {url}, so nothing was "
             "written: choose another folder with -o, or pass --overwrite"
         )
 

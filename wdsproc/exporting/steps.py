@@ -106,6 +106,8 @@ class Steps:
             splits=sorted(splits),
             shard_folders=sorted(folders),
             shard_hashes=sorted(filter(None, shard_hashes)),
+            selection=self.divider.digest(),
+            kind=ascii((type(self.form).__name__, [stream.name for stream in tokens.streams])),
             files=hashes,
         )
         return NewExport(

@@ -26,9 +26,7 @@ from wdsproc.samples.cutting import PIECES
 from wdsproc.samples.selection import Selection
 from wdsproc.samples.utterances import AUDIO_COLUMNS
 from wdsproc.storage.registry import is_local
-from wdsproc.storage.retrying import retried
 from wdsproc.storage.scratch import temporary_home
-from wdsproc.storage.sources import Source
 from wdsproc.storage.stores import Store
 
 CAPTION = "text"
@@ -155,16 +153,10 @@ def _local_file(store: Store, path: str) -> Iterator[BinaryIO | None]:
         with file:
             yield file
         return
-
-    def download(copy: BinaryIO) -> None:
-        copy.truncate(copy.seek(0))
-        with store.backend.open(Source(url)) as incoming:
-            copy.writelines(incoming.blocks())
-        copy.seek(0)
-
     with tempfile.TemporaryFile(dir=temporary_home()) as copy:
         try:
-            retried(lambda: download(copy), store.backend.transfer.retries)
+            store.download(path, copy)
+            copy.seek(0)
         except TransferError as error:
             if not error.missing:
                 raise

@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import islice
 
 import xxhash
 from msgspec import Struct, structs
@@ -29,7 +28,6 @@ _RENEW_SECONDS = 30
 _EXPIRY_SECONDS = 120
 _YIELD_SECONDS = 10  # for the later of two jobs that began together to step back
 _POLL_SECONDS = 0.5
-_MOST_CLEARED = 16  # in one run, as each costs a call on remote storage
 
 
 class Lease(Struct, frozen=True):
@@ -86,9 +84,7 @@ def leased(store: Store, run: Run, todo: Sequence[Source], earlier: Listing) -> 
 
 
 def clear_dead_leases(store: Store, listing: Listing) -> None:
-    dead = (path for path, lease in _read(store, listing, listing) if lease.is_dead)
-    for path in list(islice(dead, _MOST_CLEARED)):
-        store.delete(path)
+    store.delete_many([path for path, lease in _read(store, listing, listing) if lease.is_dead])
 
 
 def _wait_for_rivals(store: Store, own: Lease) -> Listing:

@@ -128,8 +128,7 @@ class OutputFolder:
         """Remove these shards, and take them off the runs' lists. The caller has asked the guard."""
         paths = [of(name) for name in sorted(names) for of in (receipt_path, tar_path, index_path, rows_path)]
         emptied = set(map(sizes_path, names)) - set(map(sizes_path, survey.planned.keys() - names))
-        for path in filter(survey.listing.__contains__, [*paths, *sorted(emptied)]):
-            self.store.delete(path)
+        self.store.delete_many([path for path in [*paths, *sorted(emptied)] if path in survey.listing])
         for run in survey.runs:
             kept = [shard for shard in run.shards if shard.name not in names]
             if len(kept) < len(run.shards):

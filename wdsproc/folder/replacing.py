@@ -36,8 +36,7 @@ def journal(store: Store, receipt: Receipt, index: bytes) -> Iterator[None]:
     )
     store.update({entry + _INDEX: index, entry + _RECEIPT: dump_record(receipt)}, {})
     yield
-    store.delete(entry + _RECEIPT)
-    store.delete(entry + _INDEX)
+    store.delete_many([entry + _RECEIPT, entry + _INDEX])
 
 
 def find_replacements(store: Store, listing: Listing) -> dict[str, Replacement]:
@@ -60,8 +59,7 @@ def complete_replacements(store: Store, listing: Listing, found: dict[str, Repla
             store.write(index_path(name), index)
             store.write(receipt_path(name), dump_record(replacement.receipt))
     entries = [path for path in listing if path.startswith(REPLACING)]
-    for path in entries:
-        store.delete(path)
+    store.delete_many(entries)
     return bool(entries)
 
 

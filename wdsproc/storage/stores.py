@@ -1,14 +1,18 @@
 """A folder to write to, on any backend. Only finished files ever get a name in it."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from functools import cached_property
 from pathlib import Path
+from typing import BinaryIO, TypeVar
 
 from wdsproc.storage.backend import Entry, FolderBackend
+from wdsproc.storage.retrying import retried
 from wdsproc.storage.scratch import Staged, temporary_home
+from wdsproc.storage.sources import Source
 
+T = TypeVar("T")
 META = "__wdsproc__"
 Listing = Mapping[str, Entry]
 
@@ -36,6 +40,24 @@ class Store:
     def read(self, name: str) -> bytes | None:
         return self.backend.fetch(self.locate(name))
 
+    def stream(self, name: str, consume: Callable[[Iterator[bytes]], T]) -> T:
+        """Hand the blocks of a file of any size to `consume`, and start again if the transfer fails."""
+
+        def attempt() -> T:
+            with self.backend.open(Source(self.locate(name))) as incoming:
+                return consume(incoming.blocks())
+
+        return retried(attempt, self.backend.transfer.retries)
+
+    def download(self, name: str, file: BinaryIO) -> None:
+        """Copy a stored file into an open local one."""
+
+        def save(blocks: Iterator[bytes]) -> None:
+            file.truncate(file.seek(0))
+            file.writelines(blocks)
+
+        self.stream(name, save)
+
     def read_many(self, names: Iterable[str], listing: Listing) -> Iterator[tuple[str, bytes]]:
         """Those of `names` that still exist, in order. They should share a folder."""
         return ((name, data) for name in names if (data := self.read(name)) is not None)
@@ -60,6 +82,20 @@ class Store:
 
     def delete(self, name: str) -> None:
         self.backend.delete(self.locate(name))
+
+    def delete_many(self, names: Sequence[str]) -> None:
+        for name in names:
+            self.delete(name)
+
+    def copy_to_top(self, folder: str, names: Sequence[str], last: Collection[str]) -> None:
+        """Copy the files `names` from `folder` to the top of the store, and those in `last` after the others.
+
+        A store may copy the rest of `folder` too, so that must equal what is at the top already.
+        """
+        for name in sorted(names, key=lambda name: name in last):
+            with closing(Staged(self.staging)) as staged:
+                self.download(f"{folder}/{name}", staged.file)
+                self.put(staged, name)
 
     def delete_folder(self, name: str) -> None:
         for url in self.backend.list(self.locate(f"{name}/")):

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from wdsproc.storage.backend import Entry
 from wdsproc.storage.backends.aws_options import for_api, for_download, for_upload
 from wdsproc.storage.children import Child
 from wdsproc.storage.retrying import retried
+from wdsproc.storage.scratch import Staged, temporary_home
 
 # In place of a bucket, an access point's ARN, which has slashes of its own. On Outposts it has more.
 _ADDRESS = re.compile(r"s3://(arn:[^/]*?:(?:outpost[/:][^/:]+[/:])?accesspoint[/:][^/]+|[^/]*)/?(.*)", re.S)
@@ -66,6 +68,17 @@ class Aws:
     def delete(self, url: str) -> None:
         bucket, key = split_url(url)
         self._api("delete-object", f"--bucket={bucket}", f"--key={key}")
+
+    def delete_many(self, urls: Sequence[str]) -> bool:
+        """Delete objects of one bucket in one request, which not every server has. Say whether all went."""
+        request = {"Objects": [{"Key": split_url(url)[1]} for url in urls], "Quiet": True}
+        with closing(Staged(temporary_home(), json.dumps(request).encode())) as staged:
+            try:
+                bucket = split_url(urls[0])[0]
+                answer = self._api("delete-objects", f"--bucket={bucket}", f"--delete=file://{staged.path}")
+            except TransferError:
+                return False
+        return not (answer and answer.get("Errors"))
 
     def put_new(self, path: str, url: str) -> bool:
         """Upload a small file in one request, and say whether it was stored: it is not if the key is taken.

@@ -7,7 +7,7 @@ import hashlib
 import os
 import shutil
 import threading
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from wdsproc.storage.sources import Source
 from wdsproc.storage.stores import Listing, Store
 
 _MOST_PATTERNS = 12  # the CLI tries each of them on every object
+_MOST_DELETED = 1000  # S3's limit for one request
 _ONE_TRIAL = threading.Lock()
 
 
@@ -57,6 +58,24 @@ class S3Store(Store):
             if changed := bool(os.listdir(folder)):
                 self.put_folder(folder)
             return changed
+
+    def delete_many(self, names: Sequence[str]) -> None:
+        for start in range(0, len(names), _MOST_DELETED):
+            batch = names[start : start + _MOST_DELETED]
+            if not self.backend.aws.delete_many([self.locate(name) for name in batch]):
+                super().delete_many(batch)
+
+    def copy_to_top(self, folder: str, names: Sequence[str], last: Collection[str]) -> None:
+        """Copy inside the bucket. That can fail where a download and an upload work, as with --sse-c."""
+        aws = self.backend.aws
+        try:
+            if names:
+                excluded = [f"--exclude={name}" for name in last]
+                aws.put(self.locate(f"{folder}/"), self.locate(""), "--recursive", *excluded)
+            for name in sorted(set(names).intersection(last)):
+                aws.put(self.locate(f"{folder}/{name}"), self.locate(name))
+        except TransferError:
+            super().copy_to_top(folder, names, last)
 
     def delete_folder(self, name: str) -> None:
         self.backend.aws.delete_folder(self.locate(f"{name}/"))
