@@ -13,7 +13,7 @@ from devkit.s3 import s3  # noqa: F401
 from devkit.shards import audio, receipt, tar_bytes, tars_of, write_tar
 from devkit.toy import TOY
 from tests.support.cluster import site, statuses  # noqa: F401
-from tests.support.reruns import clip, corpus, files_of, held, members, texts, tokenize
+from tests.support.reruns import clip, corpus, files_of, held, losses_in, members, texts, tokenize
 from tests.support.sources import write_files
 from wdsproc.runtime.driver import FolderJob
 
@@ -49,7 +49,7 @@ def refused(run, out, *flags, **options):
     before = files_of(out)
     results = [run(*flags, "--dry-run", **options), run(*flags, **options)]
     assert [result.status for result in results] == [2, 2] and files_of(out) == before
-    assert results[0].json == results[1].json and "--redo changed" in results[1].err
+    assert losses_in(results[0]) == losses_in(results[1]) != [] and "--redo changed" in results[1].err
     return results[1].err
 
 
@@ -164,6 +164,45 @@ def test_a_sample_that_has_moved_is_taken_out_of_its_old_shard_and_the_others_st
     assert wdsproc.check(out).exit_code == 0 and run().json["run"]["shards"] == 0
 
 
+def test_text_that_a_moved_sample_would_lose_is_named(run, source, out):
+    (source / "1.tar").unlink()
+    write_tar(source / "2.tar", {"s5.wav": clip(5)})
+    assert "1.tar: 1 sample (s5) would lose the text" in refused(run, out)
+
+
+def test_no_sample_is_taken_out_for_a_shard_that_will_fail(source, out):
+    tokenize(source, out)
+    (source / "1.tar").unlink()
+    write_tar(source / "2.tar", members([5, 6]) | {f"junk{n}.wav": b"noise" for n in range(5)})
+    assert tokenize(source, out, redo="changed").exit_code == 1 and held(out) == texts(range(1, 7))
+
+
+def test_a_sample_returns_to_its_first_shard_when_the_second_gives_it_up(source, out):
+    tokenize(source / "0.tar", out)
+    tokenize(write_tar(source / "1.tar", members([4, 5])), out, redo="changed")
+    write_tar(source / "1.tar", members([5]))
+    assert tokenize(source, out, redo="changed").exit_code == 0 and held(out) == texts(range(1, 6))
+
+
+def test_a_copy_under_other_keys_is_not_written_twice(run, source, out):
+    copy = write_tar(source / "2.tar", {f"{n}.wav": clip(n) for n in (5, 6)})
+    assert "1.tar: 2 samples (s5, s6) would be written again" in refused(run, out, shards=copy)
+
+
+def test_a_table_that_grows_or_is_corrected_has_only_those_shards_encoded(source, out, tmp_path):
+    def run(shards, corrected=0):
+        table.write_text(
+            "".join(f"s{n} {'new' if n == corrected else 'line'}\n" for n in range(1, 5 + shards))
+        )
+        return tokenize(source, out, table).run["shards"]
+
+    table = tmp_path / "table.txt"
+    assert run(2) == 2
+    write_tar(source / "2.tar", members([7]))
+    assert [run(3), run(3), run(3, corrected=5), run(3)] == [1, 0, 1, 1] and wdsproc.status(out).complete
+    assert held(out) == [(n, "line") for n in range(1, 8)]
+
+
 def test_a_corpus_may_have_one_clip_in_two_of_its_shards(run, source, out):
     later = write_tar(source / "2.tar", members([7]) | {"again.wav": clip(2)})
     assert run(shards=later).status == 0 and [number for number, _ in held(out)].count(2) == 2
@@ -177,12 +216,15 @@ def test_silence_is_no_repeat(source, out):
 
 
 def test_a_refusal_in_mid_run_leaves_the_folder_complete_once_it_is_undone(run, source, out):
+    more = [write_tar(source / f"1{n}.tar", members([10 + n])) for n in range(9)]
+    run()
     write_tar(source / "2.tar", members([7]))
-    (source / "1.tar").rename(source / "3.tar")
+    renamed = [path.rename(path.with_stem(f"9{path.stem}")) for path in more]
     result = run()
     assert result.status == 2 and "these shards were not written" in result.err
-    assert held(out) == texts(range(1, 8)) and not wdsproc.status(out).complete
-    (source / "3.tar").rename(source / "1.tar")
+    assert held(out) == texts([*range(1, 8), *range(10, 19)]) and not wdsproc.status(out).complete
+    for path, old in zip(renamed, more, strict=True):
+        path.rename(old)
     assert run().status == 0 and wdsproc.status(out).complete
 
 

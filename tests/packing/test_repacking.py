@@ -8,7 +8,7 @@ import pytest
 
 import wdsproc
 from devkit.shards import audio, read_tar, receipt, tars_of
-from tests.support.reruns import clip, corpus, files_of, held, texts, tokenize
+from tests.support.reruns import clip, corpus, files_of, held, losses_in, texts, tokenize
 from tests.support.sources import packed, write_files, write_parquet
 from wdsproc.packing import rows
 
@@ -32,7 +32,7 @@ def refused(pack, out):
     before = files_of(out)
     results = [pack("--dry-run"), pack()]
     assert [result.status for result in results] == [2, 2] and files_of(out) == before
-    assert results[0].json == results[1].json and "--redo changed" in results[1].err
+    assert losses_in(results[0]) == losses_in(results[1]) != [] and "--redo changed" in results[1].err
     return results[1].err
 
 
@@ -42,7 +42,7 @@ def set_table(source, numbers):
 
 def parquet(path, numbers):
     return write_parquet(
-        path, [{"audio": {"bytes": clip(n), "path": None}, "text": f"text {n}"} for n in numbers]
+        path, [{"audio": {"bytes": n and clip(n), "path": None}, "text": f"text {n}"} for n in numbers]
     )
 
 
@@ -108,12 +108,24 @@ def test_the_next_parquet_file_does_not_replace_the_first(cli, tmp_path, out):
 
 
 def test_parquet_files_can_be_packed_in_turn_if_their_shards_are_deleted_too(tmp_path, out):
-    for numbers in ([1, 2], [3, 4, 5], [6]):
+    for numbers in ([1, None, 2], [3, 4, 5], [6]):
         assert wdsproc.pack(parquet(tmp_path / "part.parquet", numbers), out).exit_code == 0
         assert tokenize(out, tmp_path / "tokens").run["shards"] == 1
         next(out.glob("*.tar")).unlink()
     assert held(tmp_path / "tokens") == texts(range(1, 7))
     assert len({sample["__key__"] for sample in wdsproc.load(tmp_path / "tokens")}) == 6
+    assert "not counted: 2 shards deleted with their files" in wdsproc.status(out).notes[0]
+
+
+def test_the_rest_of_a_deleted_shard_moves_to_a_new_one_and_no_token_is_lost(pack, source, out, tmp_path):
+    pack(), tokenize(out, tmp_path / "tokens")
+    (out / "000000.tar").unlink(), (source / "s3.wav").unlink()
+    assert [pack().json["run"]["shards"] for _ in range(2)] == [1, 0] and wdsproc.status(out).complete
+    assert list(read_tar(out / "000003.tar")) == ["s4.wav", "s4.json"]
+    with pytest.raises(wdsproc.UsageError, match=r"000000.tar: 1 sample \(s4\) would be written again"):
+        tokenize(out, tmp_path / "tokens")
+    assert tokenize(out, tmp_path / "tokens", redo="changed").complete
+    assert held(tmp_path / "tokens") == texts(range(3, 8))
 
 
 def test_without_its_table_a_corpus_would_lose_its_text(pack, source, out):

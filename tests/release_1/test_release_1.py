@@ -112,3 +112,5 @@ def test_its_tokens_are_guarded_although_its_index_has_no_hash(old):
     (old / "in/train/2.tar").rename(old / "in/train/3.tar")
     with pytest.raises(wdsproc.UsageError, match="train/2.tar: 6 samples .* would be written again"):
         wdsproc.tokenize(old / "in", tokens, TOY)
+    assert wdsproc.tokenize(old / "in", tokens, TOY, run=wdsproc.RunSettings(redo="changed")).complete
+    assert "train/2.tar" not in tars_of(tokens) and len(wdsproc.load(tokens)) == 17

@@ -116,3 +116,10 @@ def test_its_parquet_export_loads_and_is_made_again_with_the_same_rows(old):
         "validation": 1,
         "dev": 2,
     }
+
+
+def test_rows_without_ids_get_new_shards_once_the_old_ones_are_deleted(old):
+    for path in [*old.glob("packed-rows/*.tar"), old / "rows/b.parquet"]:
+        path.unlink()
+    write_rows(old / "rows/c.parquet", [16])
+    assert pack(old, "rows", "packed-rows") == 1 and list(tars_of(old / "packed-rows")) == ["000002.tar"]

@@ -107,3 +107,8 @@ def killed_at(step, job):
         status = 0
     finally:
         os._exit(status)
+
+
+def losses_in(result):
+    """The lines of a refusal that say what would go."""
+    return [line for line in result.json["error"].splitlines() if line.startswith("  ")]

@@ -12,7 +12,7 @@ from wdsproc.core.errors import TransferError, UsageError
 from wdsproc.core.notices import notice
 from wdsproc.core.text import count
 from wdsproc.folder.receipts import Brief
-from wdsproc.folder.runs import Comparison
+from wdsproc.folder.runs import Comparison, SameResult
 from wdsproc.folder.survey import Survey
 from wdsproc.storage.lists import as_they_are
 from wdsproc.storage.registry import backend_for, can_reread, has_folders, is_local, open_source
@@ -92,6 +92,8 @@ def with_sources(survey: Survey, names: Iterable[str], transfer: Transfer) -> se
 def _has_changed(survey: Survey, source: Source, theirs: Brief | None) -> bool | None:
     """Go by the size, the stamp and the source's own receipt. Return None if those cannot tell."""
     brief = survey.finished[source.name]
+    if (source.name, SameResult.of(brief.run, source)) in survey.same_results:
+        return False
     if source.size not in (None, brief.source_size) or source.table_version != brief.source_table_version:
         return True
     if theirs and brief.source_sha256:
@@ -121,12 +123,12 @@ def dropped_sources(survey: Survey, homes: Iterable[Survey]) -> list[str]:
     A home that is younger than the shard was deleted and made anew, and the tokens may be all that is left.
     """
     dropped = []
-    for home in {each.url: each for each in homes}.values():
+    for home in homes:
         for name, url in survey.planned.items():
             path = url.removeprefix(f"{home.url}/")
             # Any other name is that of a tar which the user put there, and has deleted.
             packed = path != url and re.fullmatch(r"(.*/)?\d{6}\.tar", path)
-            removed = path not in home.listing and path.removesuffix(".tar") not in home.planned
+            removed = path not in home.listing and path.removesuffix(".tar") not in home.known
             older_than_home = name in survey.briefs and survey.briefs[name].run < home.first_run
             if packed and removed and not older_than_home:
                 dropped.append(name)

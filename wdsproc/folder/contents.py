@@ -42,8 +42,9 @@ class HeldSample:
 
     `member_key` is the key in the tar, which for a piece is its recording's, and `span` is the piece's place
     in that recording. `decoded` and `stored` are the two hashes of the sound, where they are known.
-    `texts` counts the fields that hold text, and `numbers` names those that hold a number. If only the
-    index of a tar could be read, `texts` is None, and pieces are not known.
+    `texts` counts the fields that hold text, and `numbers` names those that hold a number. `members_hash`
+    covers all members but the tokens of a decoded sound. If only the index of a tar could be read, `texts`
+    is None, and pieces are not known.
     """
 
     key: str
@@ -55,6 +56,13 @@ class HeldSample:
     span: str = ""
     texts: Counter[str] | None = None
     numbers: set[str] = field(default_factory=set)
+    members_hash: str | None = None
+
+    def equals(self, other: "HeldSample") -> bool:
+        """Tell whether the two are known to have the same key, sound and members."""
+        is_known = self.members_hash is not None
+        mine, theirs = ((each.key, each.decoded, each.members_hash) for each in (self, other))
+        return is_known and mine == theirs
 
 
 def sound_fields(present: Iterable[str]) -> list[str]:
@@ -95,7 +103,9 @@ def describe_tar(tar: BinaryIO, rows: Sequence[IndexRow]) -> list[HeldSample]:
     """Describe each sample of a tar of ours. The `rows` of its index may be missing, or be another tar's."""
     by_place = {(row.key, row.offset): row for row in rows}
     # In a rehearsal, a sample that is nothing but sound has no member.
-    held = [replace(from_index(row), texts=Counter()) for row in rows if not row.size]
+    held = [
+        replace(from_index(row), texts=Counter(), members_hash=_hash_of({})) for row in rows if not row.size
+    ]
     tar.seek(0)
     for sample in samples_in(tar):
         held += _describe(sample, by_place.get((sample.key, sample.offset)))
@@ -170,6 +180,9 @@ def _describe(sample: StoredSample, row: IndexRow | None) -> list[HeldSample]:
     # Arrays stand for the sound only where the index says that they are tokens. A rehearsal makes none.
     if fields.audio_among(sample.members) or (row and row.frames):
         whole = replace(whole, stored=stored_hash(sample.members))
+    tokens = row.frames if row and whole.decoded else {}
+    members = {name: data for name, data in sample.members.items() if name not in tokens}
+    whole = replace(whole, members_hash=_hash_of(members))
     values = _values_of(sample)
     pieces = [piece for name, listed in values if name == PIECES for piece in _dicts_in(listed)]
     values = [(name, value) for name, value in values if name != PIECES]
@@ -181,6 +194,11 @@ def _describe(sample: StoredSample, row: IndexRow | None) -> list[HeldSample]:
         own_values = list(_flattened("", piece.get("json", {})))
         held.append(_with_fields(replace(whole, key=str(piece.get("key")), span=span), values + own_values))
     return held
+
+
+def _hash_of(members: Mapping[str, bytes]) -> str:
+    hashes = [(name, xxhash.xxh3_64_intdigest(data)) for name, data in members.items()]
+    return xxhash.xxh3_64_hexdigest(ascii(hashes).encode())
 
 
 def _values_of(sample: StoredSample) -> list[tuple[str, Any]]:

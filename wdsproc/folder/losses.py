@@ -1,7 +1,6 @@
 """What a folder would lose if one tar took the place of another, or would then hold twice."""
 
-import posixpath
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 from msgspec import Struct
@@ -15,6 +14,8 @@ _MOST_KEYS = 20
 _KEYS_SHOWN = 3
 _LOSSES_SHOWN = 20
 
+Pair = tuple[HeldSample, HeldSample]
+"""A sample as the folder holds it, and as a new shard has it."""
 Identity = Callable[[HeldSample], Hashable]
 
 
@@ -60,20 +61,23 @@ def loss_of(
     return Loss(shard, kind, len(samples), keys, source=source, field=field, cause=cause)
 
 
-def refusal(url: str, losses: Sequence[Loss], outcome: str, advice: str = "") -> WouldLose:
+def refusal(
+    url: str, losses: Sequence[Loss], outcome: str, advice: Sequence[str] = (), has_consent: bool = False
+) -> WouldLose:
     """Make the error that says what would go. `outcome` says what the run has done before it stopped."""
     lines = [f"this run would lose or repeat finished work in {url}, so {outcome}:"]
     lines += [f"  {loss}" for loss in losses[:_LOSSES_SHOWN]]
     if len(losses) > _LOSSES_SHOWN:
         shards = {loss.shard for loss in losses[_LOSSES_SHOWN:]}
         lines.append(f"  and more in {count(len(shards), 'shard')} (see --dry-run --redo changed --json)")
-    if advice:
-        lines.append(advice)
+    lines += advice
     lines.append("To keep it, put the sources back as they were, or choose another folder with -o.")
-    if any(loss.kind != REPEATS for loss in losses):
+    if has_consent:
+        lines.append("To move those samples, run the command again. Save a stream to a file for that.")
+    elif all(loss.kind == REPEATS for loss in losses):
+        lines.append("To take those samples out of their earlier shards instead, pass --redo changed.")
+    else:
         lines.append("To give it up, pass --redo changed.")
-    if any(loss.kind == REPEATS for loss in losses):
-        lines.append("To take repeated samples out of their earlier shards, pass --redo changed.")
     return WouldLose("\n".join(map(printable, lines)))
 
 
@@ -102,55 +106,38 @@ def pair_up(
 def replacement_losses(
     shard: str,
     source: str,
-    pairs: Iterable[tuple[HeldSample, HeldSample | None]],
+    pairs: Sequence[tuple[HeldSample, HeldSample | None]],
     gained: Iterable[HeldSample],
     why_gone: Callable[[str], str],
 ) -> Iterator[Loss]:
     """Yield what the old samples of `pairs` would lose. `why_gone` explains why a key was not written."""
     new_keys = {sample.key for sample in gained}
-    gone, changed = [], []
-    stripped: dict[str, list[HeldSample]] = defaultdict(list)
-    for old, new in pairs:
-        if new is None and old.key in new_keys:
-            changed.append(old)
-        elif new is None:
-            gone.append(old)
-        elif old.texts is not None and new.texts is not None:
-            for name in (old.texts - new.texts).keys() - new.numbers:
-                stripped[name].append(old)
+    gone = [old for old, new in pairs if new is None and old.key not in new_keys]
+    changed = [old for old, new in pairs if new is None and old.key in new_keys]
     if gone:
         yield loss_of(shard, SAMPLES, gone, source, cause=why_gone(gone[0].key))
     if changed:
         yield loss_of(shard, SOUND, changed, source, cause=f"{source} has other sound under those keys")
+    yield from field_losses(shard, source, [(old, new) for old, new in pairs if new])
+
+
+def field_losses(shard: str, source: str, pairs: Iterable[Pair]) -> Iterator[Loss]:
+    """Yield the fields that hold text in the old samples of `pairs`, and nothing in the new ones."""
+    stripped: dict[str, list[HeldSample]] = defaultdict(list)
+    for old, new in pairs:
+        if old.texts is not None and new.texts is not None:
+            for name in (old.texts - new.texts).keys() - new.numbers:
+                stripped[name].append(old)
     for name, samples in sorted(stripped.items()):
         yield loss_of(shard, FIELD, samples, source, field=name, cause=f"it is empty or absent in {source}")
 
 
-def repeated(
-    held: Sequence[HeldSample], gained: Sequence[HeldSample], may_have_moved: bool
-) -> list[HeldSample]:
-    """Find the `held` samples of one shard that would be written again among another's `gained` ones.
-
-    If the source of the first shard is gone or has changed, its samples `may_have_moved`, and their sound
-    gives them away. Otherwise the corpus may just have one clip twice, so a name must recur with it.
-    """
-    held = list(filter(_has_known_sound, held))
-    gained = list(filter(_has_known_sound, gained))
-    pairs = [(old, new) for old, new in pair_up(held, gained)[0] if new]
-    same_name = any(posixpath.basename(old.key) == posixpath.basename(new.key) for old, new in pairs)
-    # A sound that comes several times within one shard, as a jingle does, marks no sample.
-    times = Counter((each.decoded or each.stored, each.span) for each in (*held, *gained))
-    same_sound = any(times[old.decoded or old.stored, old.span] <= 2 for old, _ in pairs)
-    return [old for old, _ in pairs] if same_name or (may_have_moved and same_sound) else []
-
-
-def _has_known_sound(sample: HeldSample) -> bool:
-    """Silence equals any other silence of its length, which says nothing about where it came from."""
-    return not sample.is_silent and bool(sample.decoded or sample.stored)
-
-
 def _identity_for(old: Sequence[HeldSample], new: Sequence[HeldSample]) -> Identity:
-    """Choose the best measure of sameness that both sides have."""
+    """Choose the best measure of sameness that both sides have.
+
+    That is the decoded sound between two runs of `tokenize`, and else the stored bytes. A rehearsal has no
+    tokens to hold against an index without hashes, so it goes by keys and lengths.
+    """
     samples = [*old, *new]
     knows_pieces = all(sample.texts is not None for sample in samples)
 

@@ -1,7 +1,7 @@
 """The step from planning a run to writing it, which `pack`, `tokenize` and `repair` all take here."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from msgspec import Struct
@@ -28,12 +28,6 @@ class Changes(Struct, frozen=True):
     removed: list[str]
 
 
-def require_consent(url: str, losses: Sequence[Loss], redo: str | None, advice: str = "") -> None:
-    """Raise WouldLose if there are losses to which the user has not consented. `advice` joins its message."""
-    if losses and redo not in CONSENT:
-        raise refusal(url, losses, "nothing was changed", advice)
-
-
 @contextmanager
 def open_run(
     folder: OutputFolder,
@@ -54,34 +48,41 @@ def open_run(
         if todo:
             others_came = held.enter_context(leased(folder.store, run, todo, survey.listing))
             survey = folder.survey() if others_came else survey
-        repeats = [loss for loss in losses if loss.kind == REPEATS]
-        removed = {*changes.removed, *_take_out_repeats(survey, repeats, Author(run.id, rank.index))}
-        with_tars = sorted(removed & survey.with_tars)
-        if with_tars:
-            notice(f"removing {count(len(with_tars), 'shard')}, such as {with_tars[0]}.tar")
-        if removed:
-            folder.withdraw(survey, removed)
-        if removed or repeats:
-            survey = folder.survey()
+        survey = give_up(folder, survey, changes.removed, losses, Author(run.id, rank.index))
         # The tasks of a job array need not each store the same long list.
         folder.record_run(run, unless_in=survey.listing if rank.index else None)
         folder.record_comparison(run, changes.comparison)
         yield survey
 
 
-def refuse_midway(folder: OutputFolder, survey: Survey, run: str, losses: Sequence[Loss]) -> WouldLose:
+def refuse_midway(
+    folder: OutputFolder, survey: Survey, run: str, losses: Sequence[Loss], redo: str | None
+) -> WouldLose:
     """Make the error for shards that the guard refused when they were about to be published."""
-    if folder.retract(survey, run):
-        folder.describe()
-        return refusal(folder.url, losses, "nothing was changed")
-    return refusal(folder.url, losses, "these shards were not written")
+    outcome = "nothing was changed" if folder.retract(survey, run) else "these shards were not written"
+    folder.describe()
+    advice = ["The run may have stopped before it came to further such shards. --dry-run lists them all."]
+    return refusal(folder.url, losses, outcome, advice, has_consent=redo in CONSENT)
 
 
-def _take_out_repeats(survey: Survey, repeats: Sequence[Loss], author: Author) -> Iterator[str]:
-    """Trim the shards whose samples will be written again. Yield the names of those with nothing left."""
+def give_up(
+    folder: OutputFolder, survey: Survey, removed: Iterable[str], losses: Iterable[Loss], author: Author
+) -> Survey:
+    """With the user's consent, remove these shards, and take repeats out of their earlier shards.
+
+    Returns the `survey` itself if there was nothing to do, and else a new one.
+    """
     moved: dict[str, set[str]] = defaultdict(set)
-    for loss in repeats:
-        moved[loss.shard].update(loss.keys)
+    for loss in losses:
+        if loss.kind == REPEATS:
+            moved[loss.shard].update(loss.keys)
+    names = set(removed)
     for name, keys in moved.items():
         if name not in survey.finished or not trim_shard(survey, name, keys, author):
-            yield name
+            names.add(name)
+    with_tars = sorted(names & survey.with_tars)
+    if with_tars:
+        notice(f"removing {count(len(with_tars), 'shard')}, such as {with_tars[0]}.tar")
+    if names:
+        folder.withdraw(survey, names)
+    return folder.survey() if names or moved else survey

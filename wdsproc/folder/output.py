@@ -113,7 +113,7 @@ class OutputFolder:
             self._write(f"{records.RUNS}{run.id}.json", run)
 
     def record_comparison(self, run: Run, comparison: Comparison) -> None:
-        if comparison.outdated or comparison.confirmed or comparison.pending:
+        if comparison.outdated or comparison.confirmed or comparison.pending or comparison.same:
             self._write(f"{records.COMPARISONS}{run.id}.json", comparison)
 
     def record_left_out(self, source: str, items: Iterable[Any]) -> str:
@@ -127,7 +127,7 @@ class OutputFolder:
     def withdraw(self, survey: Survey, names: Collection[str]) -> None:
         """Remove these shards, and take them off the runs' lists. The caller has asked the guard."""
         paths = [of(name) for name in sorted(names) for of in (receipt_path, tar_path, index_path, rows_path)]
-        emptied = set(map(sizes_path, names)) - set(map(sizes_path, survey.planned.keys() - names))
+        emptied = set(map(sizes_path, names)) - set(map(sizes_path, survey.known.keys() - names))
         self.store.delete_many([path for path in [*paths, *sorted(emptied)] if path in survey.listing])
         for run in survey.runs:
             kept = [shard for shard in run.shards if shard.name not in names]
@@ -136,9 +136,16 @@ class OutputFolder:
                 self.record_run(run)
 
     def retract(self, survey: Survey, run: str) -> bool:
-        """Delete the records of a refused run, unless it has published a shard. Return whether they went."""
+        """Delete the records of a refused run, and return True. If it has published a shard, return False.
+
+        Its list then loses the shards that it has not come to, which the user may well call off.
+        """
         own = {name: brief for name, brief in survey.briefs.items() if brief.run == run}
         if any(brief.status != "failed" for brief in own.values()):
+            for record in survey.runs:
+                if record.id == run:
+                    record.shards = [shard for shard in record.shards if shard.name in survey.briefs]
+                    self.record_run(record)
             return False
         paths = [*map(receipt_path, own), f"{records.COMPARISONS}{run}.json", f"{records.RUNS}{run}.json"]
         for path in filter(survey.listing.__contains__, paths):

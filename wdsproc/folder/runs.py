@@ -21,7 +21,8 @@ class Planned(Struct, gc=False):
 class Run(Struct, omit_defaults=True, kw_only=True):
     """`splits` are the folders that are splits whatever their names; `pack` of release 1 wrote none.
 
-    `turned` are the fields whose time is on the other axis than is usual for their type.
+    `turned` are the fields whose time is on the other axis than is usual for their type. `retired` are the
+    shards of `pack` whose tars and files the user has both deleted.
     """
 
     id: str = ""
@@ -32,6 +33,7 @@ class Run(Struct, omit_defaults=True, kw_only=True):
     split: str | None = None
     splits: list[str] | None = None
     turned: list[str] = []
+    retired: list[str] = []
     codecs: dict[str, dict[str, Any]] = {}
     engine: str | None = None
     device: str | None = None
@@ -56,15 +58,29 @@ def list_digest(run: str) -> str:
     return run.rpartition("-")[2].partition(".")[0]
 
 
+class SameResult(Struct, frozen=True):
+    """A source that has changed since that run read it, but gives the very same shard."""
+
+    run: str
+    size: int | None
+    stamp: str | None
+    table_version: str | None
+
+    @classmethod
+    def of(cls, run: str, source: Source) -> "SameResult":
+        return cls(run=run, size=source.size, stamp=source.stamp, table_version=source.table_version)
+
+
 class Comparison(Struct, frozen=True):
     """What a rerun found of finished shards, by name. It holds while their receipts are those of that run.
 
     `outdated` has the run of each that is corrupt, and so no longer finished. `confirmed` has the run of each
     whose source has a new stamp and the same content, with that stamp. `pending` has the run of each whose
     source has changed: it can be read until it is replaced, but counts as work that is left. None takes back
-    what an earlier comparison said of that shard.
+    what an earlier comparison said of that shard. `same` has the sources whose change alters no sample.
     """
 
     outdated: dict[str, str] = {}
     confirmed: dict[str, tuple[str, str | None]] = {}
     pending: dict[str, str | None] = {}
+    same: dict[str, SameResult] = {}

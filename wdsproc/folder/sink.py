@@ -108,7 +108,6 @@ class ShardSink:
 
     def attempt(self, failure: Problem | None = None) -> Attempt:
         """Describe the shard for the guard. A `failure` explains why samples are missing from it."""
-        shown = self.source_name
 
         def rows() -> list[IndexRow]:
             return index_rows("".join(self.index).encode())
@@ -119,15 +118,20 @@ class ShardSink:
             return held
 
         def why_gone(key: str) -> str:
-            if self.damage:
-                return f"{shown} is damaged: {self.damage}"
-            for noted in self.problems:
-                if noted.outcome and noted.key == key:
-                    return f"in {shown}, {key} is now {noted.outcome}: {noted.code}: {noted.detail}"
-            return f"{shown} fails: {failure}" if failure else f"not in {shown} any more"
+            cause = self._why_left_out(key, failure)
+            if failure and failure.code == "too_many_rejects":
+                cause += " (to write the shard all the same, raise --max-rejected too)"
+            return cause
 
-        verified = None if self.damage or failure else self.source.sha256
-        return Attempt(self.source.name, shown, verified, rows, samples, why_gone)
+        return Attempt(
+            name=self.source.name,
+            source=self.source_name,
+            source_sha256=None if self.damage or failure else self.source.sha256,
+            fails=failure is not None,
+            rows=rows,
+            samples=samples,
+            why_gone=why_gone,
+        )
 
     def publish(self, end: End, guard: Guard, records: Mapping[str, bytes] | None = None) -> None:
         """Store the tar, its index and any further `records`, and last the receipt.
@@ -157,6 +161,14 @@ class ShardSink:
 
     def close(self) -> None:
         self.staged.close()
+
+    def _why_left_out(self, key: str, failure: Problem | None) -> str:
+        if self.damage:
+            return f"{self.source_name} is damaged: {self.damage}"
+        for noted in self.problems:
+            if noted.outcome and noted.key == key:
+                return f"in {self.source_name}, {key} is now {noted.outcome}: {noted.code}: {noted.detail}"
+        return f"{self.source_name} fails: {failure}" if failure else f"not in {self.source_name} any more"
 
     def _store(self, end: End, records: Mapping[str, bytes], replaces: bool) -> None:
         store = self.store

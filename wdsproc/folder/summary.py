@@ -47,6 +47,11 @@ class Summary:
 def folder_summary(survey: Survey, accept_damaged: bool = False) -> Summary:
     """Of the shards of all runs."""
     summary = summarize(survey, survey.planned, accept_damaged or survey.recipe.job == "repair", {})
+    if survey.retired:
+        gone = (
+            f"{count(len(survey.retired), 'shard')} deleted with their files, such as {min(survey.retired)}"
+        )
+        summary = replace(summary, notes=[*summary.notes, f"not counted: {gone}"])
     # A job writes its recipe before its list of shards, and may be seen, or killed, in between.
     return summary if survey.planned else replace(summary, complete=False, exit_code=1, seconds_left=None)
 

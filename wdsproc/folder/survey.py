@@ -28,7 +28,7 @@ from wdsproc.folder.records import (
     to_plain,
 )
 from wdsproc.folder.replacing import Replacement
-from wdsproc.folder.runs import Comparison, Planned, Run
+from wdsproc.folder.runs import Comparison, Planned, Run, SameResult
 from wdsproc.folder.splits import TRAIN, is_asked_for, split_in
 from wdsproc.folder.stored import REDO_ADVICE, FramesRow, IndexRow, StoredShard
 from wdsproc.folder.streams import Axes, Stream
@@ -96,14 +96,32 @@ class Survey:
         return {(name, *found) for each in self.comparisons for name, found in each.confirmed.items()}
 
     @cached_property
+    def same_results(self) -> set[tuple[str, SameResult]]:
+        return {pair for each in self.comparisons for pair in each.same.items()}
+
+    @cached_property
     def with_tars(self) -> set[str]:
         """The shards that have a tar, whether or not it is whole and has a receipt."""
         names = (path.removesuffix(".tar") for path in self.listing if path.endswith(".tar"))
-        return {name for name in names if name in self.planned or index_path(name) in self.listing}
+        return {name for name in names if name in self.known or index_path(name) in self.listing}
 
     @cached_property
     def planned(self) -> dict[str, str]:
         """The address of each shard that the folder is meant to have."""
+        return {name: url for name, url in self.known.items() if name not in self.retired}
+
+    @cached_property
+    def retired(self) -> set[str]:
+        """The shards that the user has deleted together with their files, unless a later run lists them."""
+        names: set[str] = set()
+        for run in reversed(self.runs):
+            names.difference_update(shard.name for shard in run.shards)
+            names.update(run.retired)
+        return {name for name in names if tar_path(name) not in self.listing}
+
+    @cached_property
+    def known(self) -> dict[str, str]:
+        """The address of each shard that is planned or retired."""
         urls = {}
         for name, (run, shard) in self._latest.items():
             # An earlier run's mistyped or refused source must not keep the folder incomplete for ever.

@@ -29,7 +29,8 @@ def trim_shard(survey: Survey, name: str, moved: Collection[str], author: Author
     ((_, receipt),) = survey.receipts([name])
     ((_, rows),) = survey.indexes([name], IndexRow)
     read = receipt.source
-    source = Source(read.url, read.size, name, read.stamp, read.sha256, table_version=read.table_version)
+    # The shard no longer stands for all of its source. Without a size or a hash, that counts as changed.
+    source = Source(read.url, name=name, table_version=read.table_version)
     tallies = {tally: number for tally, number in receipt.tallies.items() if not tally.startswith(WARNED)}
     with closing(ShardSink(survey.store, source, author, time.time())) as sink:
         for noted in receipt.problems:
@@ -50,7 +51,7 @@ def trim_shard(survey: Survey, name: str, moved: Collection[str], author: Author
             return False
         sink.remarks = Counter(receipt.text)
         guard = Guard(survey.store, GuardPlan(consent=True, existing=[name]))
-        sink.publish(End(read.size, read.stamp, read.xxh3, tallies), guard)
+        sink.publish(End(None, tallies=tallies), guard)
     return True
 
 

@@ -44,4 +44,4 @@ class Keys:
         return number
 
     def _is_taken(self, split: str, key: str) -> bool:
-        return bool(self._taken.get(f"{split}\0{key}"))
+        return f"{split}\0{key}" in self._taken

@@ -37,7 +37,8 @@ class Match(NamedTuple):
 class Matcher:
     """Takes the rows of the shards with `add_shard`, and then those of the source with `match`.
 
-    All rows wait on disk. `version_of` gives a row's version as a `PackedRow` has it.
+    A row that fits several places gets the one that was added first. All rows wait on disk.
+    `version_of` gives a row's version as a `PackedRow` has it.
     """
 
     def __init__(self, spool: Spool, version_of: Callable[[Row], str]) -> None:
@@ -54,12 +55,19 @@ class Matcher:
         self._packed_rows.add(shard, rows)
         for position, packed in enumerate(rows):
             place = Place(shard, position, packed, has_tar)
-            self._places.add(f"{split}\0key\0{_without_suffix(packed.key)}", place)
+            key = _without_suffix(packed.key)
+            ways = [("key", key)]
             if packed.version:
-                self._places.add(f"{split}\0version\0{packed.version}", place)
+                ways.append(("version", packed.version))
+            if packed.sound:
+                ways.append(("key and sound", f"{key} {packed.sound}"))
+            if has_tar:
+                ways.append(("key in a tar", key))
             if packed.sound and has_tar:
-                self._places.add(f"{split}\0sound\0{packed.sound}", place)
+                ways.append(("sound", packed.sound))
                 self._unfound[split] += 1
+            for way, value in ways:
+                self._places.add(f"{split}\0{way}\0{value}", place)
 
     def match(self, rows: Iterable[Row]) -> Iterator[Row]:
         """Give each row its place if it has one, and return the rest, which are new, in their order."""
@@ -82,21 +90,17 @@ class Matcher:
     def packed_rows(self, shard: str) -> list[PackedRow]:
         return self._packed_rows.get(shard)[0]
 
-    def is_complete(self, shard: str) -> bool:
-        """Tell whether every place in the shard has its row."""
-        return all(self._is_filled[shard])
-
     def _by_version(self, row: Row) -> Place | None:
-        return next(self._free(row, "version", self._version_of(row)), None)
+        return self._take(row, "version", self._version_of(row))
 
     def _by_key_and_sound(self, row: Row) -> Place | None:
-        places = [place for place in self._with_key(row) if place.packed.sound]
-        sound = _sound_of(row) if places else None
-        return next((place for place in places if place.packed.sound == sound), None)
+        if f"{row.split}\0key\0{_key_of(row)}" not in self._places:
+            return None
+        return self._take(row, "key and sound", f"{_key_of(row)} {_sound_of(row)}")
 
     def _by_sound(self, row: Row) -> Place | None:
         sound = _sound_of(row) if self._unfound[row.split] else None
-        return next(self._free(row, "sound", sound), None) if sound else None
+        return self._take(row, "sound", sound) if sound else None
 
     def _by_key(self, row: Row) -> Place | None:
         """A row that was mended, broken or given another sound stays where it was.
@@ -104,18 +108,14 @@ class Matcher:
         Where the tar was deleted, other sound under an old key is a new sample: the tokens that were made
         of the old one must not be replaced by it.
         """
-        for place in self._with_key(row):
-            is_other_sample = place.packed.sound and row.size and not place.has_tar
-            if not is_other_sample:
+        return self._take(row, "key in a tar" if row.size else "key", _key_of(row))
+
+    def _take(self, row: Row, way: str, value: str) -> Place | None:
+        """Take the first place that can be found in this way and is still free."""
+        while True:
+            place = self._places.pop_first(f"{row.split}\0{way}\0{value}")
+            if place is None or not self._is_filled[place.shard][place.position]:
                 return place
-        return None
-
-    def _with_key(self, row: Row) -> Iterator[Place]:
-        return self._free(row, "key", _without_suffix(safe_key(row.name)))
-
-    def _free(self, row: Row, kind: str, value: str) -> Iterator[Place]:
-        places = self._places.values_of(f"{row.split}\0{kind}\0{value}")
-        return (place for place in places if not self._is_filled[place.shard][place.position])
 
     def _fill(self, place: Place, row: Row, is_unchanged: bool) -> None:
         self._is_filled[place.shard][place.position] = True
@@ -126,6 +126,10 @@ class Matcher:
 
 def _without_suffix(key: str) -> str:
     return re.sub(r"~\d+$", "", key)
+
+
+def _key_of(row: Row) -> str:
+    return _without_suffix(safe_key(row.name))
 
 
 def _sound_of(row: Row) -> str | None:

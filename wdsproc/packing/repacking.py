@@ -7,6 +7,7 @@ Only the splits that the source has now are looked at. Whether a shard may chang
 import posixpath
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from wdsproc.folder.packed_rows import read_packed_rows
 from wdsproc.folder.receipts import FINISHED
@@ -19,6 +20,7 @@ from wdsproc.packing.matching import Match, Matcher
 from wdsproc.packing.rows import Row
 from wdsproc.storage.lists import natural_order
 from wdsproc.storage.sources import Source
+from wdsproc.storage.spill import Spill
 
 # A source with nothing but `train/` is packed without a folder, so the two are one split.
 _SAME_SPLIT = {"": TRAIN, TRAIN: ""}
@@ -29,7 +31,8 @@ class ShardLayout:
     """`shards` are those that stand for the source, and `changed` names the ones that have other rows now.
 
     `removed` names the earlier shards that no row has a place in any more. `retired` names those whose tar
-    and files the user has both deleted. Their names and keys stay taken, as tokens may be all that is left.
+    the user has deleted, with some or all of their files. Their names and keys stay taken, as tokens may
+    be all that is left.
     """
 
     shards: list[Source]
@@ -41,7 +44,7 @@ class ShardLayout:
 def lay_out(survey: Survey, listing: SourceListing, limit: ShardSize, afresh: bool) -> ShardLayout:
     """Decide on the shards, whose rows are then in the `listing`. `afresh` disregards where rows are now."""
     folders = _folders_of_splits(survey, listing)
-    known = [name for name in survey.planned if posixpath.dirname(name) in folders.values()]
+    known = [name for name in survey.known if posixpath.dirname(name) in folders.values()]
     finished = {name for name in known if name in survey.briefs and survey.briefs[name].status in FINISHED}
     earlier = finished | survey.with_tars.intersection(known)
     if afresh:
@@ -52,14 +55,23 @@ def lay_out(survey: Survey, listing: SourceListing, limit: ShardSize, afresh: bo
     names = {shard.name for shard in layout.shards}
     layout.removed |= set(known) - earlier - names  # they were planned, but never written
     layout.removed -= names
+    layout.retired = _deleted_shards(survey, listing, earlier) - names - layout.removed
     layout.shards.sort(key=lambda shard: natural_order(shard.name))
     return layout
+
+
+def _deleted_shards(survey: Survey, listing: SourceListing, earlier: set[str]) -> set[str]:
+    """Name the shards without a tar that were finished once, of these splits or of this very source."""
+    this = (listing.known_as, listing.origin.split)
+    own = {shard.name for run in survey.runs if (run.source, run.split) == this for shard in run.shards}
+    finished = {name for name, brief in survey.briefs.items() if brief.status in FINISHED}
+    return (finished & (own | earlier)) - survey.with_tars
 
 
 def _folders_of_splits(survey: Survey, listing: SourceListing) -> dict[str, str]:
     """Find the folder that holds the earlier shards of each split."""
     splits = set(map(posixpath.dirname, listing.first_cut))
-    in_use = set(map(posixpath.dirname, survey.planned))
+    in_use = set(map(posixpath.dirname, survey.known))
     own_runs = (run for run in survey.runs if run.source == listing.known_as)
     own_folders = {posixpath.dirname(shard.name) for run in own_runs for shard in run.shards}
     folders = {}
@@ -71,7 +83,11 @@ def _folders_of_splits(survey: Survey, listing: SourceListing) -> dict[str, str]
 
 
 class _Growth:
-    """Fits the rows into the `earlier` shards, and cuts those that are left into new ones."""
+    """Fits the rows into the `earlier` shards, and cuts those that are left into new ones.
+
+    A shard is settled if a first `pack` of today's source would give it just the rows that it has. That is
+    the common case, and quick to see. Only for the other shards are the rows matched one by one.
+    """
 
     def __init__(
         self, survey: Survey, listing: SourceListing, folders: dict[str, str], earlier: set[str]
@@ -82,7 +98,7 @@ class _Growth:
         self.earlier = earlier
         self.keys = Keys()
         self.matcher = Matcher(listing.spool, listing.version_of)
-        self.as_packed = {
+        self.stored = {
             name: Source(receipt.source.url, receipt.source.size, name)
             for name, receipt in survey.receipts(earlier)
             if receipt.status in FINISHED
@@ -91,32 +107,46 @@ class _Growth:
     def lay_out(self, limit: ShardSize) -> ShardLayout:
         first_cut = self.listing.first_cut
         # A shard's address ends in the fingerprint of its rows, and its receipt repeats that.
-        settled = {name for name, shard in first_cut.items() if self._address(name) == shard.shown}
+        settled = {
+            name for name, shard in first_cut.items() if self.stored.get(name) == _as_in_a_receipt(shard)
+        }
         unsettled = sorted(self.earlier - settled, key=natural_order)
         if not unsettled:
             return ShardLayout(list(first_cut.values()))
-        layout = ShardLayout([first_cut[name] for name in settled])
+        self._add_places(unsettled)
+        new_rows = self.matcher.match(self._rows_of(name for name in first_cut if name not in settled))
+        retired = list(filter(self._is_retired, unsettled))
+        living = sorted(set(unsettled).difference(retired), key=natural_order)
+
+        # The keys that stay are reserved first, so that no other row takes one of those.
         for name in settled:
             self._reserve_keys(self.listing.spool[name])
-        for name, rows in read_packed_rows(self.survey, unsettled):
-            self.matcher.add_shard(posixpath.dirname(name), name, rows, name in self.survey.with_tars)
-        new_rows = self.matcher.match(self._rows_of(name for name in first_cut if name not in settled))
-        # Rows that keep their keys come first, so that no other row takes one of those.
-        layout.retired = set(filter(self._is_retired, unsettled))
-        for name in unsettled:
-            self._reserve(name, self._kept_keys(name, is_retired=name in layout.retired))
-        for name in unsettled:
-            if name not in layout.retired:
-                self._rebuild(name, layout)
-        taken = self.earlier - layout.removed
-        for batch in cut(map(self._numbered_freely, new_rows), limit, self.keys, taken):
+        for name in retired:
+            self._reserve(name, self._keys_of_deleted_rows(name))
+        for name in living:
+            self._reserve(name, self._unchanged_keys(name))
+
+        layout = ShardLayout([first_cut[name] for name in settled])
+        for name in living:
+            self._rebuild(name, layout)
+        rows = chain(self._survivors(retired), map(self._numbered_freely, new_rows))
+        for batch in cut(rows, limit, self.keys, taken=self.earlier - layout.removed):
             layout.shards.append(self.listing.add(batch))
             if batch.name in layout.removed:
                 layout.changed.add(batch.name)
         return layout
 
-    def _address(self, name: str) -> str | None:
-        return self.as_packed[name].url if name in self.as_packed else None
+    def _add_places(self, names: list[str]) -> None:
+        """A row that was packed again after its tar was deleted belongs where it was packed last."""
+        with_tars = [name for name in names if name in self.survey.with_tars]
+        without = [name for name in reversed(names) if name not in self.survey.with_tars]
+        rows = Spill()
+        for name, packed in read_packed_rows(self.survey, names):
+            rows.add(name, packed)
+        for name in with_tars + without:
+            self.matcher.add_shard(
+                posixpath.dirname(name), name, rows.get(name)[0], name in self.survey.with_tars
+            )
 
     def _rows_of(self, names: Iterable[str]) -> Iterator[Row]:
         for name in names:
@@ -132,21 +162,32 @@ class _Growth:
             self.keys.reserve(posixpath.dirname(shard), key)
 
     def _is_retired(self, name: str) -> bool:
+        """A deleted tar is written again only with all its samples, as its tokens stand for those."""
         if name in self.survey.with_tars:
             return False
-        return not any(match.row.size for match in self.matcher.matches(name))
+        present = {match.place.position for match in self.matcher.matches(name) if match.row.size}
+        written = {n for n, packed in enumerate(self.matcher.packed_rows(name)) if packed.sound}
+        return not present or not written <= present
 
-    def _kept_keys(self, name: str, is_retired: bool) -> Iterator[str]:
-        """Yield the keys that stay as they are in this shard."""
-        if is_retired:
-            for packed in self.matcher.packed_rows(name):
+    def _survivors(self, retired: Iterable[str]) -> Iterator[Row]:
+        """Yield the rows of retired shards whose files are still there."""
+        for name in retired:
+            for match in self.matcher.matches(name):
+                if match.row.size:
+                    yield _as_packed(match)
+
+    def _keys_of_deleted_rows(self, name: str) -> Iterator[str]:
+        present = {match.place.position for match in self.matcher.matches(name) if match.row.size}
+        for position, packed in enumerate(self.matcher.packed_rows(name)):
+            if position not in present:
                 yield from (packed.key, *packed.pieces)
-            return
+
+    def _unchanged_keys(self, name: str) -> Iterator[str]:
         for match in self.matcher.matches(name):
             if match.is_unchanged:
                 yield from (match.place.packed.key, *match.place.packed.pieces)
             elif match.row.is_numbered:
-                yield _number_of(match)
+                yield _as_packed(match).name
 
     def _rebuild(self, name: str, layout: ShardLayout) -> None:
         """Add the shard to the layout, with the rows that have a place in it."""
@@ -156,18 +197,17 @@ class _Growth:
             return
         batch = Batch(name)
         for match in matches:
-            row, packed = match.row, match.place.packed
-            if row.is_numbered:
-                row = replace(row, name=_number_of(match))
+            row = _as_packed(match)
+            packed = match.place.packed
             if match.is_unchanged:
                 batch.add(packed.key, row, packed.pieces)
             else:
                 key = row.name if row.is_numbered else self.keys.take(row.split, row.name)
                 batch.add(key, row, self.keys.take_for_pieces(row, key))
         shard = self.listing.add(batch)
-        is_same = self.matcher.is_complete(name) and all(match.is_unchanged for match in matches)
-        if is_same and name in self.as_packed:
-            layout.shards.append(self.as_packed[name])
+        is_same = sum(match.is_unchanged for match in matches) == len(self.matcher.packed_rows(name))
+        if is_same and name in self.stored:
+            layout.shards.append(self.stored[name])
         else:
             layout.shards.append(shard)
             layout.changed.add(name)
@@ -178,7 +218,14 @@ class _Growth:
         return replace(row, name=str(self.keys.free_number(row.split, int(row.name))))
 
 
-def _number_of(match: Match) -> str:
-    """A row that has only a number for a name keeps the one that it was packed under."""
-    key = match.place.packed.key
-    return key if match.place.packed.version else key.removesuffix("-0")  # of a row of several samples
+def _as_in_a_receipt(shard: Source) -> Source:
+    return replace(shard, url=shard.shown)
+
+
+def _as_packed(match: Match) -> Row:
+    """Return the row. If it has only a number for a name, it keeps the one that it was packed under."""
+    if not match.row.is_numbered:
+        return match.row
+    packed = match.place.packed
+    # Without a version, the key is that of the tar's sample: `7-0` for the first of row 7's several.
+    return replace(match.row, name=packed.key if packed.version else packed.key.removesuffix("-0"))

@@ -50,11 +50,23 @@ class Rehearsed(NamedTuple):
 
 
 class ShardMaker:
-    def __init__(self, survey: Survey, listing: SourceListing, axes: Axes, settings: RunSettings) -> None:
+    """`shards` are all that stand for the source, in order."""
+
+    def __init__(
+        self,
+        survey: Survey,
+        listing: SourceListing,
+        shards: Sequence[Source],
+        axes: Axes,
+        settings: RunSettings,
+    ) -> None:
+        self.shards = shards
         self.survey = survey
         self.listing = listing
         self.axes = axes
         self.settings = settings
+        self._samples = sum(listing.samples[shard.name] for shard in shards)
+        self._known_bad = sum(listing.known_bad[shard.name] for shard in shards)
 
     def rehearse(self, shards: Sequence[Source], guard: Guard, progress: Progress) -> Rehearsed:
         found = Rehearsed([], {})
@@ -63,41 +75,41 @@ class ShardMaker:
                 if self._is_as_stored(filled.sink):
                     found.confirmed[shard.name] = filled.record()
                 else:
-                    found.losses.extend(guard.losses(filled.sink.attempt()))
+                    failure = self._too_many_rejects(filled, filled.sink.bad.total())
+                    found.losses.extend(guard.judge(filled.sink.attempt(failure)).losses)
             progress.advance(shards=1)
         return found
 
-    def write(
-        self, shards: Sequence[Source], todo: set[str], guard: Guard, author: Author, progress: Progress
-    ) -> dict[str, Outcome]:
-        """Write those of the source's `shards` that are in `todo`, up to any that the guard refuses."""
-        samples = sum(self.listing.samples[shard.name] for shard in shards)
-        known_bad = sum(self.listing.known_bad[shard.name] for shard in shards)
+    def write(self, todo: set[str], guard: Guard, author: Author, progress: Progress) -> dict[str, Outcome]:
+        """Write the shards that are named in `todo`, up to any that the guard refuses."""
         rejected = 0
         outcomes = {}
-        for shard in shards:
+        for shard in self.shards:
             if shard.name not in todo:
                 rejected += self.survey.briefs[shard.name].counts.rejected
                 continue
             with self._filled(shard, author, self.settings.handler) as filled:
                 rejected += filled.sink.bad.total()
-                source_is_bad = is_too_many(max(rejected, known_bad), samples)
-                outcomes[shard.name] = self._conclude(filled, guard, source_is_bad)
+                outcomes[shard.name] = self._conclude(filled, guard, rejected)
             progress.advance(shards=1)
             if outcomes[shard.name].losses:
                 break
         return outcomes
 
-    def _conclude(self, filled: _Filled, guard: Guard, source_is_bad: bool) -> Outcome:
-        failure = self._too_many_rejects(filled, source_is_bad)
+    def _conclude(self, filled: _Filled, guard: Guard, rejected: int) -> Outcome:
+        failure = self._too_many_rejects(filled, rejected)
         if failure:
             filled.sink.fail(failure)
             return Outcome(failure=str(failure))
         tallies = {PIECES_LISTED: filled.pieces} if filled.pieces else {}
         return publish(filled.sink, End(filled.sink.source.size, tallies=tallies), guard, filled.record())
 
-    def _too_many_rejects(self, filled: _Filled, source_is_bad: bool) -> Problem | None:
-        """A shard may be only a few rows, so a few rejects fail it only if the whole source has too many."""
+    def _too_many_rejects(self, filled: _Filled, rejected: int) -> Problem | None:
+        """A shard may be only a few rows, so a few rejects fail it only if the whole source has too many.
+
+        `rejected` counts those of the source so far.
+        """
+        source_is_bad = is_too_many(max(rejected, self._known_bad), self._samples)
         share = self.settings.max_rejected
         if share is None:
             if not source_is_bad and filled.sink.rejected <= DEFAULT_REJECTED_SAMPLES:

@@ -14,26 +14,25 @@ import msgspec
 from wdsproc.core.collector import no_collection
 from wdsproc.core.errors import TransferError, WdsprocError
 from wdsproc.core.text import count
-from wdsproc.folder.changes import compare_sources, dropped_sources, may_have_changed, with_sources
-from wdsproc.folder.guard import CONSENT, Guard, GuardPlan, plan_guard, removal_losses
+from wdsproc.folder.guard import CONSENT, Guard, removal_losses, require_consent
 from wdsproc.folder.homes import Home
 from wdsproc.folder.losses import Loss
-from wdsproc.folder.opening import Changes, open_run, refuse_midway, require_consent
+from wdsproc.folder.opening import give_up, open_run, refuse_midway
 from wdsproc.folder.output import OutputFolder
 from wdsproc.folder.recipe import Recipe
 from wdsproc.folder.records import tar_path
-from wdsproc.folder.runs import Comparison
 from wdsproc.folder.sink import Author
 from wdsproc.folder.summary import Summary, summarize
 from wdsproc.folder.survey import Survey
 from wdsproc.runtime import planning
+from wdsproc.runtime.job_plan import JobPlan, JobPlanner
 from wdsproc.runtime.progress import Progress
 from wdsproc.runtime.publishing import Outcome, Publisher, Rehearsal
 from wdsproc.runtime.settings import RunSettings
 from wdsproc.runtime.sharing import Share
 from wdsproc.runtime.team import Team
 from wdsproc.storage.lists import Shards
-from wdsproc.storage.registry import can_reread, has_folders, is_local
+from wdsproc.storage.registry import can_reread, is_local
 from wdsproc.storage.scratch import disk_errors, sweep
 from wdsproc.storage.sources import Source
 
@@ -43,16 +42,6 @@ Announce = Callable[[Summary], None]
 Notes = Callable[[Survey], list[str]]
 _ROUNDS = 3
 _FIRST_DESCRIBE_SECONDS, _DESCRIBE_SECONDS = 60, 600
-
-
-class JobPlan(msgspec.Struct, frozen=True):
-    """What the leader tells all ranks. `todo` and `to_rehearse` hold positions in the list of sources."""
-
-    todo: list[int]
-    to_rehearse: list[int]
-    guard: GuardPlan
-    changes: Changes
-    run: str = ""
 
 
 class FolderJob:
@@ -114,9 +103,8 @@ class FolderJob:
         disk = store.url if is_local(store.url) else f"{store.staging} (set TMPDIR to move it)"
         with disk_errors(disk), contextlib.ExitStack() as held:
             plan = self._from_leader(JobPlan, partial(self._plan, recipe))
-            if plan.to_rehearse:
-                self._rehearse(plan, pipeline)
-            plan = self._from_leader(JobPlan, partial(self._begin, plan, recipe, facts, held))
+            rehearsed = self._rehearse(plan, pipeline) if plan.to_rehearse else {}
+            plan = self._from_leader(JobPlan, partial(self._begin, plan, rehearsed, recipe, facts, held))
             planned = Share(team, self.sources, plan.todo).expected()
             if plan.run:
                 self._work(plan, pipeline)
@@ -125,56 +113,18 @@ class FolderJob:
     def _from_leader(self, kind: type[T], make: Callable[[], T]) -> T:
         return msgspec.convert(self.team.share(lambda: msgspec.to_builtins(make())), kind)
 
+    @cached_property
+    def _planner(self) -> JobPlanner:
+        ours = self.team.answers_for(self.sources)
+        return JobPlanner(self.survey, self.sources, ours, self.homes, self.settings)
+
     def _plan(self, recipe: Recipe) -> JobPlan:
-        """Find what is left to do, and what that could disturb. Nothing is written yet."""
-        redo = self.settings.redo
         self.folder.check_recipe(recipe, create=False)
         planning.warn_of_lost_split(self.sources, self.root, self.homes)
-        comparison = self._compare()
-        survey = replace(self.survey, comparisons=[*self.survey.comparisons, comparison])
-        self.survey = survey
-        kept = {name for name, brief in survey.finished.items() if redo not in ("all", brief.status)}
-        kept -= survey.pending
-        todo = [number for number, source in enumerate(self.sources) if source.name not in kept]
-        changes = Changes(comparison, dropped_sources(survey, (home.survey for home in self.homes.values())))
-        names = [source.name for source in Share(self.team, self.sources, todo).expected()]
-        guard = self._plan_guard(survey, names, changes.removed)
-        rehearsed = set(guard.to_rehearse(names, redo, self.settings.dry_run))
-        to_rehearse = [n for n in todo if self.sources[n].name in rehearsed and can_reread(self.sources[n])]
-        return JobPlan(todo=todo, to_rehearse=to_rehearse, guard=guard, changes=changes)
+        return self._planner.plan()
 
-    def _compare(self) -> Comparison:
-        """Find the finished shards that must be made again, out of those that this rank answers for."""
-        survey = self.survey
-        ours = self.team.answers_for(self.sources)
-        compared = [] if self.settings.redo == "all" else ours
-        found = compare_sources(survey, compared, planning.receipts_of(self.homes), self.settings.transfer)
-        if self.settings.redo == "corrupt":
-            found.outdated.update(planning.find_corrupt(survey, [source.name for source in ours]))
-        not_compared = {source.name for source in self.sources} - {source.name for source in compared}
-        for name in survey.pending - not_compared:  # its source is as it was again, or is gone
-            found.pending.setdefault(name, None)
-        return found
-
-    def _plan_guard(self, survey: Survey, todo: list[str], removed: Iterable[str]) -> GuardPlan:
-        have_sources = partial(with_sources, survey, transfer=self.settings.transfer)
-        return plan_guard(survey, todo, self._standing().union(removed), self.settings.redo, have_sources)
-
-    def _standing(self) -> set[str]:
-        """Name the shards that this run's sources account for.
-
-        A file that is listed but missing accounts for nothing. And a task of a job array does not learn that
-        another task's shard was refused, so without consent it must not take samples from a changed source.
-        """
-        names = {each.name for each in self.sources if each.size is not None or not has_folders(each.url)}
-        if self.settings.redo in CONSENT:
-            return names
-        ours = {source.name for source in self.team.answers_for(self.sources)}
-        theirs = (source for source in self.sources if source.name not in ours)
-        return names - {source.name for source in theirs if may_have_changed(self.survey, source)}
-
-    def _rehearse(self, plan: JobPlan, pipeline: MakePipeline) -> None:
-        """All ranks read the sources that could disturb finished work, and the leader gathers the losses."""
+    def _rehearse(self, plan: JobPlan, pipeline: MakePipeline) -> dict[str, Outcome]:
+        """All ranks read the sources that could disturb finished work, and the leader gets the outcomes."""
         share = Share(self.team, self.sources, plan.to_rehearse)
         guard = Guard(self.folder.store, plan.guard)
         settings = replace(self.settings, handler=None)
@@ -182,42 +132,46 @@ class FolderJob:
             if self.team.leads and share.expected():
                 bar.say(f"reading {count(bar.total, 'source')} first, to see that nothing would be lost")
             rehearsal = Rehearsal(guard, Author("", self.team.rank.index), settings, bar)
-            mine = dict(pipeline(share, rehearsal))
-            outcomes = self._gather(mine, None)
+            outcomes = self._gather(dict(pipeline(share, rehearsal)), None)
         self.team.tally = []
-        self.losses = [
-            loss for source in self.sources for loss in outcomes.get(source.name, Outcome()).losses
-        ]
+        return outcomes
 
     def _begin(
-        self, plan: JobPlan, recipe: Recipe, facts: dict[str, Any], held: contextlib.ExitStack
+        self,
+        plan: JobPlan,
+        rehearsed: Mapping[str, Outcome],
+        recipe: Recipe,
+        facts: dict[str, Any],
+        held: contextlib.ExitStack,
     ) -> JobPlan:
         """Stop if the run would lose anything without consent. Otherwise record it, and return its plan."""
         folder, rank = self.folder, self.team.rank
+        self.losses = [loss for each in self.sources for loss in rehearsed.get(each.name, Outcome()).losses]
         self.losses += removal_losses(folder.store, plan.changes.removed, "`pack` has removed its source")
         require_consent(folder.url, self.losses, self.settings.redo)
+        plan = self._planner.after_rehearsal(plan, rehearsed)
+        self.survey = self._planner.survey_after(plan.changes)
         if self.settings.dry_run:
             return plan
         folder.check_recipe(recipe, create=True)
         splits = planning.inherited_splits(self.homes) or None
         run = planning.new_run(recipe.job, self.root, rank, self.sources, splits=splits, **facts)
         todo = Share(self.team, self.sources, plan.todo).expected()
-        opened = open_run(folder, self.survey, run, rank, todo, plan.changes, self.losses)
-        survey = held.enter_context(opened)
+        survey = held.enter_context(open_run(folder, self.survey, run, rank, todo, plan.changes, self.losses))
         guard = plan.guard
         if survey is not self.survey:
-            guard = self._plan_guard(survey, [source.name for source in todo], removed=())
+            guard = self._planner.guard(survey, [source.name for source in todo])
         return msgspec.structs.replace(plan, guard=guard, run=run.id)
 
     def _work(self, plan: JobPlan, pipeline: MakePipeline) -> None:
         """Write the shards, in a few rounds if a rank dies."""
         team, store = self.team, self.folder.store
-        guard = Guard(store, plan.guard)
         share = Share(team, self.sources, plan.todo)
         with contextlib.closing(Progress(team, len(share.expected()), self.settings.progress)) as bar:
             for round_number in range(1, _ROUNDS + 1):
                 with self._describing():
                     sweep(store.staging)
+                    guard = Guard(store, plan.guard)
                     publisher = Publisher(guard, Author(plan.run, team.rank.index), self.settings, bar)
                     works = share.expected() and team.rank.index not in self.gave_up
                     mine = dict(pipeline(share, publisher)) if works else {}
@@ -246,6 +200,14 @@ class FolderJob:
         """List the losses for which the guard has refused shards while the run was under way."""
         return [loss for name in sorted(self.outcomes) for loss in self.outcomes[name].losses]
 
+    def _make_way(self, run: str, share: Share) -> Survey:
+        """Take out the repeats that only a shard's tokens have shown, so that the next round can write it."""
+        refused = [each for each in share.expected() if self.outcomes.get(each.name, Outcome()).losses]
+        losses = [
+            loss for each in refused if can_reread(each) for loss in self.outcomes.pop(each.name).losses
+        ]
+        return give_up(self.folder, self.survey, (), losses, Author(run, self.team.rank.index))
+
     def _missed(self, run: str, share: Share, last: bool) -> list[int]:
         """The last look at the folder: what a dead rank had claimed, or what has gone since."""
         try:
@@ -253,6 +215,8 @@ class FolderJob:
         except TransferError as error:
             causes = [*self.gave_up.values(), f"cannot bring {self.folder.url} up to date: {error}"]
             raise TransferError(causes[0], error.permanent) from error
+        if self.settings.redo in CONSENT and not last:
+            survey = self.survey = self._make_way(run, share)
         missed = []
         for source in [] if last or self._refused() else share.expected():
             outcome, brief = self.outcomes.get(source.name), survey.finished.get(source.name)
@@ -275,7 +239,7 @@ class FolderJob:
         notes: Notes | None,
     ) -> dict[str, Any]:
         if self._refused():
-            raise refuse_midway(self.folder, self.survey, plan.run, self._refused())
+            raise refuse_midway(self.folder, self.survey, plan.run, self._refused(), self.settings.redo)
         outcomes, sources = self.outcomes, self.team.answers_for(self.sources)
         failures = {name: outcome.failure for name, outcome in outcomes.items() if outcome.failure}
         run = {

@@ -27,12 +27,17 @@ _MOST_UNWRITTEN = 4  # windows
 
 
 class Outcome(Struct, frozen=True):
-    """What has come of one shard. It has `losses` if the guard refused it, or would."""
+    """What has come of one shard. It has `losses` if the guard refused it, or would.
+
+    A rehearsal also tells whether it `is_same` as the stored shard, and how many samples it has `left_out`.
+    """
 
     failure: str | None = None
     audio_seconds: float = 0.0
     losses: list[Loss] = []
     could_not_write: bool = False
+    is_same: bool = False
+    left_out: int = 0
 
 
 def consult(handler: Handler | None, event: Event, source: Source) -> bool:
@@ -183,7 +188,8 @@ class Publisher:
         if outcome.failure or sink.damage:
             status = "failed" if outcome.failure else "damaged"
             self.progress.say(f"{sink.source.shown}: {status}: {outcome.failure or sink.damage}")
-        if not outcome.could_not_write and not outcome.losses:
+        is_refused = outcome.losses and not self.guard.plan.consent
+        if not outcome.could_not_write and not is_refused:
             self._failed_in_a_row = 0
             return
         self._failed_in_a_row += 1
@@ -207,7 +213,9 @@ class Rehearsal(Publisher):
         failure = ending if isinstance(ending, Problem) else None
         if failure and failure.code == "transfer_failed":  # which says nothing about the source's samples
             return Outcome()
-        return Outcome(losses=self.guard.losses(sink.attempt(failure)))
+        verdict = self.guard.judge(sink.attempt(failure))
+        is_same = verdict.is_same and not sink.damage
+        return Outcome(losses=verdict.losses, is_same=is_same, left_out=sink.filtered + sink.rejected)
 
     def _report(self, sink: ShardSink, outcome: Outcome) -> None:
         """Say nothing, and go on to the end: the job lists all losses together."""

@@ -32,11 +32,21 @@ class Spill:
             self._flush()
 
     def get(self, key: str) -> list[Any]:
-        return list(self.values_of(key))
+        return list(self._values("WHERE key = ? ORDER BY rowid", _stored(key)))
 
-    def values_of(self, key: str) -> Iterator[Any]:
-        """Yield the values under `key` one at a time, for a caller that may need only the first."""
-        return self._values("WHERE key = ? ORDER BY rowid", _stored(key))
+    def __contains__(self, key: str) -> bool:
+        self.finish()
+        return bool(self._db.execute("SELECT 1 FROM item WHERE key = ? LIMIT 1", (_stored(key),)).fetchone())
+
+    def pop_first(self, key: str) -> Any:
+        """Return the first value under `key`, and delete it. Return None if there is none."""
+        self.finish()
+        query = "SELECT rowid, value FROM item WHERE key = ? ORDER BY rowid LIMIT 1"
+        found = self._db.execute(query, (_stored(key),)).fetchone()
+        if found is None:
+            return None
+        self._db.execute("DELETE FROM item WHERE rowid = ?", (found[0],))
+        return pickle.loads(found[1])
 
     def take(self, key: str) -> list[Any]:
         """And forget them."""

@@ -1,0 +1,109 @@
+"""What a run over shards has to do in its folder, and which finished work that could disturb."""
+
+import posixpath
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from msgspec import Struct, structs
+
+from wdsproc.folder.changes import compare_sources, dropped_sources, may_have_changed, with_sources
+from wdsproc.folder.guard import CONSENT, GuardPlan, plan_guard
+from wdsproc.folder.homes import Home
+from wdsproc.folder.opening import Changes
+from wdsproc.folder.runs import Comparison, SameResult
+from wdsproc.folder.survey import Survey
+from wdsproc.runtime.planning import find_corrupt, receipts_of
+from wdsproc.runtime.publishing import Outcome
+from wdsproc.runtime.settings import RunSettings
+from wdsproc.storage.registry import can_reread, has_folders
+from wdsproc.storage.sources import Source
+
+
+class JobPlan(Struct, frozen=True):
+    """What the leader tells all ranks. `todo` and `to_rehearse` hold positions in the list of sources."""
+
+    todo: list[int]
+    to_rehearse: list[int]
+    guard: GuardPlan
+    changes: Changes
+    run: str = ""
+
+
+@dataclass(frozen=True)
+class JobPlanner:
+    """`ours` are the `sources` that this leader answers for: all, unless it is a task of a job array."""
+
+    survey: Survey
+    sources: Sequence[Source]
+    ours: Sequence[Source]
+    homes: Mapping[str, Home]
+    settings: RunSettings
+
+    def plan(self) -> JobPlan:
+        """Find what is left to do. Nothing is written."""
+        redo = self.settings.redo
+        changes = Changes(self._compare(), self._dropped())
+        survey = self.survey_after(changes)
+        kept = {name for name, brief in survey.finished.items() if redo not in ("all", brief.status)}
+        kept -= survey.pending
+        todo = [number for number, source in enumerate(self.sources) if source.name not in kept]
+        names = [source.name for source in self.ours if source.name not in kept]
+        guard = self.guard(survey, names, changes.removed)
+        rehearsed = set(guard.to_rehearse(names, redo, self.settings.dry_run))
+        to_rehearse = [n for n in todo if self.sources[n].name in rehearsed and can_reread(self.sources[n])]
+        return JobPlan(todo=todo, to_rehearse=to_rehearse, guard=guard, changes=changes)
+
+    def after_rehearsal(self, plan: JobPlan, outcomes: Mapping[str, Outcome]) -> JobPlan:
+        """Take the shards off the plan whose sources have changed, but would give what is stored already."""
+        found = plan.changes.comparison
+        same = {}
+        for source in self.ours:
+            outcome = outcomes.get(source.name)
+            if outcome and outcome.is_same and found.pending.get(source.name):
+                brief = self.survey.briefs[source.name]
+                if brief.status == "done" and outcome.left_out == brief.counts.read - brief.counts.written:
+                    same[source.name] = SameResult.of(brief.run, source)
+        found = structs.replace(found, same=same, pending=found.pending | dict.fromkeys(same))
+        todo = [number for number in plan.todo if self.sources[number].name not in same]
+        return structs.replace(plan, todo=todo, changes=Changes(found, plan.changes.removed))
+
+    def survey_after(self, changes: Changes) -> Survey:
+        """Return the folder as it looks once the run's comparison is known."""
+        return replace(self.survey, comparisons=[*self.survey.comparisons, changes.comparison])
+
+    def guard(self, survey: Survey, todo: Collection[str], removed: Iterable[str] = ()) -> GuardPlan:
+        have_sources = partial(with_sources, survey, transfer=self.settings.transfer)
+        return plan_guard(survey, todo, self._standing().union(removed), self.settings.redo, have_sources)
+
+    def _compare(self) -> Comparison:
+        """Find the finished shards that must be made again."""
+        compared = [] if self.settings.redo == "all" else self.ours
+        found = compare_sources(self.survey, compared, receipts_of(self.homes), self.settings.transfer)
+        if self.settings.redo == "corrupt":
+            found.outdated.update(find_corrupt(self.survey, [source.name for source in self.ours]))
+        not_compared = {source.name for source in self.sources} - {source.name for source in compared}
+        for name in self.survey.pending - not_compared:  # its source is as it was again, or is gone
+            found.pending.setdefault(name, None)
+        return found
+
+    def _dropped(self) -> list[str]:
+        """Name the shards whose source `pack` has removed, unless this run leaves their whole split aside."""
+        homes = {home.survey.url: home.survey for home in self.homes.values()}.values()
+        packed = {posixpath.dirname(f"{home.url}/{name}") for home in homes for name in home.known}
+        aside = packed - {posixpath.dirname(source.url) for source in self.sources}
+        dropped = dropped_sources(self.survey, homes)
+        return [name for name in dropped if posixpath.dirname(self.survey.planned[name]) not in aside]
+
+    def _standing(self) -> set[str]:
+        """Name the shards that this run's sources account for.
+
+        A file that is listed but missing accounts for nothing. And a task of a job array does not learn that
+        another task's shard was refused, so without consent it must not take samples from a changed source.
+        """
+        names = {each.name for each in self.sources if each.size is not None or not has_folders(each.url)}
+        if self.settings.redo in CONSENT:
+            return names
+        ours = {source.name for source in self.ours}
+        theirs = (source for source in self.sources if source.name not in ours)
+        return names - {source.name for source in theirs if may_have_changed(self.survey, source)}
