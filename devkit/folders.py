@@ -13,8 +13,8 @@ from wdsproc.folder.guard import Guard, GuardPlan
 from wdsproc.folder.output import OutputFolder
 from wdsproc.folder.recipe import Recipe, StreamRecipe
 from wdsproc.folder.sink import Author, ShardSink
+from wdsproc.samples.events import End, Sample
 from wdsproc.storage.sources import Source
-from wdsproc.tar.events import End, Sample
 from wdsproc.tar.scanner import Member
 
 # The rate, frames a second, codebooks and their size.

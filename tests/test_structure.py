@@ -14,13 +14,27 @@ FEATURES = ("tokenizing", "checking", "packing", "exporting", "training", "inspe
 LAYERS = [
     ("cli",),
     FEATURES,
-    *((name,) for name in ("runtime", "sequences", "folder", "codecs", "samples", "tar", "storage", "core")),
+    *(
+        (name,)
+        for name in (
+            "runtime",
+            "sequences",
+            "folder",
+            "codecs",
+            "corpus",
+            "audio",
+            "samples",
+            "tar",
+            "storage",
+            "core",
+        )
+    ),
 ]
 # Modules that each answer to the same names.
 PROTOCOLS = {
     "cli": {"add_arguments", "run"},
     "models": {"load"},
-    "sources": {"files", "rows"},
+    "layouts": {"files", "rows"},
 }
 FOR_ONE_TRAINER = [("exporting", "registry.py"), ("exporting", "formats", "trainers.py")]
 

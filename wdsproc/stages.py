@@ -24,9 +24,9 @@ from wdsproc.core.notices import notice
 from wdsproc.core.problems import CAUTION, Problem
 from wdsproc.runtime.publishing import consult
 from wdsproc.runtime.settings import Handler
+from wdsproc.samples.events import Begin, Event, Sample
 from wdsproc.samples.selection import Selection
 from wdsproc.storage.sources import Source, Transfer
-from wdsproc.tar.events import Begin, Event, Sample
 from wdsproc.tokenizing.job import Codecs, codec_list
 from wdsproc.tokenizing.pipeline import DECODING, some_stages
 from wdsproc.tokenizing.vad import finder_for

@@ -7,7 +7,7 @@ from devkit.shards import audio, tars_of
 from devkit.toy import TOY
 from tests.support.sources import load_dataset, packed, write_files, write_parquet
 from tests.support.tokens import make_tokens, numbered
-from wdsproc.folder.splits import split_in
+from wdsproc.corpus.splits import split_in
 
 WAV = audio(0.05, format="WAV")
 SIZES = {"train-other-500/0": 1, "train.clean/0": 2, "extra/0": 4, "dev-other/0": 8, "test.clean/0": 16}

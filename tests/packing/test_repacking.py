@@ -10,7 +10,7 @@ import wdsproc
 from devkit.shards import audio, read_tar, receipt, tars_of
 from tests.support.reruns import clip, corpus, files_of, held, losses_in, texts, tokenize
 from tests.support.sources import packed, write_files, write_parquet
-from wdsproc.packing import rows
+from wdsproc.corpus import rows
 
 
 @pytest.fixture

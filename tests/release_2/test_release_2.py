@@ -13,7 +13,7 @@ from tests.release_1.make import gist, reader
 from tests.release_2.make import ARCHIVE, EXPORTS, HOME, READERS, write_rows
 from tests.support.reruns import clip, corpus, files_of, held, members, texts
 from tests.support.sources import load_dataset, write_files
-from wdsproc.packing import rows
+from wdsproc.corpus import rows
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from tests.support.corpora import noise, saved
 from tests.support.services import TOKEN, azure, google, hub  # noqa: F401
 from tests.support.sources import packed, write_files, write_parquet
 from tests.support.web import web  # noqa: F401
-from wdsproc.packing.sources import hub as hub_source
+from wdsproc.corpus.layouts import hub as hub_source
 
 SHARDS = {f"EN/EN-B00000{n}.tar": tar_bytes(speech_members(2, n)) for n in range(2)}
 TOP = "hf://datasets/me/speech"

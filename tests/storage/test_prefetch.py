@@ -11,10 +11,10 @@ from devkit.forked import alive, wait_until
 from devkit.shards import speech_members, tar_bytes
 from tests.support.aws import pauses  # noqa: F401
 from tests.support.web import web  # noqa: F401
+from wdsproc.samples.events import Abort, Begin, End, Sample
+from wdsproc.samples.reading import ShardReader
 from wdsproc.storage import prefetch
 from wdsproc.storage.sources import Source, Transfer
-from wdsproc.tar.events import Abort, Begin, End, Sample
-from wdsproc.tar.reading import ShardReader
 
 TAR = tar_bytes(speech_members(12))
 

@@ -18,12 +18,12 @@ from tests.support.web import web  # noqa: F401
 from wdsproc.core.errors import TransferError, UsageError
 from wdsproc.folder.guard import Guard, GuardPlan
 from wdsproc.folder.sink import Author, ShardSink
+from wdsproc.samples.events import End
 from wdsproc.storage.backend import Entry
 from wdsproc.storage.backends.aws import Aws
 from wdsproc.storage.registry import open_store
 from wdsproc.storage.scratch import Staged, scratch_folder, sweep
 from wdsproc.storage.sources import Source, Transfer
-from wdsproc.tar.events import End
 
 
 def die_while_staging(words):

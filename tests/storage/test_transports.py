@@ -18,9 +18,9 @@ from tests.support.aws import aws, pauses  # noqa: F401
 from tests.support.web import web  # noqa: F401
 from wdsproc.core.errors import UsageError
 from wdsproc.core.problems import Problem
+from wdsproc.samples.events import Abort, Begin, End, Sample
+from wdsproc.samples.reading import ShardReader
 from wdsproc.storage.sources import Source, Transfer
-from wdsproc.tar.events import Abort, Begin, End, Sample
-from wdsproc.tar.reading import ShardReader
 
 TAR = tar_bytes(speech_members(6))
 HALF = len(TAR) // 2

@@ -10,9 +10,9 @@ from devkit.recordings import flipped
 from devkit.scanning import scanned
 from devkit.shards import tar_bytes
 from tests.support.damage import DAMAGE, layout
+from wdsproc.samples.events import Sample
+from wdsproc.samples.grouping import adjacent_members, whole_samples
 from wdsproc.tar import skimming
-from wdsproc.tar.events import Sample
-from wdsproc.tar.grouping import adjacent_members, whole_samples
 from wdsproc.tar.skimming import skim
 
 KEYS = [

@@ -22,13 +22,13 @@ from tests.support.corpora import RATE, lines, noise, saved
 from tests.support.sources import write_files
 from tests.support.tokens import make_tokens, stored
 from wdsproc import stages
+from wdsproc.audio import decoding
+from wdsproc.audio.cutting import cut_recordings
+from wdsproc.audio.recordings import decode_audio
+from wdsproc.audio.tape import Tape
 from wdsproc.codecs.resample import resample
 from wdsproc.runtime.workers import in_workers
-from wdsproc.samples import decoding
-from wdsproc.samples.audio import decode_audio
-from wdsproc.samples.cutting import cut_recordings
-from wdsproc.samples.tape import Tape
-from wdsproc.tar.events import Piece, Sample
+from wdsproc.samples.events import Piece, Sample
 from wdsproc.tar.scanner import Member
 from wdsproc.tokenizing.demos import EXAMPLES
 from wdsproc.tokenizing.vad import Silero, speech_spans

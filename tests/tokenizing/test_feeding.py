@@ -11,8 +11,8 @@ import torch
 from wdsproc.runtime import mailbox
 from wdsproc.runtime.windows import in_bursts, windows
 from wdsproc.runtime.workers import in_workers
+from wdsproc.samples.events import Abort, Begin, Clip, End, Sample
 from wdsproc.storage.sources import Source
-from wdsproc.tar.events import Abort, Begin, Clip, End, Sample
 from wdsproc.tokenizing import capacity
 
 

@@ -19,8 +19,8 @@ from wdsproc.codecs.kernels.base import Kernels
 from wdsproc.codecs.registry import CODECS, CodecEntry
 from wdsproc.folder.sink import ShardSink
 from wdsproc.runtime.windows import Window
+from wdsproc.samples.events import Clip, End, Sample
 from wdsproc.storage.sources import Source
-from wdsproc.tar.events import Clip, End, Sample
 from wdsproc.tokenizing import capacity, lanes
 from wdsproc.tokenizing.lanes import encode_windows
 

@@ -20,9 +20,9 @@ from devkit.recordings import (
 from devkit.scanning import HERE, codes, reports, tokenize_here
 from devkit.shards import read_tar, receipt, write_tar
 from devkit.toy import TOY
+from wdsproc.audio import decoders, mixing
+from wdsproc.audio.recordings import decode_audio
 from wdsproc.core import limits
-from wdsproc.samples import decoders, mixing
-from wdsproc.samples.audio import decode_audio
 
 SOUND = pcm(8000)
 WAV = by_soundfile(SOUND, "WAV")

@@ -14,9 +14,9 @@ import torch
 
 from benchmarks import jobs
 from benchmarks.common import Table, measure
+from wdsproc.audio.recordings import decode_audio
+from wdsproc.audio.tape import Tape
 from wdsproc.codecs.resample import resample
-from wdsproc.samples.audio import decode_audio
-from wdsproc.samples.tape import Tape
 from wdsproc.tokenizing.vad import Silero
 
 TEXT = "Please enter your password, followed by the pound key."

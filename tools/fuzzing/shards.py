@@ -14,8 +14,8 @@ from devkit.scanning import scanned
 from devkit.shards import tar_bytes
 from wdsproc.folder.card import for_datasets
 from wdsproc.samples import fields
-from wdsproc.tar.events import Sample
-from wdsproc.tar.grouping import adjacent_members, whole_samples
+from wdsproc.samples.events import Sample
+from wdsproc.samples.grouping import adjacent_members, whole_samples
 from wdsproc.tar.headers import BLOCK, MAGIC, MAGIC_AT, parse_header, parse_pax
 from wdsproc.tar.scanner import Member
 from wdsproc.tar.skimming import skim

@@ -7,8 +7,8 @@ import numpy as np
 
 from devkit import recordings
 from fuzzing.mutations import mutated
-from wdsproc.samples.audio import decode_audio, stated_shape
-from wdsproc.samples.containers.layout import parts_of
+from wdsproc.audio.containers.layout import parts_of
+from wdsproc.audio.recordings import decode_audio, stated_shape
 
 
 @cache

@@ -18,12 +18,12 @@ from devkit.shards import audio, write_tar
 from fuzzing.mutations import mutated, reworded
 from wdsproc.folder.recipe import StreamRecipe
 from wdsproc.folder.streams import Stream
+from wdsproc.samples.events import Abort, Dropped, Sample
 from wdsproc.samples.expression import Expression
 from wdsproc.sequences.fitting import fit_template
 from wdsproc.sequences.vocabulary import load_tokenizer
 from wdsproc.storage.registry import absolute, has_folders, location, top_of
 from wdsproc.storage.sources import Source, redact
-from wdsproc.tar.events import Abort, Dropped, Sample
 from wdsproc.tokenizing.pipeline import DECODING, some_stages
 
 _SCRATCH = TemporaryDirectory(prefix="wdsproc-fuzz-")

@@ -7,7 +7,7 @@ from typing import Any
 from wdsproc.checking.inspection import Shape, common_fields, missing_audio
 from wdsproc.core.problems import Problem
 from wdsproc.samples import fields
-from wdsproc.tar.events import Sample
+from wdsproc.samples.events import Sample
 
 _WARNINGS_OF_A_KIND = 20
 

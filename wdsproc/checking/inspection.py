@@ -4,12 +4,12 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from wdsproc.audio.decoding import read_member
 from wdsproc.core.errors import DataError
 from wdsproc.core.problems import Problem
 from wdsproc.folder.card import for_datasets
 from wdsproc.samples import fields
-from wdsproc.samples.decoding import read_member
-from wdsproc.tar.events import Abort, End, Event, Sample
+from wdsproc.samples.events import Abort, End, Event, Sample
 from wdsproc.tar.headers import BLOCK
 
 Shape = frozenset[str]

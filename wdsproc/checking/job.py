@@ -18,11 +18,11 @@ from wdsproc.runtime.settings import RunSettings
 from wdsproc.runtime.sharing import Share
 from wdsproc.runtime.team import Team, open_team
 from wdsproc.runtime.workers import in_workers
+from wdsproc.samples.events import Begin, Dropped, End, Event, Sample
+from wdsproc.samples.reading import ShardReader
 from wdsproc.storage.lists import Shards, expand
 from wdsproc.storage.registry import is_local
 from wdsproc.storage.sources import Source, Transfer, redact
-from wdsproc.tar.events import Begin, Dropped, End, Event, Sample
-from wdsproc.tar.reading import ShardReader
 from wdsproc.tar.skimming import skim
 
 Expected = Mapping[str, dict[str, Any]]

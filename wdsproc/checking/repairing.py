@@ -26,10 +26,10 @@ from wdsproc.runtime.sharing import Share
 from wdsproc.runtime.team import open_team
 from wdsproc.runtime.windows import windows
 from wdsproc.runtime.workers import Pipeline, in_workers
+from wdsproc.samples.events import Abort, Begin, Dropped, End, Event, Sample
+from wdsproc.samples.grouping import all_fields, judge_sample
+from wdsproc.samples.reading import ShardReader
 from wdsproc.storage.lists import Shards
-from wdsproc.tar.events import Abort, Begin, Dropped, End, Event, Sample
-from wdsproc.tar.grouping import all_fields, judge_sample
-from wdsproc.tar.reading import ShardReader
 from wdsproc.tar.scanner import Member, State
 
 

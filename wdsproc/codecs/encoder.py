@@ -23,7 +23,7 @@ from wdsproc.codecs.settings import CodecSettings
 from wdsproc.codecs.turns import Turns
 from wdsproc.core.errors import DataError, UsageError, WdsprocError, first_line
 from wdsproc.core.notices import notice
-from wdsproc.tar.events import Clip
+from wdsproc.samples.events import Clip
 
 Wave = tuple[np.ndarray, int]
 """Mono float32 samples, and their rate."""

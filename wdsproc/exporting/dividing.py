@@ -9,13 +9,13 @@ import numpy as np
 
 from wdsproc.core.errors import UsageError
 from wdsproc.core.text import count
+from wdsproc.corpus.splits import is_train
 from wdsproc.exporting.formats.base import Format
 from wdsproc.exporting.holdout import NO_GROUP, Holdout
 from wdsproc.exporting.tokens import Part, Tokens, as_marks, bits_of
 from wdsproc.folder.bundles import bundles_of
 from wdsproc.folder.choosing import Chooser
 from wdsproc.folder.members import StoredSample
-from wdsproc.folder.splits import is_train
 from wdsproc.folder.stored import IndexRow
 from wdsproc.sequences.rows import in_chunks
 

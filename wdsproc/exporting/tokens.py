@@ -11,8 +11,8 @@ import numpy as np
 from wdsproc.core.errors import UsageError
 from wdsproc.core.notices import notice
 from wdsproc.core.ranks import find_rank
+from wdsproc.corpus.splits import TRAIN
 from wdsproc.folder.members import StoredSample
-from wdsproc.folder.splits import TRAIN
 from wdsproc.folder.streams import Stream
 from wdsproc.folder.survey import Survey
 from wdsproc.samples.fields import ORIGINAL_KEY

@@ -5,7 +5,7 @@ import json
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from wdsproc.core.problems import Problem
 from wdsproc.core.text import count, duration, is_unicode
-from wdsproc.folder.splits import data_files
+from wdsproc.corpus.splits import SPLIT_WORDS, TRAIN, is_train
 from wdsproc.folder.survey import Survey
 from wdsproc.samples import fields
 from wdsproc.tar.scanner import Member
@@ -81,6 +81,23 @@ def feature(kind: str) -> dict[str, Any]:
         return {"dtype": kind}
     inner = feature(kind[:-2])
     return {"list": inner.get("dtype", inner)}
+
+
+def datasets_name(split: str) -> str:
+    """`datasets` takes no `dev-clean`, and keeps `all` for itself."""
+    return re.sub(r"[^\w.]|(?<!\w)\.|\.(?!\w)|(?<=^all)$", "_", split)
+
+
+def data_files(paths: Mapping[str, Collection[str]]) -> list[dict[str, object]]:
+    """For a dataset card: every split's files by its name, and under `train` all that are not held out."""
+    files: dict[str, set[str]] = {}
+    for split in sorted(
+        paths,
+        key=lambda split: (SPLIT_WORDS.index(split) if split in SPLIT_WORDS else len(SPLIT_WORDS), split),
+    ):
+        for name in [TRAIN] * is_train(split) + [datasets_name(split)]:
+            files.setdefault(name, set()).update(paths[split])
+    return [{"split": name, "path": sorted(each)} for name, each in files.items()]
 
 
 def front_matter(survey: Survey) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from wdsproc.core.errors import UsageError
+from wdsproc.corpus.splits import is_train
 from wdsproc.folder.contents import SILENCE_DB
 from wdsproc.folder.members import StoredSample
-from wdsproc.folder.splits import is_train
 from wdsproc.folder.stored import IndexRow
 from wdsproc.folder.survey import Survey
 from wdsproc.samples.captions import find_captions

@@ -16,15 +16,15 @@ import xxhash
 
 from wdsproc.core.errors import DataError, TransferError
 from wdsproc.core.hashing import file_sha256
+from wdsproc.corpus.utterances import AUDIO_COLUMNS
 from wdsproc.folder.members import StoredSample, samples_in
 from wdsproc.folder.receipts import Receipt, finished_receipt
 from wdsproc.folder.records import index_path, parse_record, receipt_path, tar_path
 from wdsproc.folder.stored import IndexRow, index_hash
 from wdsproc.samples import fields
 from wdsproc.samples.captions import CLIP_FIELD
-from wdsproc.samples.cutting import PIECES
+from wdsproc.samples.pieces import PIECES
 from wdsproc.samples.selection import Selection
-from wdsproc.samples.utterances import AUDIO_COLUMNS
 from wdsproc.storage.registry import is_local
 from wdsproc.storage.scratch import temporary_home
 from wdsproc.storage.stores import Store

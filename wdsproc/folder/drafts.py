@@ -7,7 +7,7 @@ import numpy as np
 
 from wdsproc.folder.card import field_type, for_datasets
 from wdsproc.folder.contents import stored_hash
-from wdsproc.tar.events import Draft, Sample
+from wdsproc.samples.events import Draft, Sample
 from wdsproc.tar.writer import array_pieces, member_pieces
 
 

@@ -19,11 +19,11 @@ from wdsproc.folder.recipe import FORMAT_VERSION
 from wdsproc.folder.records import dump_record, index_path, receipt_path, tar_path
 from wdsproc.folder.replacing import journal
 from wdsproc.folder.stored import IndexRow, index_hash
+from wdsproc.samples.events import WARNED, Dropped, End, Sample
 from wdsproc.storage.registry import is_local
 from wdsproc.storage.scratch import Staged
 from wdsproc.storage.sources import Source
 from wdsproc.storage.stores import Store
-from wdsproc.tar.events import WARNED, Dropped, End, Sample
 from wdsproc.tar.writer import ShardWriter, array_pieces
 
 DEFAULT_REJECTED_SHARE = 0.05

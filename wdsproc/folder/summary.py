@@ -11,7 +11,7 @@ from msgspec import structs
 from wdsproc.core.text import count
 from wdsproc.folder.receipts import Brief
 from wdsproc.folder.survey import Survey
-from wdsproc.tar.events import PIECES_LISTED, ROWS_UNUSED, WARNED, WITH_FIELD
+from wdsproc.samples.events import PIECES_LISTED, ROWS_UNUSED, WARNED, WITH_FIELD
 
 _GRACE_SECONDS = 300
 

@@ -15,6 +15,7 @@ import numpy as np
 from msgspec import defstruct
 
 from wdsproc.core.errors import DataError, TransferError, UsageError
+from wdsproc.corpus.splits import TRAIN, is_asked_for, split_in
 from wdsproc.folder.members import StoredSample
 from wdsproc.folder.receipts import FINISHED, Brief, Receipt
 from wdsproc.folder.recipe import Recipe
@@ -29,7 +30,6 @@ from wdsproc.folder.records import (
 )
 from wdsproc.folder.replacing import Replacement
 from wdsproc.folder.runs import Comparison, Planned, Run, SameResult
-from wdsproc.folder.splits import TRAIN, is_asked_for, split_in
 from wdsproc.folder.stored import REDO_ADVICE, FramesRow, IndexRow, StoredShard
 from wdsproc.folder.streams import Axes, Stream
 from wdsproc.storage.lists import natural_order

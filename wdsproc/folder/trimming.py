@@ -15,9 +15,9 @@ from wdsproc.folder.sink import Author, ShardSink
 from wdsproc.folder.stored import IndexRow
 from wdsproc.folder.survey import Survey
 from wdsproc.samples import fields
-from wdsproc.samples.cutting import PIECES
+from wdsproc.samples.events import PIECES_LISTED, WARNED, Clip, Dropped, End, Sample
+from wdsproc.samples.pieces import PIECES
 from wdsproc.storage.sources import Source
-from wdsproc.tar.events import PIECES_LISTED, WARNED, Clip, Dropped, End, Sample
 from wdsproc.tar.scanner import Member
 
 

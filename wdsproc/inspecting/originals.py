@@ -6,16 +6,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 
+from wdsproc.audio.decoding import read_member
+from wdsproc.audio.tape import Tape
 from wdsproc.core.errors import DataError, TransferError
 from wdsproc.folder.receipts import Receipt
 from wdsproc.folder.stored import IndexRow
 from wdsproc.folder.survey import Survey
-from wdsproc.samples.decoding import read_member
-from wdsproc.samples.tape import Tape
+from wdsproc.samples.events import Abort, Clip, Sample
+from wdsproc.samples.reading import ShardReader
 from wdsproc.storage.registry import has_folders, location
 from wdsproc.storage.sources import TAR_SUFFIX, Source, Transfer
-from wdsproc.tar.events import Abort, Clip, Sample
-from wdsproc.tar.reading import ShardReader
 
 ChosenRows = Mapping[str, IndexRow]
 """Lines of one shard's index, by key."""

@@ -7,16 +7,17 @@ from itertools import count
 
 from msgspec import to_builtins
 
+from wdsproc.audio.cutting import span_of
+from wdsproc.audio.recordings import outlasts, stated_shape
 from wdsproc.core.errors import DataError, UsageError
 from wdsproc.core.problems import Problem
+from wdsproc.corpus.rows import Content, Row
 from wdsproc.folder.streams import Axes
 from wdsproc.packing.keys import Keys
-from wdsproc.packing.rows import Content, Row
 from wdsproc.samples import fields
-from wdsproc.samples.audio import outlasts, stated_shape
-from wdsproc.samples.cutting import PIECES, span_of
+from wdsproc.samples.events import Dropped, Piece, Sample
 from wdsproc.samples.fields import ORIGINAL_KEY, json_bytes
-from wdsproc.tar.events import Dropped, Piece, Sample
+from wdsproc.samples.pieces import PIECES
 from wdsproc.tar.scanner import Member
 
 DEFAULT_SAMPLES = 1000

@@ -8,14 +8,14 @@ from dataclasses import asdict
 
 from wdsproc.core.errors import UsageError
 from wdsproc.core.ranks import Rank, find_rank
+from wdsproc.corpus.archives import unpacked
+from wdsproc.corpus.origin import Origin
+from wdsproc.corpus.registry import ARRAY_KINDS, SOURCES, recognize
 from wdsproc.folder.output import OutputFolder
 from wdsproc.folder.recipe import Recipe
 from wdsproc.folder.summary import Summary
-from wdsproc.packing.archives import unpacked
 from wdsproc.packing.cutting import ShardSize
 from wdsproc.packing.listing import SourceListing
-from wdsproc.packing.origin import Origin
-from wdsproc.packing.registry import ARRAY_KINDS, SOURCES, recognize
 from wdsproc.packing.repacking import lay_out
 from wdsproc.packing.running import PackRun
 from wdsproc.runtime.driver import run_summary

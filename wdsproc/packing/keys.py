@@ -1,6 +1,6 @@
 """Giving rows and their pieces keys that no other sample of their split has."""
 
-from wdsproc.packing.rows import Row
+from wdsproc.corpus.rows import Row
 from wdsproc.samples.fields import safe_key
 from wdsproc.storage.spill import Spill
 

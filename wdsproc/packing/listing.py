@@ -6,10 +6,10 @@ from collections.abc import Iterable
 import xxhash
 
 from wdsproc.core.errors import UsageError
+from wdsproc.corpus.origin import Origin
+from wdsproc.corpus.rows import Row
 from wdsproc.packing.cutting import Batch, ShardSize, cut
 from wdsproc.packing.keys import Keys
-from wdsproc.packing.origin import Origin
-from wdsproc.packing.rows import Row
 from wdsproc.packing.spooling import Spool
 from wdsproc.storage.sources import Source
 

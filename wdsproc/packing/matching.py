@@ -11,9 +11,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from wdsproc.core.errors import DataError
+from wdsproc.corpus.rows import Row
 from wdsproc.folder.contents import stored_hash
 from wdsproc.folder.packed_rows import PackedRow
-from wdsproc.packing.rows import Row
 from wdsproc.packing.spooling import Spool
 from wdsproc.samples.fields import safe_key
 from wdsproc.storage.spill import Spill

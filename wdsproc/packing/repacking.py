@@ -9,15 +9,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
+from wdsproc.corpus.rows import Row
+from wdsproc.corpus.splits import TRAIN
 from wdsproc.folder.packed_rows import read_packed_rows
 from wdsproc.folder.receipts import FINISHED
-from wdsproc.folder.splits import TRAIN
 from wdsproc.folder.survey import Survey
 from wdsproc.packing.cutting import Batch, ShardSize, cut
 from wdsproc.packing.keys import Keys
 from wdsproc.packing.listing import SourceListing
 from wdsproc.packing.matching import Match, Matcher
-from wdsproc.packing.rows import Row
 from wdsproc.storage.lists import natural_order
 from wdsproc.storage.sources import Source
 from wdsproc.storage.spill import Spill

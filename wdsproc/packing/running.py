@@ -10,6 +10,8 @@ from itertools import islice
 from wdsproc.core.errors import DataError, WdsprocError
 from wdsproc.core.ranks import Rank
 from wdsproc.core.text import count
+from wdsproc.corpus.origin import Origin
+from wdsproc.corpus.rows import Row
 from wdsproc.folder.guard import CONSENT, Guard, plan_guard, removal_losses, require_consent
 from wdsproc.folder.losses import SAMPLES, SOUND, Loss
 from wdsproc.folder.opening import Changes, open_run, refuse_midway
@@ -20,9 +22,7 @@ from wdsproc.folder.sink import Author
 from wdsproc.folder.streams import Axes, find_turned
 from wdsproc.folder.survey import Survey
 from wdsproc.packing.listing import SourceListing
-from wdsproc.packing.origin import Origin
 from wdsproc.packing.repacking import ShardLayout
-from wdsproc.packing.rows import Row
 from wdsproc.packing.writing import ShardMaker
 from wdsproc.runtime.planning import find_corrupt, new_run
 from wdsproc.runtime.progress import Progress

@@ -5,8 +5,8 @@ import pickle
 from typing import Any
 
 from wdsproc.core.collector import no_collection
+from wdsproc.corpus.origin import Lasting
 from wdsproc.packing.cutting import Batch
-from wdsproc.packing.origin import Lasting
 from wdsproc.storage.spill import Spill
 
 

@@ -25,9 +25,9 @@ from wdsproc.packing.listing import SourceListing
 from wdsproc.runtime.progress import Progress
 from wdsproc.runtime.publishing import Outcome, consult, publish
 from wdsproc.runtime.settings import Handler, RunSettings
+from wdsproc.samples.events import PIECES_LISTED, End, Sample
 from wdsproc.storage.scratch import temporary_home
 from wdsproc.storage.sources import Source
-from wdsproc.tar.events import PIECES_LISTED, End, Sample
 
 
 class _Filled(NamedTuple):

@@ -17,11 +17,11 @@ from wdsproc.core.notices import notice
 from wdsproc.core.ranks import Rank
 from wdsproc.core.text import count
 from wdsproc.core.version import VERSION
+from wdsproc.corpus.splits import TRAIN, is_train, split_in
 from wdsproc.folder.changes import content_hash
 from wdsproc.folder.homes import Home, Homes
 from wdsproc.folder.receipts import Brief
 from wdsproc.folder.runs import Run
-from wdsproc.folder.splits import TRAIN, is_train, split_in
 from wdsproc.folder.survey import Survey
 from wdsproc.runtime.settings import RunSettings
 from wdsproc.storage.lists import Shards, expand, natural_order

@@ -18,9 +18,9 @@ from wdsproc.folder.sink import Author, ShardSink
 from wdsproc.runtime.progress import Progress
 from wdsproc.runtime.settings import Handler, RunSettings
 from wdsproc.runtime.windows import Window
+from wdsproc.samples.events import Abort, Begin, Dropped, End, Event, Sample, problem_of
 from wdsproc.storage.scratch import temporary_home
 from wdsproc.storage.sources import Source
-from wdsproc.tar.events import Abort, Begin, Dropped, End, Event, Sample, problem_of
 
 _LEAST_UPLOADS = 2
 _MOST_UNWRITTEN = 4  # windows

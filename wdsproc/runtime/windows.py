@@ -7,8 +7,8 @@ from math import inf
 from wdsproc.folder.drafts import drafted
 from wdsproc.runtime.mailbox import shared
 from wdsproc.runtime.sharing import Share
+from wdsproc.samples.events import Abort, Begin, Clip, End, Event, Sample
 from wdsproc.storage.sources import Source
-from wdsproc.tar.events import Abort, Begin, Clip, End, Event, Sample
 
 _MOST_BYTES = 32 << 20
 _MOST_EVENTS = 4096

@@ -1,1 +1,1 @@
-"""What members mean: audio, captions and filters."""
+"""The sample and its events, its captions, and conditions on it."""

@@ -13,9 +13,8 @@ import numpy as np
 from wdsproc.core.collector import no_collection
 from wdsproc.core.errors import DataError
 from wdsproc.samples import fields
-from wdsproc.samples.decoding import to_utf8
+from wdsproc.samples.events import Event, Sample, each_sample
 from wdsproc.samples.selection import Selection
-from wdsproc.tar.events import Event, Sample, each_sample
 from wdsproc.tar.writer import npy_bytes
 
 CLIP_FIELD = "clip.npy"
@@ -132,6 +131,18 @@ def clip_rows(captions: Sequence[str]) -> tuple[np.ndarray, list[str]]:
         tokens = [_START_TOKEN, *tokens[:room], END_TOKEN]
         ids[row, : len(tokens)] = tokens
     return ids, cut
+
+
+def to_utf8(sample: Sample, field: str, encoding: str | None) -> str:
+    """Rewrite a text member, and count it if its encoding was guessed, or is in doubt."""
+    member = sample.members[field]
+    text = fields.read_text(member.data, encoding=encoding)
+    if not encoding and not fields.is_utf8(member.data):
+        sample.remarks += ("not_utf8",)
+    elif encoding and member.data.decode(encoding, "replace").removeprefix("\ufeff") != text:
+        sample.remarks += ("kept_as_utf8",)
+    member.data = text.encode()
+    return text
 
 
 def add_captions(events: Iterable[Event], selection: Selection) -> Iterator[Event]:

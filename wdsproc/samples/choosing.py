@@ -12,9 +12,9 @@ from wdsproc.core.errors import DataError
 from wdsproc.core.problems import Problem
 from wdsproc.samples import fields
 from wdsproc.samples.captions import find_captions
+from wdsproc.samples.events import WITH_FIELD, Begin, Dropped, End, Event, Sample, each_sample
 from wdsproc.samples.expression import Expression
 from wdsproc.samples.selection import Selection
-from wdsproc.tar.events import WITH_FIELD, Begin, Dropped, End, Event, Sample, each_sample
 
 _FULL_SCALE = 0.999
 _FLOOR = 1e-10  # digital silence is at -200 dB

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from wdsproc.core import limits
-from wdsproc.tar.grouping import all_in_samples
 from wdsproc.tar.headers import BLOCK, RECORD, parse_extension, parse_header
+from wdsproc.tar.keys import all_in_samples
 
 _HEADERS_AT_ONCE = 400  # few enough to stay in the cache
 _FILE, _FOLDER, _PAX = map(ord, "05x")

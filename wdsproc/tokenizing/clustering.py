@@ -21,11 +21,11 @@ from wdsproc.core.problems import Problem
 from wdsproc.core.ranks import cores_per_rank
 from wdsproc.runtime.settings import RunSettings
 from wdsproc.runtime.windows import Window
+from wdsproc.samples.events import Begin, Clip, End, Sample, problem_of
 from wdsproc.samples.selection import Selection
 from wdsproc.storage.lists import Shards, expand
 from wdsproc.storage.scratch import write_atomically
 from wdsproc.storage.sources import Source
-from wdsproc.tar.events import Begin, Clip, End, Sample, problem_of
 from wdsproc.tokenizing.pipeline import DECODING, pipeline
 from wdsproc.tokenizing.settings import Fit
 from wdsproc.tokenizing.vad import finder_for

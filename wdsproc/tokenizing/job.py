@@ -15,6 +15,7 @@ from wdsproc.codecs.encoder import Encoder
 from wdsproc.codecs.registry import find_codec
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.ranks import find_rank
+from wdsproc.corpus.side import shared_table
 from wdsproc.folder.recipe import Recipe, StreamRecipe
 from wdsproc.folder.summary import Summary
 from wdsproc.runtime.driver import Announce, FolderJob
@@ -25,7 +26,6 @@ from wdsproc.runtime.team import open_team
 from wdsproc.runtime.workers import Pipeline
 from wdsproc.samples.captions import clip_tokenizer
 from wdsproc.samples.selection import Selection
-from wdsproc.samples.side import shared_table
 from wdsproc.storage.lists import Shards
 from wdsproc.tokenizing.capacity import workers_for_gpu
 from wdsproc.tokenizing.pipeline import pipeline

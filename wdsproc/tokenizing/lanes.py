@@ -16,7 +16,7 @@ from wdsproc.codecs.devices import keep_freed_memory
 from wdsproc.codecs.encoder import Encoder, Sound
 from wdsproc.folder.streams import token_field
 from wdsproc.runtime.windows import Window
-from wdsproc.tar.events import Clip, Sample
+from wdsproc.samples.events import Clip, Sample
 from wdsproc.tokenizing.capacity import pool_bytes
 
 _GPU_LANES = 2

@@ -7,9 +7,12 @@ from typing import Any
 
 import webdataset as wds
 
+from wdsproc.audio.cutting import FindSpeech, cut_recordings
+from wdsproc.audio.decoding import decode_members, filter_by_length
 from wdsproc.codecs.encoder import Encoder, require_fit
 from wdsproc.core.errors import DataError
 from wdsproc.core.problems import Problem
+from wdsproc.corpus.side import join_table
 from wdsproc.folder.streams import token_field
 from wdsproc.runtime.publishing import Publisher
 from wdsproc.runtime.sharing import Share
@@ -17,14 +20,12 @@ from wdsproc.runtime.windows import claimed, in_bursts, windows, with_drafts
 from wdsproc.runtime.workers import Pipeline, in_workers
 from wdsproc.samples.captions import add_captions
 from wdsproc.samples.choosing import choose_by_metadata, measure_and_choose
-from wdsproc.samples.cutting import FindSpeech, cut_recordings, listed_pieces
-from wdsproc.samples.decoding import decode_members, filter_by_length
+from wdsproc.samples.events import Abort, Begin, End, Event, Sample, each_sample
+from wdsproc.samples.grouping import first_copies
+from wdsproc.samples.pieces import listed_pieces
+from wdsproc.samples.reading import ShardReader
 from wdsproc.samples.selection import Selection
-from wdsproc.samples.side import join_table
 from wdsproc.storage.sources import Transfer
-from wdsproc.tar.events import Abort, Begin, End, Event, Sample, each_sample
-from wdsproc.tar.grouping import first_copies
-from wdsproc.tar.reading import ShardReader
 from wdsproc.tokenizing.lanes import encode_windows
 
 DECODING = ("listed_pieces", "choose", "cut", "decode", "filter", "measure")

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from wdsproc.audio.recordings import Decoded, clip_of, decode_audio
 from wdsproc.codecs.encoder import Encoder, Wave, require_fit
 from wdsproc.codecs.protocol import Codec
 from wdsproc.codecs.reference import decoded_rate, decoded_sound
@@ -18,7 +19,6 @@ from wdsproc.codecs.registry import find_codec, load_codec
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import DataError, UsageError
 from wdsproc.core.notices import notice
-from wdsproc.samples.audio import Decoded, clip_of, decode_audio
 
 _ARRAYS = (np.ndarray, torch.Tensor)
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from wdsproc.core.text import count
 from wdsproc.folder.stored import IndexRow
 from wdsproc.folder.survey import Survey
+from wdsproc.samples.events import ROWS_USED
 from wdsproc.storage.spill import Spill
-from wdsproc.tar.events import ROWS_USED
 
 _MOST_NAMED = 20
 

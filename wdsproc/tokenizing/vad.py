@@ -20,10 +20,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from wdsproc.audio.tape import Tape
 from wdsproc.codecs.resample import resample
 from wdsproc.core.errors import UsageError, WdsprocError, first_line
 from wdsproc.samples.selection import Selection
-from wdsproc.samples.tape import Tape
 
 _RATE, _HOP, _CONTEXT = 16000, 512, 64
 _FRAME_SECONDS = _HOP / _RATE

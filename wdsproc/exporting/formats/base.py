@@ -7,11 +7,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from wdsproc.corpus.splits import is_train
 from wdsproc.exporting.delivery import Delivery, PartFiles
 from wdsproc.exporting.settings import Layout
 from wdsproc.exporting.tokens import Part, Tokens
+from wdsproc.folder.card import datasets_name
 from wdsproc.folder.members import StoredSample
-from wdsproc.folder.splits import datasets_name, is_train
 
 LEFT_OUT_FILE = "left_out.jsonl"
 

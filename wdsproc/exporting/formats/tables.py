@@ -14,7 +14,7 @@ from wdsproc.exporting.delivery import PartFiles
 from wdsproc.exporting.formats.base import BySplit, Format
 from wdsproc.exporting.settings import Layout
 from wdsproc.exporting.tokens import Part, Tokens
-from wdsproc.folder.splits import data_files, datasets_name
+from wdsproc.folder.card import data_files, datasets_name
 
 
 class ParquetFolder(Format):

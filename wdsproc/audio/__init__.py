@@ -1,0 +1,1 @@
+"""Bytes to waveforms: containers, decoders, mixing and cutting."""

@@ -1,0 +1,1 @@
+"""What a source says: its tables, its layout, its utterances and their splits."""

@@ -1,0 +1,130 @@
+"""The items of a list in a JSON document that is too large to load, one at a time.
+
+ijson parses, but the values are put together here. Its own `items` has no bound on depth, and keeps the
+whole path to each open level, which takes memory with the square of the depth.
+"""
+
+import codecs
+from collections.abc import Iterator
+from typing import Any
+
+from wdsproc.core import limits
+from wdsproc.core.errors import OverLimitError, UsageError, first_line
+from wdsproc.corpus.table_files import open_table
+
+# The parser scans an unfinished string again with each block, so small blocks make a long string slow.
+_BLOCK_BYTES = 1 << 18
+
+
+def json_items(path: str, key: str | None = None, shown: str | None = None) -> Iterator[Any]:
+    """Yield the items of the list that the document is, or that it has under `key`.
+
+    Errors call the file `shown`, if that is given.
+    """
+    import ijson
+
+    shown = shown or path
+    with open_table(path) as file:
+        if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
+            file.seek(0)
+        guard = _ItemGuard(file, shown)
+        events = ijson.basic_parse(guard, buf_size=_BLOCK_BYTES, use_float=True)
+        try:
+            for item in _Document(events, guard).items(key):
+                guard.start_next_item()
+                yield item
+        except (ijson.JSONError, ValueError) as error:
+            raise UsageError(f"{shown} is not readable JSON in UTF-8: {first_line(error)}") from error
+
+
+class _ItemGuard:
+    """Holds each item to the limits of a row. The parser reads the file through it.
+
+    Bytes are counted in whole blocks, so an item that is too long by less than two of them may pass.
+    """
+
+    def __init__(self, file: Any, shown: str) -> None:
+        self._file = file
+        self._shown = shown
+        self._item_number = 1
+        self._item_bytes = 0
+        self._item_values = 0
+
+    def start_next_item(self) -> None:
+        self._item_number += 1
+        self._item_bytes = 0
+        self._item_values = 0
+
+    def count_value(self) -> None:
+        self._item_values += 1
+        if self._item_values > limits.ROW_VALUES:
+            raise self._error(f"it has more than the limit of {limits.ROW_VALUES:,} values")
+
+    def require_depth(self, depth: int) -> None:
+        if depth > limits.JSON_DEPTH:
+            raise self._error(f"it nests deeper than the limit of {limits.JSON_DEPTH} levels")
+
+    def read(self, size: int) -> bytes:
+        if self._item_bytes > limits.ROW_LENGTH:
+            raise self._error(f"it is larger than the limit of {limits.ROW_LENGTH >> 20} MiB")
+        block = self._file.read(size)
+        self._item_bytes += len(block)
+        return block
+
+    def _error(self, cause: str) -> OverLimitError:
+        return OverLimitError(f"{self._shown}, item {self._item_number}: {cause}; remove it or split it up")
+
+
+class _Document:
+    """Builds values from ijson's events, which are pairs such as `("start_map", None)` or `("number", 7)`.
+
+    A method's `depth` is the level of the list or object that it reads. The document itself is at level 1.
+    """
+
+    def __init__(self, events: Iterator[tuple[str, Any]], guard: _ItemGuard) -> None:
+        self._events = events
+        self._guard = guard
+
+    def items(self, key: str | None) -> Iterator[Any]:
+        # A document is one value. Asking for a second has the parser check that nothing follows it.
+        for event, value in self._events:
+            if event == "start_array" and key is None:
+                yield from self._list_items(depth=1)
+            elif event == "start_map" and key is not None:
+                yield from self._items_under(key)
+            else:
+                self._value(event, value, depth=1)
+
+    def _items_under(self, key: str) -> Iterator[Any]:
+        for name in self._keys():
+            event, value = next(self._events)
+            if name == key and event == "start_array":
+                yield from self._list_items(depth=2)
+            else:
+                self._value(event, value, depth=2)
+
+    def _keys(self) -> Iterator[str]:
+        for event, name in self._events:
+            if event == "end_map":
+                return
+            yield name
+
+    def _list_items(self, depth: int) -> Iterator[Any]:
+        for event, value in self._events:
+            if event == "end_array":
+                return
+            yield self._value(event, value, depth + 1)
+
+    def _value(self, event: str, value: Any, depth: int) -> Any:
+        """Return the value that begins with this event, having read all its other events."""
+        self._guard.count_value()
+        if event not in ("start_map", "start_array"):
+            return value
+        self._guard.require_depth(depth)
+        if event == "start_array":
+            return list(self._list_items(depth))
+        members = {}
+        for name in self._keys():
+            event, value = next(self._events)
+            members[name] = self._value(event, value, depth + 1)
+        return members
