@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from devkit.scanning import HERE, reports, write_all
+from devkit.scanning import HERE, codes, reports, write_all
 from devkit.shards import audio, read_tar, tar_bytes
 from tests.support.damage import DAMAGE, KEYS, MEMBERS, TAR, layout, members_of
 from wdsproc import repair
@@ -97,6 +97,16 @@ def test_a_rare_field_costs_a_damaged_scattered_shard_nothing():
 def test_names_encodings_and_order_stay_as_they_are():
     members = {"./Z.FLAC": audio(), "./Z.Json": '"é"'.encode("utf-16"), "./a.flac": audio(), "./a.json": b"1"}
     assert list(repaired(tar_bytes(members))[0].items()) == list(members.items())
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("привет", "cp1251"), ("表", "shift_jis"), ("a", "utf-16-le"), ("é", "utf-16-be")]
+)
+def test_text_in_another_encoding_is_copied_and_only_warned_of(tmp_path, text, encoding):
+    members = {"a.flac": audio(), "a.json": f'"{text}"'.encode(encoding), "a.txt": text.encode(encoding)}
+    assert repaired(tar_bytes(members)) == [members]
+    report = reports(write_all(tmp_path / "in", {"0": tar_bytes(members)}))["0"]
+    assert report.status == "ok" and set(codes(report)) == {"text_encoding"}
 
 
 def test_the_command_names_outputs_as_tokenize_does_and_lists_the_loss(cli, tmp_path):

@@ -36,7 +36,6 @@ def pack(cli, tmp_path):
         CSV,
         CSV.encode("utf-8-sig"),
         CSV.encode("utf-16"),
-        CSV.encode("cp1252"),
         CSV.replace("\n", "\r\n"),
         CSV.replace("\n", "\r"),
         'sep=;\nfile_name;text;speaker\na.wav;"Café, ""noir""";007\nsub/b.flac;plain;8\n',
@@ -107,12 +106,11 @@ def test_a_table_that_cannot_be_read_is_refused_before_anything_is_written(
     assert not (tmp_path / "out").exists()
 
 
-def test_another_code_page_is_pointed_out_until_it_is_named(pack, tmp_path):
+def test_another_code_page_is_refused_until_it_is_named(pack, tmp_path):
     table = "file_name,text\na.wav,привет\n".encode("cp1251")
-    assert (
-        "has 1 line not in UTF-8, read as cp1252; if that is wrong, pass --encoding"
-        in pack("metadata.csv", table).err
-    )
+    refused = pack("metadata.csv", table)
+    assert refused.status == 2 and "metadata.csv, line 2 is not UTF-8" in refused.err
+    assert "--encoding" in refused.err and not (tmp_path / "out").exists()
     named = pack("metadata.csv", table, "--encoding", "cp1251")
     assert named.status == 0 and "--encoding" not in named.err
     assert packed(tmp_path / "out")["a.json"] == {"text": "привет"}
@@ -238,13 +236,36 @@ def test_so_does_one_in_the_first_column(pack, tmp_path):
     assert "remove the line break" in rejects(result)["a"] and texts(tmp_path / "out") == {"sub/b": "before"}
 
 
-def test_a_named_encoding_holds_even_where_the_bytes_could_be_utf8(pack, cli, tmp_path):
-    pack("t.csv", "path,text\na.wav,谢谢\n".encode("gbk"), "--encoding", "gbk")
-    source = write_files(tmp_path / "tree", {"a.wav": A, "a.txt": "谢谢".encode("gbk")})
-    cli("pack", source, "-o", tmp_path / "other", "--encoding", "gbk")
-    assert texts(tmp_path / "out")["a"] == packed(tmp_path / "other")["a.txt"].decode() == "谢谢"
+@pytest.mark.parametrize("saved", ["cp1251", "utf-8", "utf-8-sig", "utf-16"])
+def test_a_named_encoding_garbles_no_file_in_unicode(pack, cli, tmp_path, saved):
+    pack("t.csv", "path,text\na.wav,привет\n".encode(saved), "--encoding", "cp1251")
+    source = write_files(tmp_path / "tree", {"a.wav": A, "a.txt": "привет".encode(saved)})
+    cli("pack", source, "-o", tmp_path / "other", "--encoding", "cp1251")
+    assert texts(tmp_path / "out")["a"] == packed(tmp_path / "other")["a.txt"].decode() == "привет"
 
 
-def test_one_stray_byte_spoils_no_other_row(pack, tmp_path):
-    result = pack("t.csv", "path,text\na.wav,привет\n".encode() + "sub/b.flac,café\n".encode("cp1252"))
-    assert texts(tmp_path / "out") == {"a": "привет", "sub/b": "café"} and "1 line not in UTF-8" in result.err
+def test_a_table_has_one_encoding_although_its_first_rows_could_be_utf8(pack, tmp_path):
+    pack("t.csv", "path,text\na.wav,谢谢\nsub/b.flac,你好\n".encode("gbk"), "--encoding", "gbk")
+    assert texts(tmp_path / "out") == {"a": "谢谢", "sub/b": "你好"}
+
+
+def test_a_stray_byte_far_down_is_named_before_anything_is_written(pack, tmp_path):
+    rows = "".join(f"{number}.wav,привет\n" for number in range(2000))
+    result = pack("t.csv", f"path,text\na.wav,a\n{rows}".encode() + "sub/b.flac,café\n".encode("cp1252"))
+    assert result.status == 2 and "t.csv, line 2003 is not UTF-8" in result.err
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_manifest_in_a_code_page_is_not_passed_over(cli, tmp_path):
+    row = '{"audio_filepath": "a.wav", "text": "привет"}\n'
+    source = write_files(tmp_path / "in", {"a.wav": A, "manifest.json": row.encode("cp1251")})
+    result = cli("pack", source, "-o", tmp_path / "out")
+    assert result.status == 2 and "manifest.json, line 1 is not UTF-8" in result.err
+    assert cli("pack", source, "-o", tmp_path / "out", "--encoding", "cp1251").status == 0
+    assert texts(tmp_path / "out") == {"a": "привет"}
+
+
+def test_a_text_file_in_a_code_page_rejects_its_sample(cli, tmp_path):
+    source = write_files(tmp_path / "in", {"a.wav": A, "a.txt": "привет".encode("cp1251"), "b.flac": B})
+    detail = rejects(cli("pack", source, "-o", tmp_path / "out", "--json"))["a"]
+    assert "a.txt: line 1 is not UTF-8" in detail and "--encoding" in detail

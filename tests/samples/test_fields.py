@@ -21,7 +21,7 @@ def refused(read, data):
 
 
 @pytest.mark.parametrize("text", ["a", "naïve café", "“déjà” vu…"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_text_in_the_encodings_that_editors_save(text, encoding):
     assert read_text(text.encode(encoding)) == text
 
@@ -30,6 +30,9 @@ def test_text_in_the_encodings_that_editors_save(text, encoding):
     "data",
     [
         "café thé".encode()[:-1],
+        "привет".encode("cp1251"),
+        "naïve café".encode("cp1252"),
+        "no mark".encode("utf-16-le"),
         b"a hole\0\0\0\0",
     ],
 )
@@ -38,10 +41,11 @@ def test_text_that_would_be_misread_is_refused(data):
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding"), [("привет", "cp1251"), ("kůň", "cp1250"), ("日本語", "shift_jis")]
+    ("text", "encoding"),
+    [("привет", "cp1251"), ("kůň", "cp1250"), ("日本語", "shift_jis"), ("a b", "utf-16-be")],
 )
 def test_a_named_encoding_settles_all_that_is_not_utf8(text, encoding):
-    for saved in (encoding, "utf-8", "utf-8-sig"):
+    for saved in (encoding, "utf-8", "utf-8-sig", "utf-16", "utf-32"):
         assert read_text(text.encode(saved), encoding=encoding) == text
 
 

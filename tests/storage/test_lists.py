@@ -49,12 +49,19 @@ def test_addresses_and_commands_pass_unchanged():
 
 
 @pytest.mark.parametrize("name", ["shards.txt", "shards"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_list_as_windows_saves_it(name, encoding):
     Path("lists").mkdir()
     text = "# my shards\r\n\r\n  ..\\d\\2.tar  \r\n\t\r\n..\\my data\\é #1.tar"
     Path("lists", name).write_bytes(text.encode(encoding))
     assert paths(f"lists/{name}") == LISTED
+
+
+@pytest.mark.parametrize("name", ["shards.txt", "shards"])
+def test_a_list_in_a_code_page_is_refused(name):
+    Path(name).write_bytes("d/2.tar\nmy data/é #1.tar".encode("cp1252"))
+    with pytest.raises(UsageError, match=f"{name}: line 2 is not UTF-8 text; save it as UTF-8"):
+        paths(name)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +94,7 @@ def test_a_list_in_a_list_starts_from_its_own_folder():
         ("list.txt", "# nothing\n", "list.txt matches no shard"),
         ("list.txt", "d/x*.tar\n", "listed in .*list.txt"),
         ("list.txt", "list.txt\n", "includes itself"),
-        ("list.txt", "abc\0\0\0de", "neither a tar nor a text file"),
+        ("list.txt", "abc\0\0\0de", "list.txt: line 1 holds zero bytes"),
     ],
 )
 def test_wrong_calls(argument, text, message):

@@ -129,8 +129,6 @@ FORMS = {
     "lossless m4a": (with_audio(lambda v: by_ffmpeg(v, "ipod", "alac"), "m4a"), ["needs_wdsproc_decoder"]),
     "byte-order mark": (with_text(lambda c: document(c).encode("utf-8-sig")), ["text_encoding"]),
     "utf-16": (with_text(lambda c: document(c).encode("utf-16")), ["text_encoding"]),
-    "utf-16 without a mark": (with_text(lambda c: document(c).encode("utf-16-be")), ["text_encoding"]),
-    "windows-1252": (with_text(lambda c: document(c).encode("cp1252")), ["text_encoding"]),
     "crlf": (with_text(lambda c: document(c).replace("\n", "\r\n").encode()), []),
     "key in another case": (with_text(lambda c: document(c, "Text").encode()), []),
     "list of one": (with_text(lambda c: document([c]).encode()), []),

@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 
 from wdsproc.audio.decoding import read_member
 from wdsproc.core.errors import DataError
@@ -15,18 +16,37 @@ from wdsproc.tar.headers import BLOCK
 Shape = frozenset[str]
 """The fields of a sample."""
 _BATCH_BYTES = 1 << 20
+# Latin-1 stands for every code page of one byte a character. In the last three, a character's second byte
+# can be a backslash, which would break a JSON that is read as Latin-1.
+_OTHER_ENCODINGS = ("latin-1", "utf-16-le", "utf-16-be", "cp932", "gb18030", "big5")
 
 
 def member_problems(sample: Sample) -> Iterator[Problem]:
     for field, member in sample.members.items():
         try:
-            yield from read_member(sample, field, fields.extension(field) in fields.AUDIO, keep_wave=False)
+            yield from _read_in_any_encoding(sample, field)
         except DataError as error:
             yield Problem(
                 error.code, error.detail, sample.key, member.offset, error.code == "unsupported_audio"
             )
         else:
             yield from for_datasets(sample.key, field, member)
+
+
+def _read_in_any_encoding(sample: Sample, field: str) -> list[Problem]:
+    """Read a member and return its warnings. Text is at fault only if no `--encoding` would make it whole.
+
+    What the text says is not used, so it does not matter which of the encodings is the true one.
+    """
+    kind = fields.extension(field)
+    try:
+        return read_member(sample, field, as_audio=kind in fields.AUDIO, keep_wave=False)
+    except DataError:
+        if kind in fields.JSON or kind in fields.TEXT:
+            for encoding in _OTHER_ENCODINGS:
+                with suppress(DataError):
+                    return read_member(sample, field, as_audio=False, encoding=encoding)
+        raise
 
 
 def with_member_problems(events: Iterable[Event], threads: int) -> Iterator[Event]:

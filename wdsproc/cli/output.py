@@ -65,11 +65,6 @@ def summary_lines(summary: Summary) -> Iterator[str]:
         yield f"  captions: {count(absent, 'sample')} with no caption (see --caption-fields)"
     if cut := summary.text.get("captions_cut"):
         yield f"  captions: CLIP cut {count(cut, 'caption')} at 77 tokens; the text itself is whole"
-    if guessed := summary.text.get("not_utf8"):
-        yield (
-            f"  text: {count(guessed, 'member')} not in UTF-8, read as UTF-16 or Windows-1252;"
-            " if that is wrong, pass --encoding"
-        )
     if doubtful := summary.text.get("kept_as_utf8"):
         yield f"  text: {count(doubtful, 'member')} valid as UTF-8, and read as that despite --encoding"
     if uncarried := summary.text.get("not_carried"):

@@ -28,7 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         ("--drop-columns", "columns to leave out; * matches any text"),
     ):
         group.add_argument(flag, type=options.names, action="extend", default=[], metavar="A,B", help=about)
-    group.add_argument("--encoding", metavar="NAME", help="of all tables and texts, such as cp1251")
+    group.add_argument("--encoding", metavar="NAME", help="of text that is not UTF-8, such as cp1251")
     group.add_argument(
         "--run-commands", action="store_true", help="trust the commands in a wav.scp, and run them"
     )

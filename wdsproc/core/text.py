@@ -1,21 +1,99 @@
-"""Text as people save it, and text that is safe to show."""
+"""Turning bytes into text, and text that is safe to show.
+
+One rule gives the encoding of a whole file, and nothing is guessed:
+
+1. A byte-order mark decides.
+2. Without one, a file that is valid UTF-8 is read as that.
+3. Any other file is read in the encoding that `--encoding` names. Without the flag it is an error.
+"""
+
+import codecs
+import io
+from typing import BinaryIO
 
 from wdsproc.core.errors import UsageError
 
-# With more code pages to choose from, short Western text is misread. `--encoding` is for those.
-_GUESSES = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+ENCODING_ADVICE = "mend it, or name the encoding of the whole file with --encoding"
+# UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "UTF-32",
+    codecs.BOM_UTF32_BE: "UTF-32",
+    codecs.BOM_UTF16_LE: "UTF-16",
+    codecs.BOM_UTF16_BE: "UTF-16",
+    codecs.BOM_UTF8: "UTF-8",
+}
+_BLOCK_BYTES = 1 << 20
+
+# A stream decodes ahead of its reader, so its own error could not say which line is at fault. Bytes that do
+# not decode become this character, which no valid text holds, and `require_text` finds it in its line.
+UNDECODED = "\udcff"
+_MARK_UNDECODED = "wdsproc.mark_undecoded"
+codecs.register_error(_MARK_UNDECODED, lambda error: (UNDECODED, error.end))  # type: ignore[attr-defined]
 
 
-def detect_encoding(data: bytes) -> str:
-    import chardet
-
-    found = chardet.detect(data, include_encodings=_GUESSES, compat_names=False, max_bytes=len(data) + 1)
-    return found["encoding"] or "utf-8"
+class NotTextError(ValueError):
+    """Bytes are not text in the encoding that the rule gives them. The message names the line."""
 
 
-def text_of(data: bytes, encoding: str | None = None) -> str:
-    """Raises UnicodeError."""
-    return data.decode(encoding or detect_encoding(data))
+def text_of(data: bytes, named: str | None = None) -> str:
+    """Decode a whole file, or raise NotTextError. `named` is the value of `--encoding`."""
+    encoding = _encoding_of(io.BytesIO(data), named)
+    text = data.decode(encoding, _MARK_UNDECODED)
+    require_text(text, encoding)
+    return text.removeprefix("\ufeff")
+
+
+def text_stream(file: BinaryIO, named: str | None = None) -> io.TextIOWrapper:
+    """Decode a seekable file as it is read, with its line ends unchanged.
+
+    Reading never fails for a wrong encoding, so give `require_text` every part that is to be used.
+    """
+    encoding = _encoding_of(file, named)
+    file.seek(0)
+    if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
+        file.seek(0)
+    return io.TextIOWrapper(file, encoding, _MARK_UNDECODED, newline="")
+
+
+def require_text(text: str, encoding: str, first_line: int = 1) -> None:
+    """Raise NotTextError if some bytes of `text`, which begins on line `first_line`, were not text."""
+    if UNDECODED in text:
+        before = text.partition(UNDECODED)[0]
+        fault = f"is not {encoding} text"
+    elif "\0" in text:
+        before = text.partition("\0")[0]
+        fault = "holds zero bytes, as a hole in the file or UTF-16 without a byte-order mark does"
+    else:
+        return
+    line = first_line + before.count("\n")
+    raise NotTextError(f"line {line} {fault}")
+
+
+def _encoding_of(file: BinaryIO, named: str | None) -> str:
+    start = file.read(4)
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if start.startswith(mark):
+            return encoding
+    if named is None or _is_utf8(file):
+        return "UTF-8"
+    if codecs.lookup(named).name in ("utf-16", "utf-32"):
+        # These names leave the byte order to a mark, and there is none. Windows writes little-endian.
+        return f"{codecs.lookup(named).name}-le"
+    return named
+
+
+def _is_utf8(file: BinaryIO) -> bool:
+    """Tell whether the whole file is UTF-8 text. UTF-16 can pass for that, but for its zero bytes."""
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    file.seek(0)
+    try:
+        for block in iter(lambda: file.read(_BLOCK_BYTES), b""):
+            if "\0" in decoder.decode(block):
+                return False
+        decoder.decode(b"", final=True)
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
 def require_encoding(name: str | None) -> None:

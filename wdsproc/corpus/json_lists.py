@@ -4,47 +4,51 @@ ijson parses, but the values are put together here. Its own `items` has no bound
 whole path to each open level, which takes memory with the square of the depth.
 """
 
-import codecs
+import io
 from collections.abc import Iterator
 from typing import Any
 
 from wdsproc.core import limits
 from wdsproc.core.errors import OverLimitError, UsageError, first_line
-from wdsproc.corpus.table_files import open_table
+from wdsproc.core.text import NotTextError, require_text
+from wdsproc.corpus.table_files import open_text
 
 # The parser scans an unfinished string again with each block, so small blocks make a long string slow.
 _BLOCK_BYTES = 1 << 18
 
 
-def json_items(path: str, key: str | None = None, shown: str | None = None) -> Iterator[Any]:
+def json_items(
+    path: str, key: str | None = None, shown: str | None = None, encoding: str | None = None
+) -> Iterator[Any]:
     """Yield the items of the list that the document is, or that it has under `key`.
 
-    Errors call the file `shown`, if that is given.
+    Errors call the file `shown`, if that is given. `encoding` is the value of `--encoding`.
     """
     import ijson
 
     shown = shown or path
-    with open_table(path) as file:
-        if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
-            file.seek(0)
-        guard = _ItemGuard(file, shown)
+    with open_text(path, encoding, shown) as text:
+        guard = _ItemGuard(text, shown)
         events = ijson.basic_parse(guard, buf_size=_BLOCK_BYTES, use_float=True)
         try:
             for item in _Document(events, guard).items(key):
                 guard.start_next_item()
                 yield item
+        except NotTextError:
+            raise  # `open_text` adds the file's name and the advice
         except (ijson.JSONError, ValueError) as error:
-            raise UsageError(f"{shown} is not readable JSON in UTF-8: {first_line(error)}") from error
+            raise UsageError(f"{shown} is not readable JSON: {first_line(error)}") from error
 
 
 class _ItemGuard:
-    """Holds each item to the limits of a row. The parser reads the file through it.
+    """Holds each item to the limits of a row. The parser reads the file through it, as UTF-8.
 
     Bytes are counted in whole blocks, so an item that is too long by less than two of them may pass.
     """
 
-    def __init__(self, file: Any, shown: str) -> None:
-        self._file = file
+    def __init__(self, text: io.TextIOWrapper, shown: str) -> None:
+        self._text = text
+        self._line_number = 1
         self._shown = shown
         self._item_number = 1
         self._item_bytes = 0
@@ -67,7 +71,10 @@ class _ItemGuard:
     def read(self, size: int) -> bytes:
         if self._item_bytes > limits.ROW_LENGTH:
             raise self._error(f"it is larger than the limit of {limits.ROW_LENGTH >> 20} MiB")
-        block = self._file.read(size)
+        part = self._text.read(size)
+        require_text(part, self._text.encoding, first_line=self._line_number)
+        self._line_number += part.count("\n")
+        block = part.encode()
         self._item_bytes += len(block)
         return block
 

@@ -83,7 +83,7 @@ class Origin(Lasting):
 
     def lines(self, path: str) -> Iterator[tables.Line]:
         self.files.use(path)
-        return tables.read_lines(path, self.encoding, self.note)
+        return tables.read_lines(path, self.encoding)
 
     def shown(self, text: str) -> str:
         return text if self.path == self.given else text.replace(self.path, self.given)

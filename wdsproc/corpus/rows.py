@@ -13,14 +13,13 @@ from wdsproc.corpus.utterances import Utterance
 
 @dataclass
 class Content:
-    """A sample's members by field, and what is to go into its JSON. `guessed` texts were not UTF-8.
+    """A sample's members by field, and what is to go into its JSON.
 
     A row that turns out to hold several samples has them in `more`.
     """
 
     members: dict[str, bytes]
     metadata: dict[str, Any] = field(default_factory=dict)
-    guessed: int = 0
     more: Sequence["Content"] = ()
 
 

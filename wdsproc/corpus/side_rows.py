@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from wdsproc.core.errors import UsageError, first_line, require
-from wdsproc.core.notices import notice
 from wdsproc.corpus import tables, utterances
 from wdsproc.corpus.json_lists import json_items
 from wdsproc.corpus.tables import Record, find_column
@@ -67,25 +66,25 @@ def _records(path: str, shown: str, encoding: str | None) -> Iterator[Record]:
         yield from _parquet_records(path, shown)
         return
     if tables.first_character(path, encoding) == "[":  # a list may be one line, far longer than a row
-        for number, item in enumerate(json_items(path, shown=shown), 1):
+        for number, item in enumerate(json_items(path, shown=shown, encoding=encoding), 1):
             yield Record(number, item if isinstance(item, dict) else {})
         return
     lines = partial(tables.read_lines, path, encoding)
     top = tables.top_lines(lines())
     start, kind = top[0][1].lstrip()[:1] if top else "", path.lower().removesuffix(".gz").rpartition(".")[2]
     if start == "{" or kind in ("json", "jsonl", "ndjson"):
-        yield from tables.json_records(lines(notice))
+        yield from tables.json_records(lines())
     elif header := tables.find_header(
         top if kind in ("csv", "tsv") else top[:1], partial(_is_header, kind), kind == "csv"
     ):
         named = [find_column(header.cells, *_NAME_COLUMNS) or ""]
-        yield from tables.table_records(lines(notice), header, shown, named, lambda c: len(c.split()) == 1)
+        yield from tables.table_records(lines(), header, shown, named, lambda c: len(c.split()) == 1)
     elif kind in ("csv", "tsv"):
         raise UsageError(
             f"{shown} needs a header with a column that names the sample: {', '.join(_NAME_COLUMNS)}"
         )
     else:
-        for number, name, text, fault in tables.pairs(lines(notice)):
+        for number, name, text, fault in tables.pairs(lines()):
             yield Record(number, {"key": name, "text": text}, fault)
 
 

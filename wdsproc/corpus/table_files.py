@@ -1,6 +1,7 @@
 """Opening the file of a table, which may be compressed with gzip."""
 
 import gzip
+import io
 import os
 import zlib
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from typing import Any
 
 from wdsproc.core import limits
 from wdsproc.core.errors import OverLimitError, UsageError
+from wdsproc.core.text import ENCODING_ADVICE, NotTextError, text_stream
 
 
 @contextmanager
@@ -19,6 +21,16 @@ def open_table(path: str) -> Iterator[Any]:
             yield file
     except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+@contextmanager
+def open_text(path: str, named: str | None, shown: str | None = None) -> Iterator[io.TextIOWrapper]:
+    """Open a table as a `text_stream`. A NotTextError becomes a UsageError that calls the file `shown`."""
+    try:
+        with open_table(path) as file, text_stream(file, named) as text:
+            yield text
+    except NotTextError as error:
+        raise UsageError(f"{shown or path}, {error}: {ENCODING_ADVICE}") from error
 
 
 class _BoundedGzip(gzip.GzipFile):

@@ -6,7 +6,6 @@ import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import islice
@@ -14,14 +13,13 @@ from typing import Any
 
 from wdsproc.core import limits
 from wdsproc.core.errors import DataError, OverLimitError, UsageError
-from wdsproc.core.text import count, detect_encoding, text_of
-from wdsproc.corpus.table_files import open_table
+from wdsproc.core.text import require_text
+from wdsproc.corpus.table_files import open_text
 from wdsproc.samples import fields
 
 Line = tuple[int, str]
 _LINES_TO_RECOGNIZE = 50
 _DELIMITERS = "\t,;|"
-_UNDECODED = re.compile("[\udc80-\udcff]")
 _NOT_BLANK = re.compile(r'[^\s,;|"`\x1a]')
 _QUOTED = re.compile(r'"([^"]*(?:""[^"]*)*)"')
 _FILE_OR_NONE = re.compile(r"^$|\w\.\w{2,4}$")
@@ -47,31 +45,15 @@ class Heading:
     quoting: bool
 
 
-def read_lines(path: str, named: str | None, note: Callable[[str], object] = len) -> Iterator[Line]:
-    """Numbered from 1, with their ends. Bytes that do not decode are kept, for their row to be rejected.
+def read_lines(path: str, named: str | None) -> Iterator[Line]:
+    """Yield a file's lines with their ends, numbered from 1. `named` is the value of `--encoding`.
 
-    Without `--encoding`, only lines that are not UTF-8 are guessed at: a stray byte spoils no other row.
+    Raises UsageError at the first line that is not text, by the rule in `core.text`.
     """
-    encoding = named or _encoding_of(path)
-    whole, guessed = bool(named) or 0 in "a".encode(encoding), 0
-    try:
-        with open_table(path) as file:
-            text = io.TextIOWrapper(file, encoding if whole else "utf-8", "surrogateescape", newline="")
-            for number, line in _lines_within_limits(text, path):
-                if not whole and not line.isascii() and _UNDECODED.search(line):
-                    with suppress(UnicodeError):
-                        line, guessed = text_of(line.encode(errors="surrogateescape")), guessed + 1
-                yield number, line.removeprefix("\ufeff")  # files that were joined keep their marks
-    except UnicodeError as error:
-        raise UsageError(f"{path} is not {encoding} text ({error}): see --encoding") from error
-    if (guessed or whole) and not named:
-        lines = f"{count(guessed or number, 'line')} not in UTF-8, read as {encoding if whole else 'cp1252'}"
-        note(f"{path} has {lines}; if that is wrong, pass --encoding")
-
-
-def _encoding_of(path: str) -> str:
-    with open_table(path) as file:
-        return detect_encoding(file.read(1 << 12))
+    with open_text(path, named) as text:
+        for number, line in _lines_within_limits(text, path):
+            require_text(line, text.encoding, first_line=number)
+            yield number, line.removeprefix("\ufeff")  # files that were joined keep their marks
 
 
 def _lines_within_limits(text: io.TextIOWrapper, path: str) -> Iterator[Line]:
@@ -102,13 +84,8 @@ def _lines_within_limits(text: io.TextIOWrapper, path: str) -> Iterator[Line]:
 
 def first_character(path: str, named: str | None) -> str:
     """Return the first character that is not white space, without reading a line that may be very long."""
-    with open_table(path) as file:
-        start = file.read(1 << 16)
-    try:
-        text = start.decode(named or _encoding_of(path), errors="replace")
-    except UnicodeError:  # `read_lines` says what is wrong with it
-        return ""
-    return text.removeprefix("\ufeff").lstrip()[:1]
+    with open_text(path, named) as text:
+        return text.read(1 << 16).lstrip()[:1]
 
 
 def is_blank(line: str) -> bool:
@@ -125,7 +102,7 @@ def json_records(lines: Iterable[Line]) -> Iterator[Record]:
             yield Record(number, {}, f"it is not one JSON object on one line: {error.detail}")
             continue
         if isinstance(value, dict):
-            yield Record(number, value, encoding_fault(line))
+            yield Record(number, value)
         else:
             yield Record(number, {}, "it is not a JSON object")
 
@@ -143,11 +120,16 @@ def top_lines(lines: Iterable[Line]) -> list[Line]:
 
 
 def first_object(path: str) -> dict[str, Any]:
-    """Return the first object of a file that may be JSON lines, or an empty one if it is something else."""
+    """Return the first object of a file that may be JSON lines, or an empty one if it is something else.
+
+    A wrong encoding is no obstacle here, or such a table would be passed over rather than refused.
+    """
     try:
-        for record in json_records(islice(_filled(read_lines(path, None)), _LINES_TO_RECOGNIZE)):
-            if record.values:
-                return record.values
+        with open_text(path, None) as text:
+            lines = _filled(_lines_within_limits(text, path))
+            for record in json_records(islice(lines, _LINES_TO_RECOGNIZE)):
+                if record.values:
+                    return record.values
     except OverLimitError:
         # A `.json` beside a corpus can be any document on one line. A `.jsonl` may list samples, and
         # to pass over it would lose them in silence.
@@ -166,7 +148,7 @@ def pairs(lines: Iterable[Line]) -> Iterator[tuple[int, str, str, str | None]]:
     """Of lines that hold a name, white space and a value: the line's number, those two, and any fault."""
     for number, line in lines:
         if words := line.strip().strip("\x1a").split(None, 1):
-            yield number, words[0], "".join(words[1:]), encoding_fault(line)
+            yield number, words[0], "".join(words[1:]), None
 
 
 def find_column(columns: Iterable[str], *wanted: str) -> str | None:
@@ -237,15 +219,9 @@ def table_records(
         values = {name or f"column_{n}": cell for n, (name, cell) in named if name or cell}
         if held:
             yield held
-        held = Record(number, values, fault or encoding_fault("".join(cells)))
+        held = Record(number, values, fault)
     if held:
         yield held
-
-
-def encoding_fault(text: str) -> str | None:
-    return (
-        "its bytes are not text in the file's encoding; see --encoding" if _UNDECODED.search(text) else None
-    )
 
 
 def _column_name(cell: str) -> str:

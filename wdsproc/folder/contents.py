@@ -211,7 +211,9 @@ def _values_of(sample: StoredSample) -> list[tuple[str, Any]]:
             continue
         if kind in fields.JSON:
             with suppress(DataError):
-                values += _flattened("", fields.parse_json(fields.read_text(data)))
+                # `repair` stores text in any encoding. Latin-1 reads all of it well enough to compare it.
+                text = fields.read_text(data, encoding="latin-1")
+                values += _flattened("", fields.parse_json(text))
         elif data.strip():
             values.append((CAPTION if kind in fields.TEXT else name, "a member that is not blank"))
     return values

@@ -15,6 +15,8 @@ from wdsproc.tar.headers import BLOCK, decode_name, parse_pax
 _layouts: dict[bytes, tuple[np.dtype, tuple[int, ...], str, int]] = {}
 _MOST_LAYOUTS = 20_000
 _DOCUMENTS = fields.JSON | fields.TEXT
+# `pack` and `tokenize` write UTF-8. Only `repair`, which copies bytes, can have stored other text.
+_CONVERT_ADVICE = "convert the source's text to UTF-8 and repair it again, or tokenize it with --encoding"
 
 
 @dataclass(slots=True)
@@ -43,7 +45,7 @@ class StoredSample:
             kind = fields.extension(field)
             if kind in _DOCUMENTS or (field in caption_fields and kind != "npy"):
                 try:
-                    text = fields.read_text(data)
+                    text = fields.read_text(data, advice=_CONVERT_ADVICE)
                     parsed[field] = fields.parse_json(text) if kind in fields.JSON else text
                 except DataError as error:
                     raise DataError(error.code, f"{self.key}.{field}: {error.detail}") from error

@@ -21,7 +21,7 @@ class Summary:
     """`shards` counts total, done, damaged, failed and left. `samples` counts read, written, filtered
     and rejected in the finished ones. `problems` gives name, status and cause of each damaged, failed or
     harmed shard. `run` has the shards, audio_seconds and seconds of the run that made this summary.
-    `text` counts the samples `without_caption`, the `captions_cut` by CLIP, and the members `not_utf8`.
+    `text` counts the samples `without_caption` and the `captions_cut` by CLIP.
     `warnings` counts, by code, those about what was written. `notes` are what else the user should know.
     """
 
@@ -62,7 +62,7 @@ def summarize(
     """Both are by name. `failures` are the causes of attempts that may have left no receipt."""
     shards = Counter(dict.fromkeys(("done", "damaged", "failed", "left"), 0))
     samples = Counter(dict.fromkeys(("read", "written", "filtered", "rejected"), 0))
-    text = Counter(dict.fromkeys(("without_caption", "captions_cut", "not_utf8"), 0))
+    text = Counter(dict.fromkeys(("without_caption", "captions_cut"), 0))
     rejects: Counter[str] = Counter()
     tallies: Counter[str] = Counter()
     problems, finished = [], []

@@ -118,9 +118,7 @@ def to_samples(
         for number, part in enumerate(content.more or [content]):
             own, name = (f"{each}-{number}" if content.more else each for each in (key, row.name))
             members = _members(part, None if own == name else name)
-            sample = Sample(
-                own, 0, {}, frames=axes.frames(members), remarks=("not_utf8",) * part.guessed, pieces=kept
-            )
+            sample = Sample(own, 0, {}, frames=axes.frames(members), pieces=kept)
             sample.members = {f: Member(f"{own}.{f}", 0, len(data), data) for f, data in members.items()}
             yield sample
     except DataError as error:

@@ -134,12 +134,14 @@ def clip_rows(captions: Sequence[str]) -> tuple[np.ndarray, list[str]]:
 
 
 def to_utf8(sample: Sample, field: str, encoding: str | None) -> str:
-    """Rewrite a text member, and count it if its encoding was guessed, or is in doubt."""
+    """Rewrite a text member as UTF-8, and return its text.
+
+    A few characters in an encoding such as GBK can be valid UTF-8 by chance. So a member that `encoding`
+    would have read otherwise is counted, for the user to see.
+    """
     member = sample.members[field]
     text = fields.read_text(member.data, encoding=encoding)
-    if not encoding and not fields.is_utf8(member.data):
-        sample.remarks += ("not_utf8",)
-    elif encoding and member.data.decode(encoding, "replace").removeprefix("\ufeff") != text:
+    if encoding and text.encode() == member.data and member.data.decode(encoding, "replace") != text:
         sample.remarks += ("kept_as_utf8",)
     member.data = text.encode()
     return text

@@ -13,7 +13,7 @@ import numpy as np
 
 from wdsproc.core import limits
 from wdsproc.core.errors import DataError, first_line
-from wdsproc.core.text import text_of
+from wdsproc.core.text import ENCODING_ADVICE, NotTextError, text_of
 
 AUDIO = frozenset({
     "aac", "aif", "aifc", "aiff", "amr", "ape", "au", "caf", "flac", "m4a", "mka", "mp2", "mp3", "oga", "ogg",
@@ -50,22 +50,16 @@ def metadata_of(members: Mapping[str, Any], encoding: str | None = None) -> Any:
     return parse_json(read_text(member.data, "bad_json", encoding)) if member else {}
 
 
-def is_utf8(data: bytes) -> bool:
-    """With or without a byte-order mark. UTF-16 can pass for it, but for its zero bytes."""
-    return (data.isascii() or data.decode(errors="ignore").encode() == data) and 0 not in data
-
-
-def read_text(data: bytes, code: str = "bad_text", encoding: str | None = None, always: bool = False) -> str:
-    """`encoding` is for text that is not UTF-8, unless `always`."""
+def read_text(
+    data: bytes, code: str = "bad_text", encoding: str | None = None, advice: str = ENCODING_ADVICE
+) -> str:
+    """Decode a member by the rule in `core.text`, or raise a DataError with that `code` and `advice`."""
     if len(data) > limits.TEXT_BYTES:
         raise DataError("over_limit", f"it is more than {limits.TEXT_BYTES >> 20} MiB of text")
     try:
-        text = text_of(data, encoding if always or not is_utf8(data) else "utf-8").removeprefix("\ufeff")
-    except UnicodeError as error:
-        raise DataError(code, f"it is not text ({error}): see --encoding") from error
-    if "\0" in text:
-        raise DataError(code, "it holds zero bytes, as a hole in the file leaves")
-    return text
+        return text_of(data, encoding)
+    except NotTextError as error:
+        raise DataError(code, f"{error}: {advice}") from error
 
 
 def parse_json(text: str) -> Any:

@@ -2,6 +2,7 @@
 
 import fnmatch
 import glob
+import io
 import os
 import re
 import unicodedata
@@ -14,7 +15,7 @@ from braceexpand import braceexpand
 
 from wdsproc.core import limits
 from wdsproc.core.errors import OverLimitError, TransferError, UsageError
-from wdsproc.core.text import text_of
+from wdsproc.core.text import UNDECODED, NotTextError, text_of, text_stream
 from wdsproc.storage.backend import Entry, FolderBackend
 from wdsproc.storage.failures import NoCredentials
 from wdsproc.storage.registry import BACKENDS, absolute, backend_for, has_folders, is_local, location, top_of
@@ -158,8 +159,10 @@ class _Expander:
             if (data := backend_for(url, self.transfer).fetch(url, limits.LIST_BYTES)) is None:
                 raise TransferError("there is no such file (404)", missing=True)
             lines = _lines_of_list(data, url)
-        except (TransferError, UnicodeDecodeError) as error:
-            passing = isinstance(error, TransferError) and not error.permanent  # a rerun may well succeed
+        except NotTextError as error:
+            raise UsageError(f"cannot read the list {redact(url)}: {error}; save it as UTF-8") from error
+        except TransferError as error:
+            passing = not error.permanent  # a rerun may well succeed
             cause = str(error).removeprefix(f"{redact(url)}: ")
             raise (TransferError if passing else UsageError)(
                 f"cannot read the list {redact(url)}: {cause}"
@@ -167,8 +170,6 @@ class _Expander:
         self.open_lists.append(place)
         # Files joined with `cat` have a byte-order mark inside, and `copy` ends them with a Ctrl-Z.
         for line in (line.strip("\ufeff\x1a").strip() for line in lines):
-            if "\0" in line:
-                raise UsageError(f"{redact(url)} is neither a tar nor a text file")
             if not line.startswith(("#", "pipe:")):
                 line = re.sub(r"(?i)(\.t\w+|\.[gx]z|\.bz2|[\"'])\s+#.*", r"\1", line)
                 line = re.sub(r"^([\"'])(.*)\1$", r"\2", line)
@@ -234,17 +235,19 @@ def _is_list(path: str) -> bool:
         return not TAR_SUFFIX.search(path)
     try:
         with open(path, "rb") as file:
-            return "".join(text_of(file.read(512)).split()).isprintable()
-    except (OSError, UnicodeDecodeError):
+            start = text_stream(io.BytesIO(file.read(512))).read()
+    except OSError:
         return False
+    # A list in a wrong encoding is a list all the same, and reading it will say what is wrong.
+    return "".join(start.replace(UNDECODED, "").split()).isprintable()
 
 
 def _lists_tables(path: str) -> bool:
     """A `.txt` can be a table itself."""
     if not path.lower().endswith(".txt"):
         return path.lower().endswith(_LIST_SUFFIXES)
-    with open(path, errors="replace") as file:
-        top = file.read(limits.LIST_LINE_LENGTH).split("\n")
+    with open(path, "rb") as file, text_stream(file) as text:
+        top = text.read(limits.LIST_LINE_LENGTH).splitlines()
     entries = (line.strip() for line in top if line.strip() and line[0] != "#")
     return bool(TABLE_SUFFIX.search(next(entries, "")))
 

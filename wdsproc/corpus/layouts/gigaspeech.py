@@ -33,7 +33,7 @@ def rows(origin: Origin) -> Iterator[Row]:
 def _utterances(origin: Origin, name: str, folders: dict[str, str]) -> Iterator[Utterance]:
     origin.files.use(path := os.path.join(origin.folder, name))
     locate = Locator(origin, path)
-    for number, audio in enumerate(json_items(path, key="audios"), 1):
+    for number, audio in enumerate(json_items(path, key="audios", encoding=origin.encoding), 1):
         place = f"{name}, recording {number}"
         if not isinstance(audio, dict) or not audio.get("segments"):
             origin.leave_out(place, "having no segment", "recording")

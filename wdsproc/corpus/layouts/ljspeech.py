@@ -49,7 +49,7 @@ def _utterances(origin: Origin, name: str, split: str) -> Iterator[Utterance]:
         if held and (not texts or " " in key):
             held.fault = f"line {number} is no row, so its text may go on there; remove the line break"
         yield from [held] if held else ()
-        fault = tables.encoding_fault(line) if 0 < len(texts) < 3 else "it is not an id and one or two texts"
+        fault = None if 0 < len(texts) < 3 else "it is not an id and one or two texts"
         about = {"text": texts[-1] or texts[0], "text_original": texts[0]} if texts else {}
         if speakers and len(texts) == 2:
             about = {"text": texts[0], "speaker": texts[1]}

@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 from wdsproc.core.errors import UsageError
 from wdsproc.corpus.recordings import RECORDINGS
-from wdsproc.corpus.tables import Line, Record, encoding_fault, is_blank
+from wdsproc.corpus.tables import Line, Record, is_blank
 
 # Besides tabs, what a spreadsheet or an editor puts in their place.
 _PADDING = ' \t\r\n,;|"'
@@ -38,9 +38,7 @@ def with_words(records: Iterable[Record], words: Iterable[Line], path: str) -> I
             raise UsageError(
                 f"{path} has {'fewer' if record else 'more'} lines than its manifest has entries"
             )
-        yield Record(
-            record.line, {**record.values, "text": line[1].strip()}, record.fault or encoding_fault(line[1])
-        )
+        yield Record(record.line, {**record.values, "text": line[1].strip()}, record.fault)
 
 
 def manifest_records(lines: Iterable[Line], root: Line) -> Iterator[Record]:
@@ -49,7 +47,7 @@ def manifest_records(lines: Iterable[Line], root: Line) -> Iterator[Record]:
             continue
         if entry := _ENTRY.fullmatch(line):
             length = {"n_frames": entry[2]} if entry[2] else {}
-            yield Record(number, {"audio": entry[1], **length}, encoding_fault(line))
+            yield Record(number, {"audio": entry[1], **length})
         else:
             path = line.partition("\t")[0].strip()
             yield Record(number, {"audio": path}, "it is not a recording's path, a tab and a number")

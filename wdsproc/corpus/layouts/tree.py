@@ -85,23 +85,20 @@ def _load(
 ) -> Content:
     data = read_file(recording)
     content = Content({recording_extension(recording, data): data})
-    about = {
-        name: _text_member(origin, path, content).decode().strip() for name, path in columns.items()
-    } | about
+    about = {name: _text_member(origin, path).decode().strip() for name, path in columns.items()} | about
     content.metadata = {name: value for name, value in about.items() if not origin.drops(name)}
     for path in beside:
         try:
-            content.members[file_type(path)] = _text_member(origin, path, content)
+            content.members[file_type(path)] = _text_member(origin, path)
         except DataError as error:
             raise DataError(error.code, f"{os.path.basename(path)}: {error.detail}") from error
     return content
 
 
-def _text_member(origin: Origin, path: str, content: Content) -> bytes:
+def _text_member(origin: Origin, path: str) -> bytes:
     data, is_json = read_file(path), file_type(path) == "json"
     code = "bad_json" if is_json else "bad_text"
-    text = fields.read_text(data, code, origin.encoding, always=bool(origin.encoding))
-    content.guessed += not origin.encoding and not fields.is_utf8(data)
+    text = fields.read_text(data, code, origin.encoding)
     document = fields.parse_json(text) if is_json else None
     if isinstance(document, dict) and any(map(origin.drops, document)):
         return fields.json_bytes({name: value for name, value in document.items() if not origin.drops(name)})

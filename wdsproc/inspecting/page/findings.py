@@ -50,8 +50,6 @@ def findings(summary: Summary, recipe: Recipe, facts: Facts) -> Iterator[tuple[s
         )
     for code, number in summary.warnings.items():
         yield "warn", f"{count(number, 'member')} {CAUTION_IN_WORDS[code]}: see {code} in the receipts."
-    if guessed := summary.text["not_utf8"]:
-        yield "warn", f"The encoding of {count(guessed, 'text')} was guessed: see --encoding."
     if facts.uncaptioned and recipe.clip:
         yield "note", f"{percent(facts.uncaptioned, facts.samples_read)} of samples have no caption."
 
