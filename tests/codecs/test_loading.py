@@ -203,8 +203,9 @@ def test_the_same_weights_are_normalized_one_way_or_the_user_is_asked(name, larg
     with pytest.raises(UsageError, match="--normalize yes.*--normalize no|--normalize no.*--normalize yes"):
         settings()
     assert (settings(normalize=large), settings(normalize=not large)) == (alone, other)
-    begun = other | {"normalize": True, "normalize_eps": 1e-7}  # as release 1 followed that file
-    assert settings(recorded=begun) == begun
+    assert settings(normalize=True, normalize_eps=1e-6)["normalize_eps"] == 1e-6
+    with pytest.raises(UsageError, match="add --normalize yes"):
+        settings(normalize=False, normalize_eps=1e-6)
 
 
 @pytest.mark.parametrize(("status", "chosen"), [(404, "pytorch_model.bin"), (403, None)])

@@ -3,7 +3,6 @@
 import json
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,8 +12,10 @@ from safetensors.torch import load_file, save_file
 
 from devkit.models import assert_same, changed_copy, clips_of, engines, loaded
 from wdsproc import UsageError
-from wdsproc.codecs import registry
 from wdsproc.codecs.models import xcodec2
+from wdsproc.codecs.settings import CodecSettings
+from wdsproc.folder.migration import recorded_options
+from wdsproc.folder.recipe import StreamRecipe
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 QWEN = Path(__file__).with_name("qwen_tts")
@@ -138,7 +139,8 @@ def test_wavtokenizer_follows_its_feature_extractor(normalized, tiny_weights, tm
         assert_same(codec.encode(clips), theirs)
     other = loaded("wavtokenizer", folder, normalize=not normalized)
     assert (other.encode(clips)[1] != theirs[1]).float().mean() > 0.2
-    assert loaded("wavtokenizer", folder, recorded=other.info.settings).info == other.info
+    stream = StreamRecipe.of(other.info, CodecSettings("wavtokenizer"))
+    assert loaded("wavtokenizer", folder, **recorded_options(stream)).info == other.info
 
 
 def test_wavtokenizers_encoder_alone(tiny_weights, tmp_path):
@@ -258,16 +260,6 @@ def test_weights_in_several_files_are_refused_as_such(tiny_weights, tmp_path):
         loaded("dac", tmp_path)
 
 
-def test_a_plug_in_keeps_a_name_that_it_had_first(monkeypatch):
-    points = [SimpleNamespace(name=name, value="mine:load") for name in ("dac", "mimi")]
-    monkeypatch.setattr(registry, "entry_points", lambda group: points)
-    assert [registry.find_codec(name).factory == "mine:load" for name in ("dac", "mimi", "snac")] == [
-        True,
-        False,
-        False,
-    ]
-
-
 def test_contentvec_loads_in_the_fast_engine(tiny_weights, tmp_path):
     head = {"final_proj.weight": torch.ones(8, 64), "final_proj.bias": torch.ones(8)}
     folder, clips = changed_copy(tiny_weights("hubert"), tmp_path / "w"), clips_of([4000], 16000)
@@ -278,16 +270,16 @@ def test_contentvec_loads_in_the_fast_engine(tiny_weights, tmp_path):
     assert_same(fast.encode(clips), reference.encode(clips))
 
 
-def test_speechtokenizer_from_its_former_home_is_still_used(tiny_weights, tmp_path, monkeypatch):
+def test_speechtokenizer_from_its_former_home_is_used_only_if_named(tiny_weights, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.hf_hub_download", None)
-    with pytest.raises(UsageError, match="OpenMOSS-Team/SpeechTokenizer is not a local folder"):
-        loaded("speechtokenizer", None)
     home = tmp_path / "models--fnlp--SpeechTokenizer"
     shutil.copytree(tiny_weights("speechtokenizer"), home / "snapshots" / "1" / "speechtokenizer_hubert_avg")
     (home / "refs").mkdir()
     (home / "refs" / "main").write_text("1")
+    with pytest.raises(UsageError, match="OpenMOSS-Team/SpeechTokenizer is not a local folder"):
+        loaded("speechtokenizer", None)
     assert (
-        loaded("speechtokenizer", None).info
+        loaded("speechtokenizer", "fnlp/SpeechTokenizer").info
         == loaded("speechtokenizer", tiny_weights("speechtokenizer")).info
     )

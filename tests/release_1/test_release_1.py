@@ -2,6 +2,7 @@
 
 import json
 import tarfile
+from functools import partial
 
 import pytest
 
@@ -10,6 +11,9 @@ from devkit.shards import audio, read_tar, tars_of, write_tar
 from devkit.toy import TOY
 from tests.release_1.make import ARCHIVE, HOME, READERS, gist, hashes, reader
 from tests.support.plugins import WIDE
+
+CAPTIONS = ("text", "caption", "sentence", "transcript", "txt")
+CAPTION_FLAG = ("--caption-fields", ",".join(CAPTIONS))
 
 
 @pytest.fixture
@@ -26,12 +30,15 @@ def read(old):
     return json.loads((old / "read.json").read_text())
 
 
-def test_it_resumes_with_the_same_command_and_bytes(old, cli, notices):
+def test_it_resumes_with_the_same_bytes_once_given_the_flag_that_it_asks_for(old, cli, notices):
     before = tars_of(old / "tokens")
     (old / "tokens/train/1.tar").unlink()
     (old / "tokens/__wdsproc__/receipts/train/1.json").unlink()
     assert cli("status", old / "tokens", "--json").json["shards"]["left"] == 1
-    result = cli("tokenize", old / "in", "-o", old / "tokens", "--codec", TOY, "--json")
+    words = "tokenize", old / "in", "-o", old / "tokens", "--codec", TOY, "--json"
+    refused = cli(*words)
+    assert refused.status == 2 and f"with {' '.join(CAPTION_FLAG)}, or another folder" in refused.err
+    result = cli(*words, *CAPTION_FLAG)
     assert (result.status, result.json["run"]["shards"], result.json["run"]["skipped"]) == (0, 1, 3)
     assert tars_of(old / "tokens") == before and not notices()
     assert cli("verify", old / "tokens", "--codec", TOY).status == 0
@@ -72,7 +79,7 @@ def test_an_index_without_a_hash_is_still_noticed_when_cut(old):
 def test_its_wrapped_codes_are_read_as_they_were_meant(old, cli):
     assert [sample["fixed"].tolist() for sample in wdsproc.load(old / "wide")] == [WIDE] * 3
     words = "tokenize", old / "in/train/1.tar", "-o", old / "wide", "--codec", "tests.support.plugins:Fixed"
-    assert cli(*words).status == 0
+    assert cli(*words, *CAPTION_FLAG).status == 0
 
 
 def test_its_repaired_tokens_load(old):
@@ -87,7 +94,7 @@ def test_its_packed_folder_keeps_its_layout_until_asked(old, cli):
     assert cli(*words, "--redo", "all").status == 0
     assert list(tars_of(old / "packed")) == ["test/000000.tar", "train/000000.tar"]
     assert list(read_tar(old / "packed/test/000000.tar")) == ["test/b.wav"]
-    tokenizing = "tokenize", old / "packed", "-o", old / "packed-tokens", "--codec", TOY
+    tokenizing = "tokenize", old / "packed", "-o", old / "packed-tokens", "--codec", TOY, *CAPTION_FLAG
     assert cli(*tokenizing).status == 2 and cli(*tokenizing, "--redo", "changed").status == 0
     assert [sample["__key__"] for sample in wdsproc.load(old / "packed-tokens")] == ["train/a"]
 
@@ -100,17 +107,19 @@ def test_its_packed_splits_stay_when_a_stray_file_comes(old, cli):
 
 def test_its_tokens_are_guarded_although_its_index_has_no_hash(old):
     shard, tokens = old / "in/train/1.tar", old / "tokens"
+    selection = wdsproc.Selection(caption_fields=CAPTIONS)
+    tokenize = partial(wdsproc.tokenize, old / "in", tokens, TOY, selection=selection)
     members = read_tar(shard) | {"train/1/s0.json": b'{"text": "corrected"}', "new.wav": audio(1)}
     other_sound = audio(4 / 50, 99, format="WAV")
     assert len(other_sound) == len(members["train/1/s0.wav"])
     write_tar(shard, members | {"train/1/s0.wav": other_sound})
     with pytest.raises(wdsproc.UsageError, match=r"1 sample \(train/1/s0\) would get another sound"):
-        wdsproc.tokenize(old / "in", tokens, TOY)
+        tokenize()
     write_tar(shard, members)
-    assert wdsproc.tokenize(old / "in", tokens, TOY).run["shards"] == 1
+    assert tokenize().run["shards"] == 1
     assert "corrected" in [sample["text"] for sample in wdsproc.load(tokens)]
     (old / "in/train/2.tar").rename(old / "in/train/3.tar")
     with pytest.raises(wdsproc.UsageError, match="train/2.tar: 6 samples .* would be written again"):
-        wdsproc.tokenize(old / "in", tokens, TOY)
-    assert wdsproc.tokenize(old / "in", tokens, TOY, run=wdsproc.RunSettings(redo="changed")).complete
+        tokenize()
+    assert tokenize(run=wdsproc.RunSettings(redo="changed")).complete
     assert "train/2.tar" not in tars_of(tokens) and len(wdsproc.load(tokens)) == 17

@@ -5,6 +5,7 @@ import shutil
 import tarfile
 
 import pytest
+from torch.utils.data import DataLoader
 
 import wdsproc
 from devkit.shards import tars_of, write_tar
@@ -58,6 +59,13 @@ def test_it_gives_the_same_batches_and_goes_on_from_a_saved_position(old, number
     data = wdsproc.load(old / "tokens", split=None, **READERS[number])
     data.load_state_dict(read["states"][number])
     assert [gist(item) for item in data] == items[1:] != []
+
+
+def test_a_position_that_may_have_counted_the_loaders_batches_is_not_resumed_in_silence(old):
+    data = wdsproc.load(old / "tokens", split=None)
+    data.load_state_dict(json.loads((old / "read.json").read_text())["states"][0])
+    with pytest.warns(UserWarning, match="samples will repeat"):
+        next(iter(DataLoader(data, batch_size=2, collate_fn=list)))
 
 
 def test_it_grows_by_new_shards_and_its_card_follows(old):

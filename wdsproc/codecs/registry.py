@@ -47,7 +47,7 @@ CODECS = {
     "hubert": CodecEntry(
         "wdsproc.codecs.models.hubert:load",
         "facebook/hubert-base-ls960",
-        ("weights", "layer", "max_chunk", "normalize", "float16", "kmeans"),
+        ("weights", "layer", "max_chunk", "normalize", "normalize_eps", "float16", "kmeans"),
         features=True,
     ),
     "snac": CodecEntry("wdsproc.codecs.models.snac:load", "hubertsiuzdak/snac_24khz", ("weights",)),
@@ -74,20 +74,23 @@ CODECS = {
         precisions=("fp32", "tf32"),
     ),
 }
-_RESERVED = ("mimi", "encodec", "speechtokenizer", "hubert")  # a plug-in may have had any later name first
 FEATURE_CODECS = [name for name, entry in CODECS.items() if entry.features]
 
 
+def installed_plugins() -> dict[str, str]:
+    """Return the `module:factory` of each codec that another package offers, by its name."""
+    return {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
+
+
 def find_codec(name: str) -> CodecEntry:
-    if name in _RESERVED:
+    """Look up a name or a `module:factory`. The name of one of our codecs never means a plug-in."""
+    if name in CODECS:
         return CODECS[name]
     if ":" in name:
         return CodecEntry(name)
-    plugins = {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
+    plugins = installed_plugins()
     if name in plugins:
         return CodecEntry(plugins[name])
-    if name in CODECS:
-        return CODECS[name]
     raise UsageError(f"unknown codec {name!r}: choose {', '.join([*CODECS, *plugins])}, or module:factory")
 
 

@@ -1,7 +1,7 @@
 """What to ask of a codec. Importing this does not import torch."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -42,6 +42,7 @@ CODEC_OPTIONS = {
     "layer": Option(int, "N", f"the layer, counted from 1 (default {DEFAULT_LAYER})"),
     "max_chunk": Option(int, "SAMPLES", f"encode in chunks of this (default {DEFAULT_MAX_CHUNK})"),
     "normalize": Option(_yes_or_no, "yes|no", "normalize each waveform (default: as the model was trained)"),
+    "normalize_eps": Option(float, "EPS", "added to the variance (default 1e-5 for Large, 1e-7 for Base)"),
     "full_attention": Option(_yes_or_no, "", "attend to all earlier sound, not only to the last 10 s"),
     "float16": Option(_yes_or_no, "", "store features as float16"),
     "kmeans": Option(str, "FILE", "write units with these centroids, in place of features"),
@@ -53,7 +54,6 @@ class CodecSettings:
     """One codec and how to run it. `None` takes the codec's default.
 
     `device=None` is the local rank's GPU if there is one. A codec's factory always gets a device.
-    A job fills in `recorded`, the `settings` of its folder's stream, to settle what would be left open.
     """
 
     name: str = "mimi"
@@ -70,8 +70,8 @@ class CodecSettings:
     precision: str = "fp32"
     device: str | None = None
     kernels: str = "auto"
-    recorded: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
     full_attention: bool | None = None
+    normalize_eps: float | None = None
 
     def __post_init__(self) -> None:
         for setting, choices in (("engine", ENGINES), ("precision", PRECISIONS), ("kernels", KERNELS)):

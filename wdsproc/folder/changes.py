@@ -103,7 +103,7 @@ def _has_changed(survey: Survey, source: Source, theirs: Brief | None) -> bool |
             source.stamp == brief.source_stamp or (source.name, brief.run, source.stamp) in survey.confirmed
         )
         return False if known else None
-    # What is left is a stream, a source out of reach, or a receipt of release 1, which has no hash.
+    # What is left is a stream, a source out of reach, or a receipt that has no hash of its source.
     if theirs:
         return theirs.finished > brief.started
     if source.stamp and is_local(source.url) and os.path.getmtime(source.url) < brief.started:

@@ -76,7 +76,7 @@ class Chooser:
         if not row.source or (levels and any(clip.xxh3 is None for clip in row.source.values())):
             raise UsageError(
                 f"{self.survey.url} has no record of the {min(levels or where.measures)} of {row.key}: "
-                "only `tokenize` measures it, and release 1 did not; tokenize again with --redo all"
+                "only `tokenize` measures it, and 0.1.0 did not; tokenize again with --redo all"
             )
         captions = find_captions(sample.documents(names), names) if sample else []
         for clip in row.source.values():

@@ -9,7 +9,7 @@ from contextlib import closing
 from typing import Any, TypeVar
 
 from wdsproc.core.errors import UsageError
-from wdsproc.folder import records
+from wdsproc.folder import migration, records
 from wdsproc.folder.readme import card_files
 from wdsproc.folder.receipts import Brief
 from wdsproc.folder.recipe import Recipe, differences
@@ -91,11 +91,18 @@ class OutputFolder:
     def check_recipe(self, recipe: Recipe, create: bool) -> None:
         if create and not self._recipe:
             self._take_recipe(self.store.create(records.RECIPE, dump_record(recipe.to_json())))
-        if self._recipe and (found := differences(self._recipe, recipe)):
-            raise UsageError(
-                f"{self.url} was made with another recipe: {'; '.join(found[:4])}. "
-                "Use the same settings, or another folder"
-            )
+        if not self._recipe:
+            return
+        stored = migration.with_todays_names(self._recipe, recipe)
+        found = differences(stored, recipe)
+        if not found:
+            return
+        flags = migration.flags_to_resume(stored, recipe)
+        same_settings = f"the same settings, with {' '.join(flags)}" if flags else "the same settings"
+        raise UsageError(
+            f"{self.url} was made with another recipe: {'; '.join(found[:4])}. "
+            f"Use {same_settings}, or another folder"
+        )
 
     def refuse_overwriting_inputs(self, sources: Sequence[Source]) -> None:
         top, outputs = _real(self.url).rstrip("/"), {tar_path(source.name) for source in sources}
@@ -180,7 +187,9 @@ class OutputFolder:
         return survey
 
     def _take_recipe(self, data: bytes | None) -> None:
-        self._recipe = None if data is None else Recipe.parse(data, self.store.locate(records.RECIPE))
+        if data is not None:
+            stored = Recipe.parse(data, self.store.locate(records.RECIPE))
+            self._recipe = migration.upgraded_recipe(stored)
 
     def _write(self, path: str, record: Any) -> None:
         self.store.write(path, dump_record(record))

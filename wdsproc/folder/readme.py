@@ -12,6 +12,7 @@ import xxhash
 import yaml
 
 from wdsproc.core.notices import notice
+from wdsproc.folder import migration
 from wdsproc.folder.card import card_text, front_matter
 from wdsproc.folder.records import CARD
 from wdsproc.folder.survey import Survey
@@ -21,15 +22,6 @@ _OPENING = "# wdsproc keeps these lines up to date, unless you edit them. Add yo
 _SEALED_FRONT = re.compile(rf"{re.escape(_OPENING)}(.*?)# end of wdsproc's lines \w+\n", re.DOTALL)
 _SEALED_TEXT = re.compile(r"(.*)\n<!-- wdsproc \w+ -->\n", re.DOTALL)
 _PARTS = re.compile(r"---\r?\n(.*?\n)---\r?\n(.*)", re.DOTALL)
-# The text of a card from before there were seals.
-_UNSEALED_TEXT = re.compile(
-    r"\n# (Token|WebDataset) shards\n\n"
-    r"[\d,]+ samples? in [\d,]+ shards?(, from [\d,.]+ \w+ of audio)?, by `wdsproc \w+`\.\n\n"
-    r"(\| Member \| Type \| Axes .*\n(\| --- )+\|\n(\| `KEY\..*\|\n)+\n)?"
-    r"Load this folder with `datasets\.load_dataset\(FOLDER\)`, or read its tars with `webdataset`\.\n"
-    r"`__wdsproc__/` holds the recipe, and for each shard a receipt that names every sample left out\.\n"
-    r"The data keeps the licence of its source\. wdsproc writes this file anew at the end of each run\.\n"
-)
 
 
 def card_files(survey: Survey) -> dict[str, bytes]:
@@ -61,7 +53,7 @@ def _updated(readme: str, front: str, text: str) -> str:
     if not parts:
         return readme
     old_front, old_text = parts.groups()
-    if _is_unsealed_front(readme, old_front) and _UNSEALED_TEXT.fullmatch(old_text):
+    if migration.is_unsealed_card(_front_keys(readme), old_front, old_text):
         return f"---\n{front}---\n{text}"
     ours = _SEALED_FRONT.search(old_front)
     if not ours or ours[0] != _sealed_front(ours[1]):
@@ -82,22 +74,6 @@ def _sealed_text(text: str) -> str:
 
 def _seal(text: str) -> str:
     return xxhash.xxh32_hexdigest(text.encode(errors="surrogateescape"))
-
-
-def _is_unsealed_front(readme: str, front: str) -> bool:
-    """Tell whether the front matter has just the form in which it was written before there were seals."""
-    keys = _front_keys(readme)
-    with suppress(KeyError, TypeError, ValueError):
-        (config,) = keys["configs"]
-        patterns = [path for split in config["data_files"] for path in split["path"]]
-        expected = {
-            "configs": [{"config_name": "default", "data_files": config["data_files"]}],
-            "dataset_info": {"features": keys["dataset_info"]["features"]},
-            "tags": ["webdataset", "wdsproc"],
-        }
-        whole_folders = all(str(pattern).endswith("*.tar") for pattern in patterns)
-        return whole_folders and yaml.safe_dump(expected, sort_keys=False) == front
-    return False
 
 
 def _front_keys(readme: str) -> dict[str, Any]:

@@ -54,7 +54,7 @@ class Timing(Struct):
 
 
 class Receipt(Struct, omit_defaults=True):
-    """`status` is done, damaged or failed. Release 1 wrote neither `index_xxh3` nor `text`."""
+    """`status` is done, damaged or failed."""
 
     format_version: int
     name: str

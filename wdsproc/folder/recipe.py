@@ -2,17 +2,17 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from msgspec import Struct, convert
 
-from wdsproc.codecs.protocol import StreamInfo, code_type
+from wdsproc.codecs.protocol import StreamInfo
 from wdsproc.codecs.settings import RESAMPLER, CodecSettings
 from wdsproc.core.errors import UsageError
 from wdsproc.folder.records import to_plain
 from wdsproc.samples.captions import CONTEXT_LENGTH, END_TOKEN
-from wdsproc.samples.selection import CAPTIONS_OF_RELEASE_1, Selection
+from wdsproc.samples.selection import Selection
 
 FORMAT_VERSION = 1
 _CLIP = {"dtype": "int32", "axes": ["captions", "tokens"], "tokens": CONTEXT_LENGTH, "end_token": END_TOKEN}
@@ -91,8 +91,6 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
                 raise UsageError(
                     f"{place} is from a later release (format version {version}): upgrade wdsproc"
                 )
-            for stream in stored.get("streams", {}).values():  # release 1 let wide codes wrap round
-                stream["dtype"] = code_type(stream["dtype"], stream["codebook_size"])
             return cls.from_json(stored)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UsageError(f"{place} is not a readable recipe: {error!r}") from error
@@ -110,16 +108,6 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
     @property
     def caption_fields(self) -> Sequence[str]:
         return self.fields and self.fields.captions or Selection.caption_fields
-
-    def adopted(self, selection: Selection) -> Selection:
-        """A folder that was begun with fewer default captions goes on with those."""
-        default = selection.caption_fields == Selection.caption_fields
-        older = default and self.caption_fields == CAPTIONS_OF_RELEASE_1
-        return replace(selection, caption_fields=CAPTIONS_OF_RELEASE_1) if older else selection
-
-    def recorded(self, codec: str) -> dict[str, Any] | None:
-        """For `CodecSettings.recorded`."""
-        return next((stream.settings for stream in self.streams.values() if stream.codec == codec), None)
 
 
 def differences(old: Any, new: Any, names: Sequence[str] = ("in the folder", "now")) -> list[str]:

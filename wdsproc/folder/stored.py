@@ -23,7 +23,7 @@ REDO_ADVICE = "run the job that wrote it again, with --redo corrupt"
 
 
 class Recording(msgspec.Struct, gc=False):
-    """As it was in the source. Only `tokenize` notes its levels and its hash, and release 1 did not."""
+    """As it was in the source. Only `tokenize` notes its levels and its hash, so those may be absent."""
 
     samples: int
     rate: int

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from wdsproc.core.errors import DataError
+from wdsproc.folder import migration
 from wdsproc.folder.members import StoredSample
 from wdsproc.folder.recipe import StreamRecipe
 from wdsproc.samples import fields
@@ -54,13 +55,8 @@ class Stream:
         return names is None or bare in names or fields.extension(bare) in names
 
     def array(self, sample: StoredSample) -> np.ndarray:
-        """As stored, but for the codes that release 1 wrapped round in int16."""
-        array, size = sample.array(self.field), self.codebook_size or 0
-        if size <= 1 << 15 or array.dtype != np.int16:
-            return array
-        if size > 1 << 16:
-            raise DataError("bad_npy", f"int16 has lost the codes of {sample.key}: tokenize with --redo all")
-        return array.view(np.uint16).astype(np.int32)
+        """Return this stream's array of a sample, with its axes as they are stored."""
+        return migration.unwrapped_codes(sample.array(self.field), self.codebook_size, sample.key)
 
     def by_frame(self, sample: StoredSample) -> np.ndarray:
         """`[frames, codebooks]` or `[frames, width]`."""

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import structs
 
 from wdsproc.core.text import count
+from wdsproc.folder import migration
 from wdsproc.folder.receipts import Brief
 from wdsproc.folder.survey import Survey
 from wdsproc.samples.events import PIECES_LISTED, ROWS_UNUSED, WARNED, WITH_FIELD
@@ -100,7 +101,7 @@ def summarize(
         ranks,
         0.0 if not shards["left"] else shards["left"] / pace if pace else None,
         text=dict(text),
-        notes=list(_notes(tallies)),
+        notes=[*_notes(tallies), *migration.notes_on_guessed_text(text)],
         warnings={
             name.removeprefix(WARNED): n for name, n in tallies.most_common() if name.startswith(WARNED)
         },

@@ -16,6 +16,7 @@ from msgspec import defstruct
 
 from wdsproc.core.errors import DataError, TransferError, UsageError
 from wdsproc.corpus.splits import TRAIN, is_asked_for, split_in
+from wdsproc.folder import migration
 from wdsproc.folder.members import StoredSample
 from wdsproc.folder.receipts import FINISHED, Brief, Receipt
 from wdsproc.folder.recipe import Recipe
@@ -72,11 +73,7 @@ class Survey:
     def finished(self) -> dict[str, Brief]:
         """The shards whose files are all there, and are not known to be corrupt or outdated. In order."""
         outdated = {pair for each in self.comparisons for pair in each.outdated.items()}
-        for name, (run, shard) in self._latest.items():  # release 1 recorded only sizes
-            brief = self.briefs.get(name)
-            resized = brief and brief.started < run.started and shard.size not in (None, brief.source_size)
-            if brief and resized and run.versions.get("wdsproc") == "0.1.0":
-                outdated.add((name, brief.run))
+        outdated.update(migration.outdated_by_size(self.briefs, self._latest))
         briefs = ((name, self.briefs[name]) for name in sorted(self.briefs, key=natural_order))
         return {
             name: brief
@@ -197,7 +194,7 @@ class Survey:
     def misjudged(self, names: Sequence[str]) -> set[str]:
         """Packed arrays whose index has not counted time: its figure never varies, while their shapes do.
 
-        Release 1 never looked, and `pack` cannot tell from one clip. Each folder's first shard is asked.
+        `pack` cannot always tell, as from one clip. Each folder's first shard is asked.
         """
         firsts = {posixpath.dirname(name): name for name in reversed(names) if not self.recipe.streams}
         right, wrong = set[str](), set[str]()
@@ -235,11 +232,10 @@ class Survey:
         """In order. Raises DataError for one that is not as its receipt says."""
         for name, data in self._index_files(names):
             shard = self.shard(name)
-            if self.recipe.job == "repair" and not shard.index_xxh3:  # release 1 left out the frames
+            if migration.index_lacks_frames(self.recipe, self.briefs[name]):
                 rows = shard.rows(data, IndexRow)
-                if any(field.endswith("npy") for field in self.briefs[name].fields):
-                    for row, sample in zip(rows, self.samples(name), strict=True):
-                        row.frames = self.axes.frames(sample.members)
+                for row, sample in zip(rows, self.samples(name), strict=True):
+                    row.frames = self.axes.frames(sample.members)
                 data = b"".join(dump_record(row, None) for row in rows)
             yield name, shard.rows(data, kind)
 

@@ -14,6 +14,7 @@ from wdsproc.codecs.registry import FEATURE_CODECS, load_codec
 from wdsproc.codecs.resample import resampled_length
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import UsageError
+from wdsproc.folder import migration
 from wdsproc.folder.recipe import StreamRecipe, differences
 from wdsproc.folder.stored import Recording
 from wdsproc.folder.survey import Survey
@@ -43,6 +44,11 @@ def reference_settings(
         raise UsageError(
             f"{stream} was made by {settings.name}: if you trust it, pass --codec {settings.name}"
         )
+    recorded = survey.recipe.streams[stream]
+    for name in given:
+        recorded = migration.under_todays_name(recorded, name)
+    if recorded.codec in given:
+        settings = replace(settings, name=recorded.codec)
     override = given.get(settings.name, CodecSettings())
     return replace(
         settings,
@@ -53,12 +59,14 @@ def reference_settings(
         precision="fp32",
         kernels="auto",
         device=device,
-        recorded=survey.recipe.streams[stream].settings,
+        **migration.recorded_options(recorded),
     )
 
 
 def require_same_model(survey: Survey, info: StreamInfo, settings: CodecSettings) -> None:
     stored = survey.recipe.streams.get(info.name)
+    if stored:
+        stored = migration.under_todays_name(stored, settings.name)
     ours = StreamRecipe.of(info, replace(settings, precision=stored.precision if stored else "fp32"))
     if found := differences(stored, ours):
         raise UsageError(f"{settings.weights} is not what made {info.name}: {found[0]}; see --weights")

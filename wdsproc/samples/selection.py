@@ -6,8 +6,12 @@ from wdsproc.core.errors import UsageError
 from wdsproc.core.text import require_encoding
 from wdsproc.samples.expression import Expression
 
-CAPTIONS_OF_RELEASE_1 = ("text", "caption", "sentence", "transcript", "txt")
-_MORE_CAPTIONS = (
+_CAPTION_FIELDS = (
+    "text",
+    "caption",
+    "sentence",
+    "transcript",
+    "txt",
     "transcription",
     "text_normalized",
     "normalized_text",
@@ -30,7 +34,7 @@ class Selection:
     """
 
     audio_fields: tuple[str, ...] | None = None
-    caption_fields: tuple[str, ...] = CAPTIONS_OF_RELEASE_1 + _MORE_CAPTIONS
+    caption_fields: tuple[str, ...] = _CAPTION_FIELDS
     clip: bool = True
     keep_audio: bool = False
     min_seconds: float | None = None

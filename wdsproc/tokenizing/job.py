@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -54,8 +54,7 @@ def tokenize(
     settings = codec_list(codecs)
     with open_team(find_rank(run.rank, run.world_size)) as team, ExitStack() as stack:
         job = FolderJob(shards, out, run, team, tables=metadata)
-        selection = job.stored.adopted(selection)
-        encoder = Encoder([replace(each, recorded=job.stored.recorded(each.name)) for each in settings])
+        encoder = Encoder(settings)
         if selection.clip:
             clip_tokenizer()  # before the fork, so that the workers share it
         if silero := finder_for(selection, encoder.device):
@@ -105,7 +104,6 @@ def _facts(encoder: Encoder) -> dict[str, Any]:
     codecs = {}
     for info, each, kernels in zip(encoder.infos, encoder.settings, encoder.kernel_names(), strict=True):
         given: dict[str, Any] = asdict(each)
-        del given["recorded"]
         given.update(weights=each.weights or find_codec(each.name).weights, kernels=kernels)
         for key in ("weights", "kmeans"):
             if given[key] and os.path.exists(given[key]):

@@ -94,16 +94,14 @@ class Catalog:
             digest.update(shard.file.sha256.encode() + (shard.kept or b""))
         return digest.hexdigest()[:16]
 
-    def digest_of_release_1(self) -> str:
-        """Which takes every index."""
-        digest, row = hashlib.sha256(), np.dtype([("offset", "i8"), ("size", "i8"), ("frames", "i4")])
+    def indexes(self) -> Iterator[tuple[str, list[IndexRow]]]:
+        """Yield the SHA-256 of each shard, and the rows of its index for the samples that are read."""
         for url, numbers in zip(self.urls, self.folders, strict=True):
-            shards = {self.shards[number].name: self.shards[number] for number in numbers}
+            listed = [self.shards[number] for number in numbers]
+            shards = {shard.name: shard for each in listed for shard in each.members or (each,)}
             for name, rows in open_folder(url, self.transfer).indexes(shards, IndexRow):
-                longest = (max(each.frames.get(field, 0) for field in self.fields) for each in rows)
-                table = np.array([(r.offset, r.size, n) for r, n in zip(rows, longest, strict=True)], row)
-                digest.update(shards[name].file.sha256.encode() + table[shards[name].numbers()].tobytes())
-        return digest.hexdigest()[:16]
+                shard = shards[name]
+                yield shard.file.sha256, [rows[number] for number in shard.numbers()]
 
     def _choose(self, survey: Survey, names: Sequence[str], wanted: Sequence[str] | None) -> list[Stream]:
         found = survey.streams(names)

@@ -153,7 +153,7 @@ class OpenShards:
     def _places(self, shard: StoredShard) -> np.ndarray:
         rows = shard.rows(backend_for(shard.index_url, self.transfer).fetch(shard.index_url), PlaceRow)
         places = np.array([[row.offset for row in rows], [row.size for row in rows]], np.int64).T
-        # Release 1 kept no hash of an index, but samples lie end to end.
+        # A receipt may have no hash of its index, but samples lie end to end.
         if (places[1:, 0] != places[:-1].sum(1)).any() or (places % BLOCK).any():
             raise DataError("hash_mismatch", f"{shard.index_url} does not describe its tar: {REDO_ADVICE}")
         return places

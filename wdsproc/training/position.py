@@ -38,7 +38,8 @@ class Position:
     def __init__(self) -> None:
         self._shared = torch.zeros(_FINISHED + _MOST_WORKERS, dtype=torch.int64).share_memory_()
         self._cursor: Pass | None = None
-        self._restored: tuple[int, int] | None = None  # in a worker, by torchdata's StatefulDataLoader
+        # The epoch, item and stride that torchdata's StatefulDataLoader has given back to a worker.
+        self._restored: tuple[int, int, int | None] | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy's memory is its own, and must be shared with its workers in turn."""
@@ -49,10 +50,19 @@ class Position:
     def epoch(self) -> int:
         return int(self._shared[_EPOCH])
 
-    def move(self, epoch: int, item: int) -> None:
-        """Let passes start there, until one has been finished."""
+    @property
+    def stride(self) -> int | None:
+        """How many items in a row this process takes, or None if it has not begun a pass."""
+        return self._cursor.stride if self._cursor else None
+
+    def move(self, epoch: int, item: int, stride: int | None = None) -> None:
+        """Let passes start there, until one has been finished.
+
+        A worker is moved alone. It ends its pass with the `stride` that it began with, because with any other
+        the workers would skip some items and repeat others.
+        """
         if get_worker_info():
-            self._restored = epoch, item
+            self._restored = epoch, item, stride
             return
         moves = int(self._shared[_MOVES]) + 1
         self._shared[:_FINISHED] = torch.tensor([epoch, item, moves, item, 0, 0, 1])
@@ -66,8 +76,11 @@ class Position:
         if finishers and all(each == moves for each in finished[:finishers]):
             start = 0
         self._shared[_BEGAN], self._shared[_WORKERS] = start, workers if worker else 0
+        item = start + number * stride
+        if self._restored:
+            epoch, item, saved_stride = self._restored
+            stride = saved_stride or stride
         self._shared[_STRIDE] = stride
-        epoch, item = self._restored or (epoch, start + number * stride)
         self._cursor, self._restored = Pass(epoch, item, workers, moves, start, stride), None
         return self._cursor
 

@@ -16,6 +16,7 @@ from torch.utils.data import get_worker_info
 
 from wdsproc.core.errors import UsageError
 from wdsproc.core.ranks import find_rank
+from wdsproc.folder import migration
 from wdsproc.folder.recipe import differences
 from wdsproc.sequences.template import Template
 from wdsproc.storage.sources import Transfer
@@ -43,6 +44,7 @@ class Reader(wds.DataPipeline):
         self._started_by: Caller | None = None
         self._shift: int | None = 0  # of Accelerate's count of epochs; None once the user has named one
         self._loaded = self._accelerated = False
+        self._doubt: str | None = None  # about the position that was loaded
 
     @property
     def _caller(self) -> Caller:
@@ -61,12 +63,6 @@ class Reader(wds.DataPipeline):
         self._whole = self._whole or self._own.undivided()
         return self._whole
 
-    @property
-    def _stride(self) -> int:
-        """Workers that take a loader's batch at a time keep the order. Positions of release 1 count on 1."""
-        caller = self._caller
-        return caller.batch if self._own.catalog.rows or self._feed is not self._own else 1
-
     def __getstate__(self) -> dict[str, Any]:
         """A worker that is spawned cannot see who started it."""
         return vars(self) | {"_started_by": calling_loader() or self._started_by}
@@ -75,14 +71,18 @@ class Reader(wds.DataPipeline):
         """Unlike webdataset's, it takes the number given to `with_epoch` for that of all workers together."""
         if self.repetitions == 1 or self.nsamples <= 0:
             return self.iterator()
-        worker, stride = get_worker_info(), self._stride
+        worker = get_worker_info()
+        stride = self._caller.batch
         number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
         turns, rest = divmod(self.nsamples, workers * stride)
         return islice(self.iterator(), turns * stride + min(max(rest - number * stride, 0), stride))
 
     def iterator(self) -> Iterator[Any]:
         """Unlike webdataset's, it makes each repetition the next epoch."""
-        items = self._feed(self.repetitions, self._stride)
+        stride = self._caller.batch
+        if self._doubt and stride > 1:
+            warnings.warn(self._doubt, stacklevel=2)
+        items = self._feed(self.repetitions, stride)
         for stage in self.pipeline[1:]:
             items = self.invoke(stage, items)
         return iter(items)
@@ -112,6 +112,7 @@ class Reader(wds.DataPipeline):
             epoch = max(epoch + self._shift, 0)
         if epoch != self.epoch:
             self._loaded = False
+            self._doubt = None
             self._feed.position.move(epoch, 0)
 
     def state_dict(self, *, done: int | None = None) -> dict[str, Any]:
@@ -121,20 +122,27 @@ class Reader(wds.DataPipeline):
         if self._accelerated and not self._caller.divides:
             raise UsageError(_NOT_UNDER_ACCELERATE)
         epoch, position = self._feed.position.now(done)
-        return {"epoch": epoch, "position": int(position), "settings": self._settings()}
+        # One worker's position says which items are left to it only together with its stride.
+        stride = self._feed.position.stride or self._caller.batch
+        return {"epoch": epoch, "position": int(position), "stride": stride, "settings": self._settings()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass goes on from there. The number of workers may differ; the world size may not."""
         if not isinstance(state, Mapping) or not {"epoch", "position", "settings"} <= state.keys():
             raise UsageError("this is not the state_dict of a reader")
-        ours, theirs = self._settings(), state["settings"]
-        if theirs != ours and theirs == ours | {"data": theirs.get("data")}:
-            older = self._feed.catalog.digest_of_release_1()
-            ours["data"] = older if older == theirs["data"] else ours["data"]
+        catalog = self._feed.catalog
+        ours = self._settings()
+        theirs = migration.upgraded_reader_settings(
+            state["settings"], ours, catalog.indexes(), catalog.fields
+        )
         if found := differences(theirs, ours, ("in the state", "now")):
             raise UsageError(f"cannot resume: {'; '.join(found)}. set_epoch starts an epoch afresh")
-        self._feed.position.move(state["epoch"], state["position"])
         caller = self._caller
+        template_or_accelerate = catalog.rows is not None or self._feed is not self._own
+        stride = migration.saved_stride(state, caller.batch, template_or_accelerate)
+        self._feed.position.move(state["epoch"], state["position"], stride)
+        if not calling_loader():  # a loader that restores the state itself has saved the exact position
+            self._doubt = migration.doubt_about_position(state, template_or_accelerate)
         self._shift, self._loaded = None, bool(state["position"]) and not caller.divides
         if caller.dispatches and self._feed is not self._own and state["position"]:
             warnings.warn(

@@ -64,8 +64,6 @@ def load(settings: CodecSettings) -> Codec:
     given, path = files.hub_layout()
     require_model_type(settings, given, "HuBERT or wav2vec2", "hubert", "wav2vec2")
     config = engine_config(path, given, _DEFAULTS, _FIXED, settings.engine)
-    if settings.kmeans and settings.layer is None:
-        settings = replace(settings, layer=(settings.recorded or {}).get("layer"))
     info = _describe(settings, config, _normalization(settings, files, given))
     if settings.engine == "fast":
         kernels = choose_kernels(settings)
@@ -142,14 +140,9 @@ def _normalization(settings: CodecSettings, files: WeightFiles, config: dict[str
     the only default, so it cannot depend on where the weights lie. A preprocessor config that says otherwise
     is wrong for `facebook/` models, and for any other leaves the choice to the user.
     """
-    large, wanted, recorded = (
-        config.get("feat_extract_norm") == "layer",
-        settings.normalize,
-        settings.recorded,
-    )
+    large = config.get("feat_extract_norm") == "layer"
+    wanted = settings.normalize
     name = files.origin if files.on_hub else str(config.get("_name_or_path", ""))
-    if wanted is None and recorded:
-        wanted = recorded["normalize"]
     if wanted is None:
         wanted, own = large, None if name.startswith("facebook/") else files.find("preprocessor_config.json")
         if own and bool(read_config(own).get("do_normalize", True)) != large:
@@ -159,8 +152,13 @@ def _normalization(settings: CodecSettings, files: WeightFiles, config: dict[str
                 f"preprocessor_config.json, or --normalize {fairseqs} for weights that fairseq trained, "
                 "as the facebook/ models are"
             )
-    eps = recorded and recorded["normalize_eps"] or (_FAIRSEQ_EPS if large else _TRANSFORMERS_EPS)
-    return eps if wanted else None
+    if not wanted:
+        if settings.normalize_eps is not None:
+            raise UsageError("--normalize-eps is for sound that is normalized: add --normalize yes")
+        return None
+    if settings.normalize_eps is not None:
+        return settings.normalize_eps
+    return _FAIRSEQ_EPS if large else _TRANSFORMERS_EPS
 
 
 def _reference(

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +11,12 @@ from wdsproc.codecs.layers.seanet import SeanetShape
 from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.recurrent import FastRecurrent, read_for, read_with_hub_keys
 from wdsproc.codecs.reference import ReferenceCodec, load_state
-from wdsproc.codecs.registry import CODECS
 from wdsproc.codecs.resample import require_torchaudio
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.codecs.weights import WeightFiles, hashed, read_config
 from wdsproc.core.errors import UsageError, require
 
 _PUBLISHED_FOLDER = "speechtokenizer_hubert_avg"
-_TENSORS = f"{_PUBLISHED_FOLDER}/SpeechTokenizer.pt"
-_FORMER_HOME = "fnlp/SpeechTokenizer"  # a copy from there may be all that a cluster without a network has
 _PUBLISHED: dict[str, Any] = {
     "activation": "ELU",
     "bidirectional": True,
@@ -38,9 +34,6 @@ _PUBLISHED: dict[str, Any] = {
 
 def load(settings: CodecSettings) -> Codec:
     files = WeightFiles(settings)
-    if files.origin == CODECS["speechtokenizer"].weights and not files.at_hand(_TENSORS):
-        former = WeightFiles(replace(settings, weights=_FORMER_HOME))
-        files = former if former.at_hand(_TENSORS) else files
     config_file = files.get(f"{_PUBLISHED_FOLDER}/config.json", "config.json")
     folder = f"{_PUBLISHED_FOLDER}/" if config_file.parent.name == _PUBLISHED_FOLDER else ""
     path = files.get(f"{folder}SpeechTokenizer.pt", "SpeechTokenizer.pt")

@@ -64,8 +64,6 @@ def _as_in_encodec(key: str) -> str:
 
 def _peak_db(settings: CodecSettings, files: WeightFiles) -> float | None:
     """The peak to which each clip is scaled, if any. The checkpoint's feature extractor sets the default."""
-    if settings.normalize is None and settings.recorded:
-        return settings.recorded["peak_db"]
     found = files.find("preprocessor_config.json")
     own = read_config(found) if found else {}
     wanted = own.get("normalize_audio", False) if settings.normalize is None else settings.normalize

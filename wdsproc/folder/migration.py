@@ -1,0 +1,223 @@
+"""Bringing what releases 0.1.0 and 0.2.0 stored up to date, so that all other code knows only today's form.
+
+Nothing here changes a file, or makes a job behave as an earlier release did. If a default has changed
+since a folder was begun, its job is told which flags let it go on. Both releases call themselves 0.1.0.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import yaml
+from msgspec import structs
+
+from wdsproc.codecs.protocol import code_type
+from wdsproc.codecs.registry import CODECS, installed_plugins
+from wdsproc.core.errors import DataError
+from wdsproc.core.text import count
+from wdsproc.folder.receipts import Brief
+from wdsproc.folder.recipe import Recipe, StreamRecipe
+from wdsproc.folder.runs import Planned, Run
+from wdsproc.folder.stored import IndexRow
+
+_INT16_CODES = 1 << 15
+_UINT16_CODES = 1 << 16
+_UNSEALED_TEXT = re.compile(
+    r"\n# (Token|WebDataset) shards\n\n"
+    r"[\d,]+ samples? in [\d,]+ shards?(, from [\d,.]+ \w+ of audio)?, by `wdsproc \w+`\.\n\n"
+    r"(\| Member \| Type \| Axes .*\n(\| --- )+\|\n(\| `KEY\..*\|\n)+\n)?"
+    r"Load this folder with `datasets\.load_dataset\(FOLDER\)`, or read its tars with `webdataset`\.\n"
+    r"`__wdsproc__/` holds the recipe, and for each shard a receipt that names every sample left out\.\n"
+    r"The data keeps the licence of its source\. wdsproc writes this file anew at the end of each run\.\n"
+)
+
+
+# Recipes and codes
+
+
+def upgraded_recipe(recipe: Recipe) -> Recipe:
+    """Give each stream a type that holds its codes. 0.1.0 recorded int16 however large the codebook was."""
+    streams = {
+        name: structs.replace(stream, dtype=code_type(stream.dtype, stream.codebook_size))
+        for name, stream in recipe.streams.items()
+    }
+    return structs.replace(recipe, streams=streams)
+
+
+def unwrapped_codes(array: np.ndarray, codebook_size: int | None, key: str) -> np.ndarray:
+    """Restore the codes from 32,768 up, which 0.1.0 let wrap round in int16. Other arrays are kept."""
+    if array.dtype != np.int16 or codebook_size is None or codebook_size <= _INT16_CODES:
+        return array
+    if codebook_size > _UINT16_CODES:
+        raise DataError("bad_npy", f"int16 has lost the codes of {key}: tokenize with --redo all")
+    return array.view(np.uint16).astype(np.int32)
+
+
+def recorded_options(stream: StreamRecipe) -> dict[str, Any]:
+    """Return, as fields of `CodecSettings`, the options that made a stream but may not have been stated.
+
+    Earlier releases had other defaults for these, or took them from the folder when a job resumed.
+    """
+    options = {name: stream.settings.get(name) for name in ("layer", "normalize", "normalize_eps")}
+    if "peak_db" in stream.settings:
+        options["normalize"] = stream.settings["peak_db"] is not None
+    known = CODECS[stream.codec].options if stream.codec in CODECS else ()
+    return {name: value for name, value in options.items() if name in known and value is not None}
+
+
+def under_todays_name(stored: StreamRecipe, codec: str) -> StreamRecipe:
+    """Rename a stream's codec to `codec`, if that is the `module:factory` of the plug-in that had its name.
+
+    Earlier releases let a plug-in keep a name such as `dac`, which now always means our own codec.
+    """
+    if ":" in codec and installed_plugins().get(stored.codec) == codec:
+        return structs.replace(stored, codec=codec)
+    return stored
+
+
+def with_todays_names(stored: Recipe, wanted: Recipe) -> Recipe:
+    """Apply `under_todays_name` to each stored stream that a job wants to add to."""
+    streams = dict(stored.streams)
+    for name in stored.streams.keys() & wanted.streams.keys():
+        streams[name] = under_todays_name(stored.streams[name], wanted.streams[name].codec)
+    return structs.replace(stored, streams=streams)
+
+
+def flags_to_resume(stored: Recipe, wanted: Recipe) -> list[str]:
+    """List the flags that a job must add, where a default has changed since its folder was begun."""
+    flags = []
+    if stored.fields and wanted.fields and stored.fields.captions != wanted.fields.captions:
+        flags.append(f"--caption-fields {','.join(stored.fields.captions)}")
+    for name, stream in stored.streams.items():
+        other = wanted.streams.get(name)
+        if other == stream:
+            continue
+        plugin = installed_plugins().get(stream.codec)
+        if plugin and stream.codec in CODECS:
+            flags.append(f"--codec {plugin} if that plug-in made it")
+        elif other and other.codec == stream.codec:
+            flags.extend(_option_flags(stream, other, name_the_codec=len(stored.streams) > 1))
+    return flags
+
+
+def _option_flags(stored: StreamRecipe, wanted: StreamRecipe, name_the_codec: bool) -> Iterator[str]:
+    given = recorded_options(wanted)
+    for option, value in recorded_options(stored).items():
+        if given.get(option) == value:
+            continue
+        if isinstance(value, bool):
+            value = "yes" if value else "no"
+        if name_the_codec:
+            value = f"{stored.codec}={value}"
+        yield f"--{option.replace('_', '-')} {value}"
+
+
+# Runs, receipts and indexes
+
+
+def outdated_by_size(
+    briefs: Mapping[str, Brief], latest: Mapping[str, tuple[Run, Planned]]
+) -> Iterator[tuple[str, str]]:
+    """Yield the name and run of each shard whose source an earlier release then found to have another size.
+
+    0.1.0 stored no comparison. The only trace is the size in `latest`, the last run that listed each shard.
+    """
+    for name, (run, planned) in latest.items():
+        brief = briefs.get(name)
+        if brief is None or run.versions.get("wdsproc") != "0.1.0":
+            continue
+        if brief.started < run.started and planned.size not in (None, brief.source_size):
+            yield name, brief.run
+
+
+def index_lacks_frames(recipe: Recipe, brief: Brief) -> bool:
+    """Tell whether a shard has arrays and comes from 0.1.0's `repair`, which did not count their frames."""
+    if recipe.job != "repair" or brief.index_xxh3:
+        return False
+    return any(field.endswith("npy") for field in brief.fields)
+
+
+def notes_on_guessed_text(text_counts: Mapping[str, int]) -> list[str]:
+    """Warn of the members whose encoding an earlier release guessed, as its receipts have counted them."""
+    guessed = text_counts.get("not_utf8")
+    if not guessed:
+        return []
+    return [
+        f"an earlier release read {count(guessed, 'member')} as UTF-16 or Windows-1252; "
+        "if that text is garbled, make a new folder with --encoding"
+    ]
+
+
+# The card
+
+
+def is_unsealed_card(keys: dict[str, Any], front: str, text: str) -> bool:
+    """Tell whether a card is just as it was written before there were seals. `keys` is `front`, parsed."""
+    if not _UNSEALED_TEXT.fullmatch(text):
+        return False
+    with suppress(KeyError, TypeError, ValueError):
+        (config,) = keys["configs"]
+        patterns = [path for split in config["data_files"] for path in split["path"]]
+        expected = {
+            "configs": [{"config_name": "default", "data_files": config["data_files"]}],
+            "dataset_info": {"features": keys["dataset_info"]["features"]},
+            "tags": ["webdataset", "wdsproc"],
+        }
+        whole_folders = all(str(pattern).endswith("*.tar") for pattern in patterns)
+        return whole_folders and yaml.safe_dump(expected, sort_keys=False) == front
+    return False
+
+
+# Reader positions
+
+
+def upgraded_reader_settings(
+    saved: Mapping[str, Any],
+    current: Mapping[str, Any],
+    indexes: Iterable[tuple[str, Sequence[IndexRow]]],
+    fields: Sequence[str],
+) -> Mapping[str, Any]:
+    """Return a position's settings with today's digest of the data, if theirs is 0.1.0's of the same data.
+
+    `indexes` gives the SHA-256 of each of the reader's shards, and the rows that it reads. That takes every
+    index, so it is used only if the digest is all that differs.
+    """
+    if saved == current or {**saved, "data": current["data"]} != current:
+        return saved
+    digest = hashlib.sha256()
+    row_type = np.dtype([("offset", "i8"), ("size", "i8"), ("frames", "i4")])
+    for sha256, rows in indexes:
+        table = [(row.offset, row.size, max(row.frames.get(field, 0) for field in fields)) for row in rows]
+        digest.update(sha256.encode() + np.array(table, row_type).tobytes())
+    if digest.hexdigest()[:16] == saved.get("data"):
+        return current
+    return saved
+
+
+def saved_stride(state: Mapping[str, Any], loader_batch: int, template_or_accelerate: bool) -> int:
+    """Return how many items in a row the worker that saved this position was taking.
+
+    Earlier releases did not record that. Their workers took one item at a time, but with a template or under
+    Accelerate a whole batch of the loader's.
+    """
+    if "stride" in state:
+        return state["stride"]
+    return loader_batch if template_or_accelerate else 1
+
+
+def doubt_about_position(state: Mapping[str, Any], template_or_accelerate: bool) -> str | None:
+    """Return the warning that is due if the loader, and not the reader, turns out to make the batches.
+
+    There, earlier releases took each batch in `state_dict(done=N)` for one sample. A state does not say
+    whether it was made that way.
+    """
+    if "stride" in state or template_or_accelerate or not state["position"]:
+        return None
+    return (
+        f"the reader goes on after {count(state['position'], 'item')}, as an earlier release saved it. "
+        "If that was with state_dict(done=N) and the DataLoader's own batch_size, it counted each batch as "
+        "one item, and samples will repeat: start the next epoch with set_epoch instead"
+    )
