@@ -30,6 +30,7 @@ from wdsproc.runtime.progress import Progress
 from wdsproc.runtime.publishing import Outcome, Publisher, Rehearsal
 from wdsproc.runtime.settings import RunSettings
 from wdsproc.runtime.sharing import Share
+from wdsproc.runtime.table_pairing import pair_tables
 from wdsproc.runtime.team import Team
 from wdsproc.storage.lists import Shards
 from wdsproc.storage.registry import can_reread, is_local
@@ -71,7 +72,7 @@ class FolderJob:
                 self.sources, root = planning.find_inputs(shards, self.survey, settings)
                 self.folder.refuse_overwriting_inputs(self.sources)
                 hashes = {name: brief.sha256 for name, brief in planning.receipts_of(self.homes).items()}
-                paired, one = planning.pair_tables(self.sources, tables, settings.transfer)
+                paired, one = pair_tables(self.sources, shards, tables, self.survey, settings)
             rows = [
                 (s.url, s.size, s.name, s.stamp, hashes.get(s.name), *paired.get(s.url, ()))
                 for s in self.sources

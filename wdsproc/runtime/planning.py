@@ -9,22 +9,19 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
-from itertools import cycle
 from typing import Any
 
-from wdsproc.core.errors import DataError, UsageError
+from wdsproc.core.errors import DataError
 from wdsproc.core.notices import notice
 from wdsproc.core.ranks import Rank
-from wdsproc.core.text import count
 from wdsproc.core.version import VERSION
 from wdsproc.corpus.splits import TRAIN, is_train, split_in
-from wdsproc.folder.changes import content_hash
 from wdsproc.folder.homes import Home, Homes
 from wdsproc.folder.receipts import Brief
 from wdsproc.folder.runs import Run
 from wdsproc.folder.survey import Survey
 from wdsproc.runtime.settings import RunSettings
-from wdsproc.storage.lists import Shards, expand, natural_order
+from wdsproc.storage.lists import Shards, expand
 from wdsproc.storage.names import name_sources
 from wdsproc.storage.registry import absolute, has_folders, is_local, location
 from wdsproc.storage.sources import Source, Transfer, redact
@@ -57,26 +54,6 @@ def _packed_root(shards: Shards, sources: Sequence[Source], transfer: Transfer) 
     if inside and split != TRAIN and Homes(transfer).find(sources[0].url):
         return [(location(top) or top).rstrip("/") + "/"]
     return []
-
-
-def pair_tables(
-    sources: Sequence[Source], tables: Shards | None, transfer: Transfer
-) -> tuple[dict[str, tuple[str, str | None]], bool]:
-    """By a source's address, its table's address and version; and whether one serves all."""
-    if tables is None:
-        return {}, False
-    urls = sorted((source.url for source in sources), key=natural_order)
-    found = sorted(
-        expand(tables, transfer, earlier=urls, tables=True), key=lambda each: natural_order(each.url)
-    )
-    if len(found) not in (1, len(urls)):
-        raise UsageError(
-            f"--metadata names {len(found)} tables, such as {found[0].shown}, "
-            f"for {count(len(urls), 'shard')}: give one for all shards, or one for each"
-        )
-    # A copy of a local file has another stamp, which must not have every shard done again.
-    versions = [(t.url, content_hash(t, transfer) if is_local(t.url) and t.size else t.stamp) for t in found]
-    return dict(zip(urls, cycle(versions), strict=False)), len(found) == 1
 
 
 def find_homes(sources: Sequence[Source], transfer: Transfer, always: bool) -> dict[str, Home]:
