@@ -56,6 +56,7 @@ FILTERED = {
     "not_chosen": "Change --where to keep it.",
     "no_speech": "Leave out --cut to keep it.",
     "no_segments": "Give it segments in the table to keep it.",
+    "skipped_row": "Clear `_skipme` in its row to keep it.",
     "moved": "Nothing: another shard of the folder holds it.",
 }
 FAILURE = {

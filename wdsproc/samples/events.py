@@ -66,6 +66,7 @@ class Sample:
     """`members`, `clips`, `parsed` and `arrays` are all by field, as are the `levels`.
 
     A receipt counts the `remarks`. A recording to be cut has `pieces`, and each of those `cut_from`.
+    `row` names the row of `--metadata` that it took, and `piece_rows` those that single pieces took, by key.
     """
 
     key: str
@@ -81,6 +82,8 @@ class Sample:
     pieces: Sequence[Piece] = ()
     cut_from: dict[str, Any] | None = None
     levels: dict[str, dict[str, Any]] | None = None
+    row: str | None = None
+    piece_rows: dict[str, str] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Several times quicker to load than a slot at a time, by name."""

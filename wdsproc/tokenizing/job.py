@@ -15,7 +15,7 @@ from wdsproc.codecs.encoder import Encoder
 from wdsproc.codecs.registry import find_codec
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.ranks import find_rank
-from wdsproc.corpus.side import shared_table
+from wdsproc.corpus.side_table import shared_table
 from wdsproc.folder.recipe import Recipe, StreamRecipe
 from wdsproc.folder.summary import Summary
 from wdsproc.runtime.driver import Announce, FolderJob

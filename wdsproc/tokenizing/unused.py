@@ -1,4 +1,4 @@
-"""The rows that no sample took, of one table for all shards. No single shard can tell."""
+"""The note on the rows that no sample took, of one table for all shards. No single shard can tell those."""
 
 import posixpath
 from collections.abc import Callable
@@ -6,6 +6,8 @@ from itertools import islice
 from pathlib import Path
 
 from wdsproc.core.text import count
+from wdsproc.corpus.side_rows import SideRow
+from wdsproc.corpus.side_table import SideTable
 from wdsproc.folder.stored import IndexRow
 from wdsproc.folder.survey import Survey
 from wdsproc.samples.events import ROWS_USED
@@ -15,31 +17,45 @@ _MOST_NAMED = 20
 
 
 def unused_rows(survey: Survey, table: Callable[[], Path | None]) -> list[str]:
-    """Nothing until every shard is finished."""
+    """Return a note that counts the unused rows and names some, once every shard is finished."""
     if survey.planned.keys() - survey.finished.keys():
         return []
-    rows = Spill(table(), finished=True)
-    if (unused := len(rows) - sum(each.tallies.get(ROWS_USED, 0) for each in survey.finished.values())) <= 0:
+    path = table()
+    if path is None:
         return []
+    rows = SideTable.open(path)
+    unused = len(rows) - sum(brief.tallies.get(ROWS_USED, 0) for brief in survey.finished.values())
+    if unused <= 0:
+        return []
+    seen = _names_read(survey)
+    surely_unused = (row for row in rows if not _may_be_used(row, seen))
+    named = [f"{row.audio} ({row.fault or row.place})" for row in islice(surely_unused, _MOST_NAMED)]
+    note = f"{count(unused, 'row')} of --metadata without a sample"
+    if not named:
+        return [note]
+    if len(named) < unused:
+        named.append("others")
+    return [f"{note}: {', '.join(named)}"]
+
+
+def _names_read(survey: Survey) -> Spill:
+    """Collect the bare names of all samples, whether they were written or left out."""
     seen = Spill()
     for _, index in survey.indexes(survey.finished, IndexRow):
-        for row in index:
-            seen.add(_bare(row.key))
-            if row.piece:
-                seen.add(_bare(row.piece.key))
-    for _, receipt in survey.receipts(
-        name for name, each in survey.finished.items() if each.counts.read > each.counts.written
-    ):
+        for line in index:
+            seen.add(_bare(line.key))
+            if line.piece:
+                seen.add(_bare(line.piece.key))
+    with_left_out = [name for name, each in survey.finished.items() if each.counts.read > each.counts.written]
+    for _, receipt in survey.receipts(with_left_out):
         for problem in receipt.problems:
             seen.add(_bare(problem.key or ""))
-    left = (
-        row
-        for row in rows
-        if not any(seen.get(_bare(each.name)) for each in row.utterances) and not seen.get(_bare(row.audio))
-    )
-    named = [f"{row.audio} ({row.fault or row.place})" for row in islice(left, _MOST_NAMED)]
-    listed = ", ".join(named + ["others"] * (len(named) < unused))
-    return [f"{count(unused, 'row')} of --metadata without a sample" + f": {listed}" * bool(named)]
+    return seen
+
+
+def _may_be_used(row: SideRow, seen: Spill) -> bool:
+    names = [row.audio, *(each.name for each in row.utterances)]
+    return any(_bare(name) in seen for name in names)
 
 
 def _bare(name: str) -> str:
