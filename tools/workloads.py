@@ -108,6 +108,7 @@ class Sources:
         for path in paths:
             self.files[f"{path.stem}.jsonl.gz"] = gzip.compress(_table(path.stem))
             (folder / f"{path.stem}.jsonl").write_bytes(_table(path.stem))
+        (folder / "manifest.json").write_bytes(b"\n".join(_table(path.stem) for path in paths))
         self.hub = Hub(web.url)
         self.hub.commit(self.files)
         self.env = {"HF_ENDPOINT": web.url, "HF_TOKEN": TOKEN, "HF_HUB_OFFLINE": "0", "no_proxy": "127.0.0.1"}
@@ -128,7 +129,7 @@ class Sources:
             "local": lambda: Tokenize(self.shards),
             "http": lambda: Tokenize(f"{self.url}/web/shards.txt"),
             "hub": lambda: Tokenize(hub, "--metadata", f"{hub}/*.jsonl.gz"),
-            "one-table": lambda: Tokenize(self.shards, "--metadata", self.folder / "000.jsonl"),
+            "one-table": lambda: Tokenize(self.shards, "--metadata", self.folder / "manifest.json"),
             "tables": lambda: Tokenize(self.shards, "--metadata", self.folder / "*.jsonl"),
             "where": lambda: Tokenize(self.shards, *where),
             "packed-rows": lambda: rows("--pack", "--length", 200),
@@ -172,6 +173,7 @@ def _table(shard: str) -> bytes:
             "audio_filepath": f"s{n:02d}.flac",
             "text": f"{shard} {n} {span}",
             "speaker": f"{shard}{n % 2}",
+            "shard_id": int(shard),
             **span,
         }
         for n in range(SAMPLES)

@@ -186,7 +186,8 @@ def test_a_rank_that_cannot_upload_leaves_its_share_to_the_others_and_does_not_e
 def test_the_table_that_a_killed_job_had_fetched_is_not_taken_for_todays(site):
     def start(text):
         table.write_text("".join(f"s{n:02d} {text}\n" for n in range(4)))
-        return site.start(site.words("--metadata", f"pipe:cat {table}"), {"TMPDIR": scratch})
+        words = site.words("--metadata", f"pipe:cat {table}", shards=site.shards[:1])
+        return site.start(words, {"TMPDIR": scratch})
 
     table, scratch = site.folder / "table.txt", site.folder / "scratch"
     scratch.mkdir()

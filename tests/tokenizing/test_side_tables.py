@@ -119,10 +119,10 @@ def test_a_row_s_caption_wins_under_any_name_and_a_transcript_is_no_header(token
     assert tokenize("text").status == 0 and texts()["x/a"] == "well, audio, he said"
 
 
-def test_a_row_that_fits_two_samples_fails_their_shard(tokenize):
+def test_a_row_that_fits_two_samples_of_one_shard_is_refused(tokenize):
     write_tar(Path("in/2.tar"), {"x/a.flac": SOUND, "y/a.flac": SOUND})
     result = tokenize(write_files(Path(), {"t.jsonl": lines(ROWS)}) / "t.jsonl")
-    assert result.status == 1 and "may or may not be about y/a" in result.err
+    assert result.status == 2 and "fits both x/a" in result.err
 
 
 def test_names_with_dots_come_apart(cli, tokenize):

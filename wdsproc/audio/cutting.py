@@ -92,5 +92,6 @@ def _pieces(recording: Sample, field: str, tape: Tape) -> Iterator[Sample | Drop
         sample = Sample(piece.key, recording.offset, {}, clips={field: clip}, remarks=recording.remarks)
         origin = recording.cut_from or {"key": recording.key}
         sample.cut_from, recording.remarks = origin | {"start": start, "channel": piece.channel}, ()
+        sample.row = recording.piece_rows.get(piece.key, recording.row)
         put_json(sample, piece.described())
         yield sample

@@ -22,6 +22,9 @@ def draft_of(sample: Sample) -> Draft:
     index_end = json.dumps(source)
     if sample.cut_from:
         index_end += f', "piece": {json.dumps(sample.cut_from)}'
+    source_key = sample.cut_from["key"] if sample.cut_from else sample.key
+    if sample.row not in (None, source_key):
+        index_end += f', "row": {json.dumps(sample.row)}'
     if not sample.levels:  # which hold the hash of the decoded sound
         index_end += f', "xxh3": {json.dumps(stored_hash({field: each.data for field, each in members}))}'
     return Draft(

@@ -16,6 +16,7 @@ LEFT_OUT = f"{META}/left-out/"
 RECEIPTS = f"{META}/receipts/"
 REPLACING = f"{META}/replacing/"
 BRIEFS = f"{META}/summary.json"
+JOINS = f"{META}/joins.json"
 CARD = f"{META}/card.md"
 
 

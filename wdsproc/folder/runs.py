@@ -22,7 +22,8 @@ class Run(Struct, omit_defaults=True, kw_only=True):
     """`splits` are the folders that are splits whatever their names; `pack` of release 1 wrote none.
 
     `turned` are the fields whose time is on the other axis than is usual for their type. `retired` are the
-    shards of `pack` whose tars and files the user has both deleted.
+    shards of `pack` whose tars and files the user has both deleted. `table` is the address of the one table
+    of `--metadata`, or says that each shard had its own.
     """
 
     id: str = ""
@@ -34,6 +35,7 @@ class Run(Struct, omit_defaults=True, kw_only=True):
     splits: list[str] | None = None
     turned: list[str] = []
     retired: list[str] = []
+    table: str | None = None
     codecs: dict[str, dict[str, Any]] = {}
     engine: str | None = None
     device: str | None = None

@@ -46,7 +46,8 @@ class CutFrom(msgspec.Struct, gc=False):
 class IndexRow(msgspec.Struct, gc=False):
     """A sample's place in the tar. `frames` is by token field, and `source` by audio field.
 
-    `xxh3` is the hash of the members that hold the sound, which `pack` and `repair` note.
+    `xxh3` is the hash of the members that hold the sound, which `pack` and `repair` note. `row` names the
+    row of `--metadata` that it took, unless that is just the key of the source's sample.
     """
 
     key: str
@@ -56,6 +57,7 @@ class IndexRow(msgspec.Struct, gc=False):
     source: dict[str, Recording]
     piece: CutFrom | None = None
     xxh3: str | None = None
+    row: str | None = None
 
 
 class FramesRow(msgspec.Struct, gc=False):

@@ -10,6 +10,7 @@ from msgspec import structs
 
 from wdsproc.core.text import count
 from wdsproc.folder import migration
+from wdsproc.folder.joins import find_row_clash
 from wdsproc.folder.receipts import Brief
 from wdsproc.folder.survey import Survey
 from wdsproc.samples.events import PIECES_LISTED, ROWS_UNUSED, WARNED, WITH_FIELD
@@ -47,7 +48,12 @@ class Summary:
 
 def folder_summary(survey: Survey, accept_damaged: bool = False) -> Summary:
     """Of the shards of all runs."""
-    summary = summarize(survey, survey.planned, accept_damaged or survey.recipe.job == "repair", {})
+    accept_damaged = accept_damaged or survey.recipe.job == "repair"
+    summary = summarize(survey, survey.planned, accept_damaged, {})
+    clash = find_row_clash(survey) if summary.complete else None
+    if clash:
+        failures = dict.fromkeys(clash.shards, f"bad_table: {clash.cause}")
+        summary = summarize(survey, survey.planned, accept_damaged, failures)
     if survey.retired:
         gone = (
             f"{count(len(survey.retired), 'shard')} deleted with their files, such as {min(survey.retired)}"

@@ -17,6 +17,7 @@ from msgspec import defstruct
 from wdsproc.core.errors import DataError, TransferError, UsageError
 from wdsproc.corpus.splits import TRAIN, is_asked_for, split_in
 from wdsproc.folder import migration
+from wdsproc.folder.joins import RowClash, find_row_clash
 from wdsproc.folder.members import StoredSample
 from wdsproc.folder.receipts import FINISHED, Brief, Receipt
 from wdsproc.folder.recipe import Recipe
@@ -173,6 +174,8 @@ class Survey:
             others = ", ".join(sorted(set(map(self.split_of, filled))))
             cause = f"no split {split!r}, only {others}" if others and not missing else "no finished samples"
             raise UsageError(f"{self.url} has {cause}: see `wdsproc status`")
+        if self._row_clash:
+            raise UsageError(f"{self.url} is not complete: {self._row_clash.cause}")
         return chosen, missing
 
     @cached_property
@@ -299,6 +302,11 @@ class Survey:
                 yield paths.pop(first), None
             yield paths.pop(path), data
         yield from ((name, None) for name in paths.values())
+
+    @cached_property
+    def _row_clash(self) -> RowClash | None:
+        """Look for a clash once every shard is there. Until then, readers know the folder as unfinished."""
+        return find_row_clash(self) if self.planned.keys() <= self.finished.keys() else None
 
     @cached_property
     def _top(self) -> str:

@@ -69,7 +69,7 @@ def _drop_pieces(sample: StoredSample, moved: Collection[str]) -> tuple[int, int
 
 def _as_sample(row: IndexRow, stored: StoredSample) -> Sample:
     """Rebuild the sample that gave these members and this line of the index."""
-    sample = Sample(row.key, row.offset, {}, frames=row.frames)
+    sample = Sample(row.key, row.offset, {}, frames=row.frames, row=row.row)
     for field, data in stored.members.items():
         sample.members[field] = Member(f"{row.key}.{field}", row.offset, len(data), data)
     for field, recording in row.source.items():

@@ -16,6 +16,7 @@ from wdsproc.core.errors import TransferError, WdsprocError
 from wdsproc.core.text import count
 from wdsproc.folder.guard import CONSENT, Guard, removal_losses, require_consent
 from wdsproc.folder.homes import Home
+from wdsproc.folder.joins import confirm_joins, joined_shards
 from wdsproc.folder.losses import Loss
 from wdsproc.folder.opening import give_up, open_run, refuse_midway
 from wdsproc.folder.output import OutputFolder
@@ -41,6 +42,7 @@ T = TypeVar("T")
 MakePipeline = Callable[[Share, Publisher], Iterable[tuple[str, Outcome]]]
 Announce = Callable[[Summary], None]
 Notes = Callable[[Survey], list[str]]
+Preview = Callable[[Sequence[Source]], None]
 _ROUNDS = 3
 _FIRST_DESCRIBE_SECONDS, _DESCRIBE_SECONDS = 60, 600
 
@@ -97,13 +99,14 @@ class FolderJob:
         pipeline: MakePipeline,
         announce: Announce | None,
         notes: Notes | None = None,
+        preview: Preview | None = None,
         **facts: Any,
     ) -> Summary:
         """The leader calls `announce` before any rank may leave, as the first to fail ends the others."""
         team, began, store = self.team, time.monotonic(), self.folder.store
         disk = store.url if is_local(store.url) else f"{store.staging} (set TMPDIR to move it)"
         with disk_errors(disk), contextlib.ExitStack() as held:
-            plan = self._from_leader(JobPlan, partial(self._plan, recipe))
+            plan = self._from_leader(JobPlan, partial(self._plan, recipe, preview))
             rehearsed = self._rehearse(plan, pipeline) if plan.to_rehearse else {}
             plan = self._from_leader(JobPlan, partial(self._begin, plan, rehearsed, recipe, facts, held))
             planned = Share(team, self.sources, plan.todo).expected()
@@ -119,10 +122,15 @@ class FolderJob:
         ours = self.team.answers_for(self.sources)
         return JobPlanner(self.survey, self.sources, ours, self.homes, self.settings)
 
-    def _plan(self, recipe: Recipe) -> JobPlan:
+    def _plan(self, recipe: Recipe, preview: Preview | None) -> JobPlan:
         self.folder.check_recipe(recipe, create=False)
         planning.warn_of_lost_split(self.sources, self.root, self.homes)
-        return self._planner.plan()
+        plan = self._planner.plan()
+        if preview:  # which may refuse the sources that no run has joined to their table as they are now
+            todo = {self.sources[number].name for number in plan.todo}
+            settled = joined_shards(self.survey).keys() - todo
+            preview([source for source in self._planner.ours if source.name not in settled])
+        return plan
 
     def _rehearse(self, plan: JobPlan, pipeline: MakePipeline) -> dict[str, Outcome]:
         """All ranks read the sources that could disturb finished work, and the leader gets the outcomes."""
@@ -241,6 +249,8 @@ class FolderJob:
     ) -> dict[str, Any]:
         if self._refused():
             raise refuse_midway(self.folder, self.survey, plan.run, self._refused(), self.settings.redo)
+        if plan.run:
+            confirm_joins(self.survey, [source.name for source in self.sources])
         outcomes, sources = self.outcomes, self.team.answers_for(self.sources)
         failures = {name: outcome.failure for name, outcome in outcomes.items() if outcome.failure}
         run = {

@@ -15,7 +15,9 @@ from wdsproc.codecs.encoder import Encoder
 from wdsproc.codecs.registry import find_codec
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.ranks import find_rank
-from wdsproc.corpus.side_table import shared_table
+from wdsproc.corpus.side_preview import preview_join
+from wdsproc.corpus.side_table import SideTable, shared_table
+from wdsproc.folder.joins import recorded_table
 from wdsproc.folder.recipe import Recipe, StreamRecipe
 from wdsproc.folder.summary import Summary
 from wdsproc.runtime.driver import Announce, FolderJob
@@ -27,6 +29,7 @@ from wdsproc.runtime.workers import Pipeline
 from wdsproc.samples.captions import clip_tokenizer
 from wdsproc.samples.selection import Selection
 from wdsproc.storage.lists import Shards
+from wdsproc.storage.sources import Source
 from wdsproc.tokenizing.capacity import workers_for_gpu
 from wdsproc.tokenizing.pipeline import pipeline
 from wdsproc.tokenizing.unused import unused_rows
@@ -79,8 +82,14 @@ def tokenize(
             workers = min(most, len(share.expected()))
             return pipeline(selection, run.transfer, encoder, workers, share, publisher, table(), silero)
 
+        def preview(todo: Sequence[Source]) -> None:
+            path = table() if todo else None
+            if path:
+                preview_join(SideTable.open(path), job.sources, todo, run.transfer)
+
+        joined = recorded_table(job.sources[0], job.one_table)
         notes = partial(unused_rows, table=table) if job.one_table else None
-        return job.run(recipe, work, announce, notes, **_facts(encoder))
+        return job.run(recipe, work, announce, notes, preview, table=joined, **_facts(encoder))
 
 
 def codec_list(codecs: Codecs) -> list[CodecSettings]:
