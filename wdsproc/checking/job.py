@@ -74,7 +74,7 @@ def check(
     with open_team(find_rank(run.rank, run.world_size)) as team:
 
         def look() -> list[Any]:
-            found = expand(shards, run.transfer, keep_missing=True)
+            found = expand(shards, run.transfer, keep_missing=True, packed_codes=True)
             return [[(source.url, source.size) for source in found], expectations(found, run.transfer)]
 
         rows, known = team.share(look)

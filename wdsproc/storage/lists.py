@@ -7,7 +7,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from urllib.parse import quote, unquote_to_bytes
 
@@ -18,6 +18,7 @@ from wdsproc.core.errors import OverLimitError, TransferError, UsageError
 from wdsproc.core.text import UNDECODED, NotTextError, text_of, text_stream
 from wdsproc.storage.backend import Entry, FolderBackend
 from wdsproc.storage.failures import NoCredentials
+from wdsproc.storage.outputs import holds_sources
 from wdsproc.storage.registry import BACKENDS, absolute, backend_for, has_folders, is_local, location, top_of
 from wdsproc.storage.sources import TABLE_SUFFIX, TAR_SUFFIX, Source, Transfer, redact
 from wdsproc.storage.stores import META
@@ -38,16 +39,19 @@ def expand(
     keep_missing: bool = False,
     earlier: Collection[str] = (),
     tables: bool = False,
+    packed_codes: bool = False,
 ) -> list[Source]:
     """Every shard named, once, with its size where a listing gives it.
 
     A missing file in a range or a list stays, to be reported as unreadable. An argument that matches
     nothing at all is an error, unless `keep_missing` and it is a plain file name. A dataset keeps the
     revision that it has among the `earlier` addresses. With `tables`, it finds those in place of tars.
+    Of our own output folders below a folder, it enters those that `pack` has made from recordings, and with
+    `packed_codes` also those made from codes.
     """
     given = [shards] if isinstance(shards, (str, os.PathLike)) else shards
     found: dict[str, Source] = {}
-    expander = _Expander(transfer, earlier, tables)
+    expander = _Expander(transfer, earlier, tables, packed_codes)
     for argument in (os.fspath(each) for each in given):
         sources = list(islice(expander.entry(argument, ""), limits.SHARDS + 1))
         _require_few_enough(len(sources), argument)
@@ -83,8 +87,11 @@ def natural_order(text: str) -> list[tuple[int, str]]:
 
 
 class _Expander:
-    def __init__(self, transfer: Transfer, earlier: Collection[str], tables: bool) -> None:
+    def __init__(
+        self, transfer: Transfer, earlier: Collection[str], tables: bool, packed_codes: bool
+    ) -> None:
         self.transfer, self.earlier, self.tables = transfer, earlier, tables
+        self.packed_codes = packed_codes
         self.suffix, self.noun = (TABLE_SUFFIX, "table") if tables else (TAR_SUFFIX, "shard")
         self.pins: dict[str, str] = {}
         self.open_lists: list[str] = []
@@ -124,12 +131,12 @@ class _Expander:
             name = next((each for each in spellings if os.path.exists(os.path.join(folder, each))), name)
         path = os.path.join(folder, name)
         if os.path.isdir(path):
-            yield from _sized(self._matches(path, _files_below(path, self.suffix)))
+            yield from _sized(self._matches(path, _files_below(path, self.suffix, self._enters)))
         elif os.path.isfile(path) and (_lists_tables if self.tables else _is_list)(path):
             yield from self._list(path)
         elif not os.path.exists(path) and _WILDCARD.search(name):
             matches = glob.glob(os.path.join(glob.escape(folder), name), recursive=True)
-            tars = [tar for match in matches for tar in _files_below(match, self.suffix)]
+            tars = [tar for match in matches for tar in _files_below(match, self.suffix, self._enters)]
             tars += [match for match in matches if self.suffix.search(match) and not os.path.isdir(match)]
             yield from _sized(self._matches(path, tars))
         else:
@@ -141,7 +148,9 @@ class _Expander:
         deep = not wildcard or bool(re.search(r"/|\*\*", pattern[len(prefix) :]))
         listing = _listing(prefix, self.transfer, deep)
         marks = [url.partition(f"{META}/")[0] for url in listing if url.endswith(f"/{META}/recipe.json")]
-        outputs = tuple(mark for mark in marks if not wildcard and mark != prefix)
+        inner_marks = [mark for mark in marks if not wildcard and mark != prefix]
+        left_out = [mark for mark in inner_marks if not self._enters(mark)]
+        outputs = (*left_out, *(f"{mark}{META}/" for mark in marks))
         urls = [
             url
             for url in listing
@@ -150,6 +159,10 @@ class _Expander:
         if wildcard:
             urls = [url for url in urls if url == pattern or _glob_match(url.split("/"), pattern.split("/"))]
         yield from (_listed(url, listing[url]) for url in self._matches(pattern, urls))
+
+    def _enters(self, output_folder: str) -> bool:
+        """Say whether to take the files of an output folder of ours that lies below the folder given."""
+        return not self.tables and holds_sources(output_folder, self.transfer, self.packed_codes)
 
     def _list(self, url: str) -> Iterator[Source]:
         place = os.path.realpath(url) if is_local(url) else url
@@ -217,12 +230,12 @@ def _is_named(name: str, suffix: re.Pattern[str]) -> bool:
     return bool(suffix.search(name)) and not name.startswith(".")
 
 
-def _files_below(top: str, suffix: re.Pattern[str]) -> Iterator[str]:
-    """Leaves out hidden folders, and wdsproc's own output folders below the top."""
+def _files_below(top: str, suffix: re.Pattern[str], enters: Callable[[str], bool]) -> Iterator[str]:
+    """Yield the files with that suffix, except in hidden folders and outputs that `enters` refuses."""
     visited = set()
     for folder, folders, files in os.walk(top, followlinks=True):
         real = os.path.realpath(folder)
-        if real in visited or (folder != top and META in folders):
+        if real in visited or (folder != top and META in folders and not enters(folder)):
             folders.clear()
             continue
         visited.add(real)

@@ -43,8 +43,16 @@ class Cloud(FolderBackend):
 
     def list(self, prefix: str, recursive: bool = True) -> dict[str, Entry]:
         scheme, folder = prefix.partition("://")[0], prefix.rpartition("/")[0]
+
+        def describe(filesystem: Any) -> dict[str, Any]:
+            # Even with a depth, the `find` of gcsfs and of adlfs fetches all that lies below.
+            if not recursive:
+                return {info["name"]: info for info in filesystem.ls(folder, detail=True)}
+            found = filesystem.find(folder, detail=True)
+            return found if isinstance(found, dict) else {}  # adlfs gives a list if `folder` is a file
+
         try:
-            found = self._call(prefix, lambda fs: fs.find(folder, None if recursive else 1, detail=True))
+            found = self._call(prefix, describe)
         except TransferError as error:
             if error.missing:
                 return {}
