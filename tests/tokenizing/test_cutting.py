@@ -147,6 +147,10 @@ def test_cuts_fall_in_pauses_and_no_speech_is_lost(cli, talk, tmp_path, rate):
     assert [(p["key"], p["code"]) for p in receipt(tmp_path / "out", "0")["problems"]] == [
         ("mute", "no_speech")
     ]
+    dropped = len(wave) / rate - sum(end - start for start, end in found) + most + 1
+    status = cli("status", tmp_path / "out", "--json")
+    assert status.json["vad_dropped_seconds"] == pytest.approx(dropped, abs=0.002)
+    assert "dropped by --cut vad" in result.err and "dropped by --cut vad" in status.err
     if rate == RATE:
         sound = torch.from_numpy(soundfile.read(io.BytesIO(members["long.flac"]), dtype="float32")[0])
         alone = Toy(4).encode([sound[round(start * rate) : round(end * rate)] for start, end in found])

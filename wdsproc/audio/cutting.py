@@ -8,7 +8,7 @@ from wdsproc.audio.tape import Tape
 from wdsproc.core.errors import DataError, UsageError
 from wdsproc.core.problems import Problem
 from wdsproc.samples import fields
-from wdsproc.samples.events import Clip, Dropped, Event, Piece, Sample
+from wdsproc.samples.events import VAD_DROPPED_MS, Begin, Clip, Dropped, End, Event, Piece, Sample
 from wdsproc.samples.pieces import give_pieces, put_json
 from wdsproc.samples.selection import Selection
 
@@ -35,7 +35,13 @@ def span_of(piece: Piece, samples: int, rate: int, channels: int) -> tuple[int, 
 def cut_recordings(
     events: Iterable[Event], selection: Selection, find_speech: FindSpeech | None = None
 ) -> Iterator[Event]:
+    """Replace each recording by its pieces, and tally the time in which `find_speech` finds none."""
+    dropped_seconds = 0.0
     for event in events:
+        if isinstance(event, Begin):
+            dropped_seconds = 0.0
+        elif isinstance(event, End) and find_speech:
+            event.tallies[VAD_DROPPED_MS] = round(1000 * dropped_seconds)
         if not isinstance(event, Sample) or not (event.pieces or find_speech):
             yield event
             continue
@@ -49,8 +55,10 @@ def cut_recordings(
                     raise DataError("bad_segment", detail)
                 yield from read_member(event, field, as_audio=True, keep_wave=tape)
                 if find_speech and not event.pieces:
-                    _find_pieces(event, field, tape, selection, find_speech)
+                    dropped_seconds += _find_pieces(event, field, tape, selection, find_speech)
             except DataError as error:
+                if error.code == "no_speech":
+                    dropped_seconds += event.clips[field].seconds
                 for key in [piece.key for piece in event.pieces] or [event.key]:
                     yield Dropped(Problem(error.code, error.detail, key, event.offset), tuple(event.members))
                 continue
@@ -59,8 +67,11 @@ def cut_recordings(
 
 def _find_pieces(
     sample: Sample, field: str, tape: Tape, selection: Selection, find_speech: FindSpeech
-) -> None:
-    """One that is short enough stays whole, with its caption."""
+) -> float:
+    """Give a recording its pieces, and return the seconds that lie in none of them.
+
+    One that is short enough stays whole, with its caption.
+    """
     clip, metadata = sample.clips[field], fields.metadata_of(sample.members, selection.encoding)
     if clip.seconds > (selection.max_seconds or 0):
         if not (spans := find_speech(tape, clip.rate)):
@@ -69,11 +80,13 @@ def _find_pieces(
             Piece(f"{sample.key}-{n:05d}", a / clip.rate, b / clip.rate) for n, (a, b) in enumerate(spans)
         ]
         give_pieces(sample, pieces, metadata, selection)
-        return
+        kept_samples = sum(stop - start for start, stop in spans)
+        return (clip.samples - kept_samples) / clip.rate
     sample.clips[field] = clip._replace(wave=tape.read(0, clip.samples))
     sample.members = {f: each for f, each in sample.members.items() if f != field}
     if isinstance(metadata, dict):
         put_json(sample, {"recording": sample.key, "start": 0.0, "end": clip.seconds, **metadata})
+    return 0.0
 
 
 def _pieces(recording: Sample, field: str, tape: Tape) -> Iterator[Sample | Dropped]:

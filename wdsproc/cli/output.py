@@ -56,6 +56,8 @@ def summary_lines(summary: Summary) -> Iterator[str]:
     )
     if summary.audio_seconds:
         yield f"  audio: {duration(summary.audio_seconds)}"
+    if summary.vad_dropped_seconds:
+        yield f"  dropped by --cut vad: {duration(summary.vad_dropped_seconds)} in which it found no speech"
     if summary.rejects:
         reasons = ", ".join(f"{number:,} {code}" for code, number in summary.rejects.items())
         yield f"  rejects: {reasons} (each is named in __wdsproc__/receipts/)"

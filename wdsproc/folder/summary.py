@@ -13,7 +13,7 @@ from wdsproc.folder import migration
 from wdsproc.folder.joins import find_row_clash
 from wdsproc.folder.receipts import Brief
 from wdsproc.folder.survey import Survey
-from wdsproc.samples.events import PIECES_LISTED, ROWS_UNUSED, WARNED, WITH_FIELD
+from wdsproc.samples.events import PIECES_LISTED, ROWS_UNUSED, VAD_DROPPED_MS, WARNED, WITH_FIELD
 
 _GRACE_SECONDS = 300
 
@@ -25,6 +25,7 @@ class Summary:
     harmed shard. `run` has the shards, audio_seconds and seconds of the run that made this summary.
     `text` counts the samples `without_caption` and the `captions_cut` by CLIP.
     `warnings` counts, by code, those about what was written. `notes` are what else the user should know.
+    `vad_dropped_seconds` is the sound that `--cut vad` has left out, as it found no speech there.
     """
 
     out: str
@@ -41,6 +42,7 @@ class Summary:
     text: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: dict[str, int] = field(default_factory=dict)
+    vad_dropped_seconds: float = 0.0
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -111,6 +113,7 @@ def summarize(
         warnings={
             name.removeprefix(WARNED): n for name, n in tallies.most_common() if name.startswith(WARNED)
         },
+        vad_dropped_seconds=tallies[VAD_DROPPED_MS] / 1000,
     )
 
 

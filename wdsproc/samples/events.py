@@ -18,6 +18,7 @@ from wdsproc.tar.scanner import Member
 
 # Tallies. The first is followed by a field of the JSON, and counts the samples that have it.
 WITH_FIELD, ROWS_USED, ROWS_UNUSED, PIECES_LISTED = "with ", "rows used", "rows unused", "pieces"
+VAD_DROPPED_MS = "milliseconds dropped by vad"
 WARNED = "warned "  # followed by a code
 
 
