@@ -2,12 +2,10 @@
 
 # ruff: noqa: F811 - fixtures are imported by name
 import json
-from itertools import accumulate, combinations
+import re
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import wdsproc
 from devkit.folders import write_folder
@@ -119,16 +117,15 @@ def test_a_holdout_shares_no_speaker_with_training(export, small_parts, options)
     train, held = (
         {speaker[row["id"]] for row in parquet_rows(out, split)} for split in ("train", "validation")
     )
-    assert len(held) == 2 and not train & held and len(train | held) == 7 - ("where" in options)
-    assert result["splits"]["validation"] == (34 if "where" in options else 35)
+    filtered = {"s0"} if "where" in options else set()
+    assert held == {"s0", "s4"} - filtered and train == {"s1", "s2", "s3", "s5", "s6"}
     assert result["samples"] + result["filtered"] == 125
 
 
 def test_held_out_npy_files_lie_apart(speech, tmp_path):
     held = wdsproc.export(speech, tmp_path, format="npy", holdout="speaker=0.14")["splits"]["validation"]
-    assert (
-        len(list(tmp_path.glob("validation/*.npy"))) == held == 17 == 125 - len(list(tmp_path.glob("*.npy")))
-    )
+    counts = [len(list(tmp_path.glob(f"{folder}*.npy"))) for folder in ("", "validation/", "test/")]
+    assert counts == [103, held, 5] and held == 17
 
 
 def test_an_earlier_exports_split_and_tokenizer_are_removed(export):
@@ -146,26 +143,40 @@ def test_groups_are_by_value_and_a_sample_without_one_stays(tmp_path, small):
         for (key, about, codes), value in zip(spoken("mimi", 12), values, strict=True)
     ]
     tokens = write_folder(tmp_path / "tokens", "mimi", {"0": samples})
-    result = wdsproc.export(tokens, tmp_path / "out", template="audio", holdout="speaker=0.01")
+    result = wdsproc.export(tokens, tmp_path / "out", template="audio", holdout="speaker=0.1")
     assert [row["id"] for row in parquet_rows(tmp_path / "out", "validation")] == ["u0", "u1", "u2", "u3"]
     assert "2 samples with no speaker stayed in training" in result["notes"]
 
 
-@settings(max_examples=200)
-@given(st.lists(st.integers(1, 40), min_size=2, max_size=8), st.floats(0.001, 0.999))
-def test_a_share_is_met_as_nearly_as_whole_groups_allow(sizes, share):
-    target = share * sum(sizes)
-    best = min(abs(sum(some) - target) for n in range(1, len(sizes)) for some in combinations(sizes, n))
-    chosen = holdout._nearest(np.array(sizes), target)
-    assert len(set(chosen)) == len(chosen) < len(sizes) and chosen
-    assert abs(sum(sizes[n] for n in chosen) - target) == pytest.approx(best)
+def test_a_speaker_keeps_its_side_when_the_corpus_grows(tmp_path):
+    held = []
+    for size in (20, 60):
+        tokens = write_folder(tmp_path / f"{size}", "mimi", {"0": spoken("mimi", size, speakers=size)})
+        wdsproc.export(tokens, tmp_path / f"out{size}", format="npy", holdout="speaker=0.2", workers=0)
+        held.append({int(path.stem[1:]) for path in tmp_path.glob(f"out{size}/validation/*.npy")})
+    assert held[0] == {number for number in held[1] if number < 20}
 
 
-def test_a_large_corpus_meets_its_share_to_the_sample(monkeypatch):
-    monkeypatch.setattr(holdout, "_MERGE_AT", 1000)
-    groups = np.random.default_rng(0).integers(2, 20000, 400_000).astype(np.uint64)
-    held = holdout.Holdout("speaker", 0.25).choose(np.split(groups, list(accumulate([9000] * 40))))
-    assert np.isin(groups, held).sum() == 100_000
+def test_the_share_is_that_of_the_groups():
+    positions = np.array([holdout.position_of(number) for number in range(20_000)])
+    assert (positions < 0.25).mean() == pytest.approx(0.25, abs=0.01)
+
+
+@pytest.mark.parametrize("share", [0.001, 0.999])
+def test_an_empty_side_is_refused_with_a_share_that_would_do(cli, speech, tmp_path, share):
+    words = "export", speech, "-o", tmp_path / "out", "--format=npy", "--json", "--holdout"
+    refused = cli(*words, f"speaker={share}")
+    assert refused.status == 2 and not (tmp_path / "out").exists()
+    advised = re.search(r"(speaker=\S+) would fill", refused.err)[1]
+    assert cli(*words, advised).json["splits"].keys() == {"train", "validation", "test"}
+
+
+def test_a_side_that_the_format_empties_is_refused(tmp_path, small):
+    samples = spoken("mimi", 2)
+    samples[0][1]["text"] = ""
+    tokens = write_folder(tmp_path / "tokens", "mimi", {"0": samples})
+    with pytest.raises(wdsproc.UsageError, match="every sample that --holdout gives to validation"):
+        wdsproc.export(tokens, tmp_path / "out", template="tts", tokenizer=small, holdout="speaker=0.3")
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def test_all_three_keep_the_same(cli, folder, tmp_path, where, gone):
     made = cli(
         "export", folder / "out", "-o", tmp_path / "e", "--format=npy", "--where", where, "--json"
     ).json
-    assert {path.stem for path in tmp_path.glob("e/semantic/*")} == kept and made["filtered"] == len(gone)
+    assert {path.stem for path in tmp_path.glob("e/**/semantic/*")} == kept and made["filtered"] == len(gone)
 
 
 def test_what_metadata_decides_is_never_decoded(tmp_path):
@@ -68,15 +68,78 @@ def test_what_metadata_decides_is_never_decoded(tmp_path):
     assert counts == {"read": 2, "written": 1, "filtered": 1, "rejected": 0}
 
 
-def test_a_field_that_no_sample_has_is_named(cli, folder, tmp_path):
-    where, said = "langauge == 'es' or speaker == 'p'", "has the field langauge"
-    assert said in cli("tokenize", folder / "in", "-o", tmp_path / "t", "--codec", TOY, "--where", where).err
-    assert said in cli("status", tmp_path / "t").err
-    assert said in cli("export", folder / "out", "-o", tmp_path / "e", "--format=npy", "--where", where).err
-    with pytest.warns(match=said):
+def described(**documents):
+    """Return the members of one sample for each JSON, by its key."""
+    made = {}
+    for number, (key, document) in enumerate(documents.items()):
+        made[f"{key}.flac"] = saved(noise(number))
+        made[f"{key}.json"] = json.dumps(document).encode()
+    return made
+
+
+@pytest.mark.parametrize("where", ["langauge == 'es'", "langauge == 'es' or speaker == 'p'", "not langauge"])
+def test_a_field_that_no_sample_has_is_refused_before_anything_is_written(cli, folder, tmp_path, where):
+    said = "has the field langauge"
+    tokenized = cli("tokenize", folder / "in", "-o", tmp_path / "t", "--codec", TOY, "--where", where)
+    exported = cli("export", folder / "out", "-o", tmp_path / "e", "--format=npy", "--where", where)
+    assert (tokenized.status, exported.status) == (2, 2)
+    assert said in tokenized.err and said in exported.err
+    assert not list(tmp_path.glob("[te]/**/*.json"))
+    with pytest.raises(wdsproc.UsageError, match=said):
         wdsproc.load(folder / "out", where=where)
-    with pytest.raises(wdsproc.UsageError, match=f"keeps no sample.*{said}"):
-        wdsproc.load(folder / "out", where="langauge == 'es'")
+
+
+def test_a_stream_that_proves_to_lack_the_field_leaves_the_folder_free(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("wdsproc.tokenizing.conditions.can_reread", lambda source: False)
+    shard = write_tar(tmp_path / "in/0.tar", described(a={"lang": "es"}))
+    words = "tokenize", shard, "--codec", TOY, "--where"
+    refused = cli(*words, "lnag == 'es'", "-o", tmp_path / "t")
+    assert refused.status == 2 and "has the field lnag" in refused.err
+    assert cli(*words, "lang == 'es'", "-o", tmp_path / "t").status == 0
+    assert stored(tmp_path / "t").keys() == {"a"}
+    assert cli(*words, "not lnag == 'es'", "-o", tmp_path / "kept").status == 2
+    assert stored(tmp_path / "kept").keys() == {"a"}
+
+
+def test_a_field_that_only_some_shards_splits_or_folders_lack_is_legal(tmp_path):
+    shards = {f"train/{n}": described(**{f"a{n}": {}}) for n in range(3)}
+    shards["test/0"] = described(b={"noisy": False}, c={"noisy": True})
+    where = "not noisy"
+    tokens = make_tokens(tmp_path, shards, selection=wdsproc.Selection(where=where))
+    assert stored(tokens).keys() == {"a0", "a1", "a2", "b"}
+    assert wdsproc.export(tokens, tmp_path / "e", format="npy", split="train", where=where)["samples"] == 3
+    other = make_tokens(tmp_path / "other", {"0": described(d={})})
+    assert len(wdsproc.load([other, tokens], where=where)) == 4
+
+
+def test_the_field_may_come_from_a_table(tmp_path):
+    table = tmp_path / "table.csv"
+    table.write_text("key;dnsmos\na;3,5\nb;2,5\nc;4\n")
+    shards = {"0": described(a={}, b={}, c={})}
+    tokens = make_tokens(tmp_path, shards, selection=wdsproc.Selection(where="dnsmos > 3"), metadata=table)
+    assert stored(tokens).keys() == {"a", "c"}
+    assert [each["__key__"] for each in wdsproc.load(tokens, where="dnsmos < 3.6")] == ["a"]
+
+
+def test_text_that_is_no_sure_number_is_never_filtered(tmp_path):
+    shards = {"0": described(a={"score": 4}, b={"score": "1,234"}, c={"score": "n/a"})}
+    chosen = make_tokens(tmp_path / "chosen", shards, selection=wdsproc.Selection(where="score > 3"))
+    assert receipt(chosen, "0")["counts"] == {"read": 3, "written": 1, "filtered": 0, "rejected": 2}
+    tokens = make_tokens(tmp_path, shards)
+    with pytest.raises(wdsproc.UsageError, match="b in .*'1,234' may mean 1.234 or 1234"):
+        wdsproc.export(tokens, tmp_path / "e", format="npy", where="score > 3")
+    with pytest.raises(wdsproc.UsageError, match="'n/a' is no number"):
+        wdsproc.load(tokens, where="score != '1,234' and score > 3")
+    assert len(wdsproc.load(tokens, where="score not in ['1,234', 'n/a'] and score > 3")) == 1
+
+
+def test_a_condition_that_can_judge_no_sample_leaves_the_folder_free(cli, tmp_path):
+    shard = write_tar(tmp_path / "in/0.tar", described(a={"speaker_id": "p225"}))
+    words = "tokenize", shard, "-o", tmp_path / "t", "--codec", TOY, "--where"
+    refused = cli(*words, "speaker == 225")
+    assert refused.status == 2 and "'p225' is no number" in refused.err
+    assert cli(*words, "speaker == 'p225'").status == 0
+    assert stored(tmp_path / "t").keys() == {"a"}
 
 
 def test_another_condition_is_another_recipe(cli, tmp_path):

@@ -16,6 +16,7 @@ import wdsproc
 from devkit.folders import byte_tokenizer
 from devkit.shards import audio, write_tar
 from fuzzing.mutations import mutated, reworded
+from wdsproc.core.errors import DataError
 from wdsproc.folder.recipe import StreamRecipe
 from wdsproc.folder.streams import Stream
 from wdsproc.samples.events import Abort, Dropped, Sample
@@ -99,7 +100,10 @@ def try_condition(data: bytes) -> None:
     """What the metadata alone decides, no measure changes."""
     where = Expression(data.decode(errors="surrogateescape"))
     for metadata in (_METADATA, {}, [], "text"):
-        verdict = where(metadata, dict.fromkeys(where.measures, 2.0))
+        try:
+            verdict = where(metadata, dict.fromkeys(where.measures, 2.0))
+        except DataError:  # a value that cannot be compared rejects its sample
+            continue
         assert verdict in (True, False) and where(metadata, None) in (None, verdict)
 
 

@@ -48,6 +48,7 @@ BAD_SAMPLE = {
     "too_long_for_model": "Cut such recordings with --cut vad, or leave them out with --max-seconds.",
     "bad_segment": "Mend its start, end or channel in the table.",
     "no_metadata": "Give it one row in the table, and see that each shard is paired with its own table.",
+    "incomparable_value": "Mend the value, or have --where deal with it as text.",
     "bad_row": "Mend the row or the file that it names.",
 }
 FILTERED = {

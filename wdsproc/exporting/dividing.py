@@ -1,23 +1,23 @@
 """Which samples an export has, in which split and in which part."""
 
-import base64
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from wdsproc.core.errors import UsageError
 from wdsproc.core.text import count
 from wdsproc.corpus.splits import is_train
 from wdsproc.exporting.formats.base import Format
-from wdsproc.exporting.holdout import NO_GROUP, Holdout
-from wdsproc.exporting.tokens import Part, Tokens, as_marks, bits_of
+from wdsproc.exporting.holdout import GroupCounts, Holdout
+from wdsproc.exporting.tokens import Part, Tokens, as_marks
 from wdsproc.folder.bundles import bundles_of
-from wdsproc.folder.choosing import Chooser
+from wdsproc.folder.choosing import Chooser, require_fields
 from wdsproc.folder.members import StoredSample
 from wdsproc.folder.stored import IndexRow
-from wdsproc.sequences.rows import in_chunks
 
 _Marked = dict[str, tuple[int, str | None]]
 """By shard: how many of its samples, and their marks."""
@@ -47,80 +47,78 @@ class Divider:
         """Hash all that decides which samples the export has, and in which split."""
         tokens = self.tokens
         shards = [(tokens.split_of(name), tokens.survey.briefs[name].sha256) for name in tokens.shards]
-        # The share that is held out counts only the samples that the format keeps.
-        holdout = self.holdout and (self.holdout, type(self.form).__name__, self.form.settings())
-        return hashlib.sha256(ascii((shards, self.where, holdout)).encode()).hexdigest()[:16]
+        return hashlib.sha256(ascii((shards, self.where, self.holdout)).encode()).hexdigest()[:16]
 
     def look(self, number: int) -> dict[str, Any]:
-        survey, found = self.tokens.survey, {}
+        """Find which samples of one bundle stay in their split, and which are held out."""
+        survey = self.tokens.survey
+        kept: _Marked = {}
+        held: _Marked = {}
+        counts = GroupCounts()
         for name, rows in survey.indexes(self.bundles[number], IndexRow):
-            groups: list[int] = []
-            counted: list[bool] = []
+            holdout = self.holdout if is_train(self.tokens.split_of(name)) else None
+            groups: list[object] = []
             samples = survey.samples(name)
-            if self.holdout and is_train(self.tokens.split_of(name)):
-                samples = self._noting(self.holdout, samples, groups, counted)
-            kept = self.chooser.passing(name, rows, samples) if self.chooser else [True] * len(rows)
-            if self.holdout and is_train(self.tokens.split_of(name)):
+            if holdout:
+                samples = _noting_groups(samples, holdout, groups)
+            chosen = np.ones(len(rows), bool)
+            if self.chooser:
+                chosen[:] = self.chooser.passing(name, rows, samples)
+            if holdout:
                 for _ in samples:  # unless the condition has read them
                     pass
-            hashes = base64.b64encode(np.array(groups, np.uint64).tobytes()).decode()
-            found[name] = [as_marks(kept), hashes, as_marks(counted)]
-        return {"shards": found, "absent": sorted(self.chooser.absent) if self.chooser else []}
-
-    def divide(self, looks: Callable[[], Iterator[dict[str, Any]]]) -> tuple[list[Part], int]:
-        """The parts, and how many samples the condition has filtered."""
-        kept: _Marked = {name: (size, None) for name, size in self.sizes.items()}
-        held: _Marked = {}
-        counted = (
-            groups[chosen & counts] for _, chosen, groups, counts in self._shards(looks()) if len(groups)
-        )
-        out = self.holdout.choose(counted) if self.holdout else None
-        tally = np.zeros(3, np.int64)
-        for name, chosen, groups, counts in self._shards(looks()):
-            if out is not None and len(groups):
-                is_held = out[out.searchsorted(groups).clip(0, len(out) - 1)] == groups
-                tally += (np.stack([counts, counts & is_held, counts & (groups == NO_GROUP)]) & chosen).sum(1)
-                held[name] = _chosen(chosen & is_held)
+                is_held = np.zeros(len(rows), bool)
+                is_held[chosen] = holdout.holds_out(compress(groups, chosen), counts)
+                held[name] = _chosen(is_held)
                 chosen &= ~is_held
             kept[name] = _chosen(chosen)
-        filtered = sum(self.sizes.values()) - sum(size for size, _ in (*kept.values(), *held.values()))
-        self._remark(filtered, 0 if out is None else len(out), *tally.tolist())
-        return self._parts(kept, held), filtered
+        absent = sorted(self.chooser.absent) if self.chooser else []
+        return {"kept": kept, "held": held, "groups": msgspec.to_builtins(counts), "absent": absent}
 
-    def _noting(
-        self, holdout: Holdout, samples: Iterator[StoredSample], groups: list[int], counted: list[bool]
-    ) -> Iterator[StoredSample]:
-        """Only the samples that the format will keep count towards the share."""
-        for chunk in in_chunks(samples):
-            groups += map(holdout.group_of, chunk)
-            counted += self.form.keeps(chunk)
-            yield from chunk
-
-    def _shards(self, looks: Iterator[dict[str, Any]]) -> Iterator[tuple[str, Any, Any, Any]]:
+    def divide(self, looks: Iterable[dict[str, Any]]) -> tuple[list[Part], int]:
+        """Return the parts, and how many samples the condition has filtered."""
+        kept: _Marked = {name: (size, None) for name, size in self.sizes.items()}
+        held: _Marked = {}
+        counts = GroupCounts()
         for look in looks:
+            kept.update(look["kept"])
+            held.update(look["held"])
+            counts.add(msgspec.convert(look["groups"], GroupCounts))
             if self.chooser:
                 self.chooser.absent.intersection_update(look["absent"])
-            for name, (marks, hashes, counts) in look["shards"].items():
-                groups = np.frombuffer(base64.b64decode(hashes), np.uint64)
-                yield name, _flags(marks, self.sizes[name]), groups, _flags(counts, len(groups))
-
-    def _remark(self, filtered: int, groups: int, total: int, held: int, ungrouped: int) -> None:
-        note, url = self.tokens.note, self.tokens.survey.url
+        exported = sum(size for size, _ in (*kept.values(), *held.values()))
+        filtered = sum(self.sizes.values()) - exported
         if self.chooser:
-            if filtered == sum(self.sizes.values()):
-                raise UsageError(
-                    f"--where keeps no sample of {url}; {self.chooser.remark()}".removesuffix("; ")
-                )
-            for remark in filter(
-                None, [self.chooser.remark(), f"{count(filtered, 'sample')} filtered by --where"]
-            ):
-                note(remark)
+            require_fields([(self.chooser, self.tokens.shards)])
+            if not exported:
+                raise UsageError(f"--where keeps no sample of {self.tokens.survey.url}")
+            self.tokens.note(f"{count(filtered, 'sample')} filtered by --where")
         if self.holdout:
-            field = self.holdout.field
-            whose = f"all with {count(groups, 'value')} of {field}"
-            note(f"{self.form.VALIDATION} has {held / total:.2%} of the samples: {whose}")
-            if ungrouped:
-                note(f"{count(ungrouped, 'sample')} with no {field} stayed in training")
+            self.holdout.require_both_sides(counts)
+            self._describe_holdout(self.holdout.field, counts)
+        return self._parts(kept, held), filtered
+
+    def require_both_sides(self, written_splits: Sequence[str]) -> None:
+        """Refuse a holdout if the format has left out every sample on one of its sides."""
+        if not self.holdout:
+            return
+        if self.form.VALIDATION not in written_splits:
+            side, advice = self.form.VALIDATION, "larger"
+        elif not any(map(is_train, written_splits)):
+            side, advice = "training", "smaller"
+        else:
+            return
+        raise UsageError(
+            f"this format leaves out every sample that --holdout gives to {side}, as too long or without "
+            f"text: choose a {advice} share than {self.holdout.share:g}"
+        )
+
+    def _describe_holdout(self, field: str, counts: GroupCounts) -> None:
+        share = counts.held / counts.samples
+        whose = f"all with {count(len(counts.held_groups), 'value')} of {field}"
+        self.tokens.note(f"{self.form.VALIDATION} has {share:.2%} of the samples: {whose}")
+        if counts.ungrouped:
+            self.tokens.note(f"{count(counts.ungrouped, 'sample')} with no {field} stayed in training")
 
     def _parts(self, kept: _Marked, held: _Marked) -> list[Part]:
         """Each split's are next to each other, in the order of the shards."""
@@ -142,8 +140,13 @@ class Divider:
         ]
 
 
-def _flags(marks: str | None, size: int) -> np.ndarray:
-    return np.ones(size, bool) if marks is None else bits_of(marks)[:size].astype(bool)
+def _noting_groups(
+    samples: Iterator[StoredSample], holdout: Holdout, groups: list[object]
+) -> Iterator[StoredSample]:
+    """Add each sample's group to `groups` as it passes, so that a condition and a holdout share one read."""
+    for sample in samples:
+        groups.append(holdout.group_of(sample))
+        yield sample
 
 
 def _chosen(flags: np.ndarray) -> tuple[int, str | None]:

@@ -1,19 +1,43 @@
-"""`--holdout`: whole groups of samples, such as speakers, for a validation split."""
+"""`--holdout`: whole groups of samples, such as speakers, for a validation split.
+
+A hash of its value gives each group a position between 0 and 1, and the groups below the share are held out.
+So a group's side depends on nothing else: it stays there when the corpus grows, or is filtered.
+"""
 
 from collections.abc import Iterable
+from decimal import ROUND_DOWN, ROUND_UP, Context
 from typing import NamedTuple
 
-import numpy as np
 import xxhash
+from msgspec import Struct
 
 from wdsproc.core.errors import UsageError
 from wdsproc.core.text import count
 from wdsproc.folder.members import StoredSample
-from wdsproc.samples.expression import known_as
+from wdsproc.samples.metadata import known_as, tidied
 
-NO_GROUP, _SEVERAL = 0, 1
-_EXACT_SAMPLES = 1 << 16
-_MERGE_AT = 1 << 20
+_POSITION_BITS = 53  # as many as a float holds exactly
+
+
+class GroupCounts(Struct):
+    """What a holdout has found among some training samples. `lowest` and `highest` are positions."""
+
+    samples: int = 0
+    held: int = 0
+    ungrouped: int = 0
+    in_several: int = 0
+    held_groups: set[float] = set()
+    lowest: float = 1.0
+    highest: float = 0.0
+
+    def add(self, other: "GroupCounts") -> None:
+        self.samples += other.samples
+        self.held += other.held
+        self.ungrouped += other.ungrouped
+        self.in_several += other.in_several
+        self.held_groups |= other.held_groups
+        self.lowest = min(self.lowest, other.lowest)
+        self.highest = max(self.highest, other.highest)
 
 
 class Holdout(NamedTuple):
@@ -32,73 +56,65 @@ class Holdout(NamedTuple):
             f"--holdout takes a field and a share between 0 and 1, as speaker=0.01, not {text!r}"
         )
 
-    def group_of(self, sample: StoredSample) -> int:
-        """A hash, by which `7`, `7.0` and `"7"` are one speaker."""
-        value = known_as(sample.metadata(), self.field)
-        if isinstance(value, (list, dict)):
-            return _SEVERAL
-        if value is None:
-            return NO_GROUP
-        text = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
-        return max(xxhash.xxh3_64_intdigest(text.encode(errors="backslashreplace")), _SEVERAL + 1)
+    def group_of(self, sample: StoredSample) -> object:
+        """Return the value that names the sample's group, or None if it has none."""
+        return known_as(sample.metadata(), self.field)
 
-    def choose(self, groups: Iterable[np.ndarray]) -> np.ndarray:
-        """The groups to hold out, sorted, given that of every sample."""
-        hashes, sizes = _counted(groups)
-        if several := int(sizes[hashes == _SEVERAL].sum()):
+    def holds_out(self, groups: Iterable[object], counts: GroupCounts) -> list[bool]:
+        """Say for each sample's group whether it is held out, and add the samples to `counts`."""
+        return [self._holds_out(group, counts) for group in groups]
+
+    def require_both_sides(self, counts: GroupCounts) -> None:
+        """Refuse a holdout that leaves training or validation empty, and name a share that would not."""
+        if counts.in_several:
             raise UsageError(
                 f"--holdout needs one {self.field} for each sample, but it is a list or an object in "
-                f"{count(several, 'sample')}: leave those out with --where"
+                f"{count(counts.in_several, 'sample')}: leave those out with --where"
             )
-        total, known = int(sizes.sum()), hashes != NO_GROUP
-        hashes, sizes = hashes[known], sizes[known]
-        if len(hashes) < 2:
-            found = "only one" if len(hashes) else "no"
+        if 0 < counts.held < counts.samples:
+            return
+        if counts.lowest >= counts.highest:
+            found = "no" if counts.ungrouped == counts.samples else "only one"
             raise UsageError(f"--holdout needs two groups or more, but the samples have {found} {self.field}")
-        return hashes[_nearest(sizes, self.share * total)]
+        if counts.held:
+            outcome = f"leaves no {self.field} for training"
+            share = _round_share(counts.highest, ROUND_DOWN, counts)
+        else:
+            outcome = f"holds out no {self.field}"
+            share = _round_share(counts.lowest, ROUND_UP, counts)
+        raise UsageError(
+            f"--holdout {self.field}={self.share:g} {outcome}, as a hash of each value decides its side: "
+            f"--holdout {self.field}={share} would fill both sides"
+        )
+
+    def _holds_out(self, group: object, counts: GroupCounts) -> bool:
+        counts.samples += 1
+        if group is None:
+            counts.ungrouped += 1
+            return False
+        if isinstance(group, (list, dict)):
+            counts.in_several += 1
+            return False
+        position = position_of(group)
+        counts.lowest = min(counts.lowest, position)
+        counts.highest = max(counts.highest, position)
+        if position >= self.share:
+            return False
+        counts.held += 1
+        counts.held_groups.add(position)
+        return True
 
 
-def _counted(groups: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    hashes, sizes, waiting = np.empty(0, np.uint64), np.empty(0, np.int64), list[np.ndarray]()
-
-    def merge() -> tuple[np.ndarray, np.ndarray]:
-        merged, places = np.unique(np.concatenate([hashes, *waiting]), return_inverse=True)
-        weights = np.append(sizes, np.ones(len(places) - len(sizes)))
-        return merged, np.bincount(places, weights).astype(np.int64)
-
-    held = 0
-    for each in groups:
-        waiting.append(each)
-        held += len(each)
-        if held > max(_MERGE_AT, len(hashes)):
-            hashes, sizes = merge()
-            waiting, held = [], 0
-    return merge()
+def position_of(group: object) -> float:
+    """Hash a group's value to a number from 0 to below 1. `7`, `7.0` and `"7"` are one group."""
+    text = str(tidied(group)).encode(errors="backslashreplace")
+    return (xxhash.xxh3_64_intdigest(text) >> (64 - _POSITION_BITS)) / (1 << _POSITION_BITS)
 
 
-def _nearest(sizes: np.ndarray, target: float) -> list[int]:
-    """Some but not all of `sizes`, whose sum is nearest to `target`. Earlier ones are preferred.
-
-    The first are taken outright, until what is missing is small enough to try every sum that the others make.
-    """
-    sums = np.cumsum(sizes)
-    target = min(target, int(sums[-1] - sizes.min()))
-    outright = int(sums.searchsorted(target - max(_EXACT_SAMPLES, 8 * int(sizes.max())), "right"))
-    target -= int(sums[outright - 1]) if outright else 0
-    rest = sizes[outright:]
-    most = min(max(int(2 * target), int(rest.min())), int(rest.sum()) - 1)
-    last_added = np.full(most + 1, -1)  # for each sum that can be made
-    reached, useless = np.arange(most + 1) == 0, set()
-    for number, size in enumerate(rest.tolist()):
-        if size <= most and size not in useless:
-            new = size + np.flatnonzero(reached[:-size] & ~reached[size:])
-            reached[new], last_added[new] = True, number
-            useless |= set() if len(new) else {size}
-            if 0 < round(target) <= most and reached[round(target)]:
-                break
-    possible = np.flatnonzero(reached)[0 if outright else 1 :]
-    total, chosen = int(possible[np.abs(possible - target).argmin()]), list(range(outright))
-    while total:
-        chosen.append(outright + int(last_added[total]))
-        total -= int(sizes[chosen[-1]])
-    return sorted(chosen)
+def _round_share(position: float, rounding: str, counts: GroupCounts) -> float:
+    """Round a position to a short number that has groups on both of its sides."""
+    for digits in range(2, 17):
+        share = float(Context(digits, rounding).create_decimal(position))
+        if counts.lowest < share <= counts.highest:
+            return share
+    return counts.highest

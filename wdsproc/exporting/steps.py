@@ -41,7 +41,7 @@ class Steps:
         form, divider, team = self.form, self.divider, self.team
         self._each("choose", list(map(len, divider.bundles)), lambda number, _: divider.look(number))
         listed, filtered = as_leader(
-            team, lambda: divider.divide(lambda: self._results("choose", len(divider.bundles)))
+            team, lambda: divider.divide(self._results("choose", len(divider.bundles)))
         )
         parts = [Part(*each) for each in listed]
         sizes = [part.samples for part in parts]
@@ -78,6 +78,7 @@ class Steps:
                 by_split.setdefault(part.split, []).append((part, each))
         if not by_split:
             raise UsageError(f"no sample is left to export: {left_out_in_words(left_out)}")
+        self.divider.require_both_sides(list(by_split))
         with delivery.task("finish", 0) as (files, record):
             if left_out:
                 with files.file(LEFT_OUT_FILE).open("wb") as file:

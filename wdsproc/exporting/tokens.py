@@ -11,11 +11,12 @@ import numpy as np
 from wdsproc.core.errors import UsageError
 from wdsproc.core.notices import notice
 from wdsproc.core.ranks import find_rank
-from wdsproc.corpus.splits import TRAIN
+from wdsproc.corpus.splits import TRAIN, is_asked_for
 from wdsproc.folder.members import StoredSample
 from wdsproc.folder.streams import Stream
 from wdsproc.folder.survey import Survey
-from wdsproc.samples.fields import ORIGINAL_KEY
+from wdsproc.samples.fields import ORIGINAL_KEY, json_field
+from wdsproc.samples.metadata import id_of
 
 T = TypeVar("T")
 
@@ -55,12 +56,14 @@ class Tokens:
     """
 
     def __init__(self, survey: Survey, split: str | None, wanted: Sequence[str]) -> None:
-        self.survey, self._split = survey, split
+        self.survey = survey
         self.has_all_splits = split is None
         self.notes: dict[str, None] = {}
-        # Shards that lie in no folder are whatever split the user calls them.
-        flat = not any("/" in name for name in survey.planned)
-        self.shards, self.missing = survey.choose(TRAIN if flat else split)
+        _refuse_training_data_as(split, survey)
+        self.shards, self.missing = survey.choose(split)
+        # --split can name a folder, such as a language's, and must not merge the splits inside it.
+        is_one_split = len(set(map(survey.split_of, self.shards))) == 1
+        self._split = split if is_one_split or (split or "").lower() == TRAIN else None
         self.all_streams = survey.streams(self.shards)
         self.streams = self._choose(wanted)
 
@@ -101,10 +104,20 @@ class Tokens:
         return chosen
 
 
+def _refuse_training_data_as(split: str | None, survey: Survey) -> None:
+    """Stop if another split is asked of a folder whose shards are all training data."""
+    if set(map(survey.split_of, survey.planned)) != {TRAIN}:
+        return
+    if not any(is_asked_for(split, TRAIN, name) for name in survey.planned):
+        raise UsageError(
+            f"{survey.url} has no split {split!r}, only train: shards in no split are training data. "
+            f"If they are the {split} set, tokenize or pack them with --split {split} into a new folder. "
+            "To set a part of them aside, use --holdout"
+        )
+
+
 def identity(sample: StoredSample) -> str:
-    """The name that the user knows a sample by, which is its key unless `pack` had to change it."""
-    if ORIGINAL_KEY.encode() in sample.members.get("json", b""):
-        metadata = sample.documents()["json"]
-        if isinstance(metadata, dict) and isinstance(metadata.get(ORIGINAL_KEY), str):
-            return metadata[ORIGINAL_KEY]
+    """Return the sample's id. Its JSON is parsed only if that could make it differ from the key."""
+    if ORIGINAL_KEY.encode() in sample.members.get(json_field(sample.members), b""):
+        return id_of(sample.key, sample.metadata())
     return sample.key

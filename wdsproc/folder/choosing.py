@@ -1,20 +1,20 @@
 """`where` on stored samples. The index has their measures, so only a condition on the JSON reads a tar."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import repeat
 from typing import Any
 
 import numpy as np
 
-from wdsproc.core.errors import UsageError
+from wdsproc.core.errors import DataError, UsageError
 from wdsproc.corpus.splits import is_train
 from wdsproc.folder.contents import SILENCE_DB
 from wdsproc.folder.members import StoredSample
 from wdsproc.folder.stored import IndexRow
 from wdsproc.folder.survey import Survey
-from wdsproc.samples.captions import find_captions
+from wdsproc.samples.captions import captions_of, main_caption, recording_name
 from wdsproc.samples.choosing import chars_per_second
-from wdsproc.samples.expression import LEVEL_MEASURES, Expression
+from wdsproc.samples.expression import LEVEL_MEASURES, Expression, absent_fields_error
 
 
 def find_repeats(survey: Survey) -> dict[str, list[tuple[int, str, int]]]:
@@ -47,7 +47,7 @@ def _sound(row: IndexRow) -> int:
 
 
 class Chooser:
-    """`absent` has the fields that no sample so far has had."""
+    """Applies a condition to one folder. `absent` has the fields that no sample so far has had."""
 
     def __init__(self, survey: Survey, text: str) -> None:
         self.survey, self.where = survey, Expression(text)
@@ -61,28 +61,48 @@ class Chooser:
         pairs = zip(rows, samples if self.reads_samples else repeat(None, len(rows)), strict=True)
         return [self._passes(row, sample, number in repeated) for number, (row, sample) in enumerate(pairs)]
 
-    def remark(self) -> str:
-        return f"no sample of {self.survey.url} has the field {', '.join(sorted(self.absent))}" * bool(
-            self.absent
-        )
+    def look_elsewhere(self, seen: Collection[str]) -> None:
+        """Look for the absent fields outside the shards `seen`, as it is legal for a split to lack one."""
+        for name in sorted(self.survey.finished.keys() - seen):
+            if not self.absent:
+                return
+            for sample in self.survey.samples(name):
+                self.absent.difference_update(self.where.present(sample.metadata()))
+
+    def _holds(self, row: IndexRow, metadata: Any, measures: dict[str, Any]) -> bool:
+        try:
+            return bool(self.where(metadata, measures))
+        except DataError as error:
+            raise UsageError(f"{row.key} in {self.survey.url}: {error.detail}") from error
 
     def _passes(self, row: IndexRow, sample: StoredSample | None, repeated: bool) -> bool:
         where, names = self.where, self.survey.recipe.caption_fields
         metadata = sample.metadata() if sample else None
         self.absent.difference_update(where.present(metadata) if self.absent else ())
         if not where.measures:
-            return bool(where(metadata, {}))
+            return self._holds(row, metadata, {})
         levels = where.measures & (LEVEL_MEASURES | {"repeated_sound"})
         if not row.source or (levels and any(clip.xxh3 is None for clip in row.source.values())):
             raise UsageError(
                 f"{self.survey.url} has no record of the {min(levels or where.measures)} of {row.key}: "
                 "only `tokenize` measures it, and 0.1.0 did not; tokenize again with --redo all"
             )
-        captions = find_captions(sample.documents(names), names) if sample else []
-        for clip in row.source.values():
+        documents = sample.documents(names) if sample else {}
+        for field, clip in row.source.items():
+            caption = main_caption(captions_of(documents, names, recording_name(field)))
             measures: dict[str, Any] = {name: getattr(clip, name) for name in LEVEL_MEASURES}
             measures.update(seconds=clip.samples / clip.rate, repeated_sound=repeated)
-            measures["chars_per_second"] = chars_per_second(captions, measures["seconds"])
-            if not where(metadata, measures):
+            measures["chars_per_second"] = chars_per_second(caption, measures["seconds"])
+            if not self._holds(row, metadata, measures):
                 return False
         return True
+
+
+def require_fields(choosers: Sequence[tuple[Chooser, Collection[str]]]) -> None:
+    """Refuse a field that no sample of any of these folders has. Each comes with the shards it has seen."""
+    absent = set.intersection(*(chooser.absent for chooser, _ in choosers))
+    for chooser, seen in choosers:
+        chooser.absent = absent
+        chooser.look_elsewhere(seen)
+    if absent:
+        raise absent_fields_error(absent, " or ".join(chooser.survey.url for chooser, _ in choosers))

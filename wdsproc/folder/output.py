@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from wdsproc.core.errors import UsageError
 from wdsproc.folder import migration, records
-from wdsproc.folder.readme import card_files
+from wdsproc.folder.readme import README, card_files, has_untouched_card
 from wdsproc.folder.receipts import Brief
 from wdsproc.folder.recipe import Recipe, differences
 from wdsproc.folder.records import (
@@ -141,6 +141,16 @@ class OutputFolder:
             if len(kept) < len(run.shards):
                 run.shards = kept
                 self.record_run(run)
+
+    def start_over(self, survey: Survey) -> None:
+        """Take back the shards, runs and recipe of a folder that holds no sample, so any job may fill it."""
+        self.withdraw(survey, survey.known.keys())
+        own_records = (records.RUNS, records.COMPARISONS, records.BRIEFS, records.CARD)
+        paths = [path for path in self.store.list() if path.startswith(own_records)]
+        if has_untouched_card(survey):
+            paths.append(README)
+        self.store.delete_many(paths)
+        self.store.delete(records.RECIPE)
 
     def retract(self, survey: Survey, run: str) -> bool:
         """Delete the records of a refused run, and return True. If it has published a shard, return False.

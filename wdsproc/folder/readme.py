@@ -47,6 +47,12 @@ def card_files(survey: Survey) -> dict[str, bytes]:
     return files
 
 
+def has_untouched_card(survey: Survey) -> bool:
+    """Say whether the folder's README.md is wholly ours, with no edit of the user's."""
+    readme = (survey.store.read(README) or b"").decode(errors="surrogateescape")
+    return _updated(readme, front="", text="") == "---\n---\n"
+
+
 def _updated(readme: str, front: str, text: str) -> str:
     """Write an untouched card anew. In an edited one, renew only our lines of the front matter."""
     parts = _PARTS.fullmatch(readme)

@@ -19,7 +19,7 @@ from wdsproc.inspecting.page.facts import MOST_NAMED, gather
 from wdsproc.inspecting.page.findings import findings, removable
 from wdsproc.inspecting.page.render import Excerpt, render
 from wdsproc.inspecting.settings import MAX_SHARDS, MOST_CLIP_SECONDS
-from wdsproc.samples.captions import find_captions
+from wdsproc.samples.captions import captions_of, main_caption, recording_name
 from wdsproc.storage.lists import Shards, expand
 from wdsproc.storage.scratch import write_atomically
 from wdsproc.storage.sources import Source, Transfer
@@ -103,8 +103,9 @@ def _excerpts(
 ) -> Iterator[Excerpt]:
     names = survey.recipe.caption_fields
     for key, sample in survey.samples_by_key(name, rows).items():
-        caption = next(iter(find_captions(sample.documents(names), names)), "")
+        documents = sample.documents(names)
         for audio, source in rows[key].source.items():
+            caption = main_caption(captions_of(documents, names, recording_name(audio)))
             sounds = {"Source": originals[key, audio]}
             for kind, vocoder in vocoders.items():
                 codes = survey.axes.stream(token_field(audio, kind), True).array(sample)

@@ -37,6 +37,26 @@ def find_captions(parsed: dict[str, Any], names: Sequence[str]) -> list[str]:
     return _texts(list(bare))
 
 
+def captions_of(parsed: dict[str, Any], names: Sequence[str], recording: str = "") -> list[str]:
+    """Return the captions of one recording of a sample: its own (`fr.txt` for `fr`), or else the sample's."""
+    if recording:
+        own = {field: value for field, value in parsed.items() if fields.stem(field) == f"{recording}."}
+        found = find_captions(own, names)
+        if found:
+            return found
+    return find_captions(parsed, names)
+
+
+def main_caption(captions: Sequence[str]) -> str:
+    """Return the caption to use where only one is wanted, which is the first that is not blank."""
+    return next((text for text in captions if text.strip()), "")
+
+
+def recording_name(audio_field: str) -> str:
+    """Return `fr` for `fr.flac`, and nothing for `flac`."""
+    return fields.stem(audio_field).removesuffix(".")
+
+
 def _texts_under(document: Any, name: str) -> list[str]:
     """A list of objects, such as segments, gives each one's text, as the document or under the key."""
     values = [item for each in _listed(document) for item in _listed(_lookup(each, name))]

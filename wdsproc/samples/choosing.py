@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import xxhash
 from wdsproc.core.errors import DataError
 from wdsproc.core.problems import Problem
 from wdsproc.samples import fields
-from wdsproc.samples.captions import find_captions
+from wdsproc.samples.captions import captions_of, main_caption, recording_name
 from wdsproc.samples.events import WITH_FIELD, Begin, Dropped, End, Event, Sample, each_sample
 from wdsproc.samples.expression import Expression
 from wdsproc.samples.selection import Selection
@@ -19,6 +20,7 @@ from wdsproc.samples.selection import Selection
 _FULL_SCALE = 0.999
 _FLOOR = 1e-10  # digital silence is at -200 dB
 _ROW = 4096
+_FIELDS_OF_PIECES = frozenset({"recording", "start", "end"})
 
 
 def levels_of(wave: np.ndarray) -> dict[str, Any]:
@@ -39,9 +41,19 @@ def levels_of(wave: np.ndarray) -> dict[str, Any]:
     }
 
 
-def chars_per_second(captions: Sequence[str], seconds: float) -> float:
-    """Of the first caption, without the spaces at its ends."""
-    return round(len(captions[0].strip()) / seconds, 2) if captions else 0.0
+def chars_per_second(caption: str, seconds: float) -> float:
+    """Measure how fast the caption is spoken, without the spaces at its ends."""
+    return round(len(caption.strip()) / seconds, 2)
+
+
+def fields_present(sample: Sample, where: Expression, selection: Selection) -> list[str]:
+    """Name the condition's fields that the sample has, once for each of its pieces. Raises DataError."""
+    if sample.pieces:
+        return [name for piece in sample.pieces for name in where.present(piece.described())]
+    names = set(where.present(fields.metadata_of(sample.members, selection.encoding)))
+    if selection.cut:
+        names |= where.fields & _FIELDS_OF_PIECES
+    return list(names)
 
 
 def choose_by_metadata(events: Iterable[Event], selection: Selection) -> Iterator[Event]:
@@ -49,33 +61,56 @@ def choose_by_metadata(events: Iterable[Event], selection: Selection) -> Iterato
     if selection.where is None:
         yield from events
         return
-    where, present = Expression(selection.where), Counter[str]()
-
-    def may_pass(metadata: Any) -> bool:
-        present.update(where.present(metadata))
-        return where(metadata, None) is not False
-
+    where = Expression(selection.where)
+    present: Counter[str] = Counter()
     for event in events:
         if isinstance(event, Begin):
             present.clear()
         elif isinstance(event, End):
             event.tallies.update({WITH_FIELD + name: present[name] for name in sorted(where.fields)})
-        elif isinstance(event, Sample) and event.pieces:
-            verdicts = [(piece, may_pass(piece.described())) for piece in event.pieces]
-            event.pieces = [piece for piece, passes in verdicts if passes]
-            for piece in (piece for piece, passes in verdicts if not passes):
-                yield Dropped(Problem("not_chosen", "by its metadata", piece.key, event.offset))
-            if not event.pieces:
-                continue
-        elif isinstance(event, Sample) and selection.cut and where.fields & {"recording", "start", "end"}:
-            present.update(where.fields)  # only its pieces can be asked
-        elif isinstance(event, Sample):
-            try:
-                if not may_pass(fields.metadata_of(event.members, selection.encoding)):
-                    event = event.drop("not_chosen", "by its metadata")
-            except DataError:
-                pass  # the decoder rejects it
-        yield event
+        if not isinstance(event, Sample):
+            yield event
+            continue
+        with suppress(DataError):  # the decoder rejects a JSON that does not parse
+            present.update(fields_present(event, where, selection))
+        if event.pieces:
+            yield from _choose_pieces(event, where)
+        else:
+            yield _choose_whole(event, where, selection)
+
+
+def _choose_pieces(recording: Sample, where: Expression) -> Iterator[Event]:
+    kept = []
+    for piece in recording.pieces:
+        reason = _why_left_out(where, piece.described())
+        if reason:
+            yield Dropped(Problem(reason.code, reason.detail, piece.key, recording.offset))
+        else:
+            kept.append(piece)
+    recording.pieces = kept
+    if kept:
+        yield recording
+
+
+def _choose_whole(sample: Sample, where: Expression, selection: Selection) -> Event:
+    if selection.cut and where.fields & _FIELDS_OF_PIECES:
+        return sample  # only its pieces can be asked
+    try:
+        metadata = fields.metadata_of(sample.members, selection.encoding)
+    except DataError:
+        return sample  # the decoder rejects it
+    reason = _why_left_out(where, metadata)
+    return sample.drop(reason.code, reason.detail) if reason else sample
+
+
+def _why_left_out(where: Expression, metadata: Any) -> DataError | None:
+    """Return the reason for which this JSON alone leaves its sample out, if it does."""
+    try:
+        if where(metadata, None) is False:
+            return DataError("not_chosen", "by its metadata")
+    except DataError as error:
+        return error
+    return None
 
 
 def measure_and_choose(events: Iterable[Event], selection: Selection) -> Iterator[Event]:
@@ -86,9 +121,9 @@ def measure_and_choose(events: Iterable[Event], selection: Selection) -> Iterato
         sample.levels = {field: levels_of(clip.wave) for field, clip in sample.clips.items()}
         if where is None:
             return
-        captions = find_captions(sample.parsed, selection.caption_fields)
         for field, clip in sample.clips.items():
-            speed = chars_per_second(captions, clip.seconds)
+            captions = captions_of(sample.parsed, selection.caption_fields, recording_name(field))
+            speed = chars_per_second(main_caption(captions), clip.seconds)
             measures = {**sample.levels[field], "seconds": clip.seconds, "chars_per_second": speed}
             if not where(sample.parsed.get(fields.json_field(sample.parsed)), measures):
                 raise DataError("not_chosen", _described(field, measures, where.measures))

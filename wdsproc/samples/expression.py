@@ -3,15 +3,18 @@
 import ast
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NoReturn
 
-from wdsproc.core.errors import UsageError
+from wdsproc.core.errors import DataError, UsageError
+from wdsproc.samples.comparing import TRUTH_WORDS, Incomparable, Relation, compare, compare_order
+from wdsproc.samples.metadata import SPEAKER, SPEAKER_KEYS, value_of
 
-SPEAKER_KEYS = ("speaker", "speaker_id", "client_id")
+INCOMPARABLE = "incomparable_value"
+"""The problem code of a sample that a condition can neither keep nor leave out."""
 LEVEL_MEASURES = frozenset({"peak_db", "rms_db", "clipped"})
 MEASURES = LEVEL_MEASURES | {"seconds", "chars_per_second", "repeated_sound"}
-_ORDERS: dict[type, Callable[[Any, Any], bool]] = {
+_ORDERS: dict[type, Relation] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
     ast.Lt: operator.lt,
@@ -19,12 +22,13 @@ _ORDERS: dict[type, Callable[[Any, Any], bool]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
-_WORDS = {"true": True, "false": False}
 _QUOTED = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|`([^`]+)`""")
 _MOST_CHARACTERS = 1 << 20
 _NOT_YET = object()
 
 Node = tuple[Any, ...]
+_Verdict = bool | None | Incomparable
+"""None is left for the measures to decide. `Incomparable` counts only if no other part decides."""
 
 
 class Expression:
@@ -42,11 +46,22 @@ class Expression:
             self._refuse(f"it does not parse ({getattr(error, 'msg', error)})")
 
     def __call__(self, metadata: Any, measures: Mapping[str, Any] | None) -> bool | None:
-        """Without `measures`, None says that they would decide."""
-        return _holds(self._tree, metadata, measures)
+        """Say whether the condition holds. Without `measures`, None says that they would decide.
+
+        Raises DataError if the answer rests on a value that cannot be compared, such as `n/a` with a number.
+        """
+        verdict = _holds(self._tree, metadata, measures)
+        if isinstance(verdict, Incomparable):
+            raise DataError(
+                INCOMPARABLE,
+                f"--where cannot judge {verdict}. Mend the value, or compare it with quoted text, "
+                """as in 'score != "n/a" and score > 3'""",
+            )
+        return verdict
 
     def present(self, metadata: Any) -> list[str]:
-        return [name for name in self.fields if field_of(metadata, name) is not None]
+        """Name the condition's fields that this JSON has."""
+        return [name for name in self.fields if value_of(metadata, name) is not None]
 
     def _as_name(self, match: re.Match[str]) -> str:
         if not match[1]:
@@ -73,8 +88,8 @@ class Expression:
                 self._refuse(f"{ast.unparse(node)} may hold only numbers and strings in quotation marks")
             return "constant", [value for _, value in items]
         text = ast.unparse(node)
-        if isinstance(node, ast.Name) and text in _WORDS:
-            return "constant", _WORDS[text]
+        if isinstance(node, ast.Name) and text in TRUTH_WORDS:
+            return "constant", TRUTH_WORDS[text]
         if isinstance(node, (ast.Name, ast.Attribute)) and all(map(str.isidentifier, text.split("."))):
             name = ".".join(self._quoted.get(part, part) for part in text.split("."))
             (self.measures if text in MEASURES else self.fields).add(name)
@@ -91,59 +106,66 @@ class Expression:
         ) from None
 
 
-def field_of(metadata: Any, name: str) -> Any:
-    """`a.b` is that key if there is one, else `b` inside `a`. Null and NaN are missing, which gives None."""
-    if not isinstance(metadata, dict):
-        return None
-    outer, dot, inner = name.partition(".")
-    value = metadata.get(name) if name in metadata or not dot else field_of(metadata.get(outer), inner)
-    return value if value == value else None
+def absent_fields_error(names: Collection[str], place: str) -> UsageError:
+    """Make the error for a condition that asks about fields which no sample has."""
+    shown = [" or ".join(SPEAKER_KEYS) if name == SPEAKER else name for name in sorted(names)]
+    return UsageError(
+        f"no sample of {place} has the field {', '.join(shown)}, which --where asks about: "
+        "correct its spelling, or put it in quotation marks if it is meant as text"
+    )
 
 
-def known_as(metadata: Any, name: str) -> Any:
-    """`field_of`, where a blank is missing too and `speaker` goes by any of its names."""
-    values = (field_of(metadata, each) for each in (SPEAKER_KEYS if name == SPEAKER_KEYS[0] else [name]))
-    return next((value for value in values if value is not None and str(value).strip()), None)
-
-
-def _holds(node: Node, metadata: Any, measures: Mapping[str, Any] | None) -> bool | None:
+def _holds(node: Node, metadata: Any, measures: Mapping[str, Any] | None) -> _Verdict:
     kind, *parts = node
-    if kind in ("and", "or", "not"):
-        results = {_holds(part, metadata, measures) for part in parts}
-        if kind == "not":
-            return None if None in results else False in results
-        decisive = kind == "or"
-        return decisive if decisive in results else None if None in results else not decisive
+    if kind == "not":
+        return _negated(_holds(parts[0], metadata, measures))
+    if kind in ("and", "or"):
+        return _combined((_holds(part, metadata, measures) for part in parts), decisive=kind == "or")
     left, right = (_read(part[0], part[1], metadata, measures) for part in parts)
     if left is None or right is None:
         return False
     if left is _NOT_YET or right is _NOT_YET:
         return None
     if kind in _ORDERS:
-        return _compare(kind, left, right)
+        return _related(kind, left, right, parts)
     if isinstance(right, (str, dict)):
         return isinstance(left, str) and (left in right) == (kind is ast.In)
     items = right if isinstance(right, list) else [right]
-    return any(_compare(ast.Eq, left, item) for item in items) == (kind is ast.In)
+    found = _combined((_related(ast.Eq, left, item, parts) for item in items), decisive=True)
+    return found if kind is ast.In else _negated(found)
+
+
+def _negated(verdict: _Verdict) -> _Verdict:
+    return not verdict if isinstance(verdict, bool) else verdict
+
+
+def _combined(verdicts: Iterable[_Verdict], decisive: bool) -> _Verdict:
+    """Join verdicts by `or`, for which True is `decisive`, or by `and`, for which False is."""
+    result: _Verdict = not decisive
+    for verdict in verdicts:
+        if verdict is decisive:
+            return decisive
+        if result is not None and not isinstance(verdict, bool):
+            result = verdict
+    return result
 
 
 def _read(kind: str, value: Any, metadata: Any, measures: Mapping[str, Any] | None) -> Any:
     if kind == "measure":
         return _NOT_YET if measures is None else measures.get(value)
-    return field_of(metadata, value) if kind == "field" else value
+    return value_of(metadata, value) if kind == "field" else value
 
 
-def _compare(kind: type, left: Any, right: Any) -> bool:
-    """A table's cells are text, so text beside a number or a truth value is read as one."""
+def _related(kind: type, left: Any, right: Any, sides: list[Node]) -> _Verdict:
+    """Compare two values. `sides` are the parts of the condition that they come from."""
+    is_equality = kind in (ast.Eq, ast.NotEq)
     try:
-        if isinstance(left, str) != isinstance(right, str):
-            left, right = (_number(side) if isinstance(side, str) else side for side in (left, right))
-        return left == left and right == right and _ORDERS[kind](left, right)
-    except (TypeError, ValueError):
-        return False
-
-
-def _number(text: str) -> float:
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
-    return int(text) if text.strip().lstrip("-").isdigit() else float(text)
+        if is_equality:
+            return compare(_ORDERS[kind], left, right)
+        return compare_order(_ORDERS[kind], left, right)
+    except Incomparable as error:
+        text_side = sides[0] if isinstance(left, str) else sides[1]
+        if is_equality and text_side[0] == "constant":
+            return kind is ast.NotEq  # the user's own "n/a" is meant as text, which no number equals
+        names = [name for source, name in sides if source != "constant"]
+        return Incomparable(f"{' and '.join(names) or 'its constants'}: {error}")

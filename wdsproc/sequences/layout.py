@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from wdsproc.folder.records import dump_record
-from wdsproc.samples.expression import known_as
+from wdsproc.samples.metadata import known_as
 from wdsproc.sequences.spec import AUDIO_PART, PLACEHOLDER, TEXT_PART
 from wdsproc.sequences.vocabulary import TextEncoder, extend
 

@@ -11,7 +11,7 @@ from wdsproc.core.text import count, is_unicode
 from wdsproc.folder.members import StoredSample
 from wdsproc.folder.streams import Stream
 from wdsproc.samples import fields
-from wdsproc.samples.captions import find_captions
+from wdsproc.samples.captions import captions_of, main_caption
 from wdsproc.sequences.layout import RowLayout
 
 T = TypeVar("T")
@@ -36,15 +36,10 @@ def left_out_in_words(counts: dict[str, int]) -> str:
 
 
 def transcript(sample: StoredSample, captions: Sequence[str], recording: str) -> tuple[str, Any]:
-    """The first caption that is not blank, and the JSON. One of several recordings may have its own."""
+    """Return the main caption of one recording of the sample, and the sample's JSON."""
     parsed = sample.documents(captions)
-    own = (
-        {field: value for field, value in parsed.items() if fields.stem(field) == f"{recording}."}
-        if recording
-        else {}
-    )
-    found = (own and find_captions(own, captions)) or find_captions(parsed, captions)
-    return next((text for text in found if text.strip()), ""), parsed.get(fields.json_field(parsed), {})
+    text = main_caption(captions_of(parsed, captions, recording))
+    return text, parsed.get(fields.json_field(parsed), {})
 
 
 def fault_of(text: str | None, sample: StoredSample, stream: Stream) -> str | None:

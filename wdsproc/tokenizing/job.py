@@ -31,6 +31,7 @@ from wdsproc.samples.selection import Selection
 from wdsproc.storage.lists import Shards
 from wdsproc.storage.sources import Source
 from wdsproc.tokenizing.capacity import workers_for_gpu
+from wdsproc.tokenizing.conditions import check_outcome, find_fields_first
 from wdsproc.tokenizing.pipeline import pipeline
 from wdsproc.tokenizing.unused import unused_rows
 from wdsproc.tokenizing.vad import finder_for
@@ -88,8 +89,17 @@ def tokenize(
                 preview_join(SideTable.open(path), job.sources, todo, run.transfer)
 
         joined = recorded_table(job.sources[0], job.one_table)
+
+        def conclude(summary: Summary) -> None:
+            if not run.dry_run:
+                check_outcome(job.folder, job.survey, selection)
+            if announce:
+                announce(summary)
+
+        if selection.where is not None:
+            team.share(lambda: find_fields_first(job.survey, job.sources, selection, run.transfer, table))
         notes = partial(unused_rows, table=table) if job.one_table else None
-        return job.run(recipe, work, announce, notes, preview, table=joined, **_facts(encoder))
+        return job.run(recipe, work, conclude, notes, preview, table=joined, **_facts(encoder))
 
 
 def codec_list(codecs: Codecs) -> list[CodecSettings]:

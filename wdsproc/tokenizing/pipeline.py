@@ -28,6 +28,8 @@ from wdsproc.samples.selection import Selection
 from wdsproc.storage.sources import Transfer
 from wdsproc.tokenizing.lanes import encode_windows
 
+READING = ("scan_and_group", "listed_pieces", "join")
+"""The stages that give each sample its whole JSON."""
 DECODING = ("listed_pieces", "choose", "cut", "decode", "filter", "measure")
 
 

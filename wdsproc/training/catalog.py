@@ -12,7 +12,7 @@ import numpy as np
 
 from wdsproc.core.errors import UsageError
 from wdsproc.core.text import count
-from wdsproc.folder.choosing import Chooser
+from wdsproc.folder.choosing import Chooser, require_fields
 from wdsproc.folder.members import StoredSample
 from wdsproc.folder.output import open_folder
 from wdsproc.folder.recipe import Recipe, differences
@@ -64,8 +64,10 @@ class Catalog:
             _require_match(
                 _deciding(self.recipes[0], streams), _deciding(survey.recipe, streams), urls[0], survey
             )
+        names_by_folder = []
         for survey in surveys:
             names = _shards_of(survey, split)
+            names_by_folder.append(names)
             self.streams = self._choose(survey, names, streams)
             types = {field: kind for name in names for field, kind in survey.briefs[name].fields.items()}
             layouts.append(
@@ -75,9 +77,8 @@ class Catalog:
                 }
             )
             _require_match(layouts[0], layouts[-1], urls[0], survey)
-            shards = [Listed(name, survey.shard(name), survey.briefs[name].counts.written) for name in names]
-            if where is not None:
-                shards = self._filter(survey, shards, where)
+        chosen = self._chosen_shards(surveys, names_by_folder, where)
+        for survey, shards in zip(surveys, chosen, strict=True):
             if rows:
                 self.rows = self.rows or IdRows(rows, self.streams)
                 self.streams, shards = [self.rows.stream], self.rows.listed(survey, shards, self.lengths)
@@ -129,9 +130,32 @@ class Catalog:
             yield replace(by_name[name], first=len(self.lengths))
             self.lengths.append(frames[by_name[name].numbers()])
 
-    def _filter(self, survey: Survey, shards: list[Listed], where: Predicate | str) -> list[Listed]:
+    def _chosen_shards(
+        self, surveys: list[Survey], names_by_folder: list[list[str]], where: Predicate | str | None
+    ) -> list[list[Listed]]:
+        """List each folder's shards, with just the samples that meet the condition."""
+        chosen = []
+        choosers = []
+        for survey, names in zip(surveys, names_by_folder, strict=True):
+            shards = [Listed(name, survey.shard(name), survey.briefs[name].counts.written) for name in names]
+            if isinstance(where, str):
+                chooser = Chooser(survey, where)
+                choosers.append((chooser, names))
+                shards = self._filter(survey, shards, chooser)
+            elif where is not None:
+                shards = self._filter(survey, shards, where)
+            chosen.append(shards)
+        if choosers:
+            require_fields(choosers)
+        for survey, shards in zip(surveys, chosen, strict=True):
+            if not shards:
+                raise UsageError(f"`where` keeps no sample of {survey.url}")
+        return chosen
+
+    def _filter(self, survey: Survey, shards: list[Listed], where: Predicate | Chooser) -> list[Listed]:
         """Done before any epoch, as ranks can agree on their batch counts only if they know what is left."""
-        kept, chooser = [], Chooser(survey, where) if isinstance(where, str) else None
+        kept = []
+        chooser = where if isinstance(where, Chooser) else None
         indexes = survey.indexes([shard.name for shard in shards], IndexRow)
         with closing(OpenShards(self.transfer)) as files:
             for number, shard in enumerate(shards):
@@ -144,11 +168,6 @@ class Catalog:
                     passed = [_passes(where, sample, shard.file.url) for sample in samples]
                 if any(passed):
                     kept.append(replace(shard, count=sum(passed), kept=np.packbits(passed).tobytes()))
-        remark = chooser.remark() if chooser else ""
-        if not kept:
-            raise UsageError(f"`where` keeps no sample of {survey.url}; {remark}".removesuffix("; "))
-        if remark:
-            warnings.warn(remark, stacklevel=4)
         return kept
 
 

@@ -13,7 +13,15 @@ from wdsproc.folder.members import StoredSample
 from wdsproc.folder.recipe import Recipe
 from wdsproc.folder.streams import Stream
 from wdsproc.samples import fields
-from wdsproc.samples.captions import CLIP_FIELD, CONTEXT_LENGTH, END_TOKEN, find_captions
+from wdsproc.samples.captions import (
+    CLIP_FIELD,
+    CONTEXT_LENGTH,
+    END_TOKEN,
+    captions_of,
+    clip_rows,
+    find_captions,
+    main_caption,
+)
 from wdsproc.training.settings import Codebooks, Request, require_whole
 
 _RESERVED = ("json", "text", "__key__", "__url__")
@@ -43,6 +51,9 @@ class Sampler:
         self.content, self.left_out = content, left_out
         self.has_clip = bool(recipe.clip)
         self.streams = {stream.field: _reading(stream, content) for stream in streams}
+        # A reader of one recording out of several gets that recording's own captions.
+        recordings = {stream.recording for stream in streams}
+        self.recording = recordings.pop() if len(recordings) == 1 else ""
         if isinstance(content.codebooks, Mapping):
             for name in content.codebooks:
                 if not any(stream.is_named([name]) for stream in streams):
@@ -74,7 +85,10 @@ class Sampler:
         if self.content.crop_frames:
             for recording in {stream.recording for stream in tokens}:
                 self._crop(sample, [stream for stream in tokens if stream.recording == recording], draws[0])
-        self._choose_caption(sample, find_captions(parsed, captions), draws[1])
+        texts = captions_of(parsed, captions, self.recording)
+        if self.has_clip and self.recording:
+            sample["clip"] = _clip_ids(texts, find_captions(parsed, captions), sample["clip"])
+        self._choose_caption(sample, texts, draws[1])
         return sample
 
     def _codebooks(self, array: np.ndarray, reading: Reading, key: str, url: str) -> np.ndarray:
@@ -109,11 +123,32 @@ class Sampler:
         if wanted == "all":
             sample["text"] = captions
             return
-        number = int(draw * len(captions)) if wanted == "random" else min(wanted, len(captions) - 1)
-        sample["text"] = captions[number] if captions else ""
+        if not captions:
+            sample["text"] = ""
+            if self.has_clip:
+                sample["clip"] = _NO_CAPTION
+            return
+        if wanted == "random":
+            filled = [number for number, text in enumerate(captions) if text.strip()]
+            number = filled[int(draw * len(filled))]
+        else:
+            number = min(wanted, len(captions) - 1)
+        if not captions[number].strip():
+            number = captions.index(main_caption(captions))
+        sample["text"] = captions[number]
         if self.has_clip:
             ids = sample[_name(CLIP_FIELD)]
             sample["clip"] = ids[number] if len(ids) else _NO_CAPTION
+
+
+def _clip_ids(wanted: list[str], stored: list[str], stored_ids: np.ndarray) -> np.ndarray:
+    """Return the CLIP ids `[captions, 77]` of the wanted captions, from the stored ones if they are there."""
+    if wanted == stored:
+        return stored_ids
+    if len(stored) == len(stored_ids) and set(wanted) <= set(stored):
+        return stored_ids[[stored.index(text) for text in wanted]]
+    ids, _ = clip_rows(wanted)
+    return ids
 
 
 def _name(field: str) -> str:

@@ -12,7 +12,6 @@ from wdsproc.exporting.delivery import Delivery, PartFiles
 from wdsproc.exporting.settings import Layout
 from wdsproc.exporting.tokens import Part, Tokens
 from wdsproc.folder.card import datasets_name
-from wdsproc.folder.members import StoredSample
 
 LEFT_OUT_FILE = "left_out.jsonl"
 
@@ -47,9 +46,6 @@ class Format(ABC):
         """All that decides its bytes, beside the samples."""
         return self.layout
 
-    def keeps(self, samples: Sequence[StoredSample]) -> list[bool]:
-        return [True] * len(samples)
-
     def look(self, part: Part) -> Any:
         return None
 
@@ -70,15 +66,20 @@ class Format(ABC):
     def finish(self, splits: BySplit, delivery: Delivery, files: PartFiles) -> dict[str, Any]:
         """The leader writes the files that need all parts. Returns more for `--json`."""
 
-    def find_leftovers(self, names: list[str], of_any_split: bool) -> list[str]:
+    def may_hold_out(self) -> bool:
+        """Say whether a validation split of these tokens can only have been made by --holdout."""
+        return self.VALIDATION not in map(self.tokens.survey.split_of, self.tokens.survey.planned)
+
+    def find_leftovers(self, names: list[str], has_unrecorded_export: bool) -> list[str]:
         """Return those of these files that are named as if an export of the same splits had written them.
 
         This is how an export that has no record is noticed. A name proves nothing, so none is removed.
+        `has_unrecorded_export` says that some of this export's own files are there without a record.
         """
+        of_any_split = has_unrecorded_export and self.tokens.has_all_splits
         splits = set(map(self.tokens.split_of, self.tokens.shards))
-        stored_splits = set(map(self.tokens.survey.split_of, self.tokens.survey.planned))
-        if any(map(is_train, splits)) and self.VALIDATION not in stored_splits:
-            splits.add(self.VALIDATION)  # which an earlier --holdout may have made
+        if any(map(is_train, splits)) and self.may_hold_out():
+            splits.add(self.VALIDATION)
         spellings = set(map(datasets_name, splits))
 
         leftovers = []

@@ -50,9 +50,6 @@ class Templated(Format):
     def settings(self) -> Any:
         return self.rows.digest, self.length, self.layout.pack
 
-    def keeps(self, samples: Sequence[StoredSample]) -> list[bool]:
-        return [not isinstance(ids, str) for ids in self._ids(samples)]
-
     @no_collection()
     def write(self, part: Part, files: PartFiles) -> Made:
         names, kept, others = [], [], []

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from wdsproc.exporting.formats.tables import ParquetFolder, list_column
 from wdsproc.exporting.settings import Layout
 from wdsproc.exporting.tokens import Part, Tokens, identity
 from wdsproc.folder.members import StoredSample
-from wdsproc.samples.expression import field_of
+from wdsproc.samples.metadata import field_of
 from wdsproc.sequences.fitting import choose_stream
 from wdsproc.sequences.rows import fault_of, in_chunks, transcript
 
@@ -37,9 +37,6 @@ class _CodeTable(Format):
         super().__init__(tokens, layout)
         self.stream = choose_stream(tokens.streams, [self.CODEC], "this format")
         tokens.streams = [self.stream]
-
-    def keeps(self, samples: Sequence[StoredSample]) -> list[bool]:
-        return [not fault_of(self._transcript(sample)[0], sample, self.stream) for sample in samples]
 
     def spoken(self, part: Part, others: list[tuple[str, str, str]]) -> Iterator[_Spoken]:
         for shard, sample in self.tokens.samples(part):

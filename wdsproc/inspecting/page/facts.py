@@ -17,14 +17,22 @@ from wdsproc.folder.choosing import find_repeats
 from wdsproc.folder.members import StoredSample
 from wdsproc.folder.stored import IndexRow
 from wdsproc.folder.survey import Survey
-from wdsproc.samples.captions import CLIP_FIELD, END_TOKEN, clip_rows, find_captions
+from wdsproc.samples.captions import (
+    CLIP_FIELD,
+    END_TOKEN,
+    captions_of,
+    clip_rows,
+    find_captions,
+    main_caption,
+    recording_name,
+)
 from wdsproc.samples.choosing import chars_per_second
-from wdsproc.samples.expression import SPEAKER_KEYS, field_of
+from wdsproc.samples.metadata import SPEAKER, known_as
 
 MOST_NAMED = 500
 SILENT_DB, CLIPPED_SHARE = -60, 0.001
 _ODD_SPEED, _ENOUGH_CAPTIONS = 3, 5
-_WHO = {"Speaker": SPEAKER_KEYS, "Language": ("language", "lang", "locale")}
+_WHO = {"Speaker": (SPEAKER,), "Language": ("language", "lang", "locale")}
 _CODES_AT_ONCE = 1 << 22
 
 
@@ -205,19 +213,23 @@ def _add_sample(facts: Facts, survey: Survey, shard: str, sample: StoredSample, 
                 stream.by_frame(sample).T
             )
     names = survey.recipe.caption_fields
-    captions = find_captions(sample.documents(names), names)
+    documents = sample.documents(names)
+    captions = find_captions(documents, names)
     facts.samples_read += 1
     facts.captions += len(captions)
     facts.uncaptioned += not captions
     lengths, metadata = [clip.samples / clip.rate for clip in row.source.values()], sample.metadata()
     for title, keys in _WHO.items() if lengths else ():
-        if values := [value for key in keys if (value := field_of(metadata, key)) is not None]:
+        if values := [value for key in keys if (value := known_as(metadata, key)) is not None]:
             facts.speakers[title][str(values[0])[:60]] += sum(lengths)  # type: ignore[assignment]
     if captions and len(lengths) == 1:
-        facts.speeds[speed := chars_per_second(captions, lengths[0])] += 1
+        (audio_field,) = row.source
+        caption = main_caption(captions_of(documents, names, recording_name(audio_field)))
+        speed = chars_per_second(caption, lengths[0])
+        facts.speeds[speed] += 1
         for heap, order in ((facts.too_slow, -speed), (facts.too_fast, speed)):
             (heapq.heappush if len(heap) < MOST_NAMED // 2 else heapq.heappushpop)(
-                heap, (order, shard, sample.key, captions[0][:300])
+                heap, (order, shard, sample.key, caption[:300])
             )
     # A full row can also be a caption that just fits between the start and end tokens.
     if survey.recipe.clip and END_TOKEN in sample.array(CLIP_FIELD)[:, -1]:
