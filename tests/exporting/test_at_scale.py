@@ -141,7 +141,7 @@ def test_exports_at_once_leave_each_other_alone(locks, speech, tmp_path, monkeyp
     if not locks:
         monkeypatch.setattr("fcntl.flock", no_locks)
     wdsproc.export(speech, tmp_path, format="npy", split="train", workers=0)
-    assert len(list(tmp_path.glob("*.npy"))) == 125 and len(files(tmp_path / RECORDS_FOLDER)) == 2
+    assert len(list(tmp_path.rglob("*.npy"))) == 125 and len(files(tmp_path / RECORDS_FOLDER)) == 2
 
 
 def test_an_export_whose_files_were_deleted_delivers_none(cli, words, site):
@@ -149,7 +149,7 @@ def test_an_export_whose_files_were_deleted_delivers_none(cli, words, site):
         site.start(words("npy", site.out, "--workers", 0), {"DIE_AT": "write 2"}, main=exporter.main).wait()
         == -9
     )
-    next(site.folder.glob(".wdsproc-export/*/files/*.npy")).unlink()
+    next(site.folder.glob(".wdsproc-export/*/files/**/*.npy")).unlink()
     result = cli(*words("npy", site.out))
     assert result.status == 1 and "something deleted" in result.err and not site.out.exists()
     assert json.loads(cli(*words("npy", site.out)).out)["samples"] == 125

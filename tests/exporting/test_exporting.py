@@ -70,6 +70,28 @@ def test_npy_splits_off_the_semantic_codebook_and_keeps_repeated_keys_apart(expo
     assert len(files(out)) == 11 + len(files(out / ".wdsproc-files"))
 
 
+def test_npy_gives_each_held_out_split_a_folder_in_which_keys_start_afresh(export, tokens, out):
+    assert export(tokens, "npy").status == 0
+    assert {path.stem for path in out.glob("semantic/*")} == {"s00", "s01", "s02", "s00~2", "s01~2"}
+    stored = array(read_tar(tokens / "test/0.tar")["s00.toy.npy"])
+    assert np.load(out / "test/semantic/s00.npy").tolist() == stored[0].tolist()
+
+
+@pytest.mark.parametrize("shard", ["0.tar", "en/0.tar"])
+def test_shards_in_no_split_are_exported_only_as_training_data(export, tmp_path, out, shard):
+    source = tokenize(tmp_path, {shard: speech_members(1), "1.tar": speech_members(1, 1)})
+    refused = export(source, "npy", "--split", "test")
+    assert refused.status == 2 and "tokenize or pack them with --split test" in refused.err
+    assert not out.exists()
+    assert export(source, "npy", "--split", "train").json["splits"] == {"train": 2}
+
+
+def test_asking_for_a_folder_does_not_merge_the_splits_in_it(export, tmp_path):
+    names = ["en/train/0.tar", "en/test/0.tar", "fr/train/0.tar"]
+    source = tokenize(tmp_path, {name: speech_members(1, n) for n, name in enumerate(names)})
+    assert export(source, "parquet", "--split", "en").json["splits"] == {"train": 1, "test": 1}
+
+
 def test_npy_keys_stay_inside_the_folder(export, tmp_path, out):
     keys = ["../../up", f"{tmp_path}/absolute", "a", "A", "a.npy/b", "./a"]
     source = tokenize(tmp_path, {"0.tar": {f"{key}.flac": CLIP for key in keys}})
@@ -96,15 +118,15 @@ def test_fairseq_parts_follow_its_formula_and_ids_follow_the_clips(
     clips = {f"u.{n}": {"features": torch.randn(n + 1, 3), "units": torch.arange(n + 1)} for n in range(8)}
     source = pack(tmp_path, clips | {"u.3": {"units": torch.arange(2)}, "u.5": "rejected"})
     assert "--streams" in export(source, "fairseq").err
-    result = export(source, "fairseq", "--split", "valid", "--parts", 4, "--streams", "features")
-    assert result.json["splits"] == {"valid": 6} and "1 sample of valid left out" in result.err
+    result = export(source, "fairseq", "--split", "train", "--parts", 4, "--streams", "features")
+    assert result.json["splits"] == {"train": 6} and "1 sample of train left out" in result.err
     for rank, names in enumerate((["u.0", "u.1"], ["u.2"], ["u.4"], ["u.6", "u.7"])):
-        stem, wanted = f"valid_{rank}_4", [clips[name]["features"] for name in names]
+        stem, wanted = f"train_{rank}_4", [clips[name]["features"] for name in names]
         assert (out / f"{stem}.ids").read_text().splitlines() == names
         assert (out / f"{stem}.len").read_text().split() == [str(len(each)) for each in wanted]
         assert np.array_equal(np.load(out / f"{stem}.npy", mmap_mode="r"), torch.cat(wanted).numpy())
-    export(source, "fairseq", "--split", "valid", "--streams", "units")
-    assert (out / "valid_0_1.km").read_text().splitlines()[:4] == ["0", "0 1", "0 1 2", "0 1"]
+    export(source, "fairseq", "--split", "train", "--streams", "units")
+    assert (out / "train_0_1.km").read_text().splitlines()[:4] == ["0", "0 1", "0 1 2", "0 1"]
     assert (out / "dict.km.txt").read_text().splitlines() == [f"{unit} 1" for unit in range(8)]
 
 

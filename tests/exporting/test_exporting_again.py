@@ -191,7 +191,7 @@ def test_a_card_is_never_taken_from_another_split(export):
     assert load_dataset(export.out).num_rows == {"train": 6}
 
 
-@pytest.mark.parametrize(("shard", "earlier"), [("train-clean/0", "train-clean"), ("0", "dev")])
+@pytest.mark.parametrize(("shard", "earlier"), [("train-clean/0", "train-clean"), ("en/0", "en")])
 def test_the_same_shards_under_another_splits_name_are_replaced(export, tmp_path, shard, earlier):
     export.format = "megatron"
     tokens = write_folder(tmp_path / "named", "mimi", {shard: samples("mimi", 2, 0)})
@@ -221,11 +221,11 @@ def test_a_file_that_the_user_changed_is_neither_removed_nor_replaced(export, na
     assert contents(export.out) == contents(export.fresh(WHERE))
 
 
-@pytest.mark.parametrize("linked", ["validation", "u10.npy", RECORDS_FOLDER])
+@pytest.mark.parametrize("linked", ["validation", "test/u10.npy", RECORDS_FOLDER])
 def test_no_link_is_followed(export, tmp_path, linked):
     export.run(HOLDOUT)
     elsewhere = tmp_path / "elsewhere"
-    elsewhere.mkdir()
+    (elsewhere / linked).parent.mkdir(parents=True)
     (export.out / linked).rename(elsewhere / linked)
     (export.out / linked).symlink_to(elsewhere / linked)
     before = contents(elsewhere)
@@ -293,7 +293,23 @@ def test_unrecorded_arrays_of_samples_that_the_tokens_have_lost_are_noticed(expo
     export.run()
     export.forget()
     fewer = write_folder(tmp_path / "fewer", "mimi", {"train/0": samples("mimi", 3, 0)})
-    assert "5 files" in export.refused("--overwrite", tokens=fewer)
+    assert "3 files" in export.refused("--overwrite", tokens=fewer)
+
+
+@pytest.mark.parametrize("flags", ["", "--split train", "--split test"])
+def test_held_out_arrays_that_release_2_left_among_the_training_files_are_noticed(export, flags):
+    export.run()
+    export.forget()
+    for path in list(export.out.glob("test/*")):
+        path.rename(export.out / path.name)
+    assert "2 files (u10.npy, u11.npy)" in export.refused(f"{flags} --overwrite")
+
+
+def test_a_training_key_does_not_lead_into_a_held_out_folder(export, tmp_path):
+    ((_, about, codes),) = samples("mimi", 1, 0)
+    shards = {"train/0": [("test/a", about, codes)], "test/0": [("a", about, codes)]}
+    export.run(tokens=write_folder(tmp_path / "keys", "mimi", shards))
+    assert {name for name in files(export.out) if name.endswith(".npy")} == {"test_/a.npy", "test/a.npy"}
 
 
 def die_while_delivering(words):
@@ -368,7 +384,7 @@ def test_on_s3_an_interrupted_export_replaces_only_what_is_recorded(export, remo
 def test_on_s3_unrecorded_and_changed_files_are_kept(export, remote, s3):
     recorded = files(export.fresh("--split test"))
     unrecorded = {name: data for name, data in recorded.items() if name.endswith(".npy")}
-    for before in (unrecorded, recorded | {"u10.npy": b"changed"}):
+    for before in (unrecorded, recorded | {"test/u10.npy": b"changed"}):
         for name, data in before.items():
             s3.put(f"out/{name}", data)
         result = remote(f"--split test {WHERE} --overwrite")

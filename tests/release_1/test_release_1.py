@@ -63,7 +63,10 @@ def test_a_position_in_other_shards_is_refused(old):
 def test_it_exports_the_same_files_and_its_held_out_split_is_now_apart(old):
     made = wdsproc.export(old / "tokens", old / "npy", format="npy")
     exported = {name: digest for name, digest in hashes(old / "npy").items() if not name.startswith(".")}
-    assert exported == read(old)["npy"] and made["splits"] == {"dev-other": 2, "train": 16}
+    held_out = [name for name in exported if name.startswith("dev-other/")]
+    assert len(held_out) == 4
+    assert {name.removeprefix("dev-other/"): digest for name, digest in exported.items()} == read(old)["npy"]
+    assert made["splits"] == {"dev-other": 2, "train": 16}
     assert len(wdsproc.load(old / "tokens")) == 16
     assert wdsproc.report(old / "tokens", old / "page.html")["samples"]["written"] == 18
 

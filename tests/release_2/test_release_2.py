@@ -102,10 +102,18 @@ def test_its_samples_and_their_text_are_guarded(old):
     assert (tars_of(old / "packed"), tars_of(old / "joined"), tars_of(old / "repaired")) == before
 
 
-def test_the_same_export_finds_its_files_and_can_then_be_replaced(old):
+def test_its_mixed_npy_export_is_refused_until_the_held_out_files_are_moved(old):
     before = files_of(old / "npy")
     with pytest.raises(wdsproc.UsageError, match="would pass for a part of this export"):
         wdsproc.export(old / "tokens", old / "npy", format="npy", where="text == 'text 3'", overwrite=True)
+    for split in (None, "train", "dev"):
+        with pytest.raises(wdsproc.UsageError, match=r"4 files \(acoustic/dev/s8.npy"):
+            wdsproc.export(old / "tokens", old / "npy", format="npy", split=split, overwrite=True)
+    assert files_of(old / "npy") == before
+    for kind in ("semantic", "acoustic"):
+        (old / "npy/dev" / kind).mkdir(parents=True)
+        (old / "npy" / kind / "dev").rename(old / "npy/dev" / kind / "dev")
+    before = files_of(old / "npy")
     wdsproc.export(old / "tokens", old / "npy", **EXPORTS["npy"])
     assert before.items() < files_of(old / "npy").items()
     wdsproc.export(old / "tokens", old / "npy", format="npy", where="text == 'text 3'", overwrite=True)

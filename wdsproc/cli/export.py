@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "npy, fairseq, parquet, neutts or qwen3tts; with --template, parquet (default), megatron or memmap"
     )
     parser.add_argument("--format", help=about)
-    about = "export only this split; shards that lie in no folder take this name"
+    about = "export only this split; shards in no split are train"
     parser.add_argument("--split", metavar="NAME", help=about)
     about = "codecs or recordings to export (default: all)"
     parser.add_argument("--streams", type=options.names, default=(), metavar="A,B", help=about)

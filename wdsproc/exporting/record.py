@@ -30,7 +30,7 @@ class ExportRecord:
     shard_folders: list[str]
     """The folders of its shards, which show that `train` has the samples of `train-clean`."""
     shard_hashes: list[str]
-    """The hashes of its shards that lie in no folder, which take whatever name `--split` gives them."""
+    """The hashes of its shards that lie in no folder, which show them under any split's name."""
     selection: str
     """A hash of all that decides which samples it has, and in which split."""
     kind: str

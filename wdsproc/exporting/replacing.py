@@ -149,8 +149,8 @@ def _refuse_leftovers(export: NewExport, present: list[str], records: list[Expor
     unrecorded = [name for name in present if not _hashes(name, records)]
     others = [name for name in unrecorded if name not in export.record.files]
     # If some of its own files are there without a record, the folder holds an export that has none.
-    of_any_split = export.has_all_splits and len(others) < len(unrecorded)
-    leftovers = export.find_leftovers(others, of_any_split)
+    has_unrecorded_export = len(others) < len(unrecorded)
+    leftovers = export.find_leftovers(others, has_unrecorded_export)
     if leftovers:
         raise DeliveryRefused(
             f"{url} has {_listed(leftovers)}, which would pass for a part of this export, so nothing was "
