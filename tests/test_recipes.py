@@ -69,12 +69,9 @@ def test_the_page_has_no_command_that_is_not_run_here():
 def test_a_corpus_gives_each_utterance_its_sound_text_speaker_and_split(cli, tmp_path, monkeypatch, corpus):
     monkeypatch.chdir(tmp_path)
     wanted, words = MAKERS[corpus](), shlex.split(COMMANDS[corpus])
-    calls = [words, ["tokenize", "shards", "-o", "tokens"]] if words[0] == "pack" else [words]
-    calls[-1] += ["--codec", TOY]
     for again in (False, True):
-        for call in calls:
-            result = cli(*call, "--json")
-            assert result.status == 0 and (not again or result.json["run"]["shards"] == 0), result.err
+        result = cli(*words, "--codec", TOY, "--json")
+        assert result.status == 0 and (not again or result.json["run"]["shards"] == 0), result.err
     assert cli("verify", "tokens", "--codec", TOY).status == 0
     assert len(wdsproc.load("tokens", split=None)) == len(wanted)
     for text, (wave, speaker, split) in wanted.items():

@@ -34,7 +34,7 @@ LAYERS = [
 PROTOCOLS = {
     "cli": {"add_arguments", "run"},
     "models": {"load"},
-    "layouts": {"files", "rows"},
+    "layouts": {"files", "utterances"},
 }
 FOR_ONE_TRAINER = [("exporting", "registry.py"), ("exporting", "formats", "trainers.py")]
 

@@ -11,7 +11,18 @@ from pathlib import Path
 
 from benchmarks.common import SPEECH, print_medians
 
-PARTS = ("tokenize", "memory", "scaling", "feed", "check", "reader", "cluster", "corpora", "export")
+PARTS = (
+    "tokenize",
+    "memory",
+    "scaling",
+    "feed",
+    "check",
+    "reader",
+    "cluster",
+    "corpora",
+    "packing",
+    "export",
+)
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from wdsproc.codecs.settings import CodecSettings
     from wdsproc.core.errors import DataError, TransferError, UsageError, WdsprocError
     from wdsproc.core.problems import Problem
+    from wdsproc.corpus.settings import CorpusSettings
     from wdsproc.exporting.job import export
     from wdsproc.folder.summary import Summary
     from wdsproc.inspecting.listening import listen
@@ -39,6 +40,7 @@ _HOMES = {
     "codecs.settings": ("CodecSettings",),
     "core.errors": ("DataError", "TransferError", "UsageError", "WdsprocError"),
     "core.problems": ("Problem",),
+    "corpus.settings": ("CorpusSettings",),
     "training.reader": ("load",),
     "checking.job": ("CheckReport", "check"),
     "tokenizing.clustering": ("kmeans",),
@@ -59,10 +61,10 @@ _HOMES = {
     "storage.sources": ("Transfer",),
 }
 __all__ = [
-    "AudioTokenizer", "CheckReport", "Codec", "CodecSettings", "DataError", "Problem", "RunSettings",
-    "Selection", "StreamInfo", "Summary", "Template", "Transfer", "TransferError", "UsageError",
-    "VerifyReport", "WdsprocError", "__version__", "check", "demo", "export", "kmeans", "listen", "load",
-    "load_codec", "pack", "repair", "report", "status", "tokenize", "verify",
+    "AudioTokenizer", "CheckReport", "Codec", "CodecSettings", "CorpusSettings", "DataError", "Problem",
+    "RunSettings", "Selection", "StreamInfo", "Summary", "Template", "Transfer", "TransferError",
+    "UsageError", "VerifyReport", "WdsprocError", "__version__", "check", "demo", "export", "kmeans",
+    "listen", "load", "load_codec", "pack", "repair", "report", "status", "tokenize", "verify",
 ]  # fmt: skip
 
 

@@ -225,17 +225,17 @@ def test_a_supervision_in_several_cuts_is_packed_once(pack):
 
 
 def test_kaldi_s_own_ways_to_name_a_channel(pack):
-    command = "ffmpeg -threads 1 -i s.wav -ar 16000 -map_channel 0.0.1 -f wav -threads 1 pipe:1 |"
+    command = "ffmpeg -threads 1 -i t.wav -ar 16000 -map_channel 0.0.1 -f wav -threads 1 pipe:1 |"
     files = {"wav.scp": f"rA s.wav\nrB s.wav\nf {command}\n", "reco2file_and_channel": "rA s A\nrB s B\n"}
-    pack(write_files(Path("data"), files | {"s.wav": saved(noise(0, channels=2), "WAV"), "text": "f hi\n"}))
+    sounds = {name: saved(noise(n, channels=2), "WAV") for n, name in enumerate(["s.wav", "t.wav"])}
+    pack(write_files(Path("data"), files | sounds | {"text": "f hi\n"}))
     assert {each["key"]: each["channel"] for each in pieces()} == {"rA": [0], "rB": [1], "f": [1]}
 
 
 def test_a_speaker_in_the_third_column_is_not_taken_for_the_text(pack):
     result = pack(write_files(Path("in"), {"wavs/a.wav": WAV, "metadata.csv": "a|Hello there|spk1|\n"}))
-    assert packed("out")["a.json"] == {"text": "Hello there", "speaker": "spk1"} and "speaker" in notes(
-        result
-    )
+    assert packed("out")["a.json"] == {"text": "Hello there", "speaker": "spk1"}
+    assert "speaker spk1, text 'Hello there'" in result.err
 
 
 def test_a_recording_s_own_json_is_no_manifest(pack):
@@ -243,7 +243,8 @@ def test_a_recording_s_own_json_is_no_manifest(pack):
     assert pack(write_files(Path("in"), files)).json["run"]["kind"] == "audio" and len(packed("out")) == 3
 
 
-def test_a_held_out_folder_that_is_the_source_stays_held_out_or_is_said(pack):
+def test_a_held_out_folder_that_is_the_source_stays_held_out(pack):
     corpora.librispeech()
     assert not notes(pack("LibriSpeech/dev-other")) and list(tars_of("out")) == ["dev-other/000000.tar"]
-    assert "will load as train" in notes(pack(write_files(Path("test"), {"a.wav": WAV})))
+    pack(write_files(Path("test"), {"a.wav": WAV}))
+    assert list(tars_of("out")) == ["dev-other/000000.tar", "test/000000.tar"]

@@ -95,7 +95,7 @@ def test_a_killed_export_does_only_the_rest(name, remote, cli, words, alone, sit
     if remote:
         found = {key.removeprefix("out/"): bucket.get(key) for key in bucket.keys()}  # noqa: SIM118
         assert found == wanted
-        refused = cli(*words(name, out, "--where", "seconds > 1"))
+        refused = cli(*words(name, out, "--where", "speaker != 's3'"))
         assert refused.status == 2 and "--overwrite" in refused.err
     else:
         assert files(site.out) == wanted and hidden(site.folder) == {RECORDS_FOLDER}

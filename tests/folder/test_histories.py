@@ -20,6 +20,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 
 import wdsproc
 from devkit.shards import tar_bytes, tars_of
+from devkit.toy import TOY
 from tests.support.reruns import clip, held, killed_at, tokenize
 from tests.support.sources import write_files, write_parquet
 
@@ -106,10 +107,15 @@ class Corpus(History):
             if self.rows or name == "add":
                 getattr(self, name)(first, second)
         self.write_tables()
+        self.commands(a, b, redo)
+
+    def commands(self, a, b, redo):
         packed = self.home / "packed"
 
         def pack(redo):
-            return wdsproc.pack(self.source, packed, shard_samples=2, run=wdsproc.RunSettings(redo=redo))
+            return wdsproc.pack(
+                self.source, packed, shard_samples=2, run=wdsproc.RunSettings(redo=redo, workers=0)
+            )
 
         self.run(pack, packed, a, redo, self.wanted())
         self.run(
@@ -205,6 +211,25 @@ class Corpus(History):
         shutil.rmtree(self.home / "packed", ignore_errors=True)
 
 
+class OneCommand(Corpus):
+    """The same corpus goes straight through `tokenize`."""
+
+    def commands(self, a, b, redo):
+        tokens = self.home / "tokens"
+
+        def job(redo):
+            return wdsproc.tokenize(
+                self.source,
+                tokens,
+                TOY,
+                selection=wdsproc.Selection(clip=False),
+                run=wdsproc.RunSettings(redo=redo, workers=0),
+                corpus=wdsproc.CorpusSettings(shard_samples=2),
+            )
+
+        self.run(job, tokens, a, redo, self.wanted())
+
+
 class Parquet(History):
     """Files without ids go through `pack` and `tokenize`. `files` has each one's texts by clip."""
 
@@ -226,7 +251,9 @@ class Parquet(History):
         )
 
         def pack(redo):
-            return wdsproc.pack(self.source, packed, shard_samples=2, run=wdsproc.RunSettings(redo=redo))
+            return wdsproc.pack(
+                self.source, packed, shard_samples=2, run=wdsproc.RunSettings(redo=redo, workers=0)
+            )
 
         self.run(pack, packed, a, redo, wanted)
         self.run(
@@ -336,7 +363,7 @@ class Shards(History):
 
 
 @pytest.mark.filterwarnings("ignore:.*is read without")
-@pytest.mark.parametrize("history", [Corpus, Parquet, Shards])
+@pytest.mark.parametrize("history", [Corpus, OneCommand, Parquet, Shards])
 def test_no_history_loses_or_doubles_a_sample(history):
     seeded = hypothesis.seed(int(os.environ.get("HISTORY_SEED", 0)))(history)
     many = int(os.environ.get("HISTORIES", 10))

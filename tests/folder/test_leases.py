@@ -16,7 +16,7 @@ from devkit.shards import write_tar
 from tests.support.reruns import corpus, held, killed_at, members, texts, tokenize
 from tests.support.sources import write_files
 from wdsproc.folder import leases, opening
-from wdsproc.packing.writing import ShardMaker
+from wdsproc.runtime.publishing import Publisher
 from wdsproc.storage.backends.file import LocalStore
 
 
@@ -57,14 +57,14 @@ def test_of_two_packs_that_begin_together_just_one_goes_on(corpora, tmp_path, mo
 
 
 def test_a_pack_is_refused_while_another_has_yet_to_write_its_first_shard(corpora, tmp_path, monkeypatch):
-    def write(maker, *arguments):
+    def write(publisher, *arguments):
         monkeypatch.undo()
         results.append(outcome(wdsproc.pack, corpora[1], tmp_path / "out"))
         results.append(outcome(wdsproc.pack, corpora[1], tmp_path / "out", split="dev"))
-        return maker.write(*arguments)
+        return publisher.in_workers(*arguments)
 
     results = []
-    monkeypatch.setattr(ShardMaker, "write", write)
+    monkeypatch.setattr(Publisher, "in_workers", write)
     assert wdsproc.pack(corpora[0], tmp_path / "out").exit_code == 0
     assert (
         "from another source" in results[0]

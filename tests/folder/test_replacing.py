@@ -37,9 +37,10 @@ def test_a_growing_pack_gives_the_same_bytes_after_every_kill(tmp_path):
     write_files(source, {"metadata.csv": (source / "metadata.csv").read_text().replace("text 6", "six")})
     undisturbed = shutil.copytree(tmp_path / "first", tmp_path / "undisturbed")
     assert wdsproc.pack(source, undisturbed, shard_samples=2).run["shards"] == 3
+    alone = wdsproc.RunSettings(workers=0)  # so that one process counts all the writes
     for step in itertools.count(1):
         out = shutil.copytree(tmp_path / "first", tmp_path / f"out{step}")
-        if not killed_at(step, lambda: wdsproc.pack(source, out, shard_samples=2)):  # noqa: B023
+        if not killed_at(step, lambda: wdsproc.pack(source, out, shard_samples=2, run=alone)):  # noqa: B023
             break
         numbers = [number for number, _ in held(out)]
         assert {5, 6, 7} <= set(numbers) and len(set(numbers)) == len(numbers)

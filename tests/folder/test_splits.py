@@ -1,13 +1,15 @@
 """`load`, the card, the exports and `pack` agree on what a split is."""
 
+import json
+
 import pytest
 
 import wdsproc
-from devkit.shards import audio, tars_of
+from devkit.shards import audio, tars_of, write_tar
 from devkit.toy import TOY
 from tests.support.sources import load_dataset, packed, write_files, write_parquet
 from tests.support.tokens import make_tokens, numbered
-from wdsproc.corpus.splits import split_in
+from wdsproc.corpus.splits import is_train, split_in, split_of_shard
 
 WAV = audio(0.05, format="WAV")
 SIZES = {"train-other-500/0": 1, "train.clean/0": 2, "extra/0": 4, "dev-other/0": 8, "test.clean/0": 16}
@@ -27,12 +29,17 @@ def tokens(tmp_path_factory):
         ("eval.2/more/0", "eval.2"),
         ("train/valid/0", "valid"),
         ("test/train/0", "test"),
-        ("training/0", None),
+        ("training/0", "training"),
+        ("testing/0", "testing"),
+        ("train_dev/0", "train_dev"),
+        ("eval2000/0", "eval2000"),
+        ("tr_no_dev/0", "tr_no_dev"),
+        ("contest/0", None),
         ("devices/0", None),
         ("test-0", None),
     ],
 )
-def test_a_split_is_known_by_its_first_word(path, split):
+def test_a_split_is_known_by_any_of_its_words(path, split):
     assert split_in(path) == split
 
 
@@ -103,20 +110,104 @@ def test_a_split_that_pack_named_stays_one_through_tokenize_and_repair(tmp_path)
             assert [each["__key__"] for each in wdsproc.load(tmp_path / folder, split=split)] == [split]
 
 
-@pytest.mark.parametrize(
-    ("name", "split", "said"), [("test_1.csv", None, True), ("a.csv", "train", True), ("a.csv", "dev", False)]
-)
-def test_a_table_that_seems_held_out_is_not_packed_as_train_in_silence(tmp_path, name, split, said):
-    clips = ["a.wav", "test/b.wav"][: 1 + bool(split)]
-    write_files(tmp_path, dict.fromkeys(clips, WAV) | {name: "\n".join(["path", *clips])})
-    summary = wdsproc.pack(tmp_path / name, tmp_path / "out", split=split)
+@pytest.mark.parametrize(("split", "said"), [("train", True), ("dev", False)])
+def test_clips_that_seem_held_out_are_not_renamed_to_train_in_silence(tmp_path, split, said):
+    clips = ["a.wav", "test/b.wav"]
+    write_files(tmp_path, dict.fromkeys(clips, WAV) | {"a.csv": "\n".join(["path", *clips])})
+    summary = wdsproc.pack(tmp_path / "a.csv", tmp_path / "out", split=split)
     assert summary.samples["written"] == len(clips)
     assert any("test clips, which will load as train" in note for note in summary.run["notes"]) == said
 
 
-def test_tokenizing_a_held_out_folder_by_itself_says_how_to_keep_its_split(tmp_path, notices):
-    wdsproc.pack(write_files(tmp_path / "in", {"a.wav": WAV}), packed := tmp_path / "p", split="heldout")
-    wdsproc.tokenize(packed / "heldout", tmp_path / "flat", TOY)
-    wdsproc.tokenize(packed / "heldout", tmp_path / "out", TOY, run=wdsproc.RunSettings(root=str(packed)))
-    assert len(notices()) == 1 and f"will load as train; --root {packed} keeps heldout" in notices()[0]
-    assert len(wdsproc.load(tmp_path / "out", split="heldout")) == 1
+def test_a_table_s_own_name_gives_its_split(tmp_path):
+    write_files(tmp_path, {"a.wav": WAV, "test_1.csv": "path\na.wav"})
+    wdsproc.pack(tmp_path / "test_1.csv", tmp_path / "out")
+    assert list(tars_of(tmp_path / "out")) == ["test/000000.tar"]
+
+
+def test_a_split_that_pack_named_stays_held_out_when_its_folder_is_tokenized_alone(tmp_path):
+    wdsproc.pack(write_files(tmp_path / "in", {"a.wav": WAV}), tmp_path / "packed", split="unseen")
+    wdsproc.tokenize(tmp_path / "packed/unseen", tmp_path / "out", TOY)
+    assert keys_by_split(tmp_path / "out") == {"unseen": ["a"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "root", "split"),
+    [
+        ("test-000000", "/data/", "test"),
+        ("librispeech-dev-clean-000012", "/data/", "dev-clean"),
+        ("000000", "/data/test/", "test"),
+        ("000000", "s3://bucket/librispeech_test_clean/", "librispeech_test_clean"),
+        ("train/test-000000", "/data/", "test"),
+        ("train-000000", "/data/test/", None),
+        ("000000", "/test/data/", None),
+        ("000000", "/test_of_new_codec/", None),
+        ("latest-000000", "/data/", None),
+    ],
+)
+def test_a_shard_s_split_is_in_its_name_or_its_folder_s(name, root, split):
+    assert split_of_shard(name, root) == split
+
+
+@pytest.mark.parametrize(
+    "name", ["train_dev", "trainDev", "eval2000", "testing", "valid_1", "rt03", "cv_test"]
+)
+def test_these_are_no_training_data(name):
+    assert split_in(f"{name}/a") == name and not is_train(name)
+
+
+def keys_by_split(folder):
+    """Ask `load` for each split that the card names, and check that `datasets` finds as many samples."""
+    counts = load_dataset(folder).num_rows
+    found = {split: sorted(each["__key__"] for each in wdsproc.load(folder, split=split)) for split in counts}
+    assert counts == {split: len(keys) for split, keys in found.items()}
+    return found
+
+
+def shard_of(path, key, seed):
+    return write_tar(path, {f"{key}.wav": audio(0.05, seed, format="WAV")}.items())
+
+
+def test_shards_of_two_splits_in_one_folder_stay_apart(cli, tmp_path):
+    shard_of(tmp_path / "in/train-000000.tar", "a", 1)
+    shard_of(tmp_path / "in/test-000000.tar", "b", 2)
+    wdsproc.tokenize(tmp_path / "in", tmp_path / "out", TOY)
+    assert keys_by_split(tmp_path / "out") == {"train": ["a"], "test": ["b"]}
+    wdsproc.repair(tmp_path / "out", tmp_path / "repaired")
+    assert keys_by_split(tmp_path / "repaired") == {"train": ["a"], "test": ["b"]}
+    wdsproc.tokenize(tmp_path / "in", tmp_path / "one", TOY, split="test")
+    assert keys_by_split(tmp_path / "one") == {"test": ["b"]}
+    with pytest.raises(wdsproc.UsageError, match="no split dev, only test, train"):
+        wdsproc.tokenize(tmp_path / "in", tmp_path / "none", TOY, split="dev")
+
+
+def test_a_folder_of_an_earlier_release_gets_its_splits_from_the_names(tmp_path):
+    shard_of(tmp_path / "in/train-000000.tar", "a", 1)
+    shard_of(tmp_path / "in/test-000000.tar", "b", 2)
+    wdsproc.tokenize(tmp_path / "in", tmp_path / "out", TOY)
+    (path,) = tmp_path.glob("out/__wdsproc__/runs/*.json")
+    record = json.loads(path.read_text())
+    assert [shard.pop("split") for shard in record["shards"]] == ["test", "train"]
+    path.write_text(json.dumps(record))
+    assert keys_by_split(tmp_path / "out") == {"train": ["a"], "test": ["b"]}
+
+
+def test_a_held_out_folder_of_shards_stays_held_out(tmp_path):
+    shard_of(tmp_path / "data/test/0.tar", "b", 2)
+    wdsproc.tokenize(tmp_path / "data/test", tmp_path / "out", TOY)
+    assert keys_by_split(tmp_path / "out") == {"test": ["b"]}
+    with pytest.raises(wdsproc.UsageError, match="no split 'train', only test"):
+        wdsproc.load(tmp_path / "out")
+
+
+def test_split_names_shards_and_the_name_outlasts_a_rerun_without_it(tmp_path):
+    out = tmp_path / "out"
+    shard_of(tmp_path / "many/0.tar", "a", 1)
+    shard_of(tmp_path / "few/0.tar", "b", 2)
+    wdsproc.tokenize(tmp_path / "many", out, TOY, split="train")
+    wdsproc.tokenize(tmp_path / "few", out, TOY, split="unseen")
+    assert wdsproc.tokenize(tmp_path / "few", out, TOY).run["shards"] == 0
+    assert list(tars_of(out)) == ["train/0.tar", "unseen/0.tar"]
+    assert keys_by_split(out) == {"train": ["a"], "unseen": ["b"]}
+    assert wdsproc.tokenize(tmp_path / "few", out, TOY, split="dev").run["shards"] == 0
+    assert keys_by_split(out) == {"train": ["a"], "dev": ["b"]}

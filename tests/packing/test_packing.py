@@ -93,7 +93,7 @@ def test_another_source_needs_another_split(cli, pack, source, out, tmp_path):
     other = write_files(tmp_path / "other", {f"{n}.wav": audio(0.1, 5) for n in range(7)})
     pack("--split", "train")
     again = ("pack", other, "-o", out, "--shard-samples", 3, "--split")
-    assert f"packed from {source}" in cli(*again, "train").err
+    assert f"came from {source}" in cli(*again, "train").err
     assert cli(*again, "dev").status == 0
     assert packed(out / "train")["0.wav"] == WAV
     assert cli("status", out, "--json").json["samples"]["written"] == 14

@@ -89,13 +89,13 @@ def test_its_repaired_tokens_load(old):
     assert [gist(sample) for sample in reader(old / "repaired", {})] == read(old)["items"][0]
 
 
-def test_its_packed_folder_keeps_its_layout_until_asked(old, cli):
+@pytest.mark.parametrize(("redo", "training"), [("changed", "000000.tar"), ("all", "train/000000.tar")])
+def test_its_packed_folder_of_mixed_splits_is_taken_apart_only_when_asked(old, cli, redo, training):
     before, words = tars_of(old / "packed"), ("pack", old / "corpus", "-o", old / "packed", "--json")
     result = cli(*words)
-    assert (result.status, result.json["run"]["shards"]) == (0, 0) and tars_of(old / "packed") == before
-    assert "--redo all keeps them apart" in result.err
-    assert cli(*words, "--redo", "all").status == 0
-    assert list(tars_of(old / "packed")) == ["test/000000.tar", "train/000000.tar"]
+    assert result.status == 2 and "--redo changed" in result.err and tars_of(old / "packed") == before
+    assert cli(*words, "--redo", redo).status == 0
+    assert tars_of(old / "packed").keys() == {"test/000000.tar", training}
     assert list(read_tar(old / "packed/test/000000.tar")) == ["test/b.wav"]
     tokenizing = "tokenize", old / "packed", "-o", old / "packed-tokens", "--codec", TOY, *CAPTION_FLAG
     assert cli(*tokenizing).status == 2 and cli(*tokenizing, "--redo", "changed").status == 0

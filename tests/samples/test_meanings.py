@@ -12,7 +12,8 @@ from tests.support.tokens import make_tokens
 from wdsproc.folder.members import StoredSample
 from wdsproc.samples.captions import clip_rows
 from wdsproc.samples.fields import safe_key
-from wdsproc.samples.metadata import SPEAKER_KEYS, id_of
+from wdsproc.samples.ids import id_of
+from wdsproc.samples.metadata import SPEAKER_KEYS
 from wdsproc.samples.selection import Selection
 from wdsproc.sequences.rows import transcript
 

@@ -179,7 +179,8 @@ def lhotse():
     cuts.trim_to_supervisions(keep_all_channels=False).filter(lambda cut: cut.id == "t1").map_supervisions(
         lambda each: each.transform_text(str.upper)
     ).to_file("manifests/talks_cuts_test.jsonl.gz")
-    return {text: (*about, "train") for text, about in wanted.items()} | {"RIGHT": (*wanted["right"], "test")}
+    held_out = wanted.pop("right")  # which the cuts of `train` list too
+    return {text: (*about, "train") for text, about in wanted.items()} | {"RIGHT": (*held_out, "test")}
 
 
 def shar():

@@ -68,6 +68,7 @@ def test_from_s3_to_s3_with_two_accounts_a_broken_download_and_a_resume(
 
     # What is left is decided from listings and the stored summary, without a call for any one shard.
     s3.delete("out/001.tar")
+    s3.delete("out/__wdsproc__/receipts/001.json")
     plan = cli(*command, "--dry-run").json["run"]
     assert plan["would_write"] == [{"url": s3 / "in/001.tar", "output": "001.tar"}]
     calls = aws.calls()

@@ -14,7 +14,7 @@ from tests.support.sources import write_files
 from wdsproc.corpus.side_matching import RowMatcher
 from wdsproc.corpus.side_table import SideTable
 from wdsproc.storage import spill
-from wdsproc.storage.sources import Transfer
+from wdsproc.storage.sources import Source, Transfer
 
 TALK = saved(noise(0, 1), "WAV")
 PIECES = [
@@ -239,7 +239,7 @@ def test_a_look_up_reads_few_rows_however_often_a_file_name_repeats(top, monkeyp
     loads = spill.pickle.loads
     rows_read = []
     monkeypatch.setattr(spill.pickle, "loads", lambda data: rows_read.append(data) or loads(data))
-    (row,) = RowMatcher(table, "0").rows_for("speaker7/001")
+    (row,) = RowMatcher(table, Source("0.tar", name="0")).rows_for("speaker7/001")
     assert row.audio == f"{top}speaker7/001"
     assert len(rows_read) <= 3
 

@@ -1,4 +1,4 @@
-"""What corpora cost: cutting at pauses, and the memory of `pack` and `--metadata` at ten times the rows."""
+"""What corpora cost: cutting at pauses, and the memory of `--metadata` at ten times the rows."""
 
 import argparse
 import importlib.util
@@ -14,12 +14,11 @@ import torch
 
 from benchmarks import jobs
 from benchmarks.common import Table, measure
+from benchmarks.packing import TEXT, TOY_FLAGS
 from wdsproc.audio.recordings import decode_audio
 from wdsproc.audio.tape import Tape
 from wdsproc.codecs.resample import resample
 from wdsproc.tokenizing.vad import Silero
-
-TEXT = "Please enter your password, followed by the pound key."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,25 +55,13 @@ def cutting(speech: np.ndarray) -> Table:
 
 
 def tables(clip: np.ndarray, fewest: int, scratch: Path) -> Table:
-    """Every row of `pack` names the same file, under an id of its own."""
-    (scratch / "a.flac").write_bytes(data := jobs.encoded(clip))
-    shard, found = jobs.write_shard(scratch / "in" / "0.tar", [data]), []
+    shard = jobs.write_shard(scratch / "in" / "0.tar", [jobs.encoded(clip)])
+    found = []
     for rows in (fewest, 10 * fewest):
         table = scratch / f"{rows}.jsonl"
         with table.open("w") as file:
-            file.writelines(
-                json.dumps({"id": f"{n:09d}", "path": "a.flac", "text": TEXT}) + "\n" for n in range(rows)
-            )
-        side = scratch / f"side-{rows}.jsonl"
-        with side.open("w") as file:
             file.writelines(json.dumps({"id": f"{n:06d}", "text": TEXT}) + "\n" for n in range(rows))
-        commands = {
-            "`pack`": ["pack", table],
-            "`tokenize --metadata`": ["tokenize", shard, "--metadata", side, "--codec", "devkit.toy:load"],
-        }
-        for name, words in commands.items():
-            job = measure([sys.executable, "-m", "wdsproc", *words, "-o", scratch / f"{words[0]}-{rows}"])
-            found.append(
-                [name, f"{rows:,}", f"{job.ended - job.launched:.1f}", f"{job.peak_bytes / 1e6:,.0f}"]
-            )
-    return ["Command", "Rows", "Seconds", "Peak (MB)"], sorted(found, key=lambda row: row[0])
+        words = ["tokenize", shard, "--metadata", table, *TOY_FLAGS, "-o", scratch / f"tokens-{rows}"]
+        job = measure([sys.executable, "-m", "wdsproc", *words])
+        found.append([f"{rows:,}", f"{job.ended - job.launched:.1f}", f"{job.peak_bytes / 1e6:,.0f}"])
+    return ["Rows of `--metadata`", "Seconds", "Peak (MB)"], found

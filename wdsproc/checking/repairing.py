@@ -19,9 +19,10 @@ from wdsproc.folder.recipe import Recipe
 from wdsproc.folder.stored import REDO_ADVICE
 from wdsproc.folder.streams import Axes
 from wdsproc.folder.summary import Summary
-from wdsproc.runtime.driver import Announce, FolderJob
+from wdsproc.runtime.driver import Announce
 from wdsproc.runtime.publishing import Publisher
 from wdsproc.runtime.settings import RunSettings
+from wdsproc.runtime.shard_job import ShardJob
 from wdsproc.runtime.sharing import Share
 from wdsproc.runtime.team import open_team
 from wdsproc.runtime.windows import windows
@@ -45,7 +46,7 @@ def repair(
         run, accept_damaged=True, max_rejected=1.0 if run.max_rejected is None else run.max_rejected
     )
     with open_team(find_rank(run.rank, run.world_size)) as team:
-        job = FolderJob(shards, out, run, team, any_home=True)
+        job = ShardJob(shards, out, run, team, any_home=True)
         inherited, turned = team.share(lambda: _inherit(job))
         recipe = Recipe.from_json(inherited)
 
@@ -63,7 +64,7 @@ def repair(
         return job.run(recipe, work, announce, turned=turned)
 
 
-def _inherit(job: FolderJob) -> list[Any]:
+def _inherit(job: ShardJob) -> list[Any]:
     """The recipe, with what the sources' own says of their tokens, and the fields that are turned."""
     surveys = {survey.url: survey for survey, _ in job.homes.values()}
     recipes = [each.recipe for each in surveys.values() if each.recipe.streams]

@@ -138,10 +138,14 @@ def add_launch_flags(parser: ArgumentParser) -> None:
     add_transfer_flags(parser)
 
 
-def add_folder_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("shards", nargs="+", metavar="SHARDS", help=SHARDS_HELP)
+def add_folder_flags(parser: ArgumentParser, about_input: str = SHARDS_HELP) -> None:
+    parser.add_argument("shards", nargs="+", metavar="SHARDS", help=about_input)
     parser.add_argument("-o", "--out", required=True, help="the output folder, local or remote")
-    parser.add_argument("--root", metavar="PREFIX", help="outputs are named by the inputs' paths below this")
+    parser.add_argument(
+        "--root",
+        metavar="PREFIX",
+        help="outputs are named by the inputs' paths below this, where a table's paths start too",
+    )
     parser.add_argument("--name", help="the output's name for a single input, such as a stream")
     add_rerun_flags(parser)
 

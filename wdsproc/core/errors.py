@@ -32,6 +32,10 @@ class WouldLose(UsageError):
     """A run would lose finished work. The message has a line for each loss, each of them safe to print."""
 
 
+class NoShards(UsageError):
+    """A folder or a pattern has no shard. It may be a corpus."""
+
+
 class OverLimitError(UsageError):
     """A whole file is past one of the bounds in `wdsproc.core.limits`."""
 

@@ -1,9 +1,10 @@
-"""A corpus that is still in its archive, unpacked into a scratch folder for as long as `pack` runs."""
+"""A corpus that is still in its archive, unpacked into a scratch folder for as long as the job runs."""
 
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from wdsproc.core.notices import notice
 from wdsproc.corpus.extracting import extract
@@ -17,13 +18,13 @@ def is_archive(path: str) -> bool:
 
 
 @contextmanager
-def unpacked(path: str) -> Iterator[str]:
-    """The folder that holds the corpus. Any other source is left as it is."""
+def unpacked(path: str, home: Path | None = None) -> Iterator[str]:
+    """The folder that holds the corpus. It lies under `home`, or TMPDIR. Any other source stays as it is."""
     if not (is_archive(path) and os.path.isfile(path)):
         yield path
         return
-    sweep(temporary_home())
-    with scratch_folder() as scratch:
+    sweep(home or temporary_home())
+    with scratch_folder(home) as scratch:
         if os.path.getsize(path) > 1 << 30:
             notice(f"unpacking {path} under {scratch.parent} (see TMPDIR)")
         top = scratch / "corpus"

@@ -9,6 +9,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from wdsproc.core import limits
 from wdsproc.core.errors import OverLimitError, UsageError, first_line
 
 _DISK_BLOCK_BYTES = 4096  # what even the smallest file or folder is taken to need
+_UTF8_FLAG = 0x800
 _USUAL_RATIO = 4  # an archive of audio unpacks to less than this many times its size
 _ARCHIVE_ERRORS = (
     tarfile.TarError,
@@ -73,6 +75,8 @@ def _unzip(path: str, folder: Path) -> None:
     allowance = _Allowance(path, folder)
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
+        for member in members:
+            member.filename = _name_in_zip(member)
         unpacked_bytes = sum(max(member.file_size, _DISK_BLOCK_BYTES) for member in members)
         allowance.require_within_limit(unpacked_bytes)
         allowance.require_room(unpacked_bytes)
@@ -81,6 +85,19 @@ def _unzip(path: str, folder: Path) -> None:
                 _require_stated_size(archive, member)
             # A file's time tells a rerun whether it has changed, so its checksum stands in for that.
             os.utime(archive.extract(member, folder), ns=(member.CRC, member.CRC))
+
+
+def _name_in_zip(member: zipfile.ZipInfo) -> str:
+    """Return the name that a member was meant to have.
+
+    Some Windows tools separate folders with backslashes. macOS and Linux tools write UTF-8 without the flag
+    that says so, which zipfile then reads as code page 437.
+    """
+    name = member.filename
+    if not member.flag_bits & _UTF8_FLAG:
+        with suppress(UnicodeError):
+            name = name.encode("cp437").decode()
+    return name.replace("\\", "/")
 
 
 def _require_stated_size(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:

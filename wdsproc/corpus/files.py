@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NoReturn
 
 from wdsproc.core.errors import UsageError
@@ -25,9 +26,10 @@ class Inventory:
         self.folder = path if self.whole_folder else os.path.dirname(path)
         self._top, self._paths, self._used = os.path.join(os.path.abspath(self.folder), ""), Spill(), Spill()
         self._kinds = {""}
+        self.real_folder = lru_cache(4096)(os.path.realpath)
         for each in _walk(path) if self.whole_folder else [os.path.basename(path)] * os.path.exists(path):
             kind = file_type(each)
-            if re.fullmatch(r"[a-z][a-z0-9]{0,3}|[a-z]{5,7}", kind):
+            if kind not in self._kinds and re.fullmatch(r"[a-z][a-z0-9]{0,3}|[a-z]{5,7}", kind):
                 self._kinds.add(kind)
             order = _in_natural_order(each)
             self._paths.add(f"{kind * (kind in self._kinds)}/".encode() + order, (order, each))
@@ -43,7 +45,7 @@ class Inventory:
             self._used.add(path[len(self._top) :])
 
     def unused(self) -> Iterator[str]:
-        return (path for path in self.of_kinds() if self.whole_folder and not self._used.get(path))
+        return (path for path in self.of_kinds() if self.whole_folder and path not in self._used)
 
 
 @dataclass(frozen=True)

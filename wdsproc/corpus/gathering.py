@@ -1,132 +1,128 @@
-"""From a corpus's utterances to rows. The pieces of a recording become one row, wherever they are listed."""
+"""From a layout's utterances to the rows of shards.
+
+Here each gets its speaker, loses what is dropped, and is checked against the whole. The pieces of a recording
+then become one row, wherever they are listed.
+"""
 
 import os
 import posixpath
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Collection, Iterable, Iterator
 
 from wdsproc.core.errors import DataError
-from wdsproc.corpus.commands import file_read_by, is_command, output_of
-from wdsproc.corpus.origin import Origin
-from wdsproc.corpus.recordings import recording_extension
-from wdsproc.corpus.rows import Content, Row, bad_row, file_versions, read_file
-from wdsproc.corpus.utterances import Utterance, without_extension
+from wdsproc.corpus.checks import WholeChecks
+from wdsproc.corpus.commands import is_command
+from wdsproc.corpus.content import file_status, version_of_file
+from wdsproc.corpus.origin import Origin, is_watched
+from wdsproc.corpus.utterances import COMMAND, IN_PARQUET, Stored, Utterance, rejected, without_extension
 from wdsproc.storage.spill import Spill
 
-_FOLDERS_ABOVE = 3
 _BYTES_OF_A_COMMAND = 1 << 20
+# Other names that tables have for two fields which later commands read.
+_ALIASES = {"wrd": "text", "words": "text", "spk": "speaker", "speaker_name": "speaker"}
 
 
-def gathered(origin: Origin, listed: Iterable[Utterance | Row]) -> Iterator[Row]:
-    """An utterance's `audio` is a path that can be opened, or a command."""
+def gathered(
+    origin: Origin, listed: Iterable[Utterance], checks: WholeChecks | None, left_out: Collection[int] = ()
+) -> Iterator[Utterance]:
+    """Yield the rows. `left_out` has the numbers of the repeats that an earlier pass has found."""
     pieces = Spill()
-    for each in listed:
-        if isinstance(each, Row):
-            yield each
+    for number, utterance in enumerate(listed):
+        if number in left_out:
             continue
-        each.metadata = {name: value for name, value in each.metadata.items() if not origin.drops(name)}
-        origin.files.use(each.audio)
-        if (
-            each.start is not None
-            and each.end is not None
-            and not 0 <= each.start < each.end
-            and not each.fault
-        ):
-            yield bad_row(
-                each.name,
-                each.place,
-                each.split,
-                f"it is empty, from {each.start:g} to {each.end:g} s",
-                "bad_segment",
-            )
-        elif each.fault:
-            yield bad_row(each.name, each.place, each.split, each.fault)
-        elif each.is_piece:
-            pieces.add(f"{each.split}\0{each.audio}", each)
-        else:
-            yield from _rows([each])
-    for group in pieces.groups():
-        unique: dict[str, Utterance] = {}
-        for each in group:  # lhotse lists a supervision in every cut that it overlaps
-            span = [seconds and round(seconds, 5) for seconds in (each.start, each.end)]
-            if unique.setdefault(ascii([span, each.channel, each.metadata]), each) is not each:
-                origin.leave_out(f"{each.name} ({each.place})", "being listed before", "segment")
-        yield from _rows(list(unique.values()))
-
-
-def _rows(group: list[Utterance]) -> Iterator[Row]:
-    first = group[0]
-    try:
-        (version,) = (
-            [(_BYTES_OF_A_COMMAND, first.audio)] if is_command(first.audio) else file_versions([first.audio])
-        )
-    except DataError as error:
-        yield from (bad_row(each.name, each.place, each.split, error.detail) for each in group)
-        return
-    row = Row(
-        first.name,
-        first.place,
-        first.split,
-        version[0],
-        (version, first.metadata),
-        partial(_load, first.audio, first.metadata),
-    )
-    if first.is_piece:
-        name = str(first.metadata.get("recording") or without_extension(posixpath.basename(first.audio)))
-        listed = [
-            (each.name, each.start, each.end, each.stated, each.channel, each.metadata) for each in group
-        ]
-        load = partial(_load, first.audio, {"recording": name})
-        row = replace(row, name=name, version=(version, listed), load=load, pieces=group)
-    yield row
-
-
-def _load(audio: str, metadata: dict[str, object]) -> Content:
-    data = output_of(audio) if is_command(audio) else read_file(audio)
-    return Content({recording_extension(audio, data): data}, metadata)
-
-
-class Locator:
-    """Finds the files that a manifest names, whose paths start wherever its recipe was run."""
-
-    def __init__(self, origin: Origin, manifest: str) -> None:
-        self.origin, folder = origin, os.path.dirname(os.path.abspath(manifest))
-        above = [os.path.normpath(os.path.join(folder, *[".."] * n)) for n in range(1, _FOLDERS_ABOVE + 1)]
-        self.bases: Sequence[str] = [origin.root] if origin.root else [folder, *above, os.getcwd()]
-        self._gone: list[str] | None = None
-
-    def __call__(self, utterance: Utterance) -> Utterance:
+        _settle(origin, utterance)
+        sound = _find_files(origin, utterance)
+        if checks and sound:
+            checks.add(number, utterance, sound)
+        if is_watched(utterance.split):
+            continue
         if utterance.fault:
-            return utterance
-        if is_command(utterance.audio) and (read := file_read_by(utterance.audio)):
-            # The command's output has one channel, which is all that a segment can name.
-            utterance.audio, utterance.channel = read[0], read[1] or utterance.channel
-        if is_command(utterance.audio):
-            if not self.origin.run_commands:
-                utterance.fault = (
-                    f"its sound comes from `{utterance.audio}`: if you trust that, pass --run-commands"
-                )
-        elif found := self.find(utterance.audio):
-            utterance.audio = found
-        else:
-            utterance.fault = (
-                f"{utterance.audio} does not exist: pass --root with the folder that it starts from"
+            yield rejected(
+                utterance.name, utterance.place, utterance.split, utterance.fault, utterance.fault_code
             )
-        return utterance
+        elif utterance.is_piece:
+            pieces.add(f"{utterance.split}\0{utterance.audio}", utterance)
+        else:
+            yield utterance
+    yield from map(_recording_of, pieces.groups())
 
-    def find(self, path: str) -> str | None:
-        """lhotse's recipes put a corpus in `download/NAME/`. With `--root`, any leading folders may go.
 
-        They are the same for all rows, or a missing file would be taken for another of its name.
-        """
-        parts = path.replace("\\", "/").split("/")
-        skips = range(len(parts)) if self.origin.root else (0, 1, 2) if parts[0] == "download" else (0,)
-        for skip in (n for n in skips if not n or self._gone in (None, parts[:n])):
-            places = (os.path.join(base, "/".join(parts[skip:])) for base in self.bases)
-            if found := next(filter(os.path.isfile, places), None):
-                if skip and self._gone is None:
-                    self._gone = parts[:skip]
-                    self.origin.note(f"{path} is taken to be {found}, and the others likewise")
-                return os.path.normpath(found)
+def _settle(origin: Origin, utterance: Utterance) -> None:
+    """Give its text and its speaker the names under which they are stored."""
+    metadata = utterance.metadata
+    for alias in _ALIASES.keys() & metadata.keys():
+        is_known = utterance.text if _ALIASES[alias] == "text" else utterance.speaker
+        is_dropped = origin.dropper.drops(alias) or origin.dropper.would_drop(_ALIASES[alias])
+        if isinstance(metadata[alias], str) and is_known is None and not is_dropped:
+            metadata.setdefault(_ALIASES[alias], metadata[alias])
+    if origin.settings.speaker_from == "folder" and utterance.audio and not is_command(utterance.audio):
+        folder = os.path.dirname(origin.shown(os.path.abspath(utterance.audio)))
+        metadata["speaker"] = os.path.basename(folder)
+    utterance.metadata = origin.dropper.without_dropped(metadata)
+    start, end = utterance.start, utterance.end
+    if start is not None and end is not None and not 0 <= start < end and not utterance.fault:
+        utterance.fault = f"it is empty, from {start:g} to {end:g} s"
+        utterance.fault_code = "bad_segment"
+
+
+def _find_files(origin: Origin, utterance: Utterance) -> str | None:
+    """Give the utterance its files, size and version. Return what stands for its sound, if known."""
+    if not utterance.files and utterance.audio:
+        is_output = is_command(utterance.audio)
+        utterance.files = [Stored(utterance.audio, COMMAND) if is_output else Stored(utterance.audio)]
+    if utterance.files and utterance.files[0].form == IN_PARQUET:
         return None
+    versions: list[tuple[int, int | str]] = []
+    sounds = []
+    for stored in utterance.files:
+        if stored.form == COMMAND:
+            versions.append((_BYTES_OF_A_COMMAND, stored.path))
+            sounds.append(stored.path)
+            continue
+        origin.files.use(stored.path)
+        try:
+            status = file_status(stored.path)
+        except DataError as error:
+            utterance.fault = utterance.fault or error.detail
+            continue
+        versions.append(version_of_file(status))
+        if stored.is_sound:
+            # Only links to folders are followed: a cache stores equal clips as links to one file.
+            folder, name = os.path.split(stored.path)
+            sounds.append(f"{origin.files.real_folder(folder)}/{name} {stored.at}")
+    if utterance.fault:
+        return None
+    sizes = [
+        stored.at[1] if stored.at else size
+        for stored, (size, _) in zip(utterance.files, versions, strict=True)
+    ]
+    utterance.size = sum(sizes)
+    utterance.version = _version(utterance, versions)
+    return "\0".join(sounds) or None
+
+
+def _version(utterance: Utterance, files: list[tuple[int, int | str]]) -> str:
+    """Spell out all that can change in a row. A piece's own part is added with its recording's list."""
+    names = [(os.path.basename(stored.path), stored.name, stored.at) for stored in utterance.files]
+    return ascii((names, files, None if utterance.is_piece else (utterance.stated, utterance.metadata)))
+
+
+def _recording_of(pieces: list[Utterance]) -> Utterance:
+    """Make the row of a recording that is stored whole, with the list of its pieces."""
+    first = pieces[0]
+    name = str(first.metadata.get("recording") or without_extension(posixpath.basename(first.audio)))
+    listed = [(each.name, each.start, each.end, each.stated, each.channel, each.metadata) for each in pieces]
+    recording = Utterance(
+        name=name,
+        audio=first.audio,
+        metadata={"recording": name},
+        place=first.place,
+        split=first.split,
+        files=first.files,
+        size=first.size,
+        version=f"({first.version}, {listed!a})",
+        pieces=pieces,
+    )
+    for piece in pieces:
+        piece.files = []
+        piece.version = ""
+    return recording

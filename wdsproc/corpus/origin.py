@@ -4,66 +4,66 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from functools import cached_property
+from typing import Any
 
 from wdsproc.core.errors import UsageError
 from wdsproc.core.text import count, require_encoding
-from wdsproc.corpus import tables
+from wdsproc.corpus import splits, tables
+from wdsproc.corpus.dropping import Dropper
 from wdsproc.corpus.files import Inventory, Paths, file_type
-from wdsproc.corpus.splits import TRAIN, is_asked_for, is_train, split_in, split_of_table
+from wdsproc.corpus.settings import CorpusSettings
+from wdsproc.corpus.splits import TRAIN, is_asked_for, is_train, split_in
 from wdsproc.samples import fields
 from wdsproc.storage.spill import Spill
 
-_SPLIT_OF_RELEASE_1 = re.compile(
-    r"(?:^|/)(train|valid|validation|val|dev|test|eval)(?:/|(?:[-_]\d[^/]*)?\.parquet$)", re.IGNORECASE
-)
 _MOST_NAMED = 5
+_WATCHED = "?"  # which no folder of a split begins with
 SplitOf = Callable[[str], str | None]
 
 
-class Lasting:
-    """What rows refer to and is not spooled with them, as it lasts for the whole job."""
+def is_watched(split: str) -> bool:
+    """Tell whether this held-out split is not written, but read only to keep it out of training."""
+    return split.startswith(_WATCHED)
 
 
-def _split_of(path: str) -> str | None:
-    own = split_of_table(os.path.basename(path)[: -len(".parquet")]) if file_type(path) == "parquet" else None
-    return split_in(f"{os.path.dirname(path)}/{own}/" if own else path)
+def watched(split: str) -> str:
+    return _WATCHED + split
 
 
-def _split_of_release_1(path: str) -> str | None:
-    return match[1].lower() if (match := _SPLIT_OF_RELEASE_1.search(path)) else None
+def named_split(split: str) -> str:
+    """Return the name of an utterance's split. One that is written without a folder is training data."""
+    return split.removeprefix(_WATCHED) or TRAIN
 
 
 @dataclass
-class Origin(Lasting):
+class Origin:
     """`path` is where the files are, and `given` what the user calls that, which differs for an archive.
 
-    `as_release_1` keeps to the splits that release 1 saw, for a folder in which it began that many.
-    `left_out` has the name and the reason of each file and row that is neither packed nor rejected.
+    `root`, `split` and `encoding` are the flags of those names. `left_out` has the name and the reason of
+    each file and row that is neither written nor rejected. `footers` has those of parquet files, by address.
     """
 
     path: str
     given: str
+    settings: CorpusSettings = field(default_factory=CorpusSettings)
     root: str | None = None
-    subset: str | None = None
     split: str | None = None
-    audio_columns: tuple[str, ...] = ()
-    drop_columns: tuple[str, ...] = ()
     encoding: str | None = None
-    run_commands: bool = False
-    as_release_1: int = 0
-    left_out: Spill = field(default_factory=Spill)
 
     def __post_init__(self) -> None:
-        if self.split is not None and not re.fullmatch(r"[^\W_][\w.-]*", self.split):
-            raise UsageError(f"--split {self.split!r} cannot name a folder: use letters, digits, - and _")
+        splits.require_split_name(self.split)
         if self.root is not None and not os.path.isdir(self.root):
             raise UsageError(f"--root {self.root} is not a folder")
         require_encoding(self.encoding)
+        self.dropper = Dropper(self.settings.drop_columns)
+        self.left_out = Spill()
+        self.footers: dict[str, Any] = {}
+        self.is_quiet = False  # while the source is listed a second time
         self._notes: dict[str, None] = {}
         self._left: dict[tuple[str, str], tuple[int, list[str]]] = {}
         self._unasked: set[str] = set()
+        self._said_unsplit = False
 
     @cached_property
     def files(self) -> Inventory:
@@ -73,13 +73,19 @@ class Origin(Lasting):
     def folder(self) -> str:
         return self.files.folder
 
+    @cached_property
+    def known_as(self) -> str:
+        """What the records of an output folder call the source."""
+        name = os.path.abspath(self.given) if os.path.exists(self.given) else self.given
+        return f"{name} ({self.settings.subset})" if self.settings.subset else name
+
     def with_extension(self, extensions: Collection[str]) -> Paths:
         return Paths(self.files, extensions)
 
     def named(self, pattern: str, *extensions: str) -> list[str]:
-        """The files whose own name is like that, in any case."""
-        paths = self.with_extension(extensions)
-        return [path for path in paths if re.fullmatch(pattern, os.path.basename(path), re.IGNORECASE)]
+        """List the files whose own name is like that, in any case."""
+        matches = re.compile(pattern, re.IGNORECASE).fullmatch
+        return [path for path in self.with_extension(extensions) if matches(path.rpartition("/")[2])]
 
     def lines(self, path: str) -> Iterator[tables.Line]:
         self.files.use(path)
@@ -88,107 +94,88 @@ class Origin(Lasting):
     def shown(self, text: str) -> str:
         return text if self.path == self.given else text.replace(self.path, self.given)
 
-    def by_split(self, paths: Iterable[str], split_of: SplitOf = _split_of) -> Iterator[tuple[str, str]]:
-        """Pairs of the folder to write to and a path, without the paths that are not to be packed."""
-        splits = dict.fromkeys(split_of(path) or "" for path in paths)
-        named, beside = [name for name in splits if name], None
-        held_out = not all(map(is_train, named))
-        if self.as_release_1:
-            split_of = _split_of_release_1
-            old = dict.fromkeys(split_of(path) or "" for path in paths)
-            flat = self.as_release_1 == 1 and ("" in old or len(old) < 2)
-            if flat and held_out and len(splits) > 1:
-                self.note(f"release 1 packed {', '.join(sorted(named))} as one: --redo all keeps them apart")
-            splits, beside = old, "lying in no split that release 1 knew (see --redo all)"
-        else:
-            asked = any(is_asked_for(self.split, name or TRAIN) for name in splits)
-            renamed = self.split is not None and len(named) < 2 and (len(splits) == 1 or not asked)
-            flat = renamed or (not held_out and ("" in splits or named == [TRAIN]))
-            if any(map(is_train, named)):
-                beside = (
-                    f"lying beside the splits {', '.join(named)} (give them as the source, with a --split)"
-                )
-        folders = (
-            dict.fromkeys(splits, self.split or "")
-            if flat
-            else self.chosen_splits(named if beside else splits)
-        )
+    @cached_property
+    def own_split(self) -> str | None:
+        """The split that the source's own name says: its folder's, its archive's, or its file's folder's."""
+        if self.path != self.given:
+            return splits.split_of_file(os.path.basename(self.given))
+        return splits.split_of_given_folder(os.path.basename(os.path.abspath(self.folder)))
+
+    def split_or_own(self, path: str) -> str | None:
+        """Return a file's split, in a layout whose source may be one split's own folder."""
+        return split_in(path) or self.own_split
+
+    def by_split(self, paths: Iterable[str], split_of: SplitOf = split_in) -> Iterator[tuple[str, str]]:
+        """Yield pairs of the folder to write to and a path, without the paths that are not to be read."""
+        names = list(dict.fromkeys(split_of(path) or "" for path in paths))
+        folders = self._folders_of(names)
+        named = [name for name in names if name]
+        is_mixed = len(set(folders.values())) > 1
         for path in paths:
-            if (name := split_of(path) or "") in folders:
-                if not (flat or name or self.split) and not any("in no split will" in n for n in self._notes):
+            name = split_of(path) or ""
+            if name in folders:
+                if not name and not folders[name] and is_mixed and not self._said_unsplit:
+                    self._said_unsplit = True
                     self.note(f"what lies in no split will load as train, such as {path or 'the top folder'}")
                 yield folders[name], path
-            elif beside and not name:
-                self.leave_out(path, beside)
+            elif not name and any(map(is_train, named)):
+                why = f"lying beside the splits {', '.join(named)} (give them as the source, with a --split)"
+                self.leave_out(path, why)
             else:
                 self.files.use(os.path.join(self.folder, path))
 
-    def splits_of_table(self, table: str, folders: Sequence[str]) -> dict[str, str]:
-        """By the folder of a table's recordings, the folder to write to. Empty if they all go to one.
+    def _folders_of(self, names: Sequence[str]) -> dict[str, str]:
+        """Decide where each split is written. The empty name stands for the files that lie in no split."""
+        named = [name for name in names if name]
+        has_held_out = not all(map(is_train, named))
+        if splits.is_renamed(self.split, names):
+            if has_held_out and is_train(self.split or TRAIN):
+                self.note(f"the source is {named[0]} data, which will load as train: see --split")
+            return dict.fromkeys(names, self.split or "")
+        if not named and self.own_split and not is_train(self.own_split):
+            return {"": self.own_split}
+        if not has_held_out and ("" in names or named == [TRAIN]):
+            return dict.fromkeys(names, self.split or "")
+        return self.chosen_splits(named if any(map(is_train, named)) else names)
 
-        A table that is named as the source is one split if `--split` says so, wherever its recordings lie.
-        """
-        own = os.path.isdir(self.path) and "/" not in table
-        top = "" if own else os.path.commonprefix(list(folders)).rpartition("/")[0]
-        below = {folder[len(top) :].lstrip("/"): folder for folder in folders}
-        held_out = [split for split in map(split_in, below) if split and not is_train(split)]
-        if own or (held_out and not self.split):
-            return {below[folder]: split for split, folder in self.by_split(list(below))}
-        named = split_of_table(os.path.splitext(os.path.basename(table))[0]) or split_in(f"{top}/") or TRAIN
-        if is_train(self.split or TRAIN) and (held_out := held_out or [named] * (not is_train(named))):
-            self.note(f"{table} seems to list {held_out[0]} clips, which will load as train: see --split")
-        return {}
-
-    def chosen_splits(self, splits: Collection[str]) -> dict[str, str]:
-        """The folder of each that `--split` asks for."""
-        chosen = {
-            name: name or self.split or "" for name in splits if is_asked_for(self.split, name or TRAIN)
-        }
+    def chosen_splits(self, names: Collection[str]) -> dict[str, str]:
+        """Return the folder of each split that `--split` asks for, and of those that must be watched."""
+        chosen = {name: name or self.split or "" for name in names if is_asked_for(self.split, name or TRAIN)}
         if not chosen:
-            raise UsageError(f"{self.path} has no split {self.split}, only {', '.join(filter(None, splits))}")
-        self._unasked.update(name for name in splits if name not in chosen)
+            raise splits.no_such_split(self.path, self.split, names)
+        unasked = [name for name in names if name not in chosen]
+        self._unasked.update(unasked)
+        if is_train(self.split or TRAIN):
+            chosen |= {name: watched(name) for name in unasked if name and not is_train(name)}
         return chosen
 
     def is_asked(self, path: str) -> bool:
-        return (_split_of(path) or "") not in self._unasked
-
-    def own_split(self, path: str) -> str | None:
-        """That of a file, where the folder that was named may be the split itself."""
-        return split_in(path) or split_in(os.path.basename(os.path.abspath(self.folder)) + "/")
-
-    def drops(self, column: str) -> bool:
-        name = column.lower()
-        return any(name == each.lower() or fnmatchcase(name, each.lower()) for each in self.drop_columns)
-
-    def require_columns(self, columns: Collection[str], where: str) -> None:
-        """A mistyped name would leave in the shards what the user meant to keep out."""
-        known = [column.lower() for column in columns]
-        for each in self.drop_columns:
-            if each.lower() not in known and not any(fnmatchcase(name, each.lower()) for name in known):
-                raise UsageError(f"--drop-columns: {where} has no column {each}, only {', '.join(columns)}")
+        split = splits.split_of_file(path) if file_type(path) == "parquet" else split_in(path)
+        return (split or "") not in self._unasked
 
     def note(self, text: str) -> None:
-        """What the user should know although no row was rejected for it."""
+        """Keep what the user should know although no row was rejected for it."""
         self._notes[self.shown(text)] = None
 
     def leave_out(self, name: str, why: str, noun: str = "file") -> None:
+        if self.is_quiet:
+            return
         if noun == "file":
             self.files.use(os.path.join(self.folder, name))
         number, first = self._left.get((noun, why), (0, []))
-        self._left[noun, why] = number + 1, first + [name] * (number < _MOST_NAMED)
+        self._left[noun, why] = number + 1, [*first, name][:_MOST_NAMED]
         self.left_out.add("", {noun: self.shown(name), "why": why})
 
     def leave_out_the_unused(self) -> None:
-        for path in self.files.unused():
-            if self.is_asked(path):
-                sound = file_type(path) in fields.AUDIO
-                self.leave_out(
-                    path, "being in no row of the metadata" if sound else "going with no packed recording"
-                )
+        for path in filter(self.is_asked, self.files.unused()):
+            is_sound = file_type(path) in fields.AUDIO
+            self.leave_out(
+                path, "being in no row of the metadata" if is_sound else "going with no packed recording"
+            )
 
     def notes(self, full_list: str) -> list[str]:
-        return list(self._notes) + [
-            self.shown(f"{count(number, noun)} not packed, {why}: {', '.join(first)}")
-            + f" and more (see {full_list})" * (number > len(first))
-            for (noun, why), (number, first) in self._left.items()
-        ]
+        notes = list(self._notes)
+        for (noun, why), (number, first) in self._left.items():
+            more = f" and more (see {full_list})" if number > len(first) else ""
+            notes.append(self.shown(f"{count(number, noun)} not packed, {why}: {', '.join(first)}") + more)
+        return notes

@@ -6,9 +6,8 @@ import zlib
 from bisect import bisect_right
 
 from wdsproc.core.errors import DataError, first_line
+from wdsproc.corpus.content import read_file
 from wdsproc.corpus.files import file_type
-from wdsproc.corpus.origin import Lasting
-from wdsproc.corpus.rows import read_file
 from wdsproc.samples import fields
 
 _SIGNATURES = {
@@ -49,7 +48,7 @@ def field_for(column: str, kind: str) -> str:
     return f"{stem}.{kind}" if stem else kind
 
 
-class Zips(Lasting):
+class Zips:
     """Reads `file.zip:offset:length`. Each zip's own directory shows whether the numbers are right."""
 
     def __init__(self) -> None:

@@ -1,7 +1,8 @@
-"""The kinds of source, and telling which one the user has."""
+"""The layouts of a corpus, and telling which one the user has."""
 
 import os
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Protocol
 
 from wdsproc.core.errors import UsageError
@@ -22,23 +23,23 @@ from wdsproc.corpus.layouts import (
     tree,
 )
 from wdsproc.corpus.origin import Origin
-from wdsproc.corpus.rows import Row
+from wdsproc.corpus.utterances import Utterance
 
 
-class Kind(Protocol):
+class CorpusLayout(Protocol):
     def files(self, origin: Origin) -> Iterable[str]:
         """What it would read there, which is false if the source is of another kind."""
 
-    def rows(self, origin: Origin) -> Iterator[Row]:
-        """The same rows in the same order in every run."""
+    def utterances(self, origin: Origin) -> Iterator[Utterance]:
+        """Yield the same utterances in the same order in every run."""
 
 
 # Where a folder fits several, the first wins.
-SOURCES: dict[str, Kind] = {
+LAYOUTS: dict[str, CorpusLayout] = {
+    "gigaspeech": gigaspeech,
     "hub": hub,
     "kaldi": kaldi,
     "lhotse": lhotse,
-    "gigaspeech": gigaspeech,
     "commonvoice": common_voice,
     "mls": mls,
     "ljspeech": ljspeech,
@@ -49,14 +50,16 @@ SOURCES: dict[str, Kind] = {
     "codes": codes,
 }
 ARRAY_KINDS = ("table", "codes")
-_OF_RELEASE_1 = ("hub", "table", "parquet", "audio", "codes")
 _TABLES = ("tsv", "csv", "jsonl")
 
 
-def recognize(origin: Origin, kind: str | None) -> str:
-    if kind is not None and kind not in SOURCES:
-        raise UsageError(f"--kind must be one of {', '.join(SOURCES)}")
-    found = [name for name in SOURCES if kind in (None, name) and SOURCES[name].files(origin)]
+def recognize(origin: Origin) -> str:
+    """Return the source's kind. Raise UsageError if it has none, or if a flag does not apply to it."""
+    kind = origin.settings.kind
+    if kind is not None and kind not in LAYOUTS:
+        raise UsageError(f"--kind must be one of {', '.join(LAYOUTS)}")
+    fitting = (name for name in LAYOUTS if kind in (None, name) and LAYOUTS[name].files(origin))
+    found = list(islice(fitting, 1))
     if not found and not os.path.exists(origin.path):
         raise UsageError(
             f"{origin.path} does not exist. A source is a local file or folder, or hf://datasets/OWNER/NAME"
@@ -70,20 +73,17 @@ def recognize(origin: Origin, kind: str | None) -> str:
                 f"; name a table or an archive such as {other} itself, and give shards to `wdsproc tokenize`"
             )
         raise UsageError(f"found no {wanted} in {origin.path}{hint}")
-    if (
-        origin.as_release_1
-        and found[0] not in _OF_RELEASE_1
-        and (known := [n for n in found if n in _OF_RELEASE_1])
-    ):
-        origin.note(f"release 1 took this source for {known[0]}: --redo all packs it as {found[0]}")
-        found = known
-    chosen, *others = found
-    if origin.subset is not None and chosen != "hub":
-        raise UsageError("--subset is for a dataset on the Hub, or a clone of one")
-    if (origin.audio_columns or origin.root) and chosen in ("audio", "codes"):
+    (chosen,) = found
+    if origin.settings.subset is not None and chosen not in ("hub", "gigaspeech"):
+        raise UsageError("--subset is for GigaSpeech, a dataset on the Hub, or a clone of one")
+    if origin.settings.columns and chosen not in ("table", "ljspeech"):
+        raise UsageError(f"--columns is for tables and lists, but {origin.path} was taken for {chosen}")
+    if origin.settings.speaker_from and chosen in ("hub", "arrow", "parquet"):
+        raise UsageError(f"--speaker-from is for recordings in folders, but {origin.path} holds its own")
+    if (origin.settings.audio_columns or origin.root) and chosen in ("audio", "codes"):
         raise UsageError(f"--audio-columns and --root are for tables and parquet; {origin.path} has neither")
-    for other in others if chosen in ("parquet", "audio") else ():
-        for path in SOURCES[other].files(origin):
+    for other in fitting if chosen in ("parquet", "audio") else ():
+        for path in LAYOUTS[other].files(origin):
             origin.leave_out(path, f"as the source was taken for {chosen} (see --kind {other})")
     for path in origin.with_extension(_TABLES if chosen == "audio" else ()):
         if not path.endswith((".trans.tsv", ".book.tsv")):  # LibriTTS's, which say no more than its texts

@@ -18,6 +18,7 @@ from wdsproc.corpus.side_fields import (
 from wdsproc.corpus.side_matching import WHOLE_NAMES_ADVICE, RowMatcher, UnsureRow, row_identity
 from wdsproc.corpus.side_rows import SideRow
 from wdsproc.corpus.side_table import SideTable
+from wdsproc.corpus.side_times import with_times
 from wdsproc.corpus.utterances import Utterance, without_extension
 from wdsproc.samples import fields
 from wdsproc.samples.events import ROWS_UNUSED, ROWS_USED, Abort, Begin, Dropped, End, Event, Piece, Sample
@@ -75,13 +76,13 @@ def _begin(
             return None, Problem(code, f"its table {redact(source.table)}: {error}")
     if table is None:
         return None, None
-    return _ShardJoin(table, source.name, selection), None
+    return _ShardJoin(table, source, selection), None
 
 
 class _ShardJoin:
     """Joins the samples of one attempt at one shard, and remembers which rows they took."""
 
-    def __init__(self, table: SideTable, shard: str, selection: Selection) -> None:
+    def __init__(self, table: SideTable, shard: Source, selection: Selection) -> None:
         self.rows_used = 0
         self._table = table
         self._matcher = RowMatcher(table, shard)
@@ -169,6 +170,7 @@ class _ShardJoin:
             listed = _utterances(rows)
             if not listed:
                 raise DataError("no_segments", f"{rows[0].place} lists no segment of it")
+            listed = with_times(listed, _first_sound(sample), rows[0].place)
         except DataError as error:
             yield sample.drop(error.code, error.detail)
             return

@@ -6,6 +6,7 @@ import re
 from wdsproc.corpus.side_rows import SideRow
 from wdsproc.corpus.side_table import SideTable, shard_id_of
 from wdsproc.corpus.splits import is_train, split_in
+from wdsproc.storage.sources import Source
 
 WHOLE_NAMES_ADVICE = "give the rows their samples' whole names, or give each shard a table of its own"
 _SPLIT_DEPTH = 3  # as in `dev-clean/84/121123/`; folders further out belong to the machine, not the corpus
@@ -16,14 +17,14 @@ class UnsureRow(Exception):
 
 
 class RowMatcher:
-    """Finds the rows for the samples of one shard. `shard` is the name of that shard."""
+    """Finds the rows for the samples of one shard."""
 
-    def __init__(self, table: SideTable, shard: str) -> None:
+    def __init__(self, table: SideTable, shard: Source) -> None:
         self._table = table
-        self._split = split_in(shard)
-        number = re.search(r"([0-9]{1,18})$", shard)
+        self._split = shard.split
+        number = re.search(r"([0-9]{1,18})$", shard.name)
         self._shard_id = str(int(number[1])) if number else None
-        self._is_nemo = bool(re.fullmatch(r"audio_[0-9]+", posixpath.basename(shard)))
+        self._is_nemo = bool(re.fullmatch(r"audio_[0-9]+", posixpath.basename(shard.name)))
 
     def rows_for(self, name: str) -> list[SideRow]:
         """Return the rows that have the sample's whole name.

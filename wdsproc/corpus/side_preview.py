@@ -69,7 +69,7 @@ class _Preview:
         self._compared: set[str] = set()  # the shards of which a recording has been read
 
     def look_at(self, source: Source, whole: bool) -> None:
-        matcher = RowMatcher(self._table, source.name)
+        matcher = RowMatcher(self._table, source)
         with closing(self._samples(source, content=False)) as samples:
             for sample in islice(samples, None if whole else _FIRST_LOOK_SAMPLES):
                 try:

@@ -144,11 +144,11 @@ def _filled(lines: Iterable[Line]) -> Iterator[Line]:
     return ((number, line) for number, line in lines if not is_blank(line))
 
 
-def pairs(lines: Iterable[Line]) -> Iterator[tuple[int, str, str, str | None]]:
-    """Of lines that hold a name, white space and a value: the line's number, those two, and any fault."""
+def pairs(lines: Iterable[Line]) -> Iterator[tuple[int, str, str]]:
+    """Of lines that hold a name, white space and a value: the line's number, and those two."""
     for number, line in lines:
         if words := line.strip().strip("\x1a").split(None, 1):
-            yield number, words[0], "".join(words[1:]), None
+            yield number, words[0], "".join(words[1:])
 
 
 def find_column(columns: Iterable[str], *wanted: str) -> str | None:

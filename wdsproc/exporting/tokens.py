@@ -16,7 +16,7 @@ from wdsproc.folder.members import StoredSample
 from wdsproc.folder.streams import Stream
 from wdsproc.folder.survey import Survey
 from wdsproc.samples.fields import ORIGINAL_KEY, json_field
-from wdsproc.samples.metadata import id_of
+from wdsproc.samples.ids import id_of
 
 T = TypeVar("T")
 

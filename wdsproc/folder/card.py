@@ -100,14 +100,23 @@ def data_files(paths: Mapping[str, Collection[str]]) -> list[dict[str, object]]:
     return [{"split": name, "path": sorted(each)} for name, each in files.items()]
 
 
+def _escaped(path: str) -> str:
+    return glob.escape(path).replace(":", "[:]")  # or it is taken for a URL
+
+
 def front_matter(survey: Survey) -> dict[str, Any]:
     patterns: dict[str, set[str]] = defaultdict(set)
     types: dict[str, str] = {}
+    splits_in: dict[str, set[str]] = defaultdict(set)
+    for name in survey.planned:
+        splits_in[posixpath.dirname(name)].add(survey.split_of(name))
     for name, brief in sorted(survey.finished.items()):
         merge_types(types, brief.fields)
         if brief.counts.written:  # `datasets` refuses a split without samples
-            folder = glob.escape(posixpath.dirname(name)).replace(":", "[:]")  # or it is taken for a URL
-            patterns[survey.split_of(name)].add(posixpath.join(folder, "*.tar"))
+            folder = posixpath.dirname(name)
+            is_mixed = len(splits_in[folder]) > 1
+            pattern = f"{_escaped(name)}.tar" if is_mixed else posixpath.join(_escaped(folder), "*.tar")
+            patterns[survey.split_of(name)].add(pattern)
     columns = {"__key__": "string", "__url__": "string", **dict(sorted(types.items()))}
     return {
         "configs": [{"config_name": "default", "data_files": data_files(patterns)}],

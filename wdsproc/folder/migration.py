@@ -5,8 +5,9 @@ since a folder was begun, its job is told which flags let it go on. Both release
 """
 
 import hashlib
+import posixpath
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -18,10 +19,13 @@ from wdsproc.codecs.protocol import code_type
 from wdsproc.codecs.registry import CODECS, installed_plugins
 from wdsproc.core.errors import DataError
 from wdsproc.core.text import count
+from wdsproc.corpus.splits import TRAIN, split_of_shard
 from wdsproc.folder.receipts import Brief
 from wdsproc.folder.recipe import Recipe, StreamRecipe
+from wdsproc.folder.records import rows_path, tar_path
 from wdsproc.folder.runs import Planned, Run
 from wdsproc.folder.stored import IndexRow
+from wdsproc.storage.sources import Source
 
 _INT16_CODES = 1 << 15
 _UINT16_CODES = 1 << 16
@@ -131,6 +135,27 @@ def outdated_by_size(
             continue
         if brief.started < run.started and planned.size not in (None, brief.source_size):
             yield name, brief.run
+
+
+def folders_that_are_splits(recipe: Recipe, runs: Sequence[Run], shards: Iterable[str]) -> set[str]:
+    """Name the folders that earlier releases took for splits, whatever their names."""
+    if recipe.job == "pack":
+        return set(map(posixpath.dirname, shards))
+    return {folder for run in runs for folder in run.splits or ()}
+
+
+def unstored_split(name: str, run: Run | None, folders: Collection[str]) -> str:
+    """Decide on the split of a shard as a job would today. Earlier releases stored none."""
+    return split_of_shard(name, run.root if run else None, folders) or TRAIN
+
+
+def stands_for(files: Container[str], stored: Source | None, today: Source) -> bool:
+    """Tell whether a deleted tar of an earlier release had the rows that its name has today.
+
+    Those releases recorded no rows, and their fingerprints cannot be made again, so its size must do.
+    """
+    has_more_to_go_by = tar_path(today.name) in files or rows_path(today.name) in files
+    return stored is not None and not has_more_to_go_by and stored.size == today.size
 
 
 def index_lacks_frames(recipe: Recipe, brief: Brief) -> bool:

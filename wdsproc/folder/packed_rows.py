@@ -1,4 +1,4 @@
-"""The rows of its source that each shard of `pack` stands for, so that a rerun can find them again."""
+"""The rows of a corpus that each shard stands for, so that a rerun can find them again."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -8,18 +8,7 @@ from msgspec import Struct
 from wdsproc.folder.contents import from_index, index_rows, read_contents
 from wdsproc.folder.records import dump_record, index_path, parse_record, rows_path
 from wdsproc.folder.survey import Survey
-
-
-class PackedRow(Struct, omit_defaults=True, gc=False):
-    """`version` is a hash of the row's cells and of its files' sizes and times. `sound` is its stored hash.
-
-    A rejected row has no `sound`. `pieces` has the keys of a recording's pieces.
-    """
-
-    key: str
-    version: str | None = None
-    sound: str | None = None
-    pieces: list[str] = []
+from wdsproc.samples.events import PackedRow
 
 
 class _RowsRecord(Struct):

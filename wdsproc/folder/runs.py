@@ -1,28 +1,55 @@
 """What a run records before it begins."""
 
 import hashlib
+import os
 import time
 import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from msgspec import Struct
 
+from wdsproc.corpus.origin import Origin
+from wdsproc.corpus.settings import CorpusSettings
+from wdsproc.corpus.splits import TRAIN
 from wdsproc.folder.records import dump_record
 from wdsproc.storage.sources import Source
 
 
-class Planned(Struct, gc=False):
+class Planned(Struct, omit_defaults=True, gc=False):
+    """The `split` is settled here, for all later commands. See `migration` for a record that has none."""
+
     name: str
     url: str
     size: int | None
+    split: str | None = None
+
+
+class CorpusRecord(Struct, omit_defaults=True):
+    """How `tokenize` read a corpus, so that `verify` and `report` can find its recordings again."""
+
+    path: str
+    settings: CorpusSettings
+    root: str | None = None
+    encoding: str | None = None
+
+    @classmethod
+    def of(cls, origin: Origin) -> "CorpusRecord":
+        path = os.path.abspath(origin.given) if os.path.exists(origin.given) else origin.given
+        return cls(path, origin.settings, origin.root and os.path.abspath(origin.root), origin.encoding)
+
+    def origin(self, moved: str | None, split: str | None) -> Origin:
+        """Commands in the corpus are not run: a folder must not decide what we run."""
+        path = moved or self.path
+        return Origin(path, path, replace(self.settings, run_commands=False), self.root, split, self.encoding)
 
 
 class Run(Struct, omit_defaults=True, kw_only=True):
-    """`splits` are the folders that are splits whatever their names; `pack` of release 1 wrote none.
+    """`source` and `split` are a corpus and its `--split`. `splits` is read only by `migration`.
 
     `turned` are the fields whose time is on the other axis than is usual for their type. `retired` are the
-    shards of `pack` whose tars and files the user has both deleted. `table` is the address of the one table
+    shards of a corpus whose tars and files the user has both deleted. `table` is the address of the one table
     of `--metadata`, or says that each shard had its own.
     """
 
@@ -32,6 +59,7 @@ class Run(Struct, omit_defaults=True, kw_only=True):
     root: str | None
     source: str | None = None
     split: str | None = None
+    corpus: CorpusRecord | None = None
     splits: list[str] | None = None
     turned: list[str] = []
     retired: list[str] = []
@@ -49,8 +77,10 @@ class Run(Struct, omit_defaults=True, kw_only=True):
 
     def begin(self, sources: Sequence[Source]) -> None:
         """The id sorts by time, and ends alike for runs with the same shards."""
-        self.shards, self.started = [Planned(s.name, s.shown, s.size) for s in sources], time.time()
-        digest = hashlib.sha256(dump_record([self.shards, self.root], None).rstrip()).hexdigest()[:12]
+        self.shards = [Planned(s.name, s.shown, s.size, s.split or TRAIN) for s in sources]
+        self.started = time.time()
+        listed = [Planned(shard.name, shard.url, shard.size) for shard in self.shards]
+        digest = hashlib.sha256(dump_record([listed, self.root], None).rstrip()).hexdigest()[:12]
         stamp = time.strftime("%Y%m%dT%H%M%S", time.gmtime(self.started)) + f"{self.started % 1:.3f}"[1:]
         self.id = f"{stamp}-{uuid.uuid4().hex[:6]}-{digest}"
 

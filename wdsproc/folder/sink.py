@@ -3,7 +3,7 @@
 import json
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,7 @@ from wdsproc.folder.card import merge_types
 from wdsproc.folder.contents import HeldSample, describe_tar, index_rows
 from wdsproc.folder.drafts import array_type, draft_of
 from wdsproc.folder.guard import Attempt, Guard
+from wdsproc.folder.packed_rows import rows_record
 from wdsproc.folder.receipts import Counts, Noted, Provenance, Receipt, Timing, finished_receipt
 from wdsproc.folder.recipe import FORMAT_VERSION
 from wdsproc.folder.records import dump_record, index_path, receipt_path, tar_path
@@ -52,7 +53,7 @@ class ShardSink:
         self, store: Store, source: Source, author: Author, started: float, staging: Path | None = None
     ) -> None:
         self.store, self.source, self.author, self.started = store, source, author, started
-        self.source_name = source.shown  # as the guard's messages call it
+        self.source_name = source.corpus or source.shown  # as the guard's messages call it
         self.staged = Staged(staging or store.staging)
         self.writer = ShardWriter(self.staged.file)
         self.index: list[str] = []
@@ -65,6 +66,7 @@ class ShardSink:
         self.types: dict[str, str] = {}
         self.remarks: Counter[str] = Counter()
         self.seconds = 0.0
+        self.more_pieces = 0  # those beyond the first of each recording that is stored whole
 
     def add(self, event: Sample | Dropped | Problem) -> None:
         if isinstance(event, Sample):
@@ -89,10 +91,10 @@ class ShardSink:
             self.add(event)
         self.staged.file.flush()  # so that the file shows how far the shard has come
 
-    def too_many_rejects(self, share: float | None, more: int = 0) -> Problem | None:
-        """Samples lost to damage do not count: the shard is called damaged for those. `more` were good."""
+    def too_many_rejects(self, share: float | None) -> Problem | None:
+        """Samples lost to damage do not count: the shard is called damaged for those."""
         bad = self.bad.total()
-        judged = len(self.index) + self.filtered + bad + more
+        judged = len(self.index) + self.filtered + bad + self.more_pieces
         over = is_too_many(bad, judged) if share is None else bad > share * judged
         if not over:
             return None
@@ -133,8 +135,8 @@ class ShardSink:
             why_gone=why_gone,
         )
 
-    def publish(self, end: End, guard: Guard, records: Mapping[str, bytes] | None = None) -> None:
-        """Store the tar, its index and any further `records`, and last the receipt.
+    def publish(self, end: End, guard: Guard) -> None:
+        """Store the tar, its index and the record of any rows, and last the receipt.
 
         Raises Refused if that would lose finished work.
         """
@@ -145,10 +147,10 @@ class ShardSink:
             with self.store.lock():
                 if not guard.replaces(name):  # unless another job has published it meanwhile
                     guard.admit(self.attempt())
-                    self._store(end, records or {}, replaces=False)
+                    self._store(end, replaces=False)
                     return
         guard.admit(self.attempt())
-        self._store(end, records or {}, replaces=True)
+        self._store(end, replaces=True)
 
     def fail(self, problem: Problem) -> None:
         """Record why there is no tar, unless an earlier run or another job has finished the shard."""
@@ -170,7 +172,7 @@ class ShardSink:
                 return f"in {self.source_name}, {key} is now {noted.outcome}: {noted.code}: {noted.detail}"
         return f"{self.source_name} fails: {failure}" if failure else f"not in {self.source_name} any more"
 
-    def _store(self, end: End, records: Mapping[str, bytes], replaces: bool) -> None:
+    def _store(self, end: End, replaces: bool) -> None:
         store = self.store
         name = self.source.name
         index = "".join(self.index).encode()
@@ -178,7 +180,9 @@ class ShardSink:
         receipt = self._receipt("damaged" if self.damage else "done", self.damage, end, sha256)
         receipt.index_size = len(index)
         receipt.index_xxh3 = index_hash(index)
-        files = {index_path(name): index, **records}
+        files = {index_path(name): index}
+        if end.rows:
+            files |= rows_record(name, sha256, end.rows)
         with journal(store, receipt, index) if replaces else nullcontext():
             # Another job may be publishing the same shard. Whoever writes the last receipt then finds
             # the tar to be their own, or writes both again. The first need not look: any other comes later.
@@ -213,6 +217,7 @@ class ShardSink:
         place = f'"key": {json.dumps(key)}, "offset": {offset}, "size": {size}'
         self.index.append(f'{{{place}, "frames": {{{frames}}}, "source": {draft.source}}}\n')
         self.seconds += draft.seconds
+        self.more_pieces += max(len(sample.pieces) - 1, 0)
         for remark in sample.remarks:
             self.remarks[remark] += 1
         for warning in draft.warnings:

@@ -15,7 +15,7 @@ import numpy as np
 from msgspec import defstruct
 
 from wdsproc.core.errors import DataError, TransferError, UsageError
-from wdsproc.corpus.splits import TRAIN, is_asked_for, split_in
+from wdsproc.corpus.splits import is_asked_for
 from wdsproc.folder import migration
 from wdsproc.folder.joins import RowClash, find_row_clash
 from wdsproc.folder.members import StoredSample
@@ -151,24 +151,19 @@ class Survey:
         if harm := next(filter(None, (self.harm(name, missing_too) for name in names)), None):
             raise DataError("hash_mismatch", harm)
 
-    @cached_property
-    def declared_splits(self) -> set[str]:
-        if self.recipe.job == "pack":
-            return set(map(posixpath.dirname, self.planned))
-        return {folder for run in self.runs for folder in run.splits or ()}
-
     def split_of(self, name: str) -> str:
-        return split_in(name, self.declared_splits) or TRAIN
+        """Return the split that the latest run with this shard has stored."""
+        run, shard = self._latest.get(name, (None, None))
+        if shard and shard.split:
+            return shard.split
+        return migration.unstored_split(name, run, self._split_folders)
 
     def choose(self, split: str | None) -> tuple[list[str], list[str]]:
         """Of the shards that asking for `split` gives: those finished with samples, and those unfinished."""
-        some = {posixpath.dirname(name): name for name in self.planned}
-        folders = {folder for folder, name in some.items() if is_asked_for(split, self.split_of(name), name)}
+        asked = {name for name in self.planned if is_asked_for(split, self.split_of(name), name)}
         filled = [name for name, brief in self.finished.items() if brief.counts.written]
         missing = [name for name in self.planned if name not in self.finished]
-        chosen, missing = (
-            [n for n in names if posixpath.dirname(n) in folders] for names in (filled, missing)
-        )
+        chosen, missing = ([name for name in names if name in asked] for names in (filled, missing))
         self.refuse_harm(missing, missing_too=not chosen)
         if not chosen:
             others = ", ".join(sorted(set(map(self.split_of, filled))))
@@ -307,6 +302,10 @@ class Survey:
     def _row_clash(self) -> RowClash | None:
         """Look for a clash once every shard is there. Until then, readers know the folder as unfinished."""
         return find_row_clash(self) if self.planned.keys() <= self.finished.keys() else None
+
+    @cached_property
+    def _split_folders(self) -> set[str]:
+        return migration.folders_that_are_splits(self.recipe, self.runs, self.planned)
 
     @cached_property
     def _top(self) -> str:

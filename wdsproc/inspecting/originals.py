@@ -2,18 +2,23 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
 from wdsproc.audio.decoding import read_member
 from wdsproc.audio.tape import Tape
-from wdsproc.core.errors import DataError, TransferError
+from wdsproc.core.errors import DataError, TransferError, UsageError
+from wdsproc.corpus.listing import CorpusListing, open_corpus
+from wdsproc.corpus.telling import only_path
+from wdsproc.folder.growth import lay_out
 from wdsproc.folder.receipts import Receipt
 from wdsproc.folder.stored import IndexRow
 from wdsproc.folder.survey import Survey
-from wdsproc.samples.events import Abort, Clip, Sample
+from wdsproc.runtime.corpus_reader import CorpusReader
+from wdsproc.samples.events import Abort, Clip, Event, Sample
 from wdsproc.samples.reading import ShardReader
+from wdsproc.storage.lists import Shards, expand
 from wdsproc.storage.registry import has_folders, location
 from wdsproc.storage.sources import TAR_SUFFIX, Source, Transfer
 
@@ -42,7 +47,55 @@ def choose_samples(
     return dict(sorted(chosen.items()))
 
 
-def source_of(receipt: Receipt, moved: Sequence[Source] | None) -> Source:
+class Originals:
+    """Finds the recordings that a folder's samples were made from, in shards or in a corpus.
+
+    `moved` says where those are now, if not where the job read them.
+    """
+
+    def __init__(self, survey: Survey, moved: Shards | None, transfer: Transfer) -> None:
+        self._survey = survey
+        self._moved = moved
+        self._transfer = transfer
+        self._is_corpus = survey.recipe.shard is not None
+        self._moved_shards = None if moved is None or self._is_corpus else expand(moved, transfer)
+        self._corpora: dict[str, tuple[CorpusListing, dict[str, Source]]] = {}
+        self._open = ExitStack()
+
+    def clips(self, receipt: Receipt, wanted: ChosenRows) -> Iterator[tuple[str, str, Clip]]:
+        """Yield the key, audio field and clip of each recording of the wanted samples of one shard."""
+        if not self._is_corpus:
+            source = _source_of(receipt, self._moved_shards)
+            return _wanted_clips(source, ShardReader(self._transfer)([source]), wanted)
+        listing, sources = self._corpus_of(receipt.name)
+        if receipt.name not in sources:
+            raise DataError(
+                "missing_audio", f"{listing.origin.given} no longer has the files of {receipt.name}"
+            )
+        source = sources[receipt.name]
+        return _wanted_clips(source, CorpusReader(listing)([source]), wanted)
+
+    def close(self) -> None:
+        self._open.close()
+
+    def _corpus_of(self, name: str) -> tuple[CorpusListing, dict[str, Source]]:
+        """List the corpus that this shard came from, and find its rows as a rerun would."""
+        runs = (run for run in self._survey.runs if any(shard.name == name for shard in run.shards))
+        run = next(runs, None)
+        if run is None or run.corpus is None:
+            raise TransferError(f"no run records the corpus of {name}")
+        if run.id not in self._corpora:
+            try:
+                origin = run.corpus.origin(only_path(self._moved or ()), run.split)
+                listing = self._open.enter_context(open_corpus(origin))
+            except UsageError as error:
+                raise TransferError(str(error)) from error
+            layout = lay_out(self._survey, listing, afresh=False)
+            self._corpora[run.id] = listing, {source.name: source for source in layout.shards}
+        return self._corpora[run.id]
+
+
+def _source_of(receipt: Receipt, moved: Sequence[Source] | None) -> Source:
     url, name = receipt.source.url, receipt.name
     if moved is None:
         place = location(url)  # never a receipt's `pipe:` command: a folder must not decide what we run
@@ -57,12 +110,13 @@ def source_of(receipt: Receipt, moved: Sequence[Source] | None) -> Source:
     return replace(min(matches, key=lambda source: len(source.url)), name=name)
 
 
-def source_clips(source: Source, wanted: ChosenRows, transfer: Transfer) -> Iterator[tuple[str, str, Clip]]:
-    """The key, audio field and clip of each recording of the wanted samples."""
+def _wanted_clips(
+    source: Source, events: Iterable[Event], wanted: ChosenRows
+) -> Iterator[tuple[str, str, Clip]]:
     left: dict[str, list[IndexRow]] = defaultdict(list)
     for row in wanted.values():
         left[row.piece.key if row.piece else row.key].append(row)
-    for event in ShardReader(transfer)([source]):
+    for event in events:
         if isinstance(event, Abort) and event.problem and event.final:
             raise TransferError(f"{source.shown}: {event.problem.detail}")
         if isinstance(event, Sample) and event.key in left:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,15 @@ from wdsproc.folder.summary import folder_summary
 from wdsproc.folder.survey import Survey
 from wdsproc.inspecting.listening import require_writable
 from wdsproc.inspecting.models import Vocoder, require_codecs, wav_bytes
-from wdsproc.inspecting.originals import ChosenRows, choose_samples, source_clips, source_of
+from wdsproc.inspecting.originals import ChosenRows, Originals, choose_samples
 from wdsproc.inspecting.page.facts import MOST_NAMED, gather
 from wdsproc.inspecting.page.findings import findings, removable
 from wdsproc.inspecting.page.render import Excerpt, render
 from wdsproc.inspecting.settings import MAX_SHARDS, MOST_CLIP_SECONDS
 from wdsproc.samples.captions import captions_of, main_caption, recording_name
-from wdsproc.storage.lists import Shards, expand
+from wdsproc.storage.lists import Shards
 from wdsproc.storage.scratch import write_atomically
-from wdsproc.storage.sources import Source, Transfer
+from wdsproc.storage.sources import Transfer
 
 
 def report(
@@ -49,15 +50,16 @@ def report(
     if clips:
         require_codecs(survey)
     vocoders = {name: Vocoder(survey, name, codecs, device) for name in survey.recipe.streams if clips}
-    moved = expand(sources, transfer) if clips and sources is not None else None
+    originals = Originals(survey, sources if clips else None, transfer)
     summary, facts = folder_summary(survey), gather(survey, max_shards, seed)
     excerpts: list[Excerpt] = []
     if clips:
         names = [name for name in survey.finished if name not in facts.unreadable]
         chosen = choose_samples(survey, names, clips, seed, MOST_CLIP_SECONDS)
-        for name, receipt in survey.receipts(chosen):
-            originals = _originals(receipt, moved, chosen[name], transfer)
-            excerpts += _excerpts(survey, name, chosen[name], originals, vocoders)
+        with closing(originals):
+            for name, receipt in survey.receipts(chosen):
+                sounds = _source_sounds(originals, receipt, chosen[name])
+                excerpts += _excerpts(survey, name, chosen[name], sounds, vocoders)
     found = [{"level": level, "text": text} for level, text in findings(summary, survey.recipe, facts)]
     found += [{"level": level, "text": text, "where": where} for level, text, where in removable(facts)]
     write_atomically(Path(path), render(survey, summary, facts, found, excerpts).encode())
@@ -80,13 +82,13 @@ def report(
     }
 
 
-def _originals(
-    receipt: Receipt, moved: list[Source] | None, rows: ChosenRows, transfer: Transfer
+def _source_sounds(
+    originals: Originals, receipt: Receipt, rows: ChosenRows
 ) -> dict[tuple[str, str], bytes | str]:
     """By key and audio field, a WAV file or the reason why there is none."""
     found: dict[tuple[str, str], bytes | str] = {}
     try:
-        for key, audio, clip in source_clips(source_of(receipt, moved), rows, transfer):
+        for key, audio, clip in originals.clips(receipt, rows):
             found[key, audio] = wav_bytes(clip.wave, clip.rate)
     except (TransferError, DataError) as error:
         reason = f"{error} (see --sources)"

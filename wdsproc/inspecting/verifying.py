@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -14,9 +15,9 @@ from wdsproc.folder.output import open_folder
 from wdsproc.folder.receipts import FINISHED
 from wdsproc.folder.streams import token_field
 from wdsproc.inspecting.models import reference_settings, require_same_model
-from wdsproc.inspecting.originals import choose_samples, source_clips, source_of
+from wdsproc.inspecting.originals import Originals, choose_samples
 from wdsproc.inspecting.settings import Spot
-from wdsproc.storage.lists import Shards, expand
+from wdsproc.storage.lists import Shards
 from wdsproc.storage.sources import Transfer
 
 LEAST_AGREEMENT = 0.999
@@ -98,7 +99,7 @@ def verify(
 ) -> VerifyReport:
     """Check every tar, then encode the sources of `clips` samples again with the reference engine.
 
-    `sources` and `codecs` say where the shards, weights and centroids are, if they have moved.
+    `sources` and `codecs` say where the input, the weights and the centroids are, if they have moved.
     A folder from `pack` or `repair` has only its tars checked. Samples above `max_seconds` are passed over,
     as the reference needs memory in proportion.
     """
@@ -119,14 +120,14 @@ def verify(
     chosen = choose_samples(survey, [name for name in names if name not in faults], clips, seed, max_seconds)
     if not chosen:
         errors.append(f"no sound tar has a sample of at most {max_seconds:g} s to compare: see --max-seconds")
-    moved = None if sources is None else expand(sources, transfer)
-    for name, receipt in survey.receipts(chosen):
-        try:
-            samples = survey.samples_by_key(name, chosen[name])
-            for key, audio, clip in source_clips(source_of(receipt, moved), chosen[name], transfer):
-                for info, (array,) in zip(encoder.infos, encoder([(clip.wave, clip.rate)]), strict=True):
-                    stream = survey.axes.stream(token_field(audio, info.name), array.dtype.kind != "f")
-                    streams[info.name].add(stream.array(samples[key]), array, stream.frame_axis)
-        except (TransferError, DataError) as error:
-            errors.append(f"{error} (if the source has moved, see --sources)")
+    with closing(Originals(survey, sources, transfer)) as originals:
+        for name, receipt in survey.receipts(chosen):
+            try:
+                samples = survey.samples_by_key(name, chosen[name])
+                for key, audio, clip in originals.clips(receipt, chosen[name]):
+                    for info, (array,) in zip(encoder.infos, encoder([(clip.wave, clip.rate)]), strict=True):
+                        stream = survey.axes.stream(token_field(audio, info.name), array.dtype.kind != "f")
+                        streams[info.name].add(stream.array(samples[key]), array, stream.frame_axis)
+            except (TransferError, DataError) as error:
+                errors.append(f"{error} (if the source has moved, see --sources)")
     return VerifyReport(len(names), errors, streams)

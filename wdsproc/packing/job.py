@@ -1,27 +1,32 @@
-"""From the data that people have to shards: list the rows, cut them into shards, write those not there."""
+"""From a corpus to shards of its own bytes: the runtime of `tokenize`, without decoding or a codec."""
 
 import os
-import posixpath
-import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict
+from itertools import islice
 
-from wdsproc.core.errors import UsageError
-from wdsproc.core.ranks import Rank, find_rank
-from wdsproc.corpus.archives import unpacked
+from wdsproc.core.errors import DataError
+from wdsproc.core.ranks import cores_per_rank, find_rank
+from wdsproc.corpus.listing import open_corpus
+from wdsproc.corpus.loading import Loader
 from wdsproc.corpus.origin import Origin
-from wdsproc.corpus.registry import ARRAY_KINDS, SOURCES, recognize
-from wdsproc.folder.output import OutputFolder
+from wdsproc.corpus.registry import ARRAY_KINDS
+from wdsproc.corpus.settings import CorpusSettings
 from wdsproc.folder.recipe import Recipe
+from wdsproc.folder.streams import Axes, find_turned
 from wdsproc.folder.summary import Summary
-from wdsproc.packing.cutting import ShardSize
-from wdsproc.packing.listing import SourceListing
-from wdsproc.packing.repacking import lay_out
-from wdsproc.packing.running import PackRun
-from wdsproc.runtime.driver import run_summary
+from wdsproc.runtime.corpus_job import CorpusJob
+from wdsproc.runtime.corpus_reader import CorpusReader
+from wdsproc.runtime.driver import Announce
+from wdsproc.runtime.publishing import Outcome, Publisher
 from wdsproc.runtime.settings import RunSettings
+from wdsproc.runtime.sharing import Share
 from wdsproc.runtime.team import open_team
+from wdsproc.runtime.windows import windows
 from wdsproc.storage.scratch import disk_errors
+
+_ROWS_TO_FIND_AXES = 1000
 
 
 def pack(
@@ -33,57 +38,81 @@ def pack(
     split: str | None = None,
     shard_samples: int | None = None,
     shard_bytes: int | None = None,
+    columns: Sequence[str] = (),
     audio_columns: Sequence[str] = (),
     drop_columns: Sequence[str] = (),
+    speaker_from: str | None = None,
     encoding: str | None = None,
     run: RunSettings = RunSettings(),
     run_commands: bool = False,
+    announce: Announce | None = None,
 ) -> Summary:
     """Copy a corpus, a folder, a table's recordings, parquet files or a Hub dataset into shards, in order.
 
     The options are the flags of the same names; `run.root` is where a table's paths start. Bad rows are
     in the summary and the receipts, and the summary's `run` has the source's `kind` and any `notes`.
+    Under torchrun every rank returns the whole job's summary, and only the leader calls `announce`.
     """
-    began = time.monotonic()
-    if find_rank(run.rank, run.world_size).world_size > 1 or run.name is not None:
-        raise UsageError("pack is one process and numbers its shards: run it without ranks or a name")
-    path, limit = os.path.expanduser(source), ShardSize.of(shard_samples, shard_bytes)
-    folder = OutputFolder(out, run.transfer)
-    origin = Origin(
-        path,
-        path,
-        run.root,
-        subset,
-        split,
-        _names(audio_columns),
-        _names(drop_columns),
-        encoding,
-        run_commands,
+    settings = CorpusSettings(
+        kind=kind,
+        subset=subset,
+        columns=columns,
+        audio_columns=audio_columns,
+        drop_columns=drop_columns,
+        speaker_from=speaker_from,
+        run_commands=run_commands,
+        shard_samples=shard_samples,
+        shard_bytes=shard_bytes,
     )
-    known_as = (os.path.abspath(path) if os.path.exists(path) else path) + (f" ({subset})" if subset else "")
-    recipe = Recipe("pack", shard=asdict(limit), drop_columns=sorted(origin.drop_columns))
-    with disk_errors(folder.url):
-        survey = folder.survey() if run.dry_run else folder.survey_to_write()
-        folder.check_recipe(recipe, create=False)
-        last = next((each for each in survey.runs if (each.source, each.split) == (known_as, split)), None)
-        if last and last.splits is None and run.redo != "all":
-            origin.as_release_1 = len({posixpath.dirname(each.name) for each in last.shards})
-        with unpacked(path) as origin.path, open_team(Rank()) as team:
-            try:
-                kind = recognize(origin, kind)
-                listing = SourceListing(SOURCES[kind].rows(origin), limit, origin, known_as)
-            except UsageError as error:
-                raise UsageError(origin.shown(str(error))) from error
-            layout = lay_out(survey, listing, limit, afresh=run.redo == "all")
-            job = PackRun(folder, survey, listing, layout, run, team, has_arrays=kind in ARRAY_KINDS)
-            job.rehearse()
-            if not run.dry_run:
-                job.write(recipe)
-    failures = {name: outcome.failure for name, outcome in job.outcomes.items() if outcome.failure}
-    done = len(job.outcomes) - len(failures)
-    this_run = {"shards": done, "audio_seconds": 0.0, "kind": kind, "notes": origin.notes(job.left_out_list)}
-    return run_summary(job.survey, job.layout.shards, job.todo, failures, job.losses, run, began, this_run)
+    path = os.path.expanduser(source)
+    origin = Origin(path, path, settings, run.root, split, encoding)
+    recipe = Recipe("pack", shard=asdict(settings.shard_size), drop_columns=sorted(settings.drop_columns))
+    rank = find_rank(run.rank, run.world_size)
+    with disk_errors(os.fspath(out)), open_team(rank) as team, open_corpus(origin) as listing:
+        job = CorpusJob(listing, out, run, team)
+        turned = _turned_fields(job)
+
+        def work(share: Share, publisher: Publisher) -> Iterable[tuple[str, Outcome]]:
+            read = share.claimed_sources().compose(CorpusReader(listing, Axes({}, turned)), windows)
+            return publisher.in_workers(read, _workers(run, listing.kind, len(share.expected())))
+
+        return job.run(recipe, work, announce, turned=turned)
 
 
-def _names(names: Sequence[str]) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names)
+def _workers(run: RunSettings, kind: str, shards: int) -> int:
+    """Each worker writes whole shards. A handler must be called in the caller's own process.
+
+    From the Hub, two workers would each fetch a row group that their shards have in common.
+    """
+    usual = 0 if kind == "hub" else cores_per_rank()
+    workers = min(usual if run.workers is None else run.workers, shards)
+    return 0 if workers < 2 or run.handler else workers
+
+
+def _turned_fields(job: CorpusJob) -> list[str]:
+    """Shards that stay have settled which axis is time. Without any, the first rows show it."""
+    survey = job.survey
+    replaced = job.layout.changed | job.layout.removed
+    if job.settings.redo == "all":
+        replaced |= {source.name for source in job.sources}
+    if job.listing.kind not in ARRAY_KINDS or survey.finished.keys() - replaced:
+        return sorted(survey.axes.turned)
+    with suppress(DataError):
+        turned = find_turned(_first_arrays(job))
+        for field in turned:
+            job.origin.note(
+                f"time is taken to be the axis of {field} that varies, which is not the usual one"
+            )
+        return turned
+    return []
+
+
+def _first_arrays(job: CorpusJob) -> Iterator[dict[str, bytes]]:
+    loader = Loader(job.origin)
+    rows = (row for source in job.sources for row in job.listing.spool[source.name].rows.values())
+    for row in islice(rows, _ROWS_TO_FIND_AXES):
+        with suppress(DataError):
+            members = loader.load(row).members
+            if not any(field.endswith("npy") for field in members):
+                return
+            yield members

@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -11,11 +12,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from wdsproc.core.collector import no_collection
 from wdsproc.core.errors import TransferError, WdsprocError
 from wdsproc.core.text import count
-from wdsproc.folder.guard import CONSENT, Guard, removal_losses, require_consent
-from wdsproc.folder.homes import Home
+from wdsproc.folder.guard import CONSENT, Guard, require_consent
 from wdsproc.folder.joins import confirm_joins, joined_shards
 from wdsproc.folder.losses import Loss
 from wdsproc.folder.opening import give_up, open_run, refuse_midway
@@ -29,17 +28,18 @@ from wdsproc.runtime import planning
 from wdsproc.runtime.job_plan import JobPlan, JobPlanner
 from wdsproc.runtime.progress import Progress
 from wdsproc.runtime.publishing import Outcome, Publisher, Rehearsal
+from wdsproc.runtime.rejects import RejectLimit
 from wdsproc.runtime.settings import RunSettings
 from wdsproc.runtime.sharing import Share
-from wdsproc.runtime.table_pairing import pair_tables
 from wdsproc.runtime.team import Team
-from wdsproc.storage.lists import Shards
+from wdsproc.samples.events import Event
 from wdsproc.storage.registry import can_reread, is_local
 from wdsproc.storage.scratch import disk_errors, sweep
 from wdsproc.storage.sources import Source
 
 T = TypeVar("T")
 MakePipeline = Callable[[Share, Publisher], Iterable[tuple[str, Outcome]]]
+ReadingStage = Callable[[Iterable[Source]], Iterator[Event]]
 Announce = Callable[[Summary], None]
 Notes = Callable[[Survey], list[str]]
 Preview = Callable[[Sequence[Source]], None]
@@ -47,51 +47,51 @@ _ROUNDS = 3
 _FIRST_DESCRIBE_SECONDS, _DESCRIBE_SECONDS = 60, 600
 
 
-class FolderJob:
-    """Making one finds the inputs, so that a wrong call fails before any model is loaded.
+class FolderJob(ABC):
+    """A subclass finds the `sources`, in shards or in a corpus, and says how they are read and planned.
 
-    Only the leader looks at `survey` and `homes`. `stored` is the recipe that the folder has already.
+    `root` is what the names of the sources start from. `stored` is the recipe that the folder has already.
+    `one_table` tells whether one `--metadata` table serves all sources.
     """
 
-    def __init__(
-        self,
-        shards: Shards,
-        out: str | os.PathLike[str],
-        settings: RunSettings,
-        team: Team,
-        any_home: bool = False,
-        tables: Shards | None = None,
-    ) -> None:
-        self.settings, self.team, self.any_home = settings, team, any_home
+    def __init__(self, out: str | os.PathLike[str], settings: RunSettings, team: Team) -> None:
+        self.settings = settings
+        self.team = team
         self.folder = OutputFolder(out, settings.transfer)
-        self.outcomes: dict[str, Outcome] = {}
         self.sources: list[Source] = []
+        self.root: str | None = None
+        self.stored = Recipe("")
+        self.one_table = False
+        self.reject_limit = RejectLimit(settings.max_rejected)
+        self.outcomes: dict[str, Outcome] = {}
         self.gave_up: dict[int, str] = {}  # by rank, why it takes no more shards
         self.losses: list[Loss] = []  # that were found before the run began
 
-        def look() -> list[Any]:
-            with disk_errors(self.folder.url), no_collection():
-                self.sources, root = planning.find_inputs(shards, self.survey, settings)
-                self.folder.refuse_overwriting_inputs(self.sources)
-                hashes = {name: brief.sha256 for name, brief in planning.receipts_of(self.homes).items()}
-                paired, one = pair_tables(self.sources, shards, tables, self.survey, settings)
-            rows = [
-                (s.url, s.size, s.name, s.stamp, hashes.get(s.name), *paired.get(s.url, ()))
-                for s in self.sources
-            ]
-            return [rows, root, self.survey.recipe.to_json(), one]
-
-        rows, self.root, stored, self.one_table = team.share(look)
-        self.sources = [Source(*row) for row in rows]
-        self.stored = Recipe.from_json(stored)
-
     @cached_property
     def survey(self) -> Survey:
+        """The leader's view of the folder."""
         return self.folder.survey() if self.settings.dry_run else self.folder.survey_to_write()
 
+    @abstractmethod
+    def reader(self, wanted: Callable[[Source], bool] | None = None) -> ReadingStage:
+        """Return the stage that turns sources into events. Without `wanted` it is only for a quick look."""
+
     @cached_property
-    def homes(self) -> dict[str, Home]:
-        return planning.find_homes(self.sources, self.settings.transfer, always=self.any_home)
+    @abstractmethod
+    def _planner(self) -> JobPlanner: ...
+
+    @abstractmethod
+    def _say_what_was_understood(self) -> None: ...
+
+    def _run_facts(self, recipe: Recipe) -> dict[str, Any]:
+        """Return what the record of a run says of this kind of input."""
+        return {}
+
+    def _record(self, plan: JobPlan, rehearsed: Mapping[str, Outcome]) -> None:  # noqa: B027
+        """Store any further records, once the run has begun."""
+
+    def _completed(self, summary: Summary) -> Summary:
+        return summary
 
     def run(
         self,
@@ -117,15 +117,11 @@ class FolderJob:
     def _from_leader(self, kind: type[T], make: Callable[[], T]) -> T:
         return msgspec.convert(self.team.share(lambda: msgspec.to_builtins(make())), kind)
 
-    @cached_property
-    def _planner(self) -> JobPlanner:
-        ours = self.team.answers_for(self.sources)
-        return JobPlanner(self.survey, self.sources, ours, self.homes, self.settings)
-
     def _plan(self, recipe: Recipe, preview: Preview | None) -> JobPlan:
         self.folder.check_recipe(recipe, create=False)
-        planning.warn_of_lost_split(self.sources, self.root, self.homes)
         plan = self._planner.plan()
+        if plan.todo and self.settings.progress:
+            self._say_what_was_understood()
         if preview:  # which may refuse the sources that no run has joined to their table as they are now
             todo = {self.sources[number].name for number in plan.todo}
             settled = joined_shards(self.survey).keys() - todo
@@ -140,7 +136,7 @@ class FolderJob:
         with contextlib.closing(Progress(self.team, len(share.expected()), settings.progress)) as bar:
             if self.team.leads and share.expected():
                 bar.say(f"reading {count(bar.total, 'source')} first, to see that nothing would be lost")
-            rehearsal = Rehearsal(guard, Author("", self.team.rank.index), settings, bar)
+            rehearsal = Rehearsal(guard, Author("", self.team.rank.index), settings, self.reject_limit, bar)
             outcomes = self._gather(dict(pipeline(share, rehearsal)), None)
         self.team.tally = []
         return outcomes
@@ -156,17 +152,18 @@ class FolderJob:
         """Stop if the run would lose anything without consent. Otherwise record it, and return its plan."""
         folder, rank = self.folder, self.team.rank
         self.losses = [loss for each in self.sources for loss in rehearsed.get(each.name, Outcome()).losses]
-        self.losses += removal_losses(folder.store, plan.changes.removed, "`pack` has removed its source")
-        require_consent(folder.url, self.losses, self.settings.redo)
+        if self.settings.redo not in CONSENT or self.settings.dry_run:
+            self.losses += self._planner.losses_by_removal(plan.changes.removed)
+        require_consent(folder.url, self.losses, self.settings.redo, self._planner.advice(self.losses))
         plan = self._planner.after_rehearsal(plan, rehearsed)
         self.survey = self._planner.survey_after(plan.changes)
         if self.settings.dry_run:
             return plan
         folder.check_recipe(recipe, create=True)
-        splits = planning.inherited_splits(self.homes) or None
-        run = planning.new_run(recipe.job, self.root, rank, self.sources, splits=splits, **facts)
+        run = planning.new_run(recipe.job, self.root, rank, self.sources, **self._run_facts(recipe), **facts)
         todo = Share(self.team, self.sources, plan.todo).expected()
         survey = held.enter_context(open_run(folder, self.survey, run, rank, todo, plan.changes, self.losses))
+        self._record(plan, rehearsed)
         guard = plan.guard
         if survey is not self.survey:
             guard = self._planner.guard(survey, [source.name for source in todo])
@@ -181,7 +178,8 @@ class FolderJob:
                 with self._describing():
                     sweep(store.staging)
                     guard = Guard(store, plan.guard)
-                    publisher = Publisher(guard, Author(plan.run, team.rank.index), self.settings, bar)
+                    author = Author(plan.run, team.rank.index)
+                    publisher = Publisher(guard, author, self.settings, self.reject_limit, bar)
                     works = share.expected() and team.rank.index not in self.gave_up
                     mine = dict(pipeline(share, publisher)) if works else {}
                     self.outcomes |= self._gather(mine, publisher.gave_up)
@@ -258,10 +256,12 @@ class FolderJob:
             "audio_seconds": sum(outcome.audio_seconds for outcome in outcomes.values()),
             "rank": self.team.rank.index if len(sources) < len(self.sources) else None,
         }
-        summary = run_summary(self.survey, sources, planned, failures, self.losses, self.settings, began, run)
+        summary = _run_summary(
+            self.survey, sources, planned, failures, self.losses, self.settings, began, run
+        )
         if notes and run["shards"]:
             summary = replace(summary, notes=summary.notes + notes(self.survey))
-        summary = replace(summary, notes=[*self.gave_up.values(), *summary.notes])
+        summary = self._completed(replace(summary, notes=[*self.gave_up.values(), *summary.notes]))
         if announce:
             announce(summary)
         return summary.to_json()
@@ -289,7 +289,7 @@ class FolderJob:
             thread.join()
 
 
-def run_summary(
+def _run_summary(
     survey: Survey,
     sources: Sequence[Source],
     todo: Sequence[Source],

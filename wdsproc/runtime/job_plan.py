@@ -8,8 +8,9 @@ from functools import partial
 from msgspec import Struct, structs
 
 from wdsproc.folder.changes import compare_sources, dropped_sources, may_have_changed, with_sources
-from wdsproc.folder.guard import CONSENT, GuardPlan, plan_guard
+from wdsproc.folder.guard import CONSENT, GuardPlan, plan_guard, removal_losses
 from wdsproc.folder.homes import Home
+from wdsproc.folder.losses import Loss
 from wdsproc.folder.opening import Changes
 from wdsproc.folder.runs import Comparison, SameResult
 from wdsproc.folder.survey import Survey
@@ -75,6 +76,13 @@ class JobPlanner:
     def guard(self, survey: Survey, todo: Collection[str], removed: Iterable[str] = ()) -> GuardPlan:
         have_sources = partial(with_sources, survey, transfer=self.settings.transfer)
         return plan_guard(survey, todo, self._standing().union(removed), self.settings.redo, have_sources)
+
+    def losses_by_removal(self, names: Iterable[str]) -> Iterable[Loss]:
+        return removal_losses(self.survey.store, names, "`pack` has removed its source")
+
+    def advice(self, losses: Sequence[Loss]) -> list[str]:
+        """Return what a refusal of these losses should say, beyond the usual."""
+        return []
 
     def _compare(self) -> Comparison:
         """Find the finished shards that must be made again."""

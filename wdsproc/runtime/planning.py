@@ -12,10 +12,9 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from wdsproc.core.errors import DataError
-from wdsproc.core.notices import notice
 from wdsproc.core.ranks import Rank
 from wdsproc.core.version import VERSION
-from wdsproc.corpus.splits import TRAIN, is_train, split_in
+from wdsproc.corpus.splits import TRAIN
 from wdsproc.folder.homes import Home, Homes
 from wdsproc.folder.receipts import Brief
 from wdsproc.folder.runs import Run
@@ -30,18 +29,29 @@ _LIBRARIES = "torch torchaudio webdataset soundfile av open_clip_torch numpy tra
 _PACKED = re.compile(r"/\d{6}\.tar$")
 
 
-def find_inputs(shards: Shards, survey: Survey, settings: RunSettings) -> tuple[list[Source], str | None]:
+def find_inputs(
+    shards: Shards, survey: Survey, settings: RunSettings, split: str | None
+) -> tuple[list[Source], str | None]:
+    """List and name the sources, and return their root. A new `split` may come from another place."""
     found = expand(
         shards, settings.transfer, earlier=[each.url for run in survey.runs for each in run.shards]
     )
     # A source keeps the name that it was given before, although a later run may have had a wider root.
     first = redact(absolute(found[0].url))
     runs = sorted(survey.runs, key=lambda run: all(shard.url != first for shard in run.shards))
+    if split is not None:
+        runs = [run for run in runs if _has_named(run, first, split)]
     roots = [run.root for run in runs if run.root]
     sources, root = name_sources(
         found, settings.root, settings.name, roots or _packed_root(shards, found, settings.transfer)
     )
     return [replace(s, url=absolute(s.url)) for s in sources], root
+
+
+def _has_named(run: Run, url: str, split: str) -> bool:
+    """Tell whether a run's root lies above this address, or was the one of this split."""
+    is_below_root = run.root is not None and url.startswith(run.root)
+    return is_below_root or any(shard.split == split for shard in run.shards)
 
 
 def _packed_root(shards: Shards, sources: Sequence[Source], transfer: Transfer) -> list[str]:
@@ -66,27 +76,6 @@ def find_homes(sources: Sequence[Source], transfer: Transfer, always: bool) -> d
 def receipts_of(homes: Mapping[str, Home]) -> dict[str, Brief]:
     """Of the sources that are finished shards there."""
     return {name: brief for name, home in homes.items() if (brief := home.survey.finished.get(home.name))}
-
-
-def inherited_splits(homes: Mapping[str, Home]) -> list[str]:
-    """The folders that are splits in their homes."""
-    declared = (
-        name
-        for name, (survey, there) in homes.items()
-        if posixpath.dirname(there) in survey.declared_splits - {""}
-    )
-    return sorted(set(map(posixpath.dirname, declared)) - {""})
-
-
-def warn_of_lost_split(sources: Sequence[Source], root: str | None, homes: Mapping[str, Home]) -> None:
-    """An output is named by its path below the root, so a root that is itself a split is forgotten."""
-    if root and (source := next((each for each in sources if not split_in(each.name)), None)):
-        above, folder = posixpath.split(root.rstrip("/"))
-        home = homes.get(source.name) if "/" not in source.name else None
-        if not is_train(
-            split := home.survey.split_of(home.name) if home else split_in(f"{folder}/") or TRAIN
-        ):
-            notice(f"the outputs lie in no split, so they will load as train; --root {above} keeps {split}")
 
 
 def find_corrupt(survey: Survey, names: Sequence[str]) -> dict[str, str]:

@@ -2,8 +2,9 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -16,10 +17,12 @@ from wdsproc.folder.guard import Guard, Refused
 from wdsproc.folder.losses import Loss
 from wdsproc.folder.sink import Author, ShardSink
 from wdsproc.runtime.progress import Progress
+from wdsproc.runtime.rejects import RejectLimit
 from wdsproc.runtime.settings import Handler, RunSettings
 from wdsproc.runtime.windows import Window
-from wdsproc.samples.events import Abort, Begin, Dropped, End, Event, Sample, problem_of
-from wdsproc.storage.scratch import temporary_home
+from wdsproc.runtime.workers import in_workers
+from wdsproc.samples.events import Abort, Begin, Dropped, End, Event, PackedRow, Sample, problem_of
+from wdsproc.storage.scratch import sweep, temporary_home
 from wdsproc.storage.sources import Source
 
 _LEAST_UPLOADS = 2
@@ -30,6 +33,7 @@ class Outcome(Struct, frozen=True):
     """What has come of one shard. It has `losses` if the guard refused it, or would.
 
     A rehearsal also tells whether it `is_same` as the stored shard, and how many samples it has `left_out`.
+    If it is the same and comes from a corpus, it has the `rows` as they are now.
     """
 
     failure: str | None = None
@@ -38,6 +42,7 @@ class Outcome(Struct, frozen=True):
     could_not_write: bool = False
     is_same: bool = False
     left_out: int = 0
+    rows: list[PackedRow] = []
 
 
 def consult(handler: Handler | None, event: Event, source: Source) -> bool:
@@ -46,17 +51,6 @@ def consult(handler: Handler | None, event: Event, source: Source) -> bool:
     if handler is None or problem is None or problem.severity != "error":
         return True
     return handler(problem.as_error(source.shown))
-
-
-def publish(sink: ShardSink, end: End, guard: Guard, records: Mapping[str, bytes] | None = None) -> Outcome:
-    """Publish a shard. If the guard refuses it, that is its failure."""
-    try:
-        sink.publish(end, guard, records)
-    except Refused as refused:
-        problem = Problem("would_lose", str(refused))
-        sink.fail(problem)
-        return Outcome(failure=str(problem), losses=refused.losses)
-    return Outcome(audio_seconds=sink.seconds)
 
 
 class _Scribe:
@@ -95,8 +89,11 @@ class Publisher:
 
     needs_tokens = True
 
-    def __init__(self, guard: Guard, author: Author, settings: RunSettings, progress: Progress) -> None:
+    def __init__(
+        self, guard: Guard, author: Author, settings: RunSettings, limit: RejectLimit, progress: Progress
+    ) -> None:
         self.guard = guard
+        self.limit = limit
         self.store = guard.store
         self.author = author
         self.settings = settings
@@ -126,11 +123,34 @@ class Publisher:
             for scribe in self._open.values():
                 scribe.abandon()
 
+    def in_workers(self, incoming: Iterable[Window], workers: int) -> Iterator[tuple[str, Outcome]]:
+        """Have each worker publish its own windows, for a job in which nothing stands between those two."""
+        if not workers:
+            yield from self(incoming)
+            return
+        progress = self.progress
+
+        def published() -> Iterator[tuple[str, Outcome, str | None]]:
+            self.progress = Progress(progress.team, 0, enabled=False)  # the rank shows it for all workers
+            for name, outcome in self(incoming):
+                yield name, outcome, self.gave_up
+
+        try:
+            with closing(in_workers(published(), workers)) as results:
+                for name, outcome, gave_up in filter(None, results):
+                    self.gave_up = self.gave_up or gave_up
+                    progress.advance(shards=1)
+                    if outcome.failure:
+                        progress.say(f"{name}: failed: {outcome.failure}")
+                    yield name, outcome
+        finally:
+            sweep(self.staging)  # of the workers that were ended halfway
+
     def _take(self, window: Window) -> None:
         """Only a window's first event can begin an attempt, and only its last can end one."""
         source, name, events = window.source, window.source.name, window.events
-        if (handler := self.settings.handler) and not all(consult(handler, each, source) for each in events):
-            raise WdsprocError(f"the handler stopped the job in {source.shown}")
+        if self.settings.handler:
+            self._ask_handler(window)
         content = [event for event in events if isinstance(event, (Sample, Dropped, Problem))]
         if isinstance(events[0], Begin):
             started = window.started or time.time()
@@ -154,12 +174,20 @@ class Publisher:
         self._open.pop(name).thread.shutdown(wait=False)
         self._read.pop(name, None)
 
+    def _ask_handler(self, window: Window) -> None:
+        for event in window.events:
+            if not consult(self.settings.handler, event, window.source):
+                wait([future for _, future in self._pending])  # the shards before this one are whole
+                raise WdsprocError(
+                    f"the handler stopped the job in {window.source.shown}: {problem_of(event)}"
+                )
+
     def _finish(self, sink: ShardSink, event: End | Abort) -> Outcome:
         try:
             if isinstance(event, Abort):
                 assert event.problem
                 return self._conclude(sink, event.problem)
-            return self._conclude(sink, sink.too_many_rejects(self.settings.max_rejected) or event)
+            return self._conclude(sink, self.limit.failure(sink) or event)
         finally:
             sink.close()
 
@@ -168,10 +196,20 @@ class Publisher:
             if isinstance(ending, Problem):
                 sink.fail(ending)
                 return Outcome(failure=str(ending))
-            return publish(sink, ending, self.guard)
+            return self._publish(sink, ending)
         except TransferError as error:
             failure = f"transfer_failed: cannot write to {self.store.url}: {error}"
             return Outcome(failure=failure, could_not_write=True)
+
+    def _publish(self, sink: ShardSink, end: End) -> Outcome:
+        """If the guard refuses the shard, that is its failure."""
+        try:
+            sink.publish(end, self.guard)
+        except Refused as refused:
+            problem = Problem("would_lose", str(refused))
+            sink.fail(problem)
+            return Outcome(failure=str(problem), losses=refused.losses)
+        return Outcome(audio_seconds=sink.seconds)
 
     def _collect(self, most_unwritten: int, most_pending: int) -> Iterator[tuple[str, Outcome]]:
         while self._unwritten and (self._unwritten[0].done() or len(self._unwritten) > most_unwritten):
@@ -215,7 +253,10 @@ class Rehearsal(Publisher):
             return Outcome()
         verdict = self.guard.judge(sink.attempt(failure))
         is_same = verdict.is_same and not sink.damage
-        return Outcome(losses=verdict.losses, is_same=is_same, left_out=sink.filtered + sink.rejected)
+        rows = list(ending.rows) if is_same and isinstance(ending, End) else []
+        return Outcome(
+            losses=verdict.losses, is_same=is_same, left_out=sink.filtered + sink.rejected, rows=rows
+        )
 
     def _report(self, sink: ShardSink, outcome: Outcome) -> None:
         """Say nothing, and go on to the end: the job lists all losses together."""

@@ -59,6 +59,14 @@ def pair_tables(
     )
 
 
+def one_table(tables: Shards, transfer: Transfer) -> tuple[str, str | None]:
+    """Return the address and the version of the table for a corpus, all of whose shards share one."""
+    found = expand(tables, transfer, tables=True)
+    if len(found) > 1:
+        raise UsageError(f"--metadata names {len(found)} tables, but a corpus takes just one")
+    return found[0].url, _version(found[0], transfer)
+
+
 def _version(table: Source, transfer: Transfer) -> str | None:
     """Go by the content of a local file, since a copy has another stamp and must not redo every shard."""
     return content_hash(table, transfer) if is_local(table.url) and table.size else table.stamp

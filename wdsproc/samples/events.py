@@ -50,6 +50,19 @@ class Piece(Struct, omit_defaults=True):
         return {**self.json, "start": self.start, "end": self.end, **channel}
 
 
+class PackedRow(Struct, omit_defaults=True, gc=False):
+    """A row of a corpus, as its shard records it.
+
+    `version` is a hash of the row's cells and of its files' sizes and times. `sound` is its stored hash.
+    A rejected row has no `sound`. `pieces` has the keys of a recording's pieces.
+    """
+
+    key: str
+    version: str | None = None
+    sound: str | None = None
+    pieces: list[str] = []
+
+
 class Draft(NamedTuple):
     """The tar's bytes before and after a sample's tokens, their types, and the end of its index line."""
 
@@ -116,12 +129,16 @@ class Begin:
 
 @dataclass(frozen=True)
 class End:
-    """What was read. `xxh3` is its hash, if that was asked for. Stages add to the `tallies`."""
+    """What was read. `xxh3` is its hash, if that was asked for. Stages add to the `tallies`.
+
+    A shard of a corpus has the `rows` that it stands for.
+    """
 
     size: int | None
     stamp: str | None = None
     xxh3: str | None = None
     tallies: dict[str, int] = field(default_factory=dict)
+    rows: Sequence[PackedRow] = ()
 
 
 @dataclass(frozen=True)

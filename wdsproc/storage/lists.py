@@ -14,7 +14,7 @@ from urllib.parse import quote, unquote_to_bytes
 from braceexpand import braceexpand
 
 from wdsproc.core import limits
-from wdsproc.core.errors import OverLimitError, TransferError, UsageError
+from wdsproc.core.errors import NoShards, OverLimitError, TransferError, UsageError
 from wdsproc.core.text import UNDECODED, NotTextError, text_of, text_stream
 from wdsproc.storage.backend import Entry, FolderBackend
 from wdsproc.storage.failures import NoCredentials
@@ -58,7 +58,7 @@ def expand(
         absent = all(is_local(s.url) and not os.path.exists(s.url) for s in sources)
         if absent and not (keep_missing and [s.url for s in sources] == [argument]):
             example = f" (no such file: {sources[0].url})" if sources and sources[0].url != argument else ""
-            raise UsageError(f"{redact(argument)} matches no {expander.noun}{example}")
+            raise NoShards(f"{redact(argument)} matches no {expander.noun}{example}")
         for source in sources:
             found.setdefault(absolute(source.url), source)
     if not found:
@@ -194,7 +194,7 @@ class _Expander:
         ordered = sorted(urls, key=natural_order)
         if not ordered:
             origin = f" (listed in {redact(self.open_lists[-1])})" if self.open_lists else ""
-            raise UsageError(f"{pattern} matches no {self.noun}{origin}")
+            raise NoShards(f"{pattern} matches no {self.noun}{origin}")
         return ordered
 
 

@@ -46,6 +46,7 @@ class Source:
     """`size` and `stamp` are None where only fetching can tell. `sha256` is what a receipt says of it.
 
     `table` is the address of its `--metadata`, and `table_version` changes with that table's content.
+    `split` is None if nothing says one. A shard that is yet to be made of a corpus has the `corpus`'s name.
     """
 
     url: str
@@ -55,6 +56,8 @@ class Source:
     sha256: str | None = None
     table: str | None = None
     table_version: str | None = None
+    split: str | None = None
+    corpus: str | None = None
 
     @property
     def shown(self) -> str:

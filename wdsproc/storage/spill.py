@@ -76,6 +76,14 @@ class Spill:
         for (key,) in self._db.execute("SELECT key FROM item GROUP BY key ORDER BY min(rowid)"):
             yield list(self._values("WHERE key = ? ORDER BY rowid", key))
 
+    def repeated_groups(self) -> Iterator[list[Any]]:
+        """Yield the values of each key that has several, in the order in which those keys first came."""
+        self.finish()
+        for (key,) in self._db.execute(
+            "SELECT key FROM item GROUP BY key HAVING count(*) > 1 ORDER BY min(rowid)"
+        ):
+            yield list(self._values("WHERE key = ? ORDER BY rowid", key))
+
     def finish(self) -> None:
         """The index comes after the first values, as one sort is quicker than keeping them sorted."""
         self._flush()

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -11,33 +11,28 @@ from wdsproc.core.notices import notice
 from wdsproc.core.text import count
 from wdsproc.folder.output import OutputFolder
 from wdsproc.folder.survey import Survey
+from wdsproc.runtime.driver import FolderJob
 from wdsproc.samples.choosing import fields_present
 from wdsproc.samples.events import WITH_FIELD, Abort, Sample
 from wdsproc.samples.expression import INCOMPARABLE, Expression, absent_fields_error
 from wdsproc.samples.selection import Selection
 from wdsproc.storage.registry import can_reread
-from wdsproc.storage.sources import Source, Transfer
 from wdsproc.tokenizing.pipeline import READING, pipeline
 
 
-def find_fields_first(
-    survey: Survey,
-    sources: Sequence[Source],
-    selection: Selection,
-    transfer: Transfer,
-    table: Callable[[], Path | None],
-) -> None:
+def find_fields_first(job: FolderJob, selection: Selection, table: Callable[[], Path | None]) -> None:
     """Read the sources until each field of the condition has been seen, and refuse one that never is.
 
     That usually takes one sample. Where a source cannot be read ahead, `check_outcome` decides afterwards.
     """
+    sources = job.sources
     if selection.where is None or not all(map(can_reread, sources)):
         return
     where = Expression(selection.where)
-    absent = _never_counted(where, survey)
+    absent = _never_counted(where, job.survey)
     if not absent:
         return
-    stages = pipeline(selection, transfer, table=table())
+    stages = pipeline(selection, job.settings.transfer, table=table(), reader=job.reader())
     has_samples = False
     # Shards that lack a field tend to lie together, so a shuffled order comes sooner to one that has it.
     for number, source in enumerate(random.Random(0).sample(sources, len(sources))):

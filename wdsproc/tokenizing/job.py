@@ -1,4 +1,4 @@
-"""The main job: shards of audio to shards of tokens."""
+"""The main job: a corpus, or shards of audio, to shards of tokens."""
 
 import os
 from collections.abc import Sequence
@@ -15,21 +15,29 @@ from wdsproc.codecs.encoder import Encoder
 from wdsproc.codecs.registry import find_codec
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.ranks import find_rank
+from wdsproc.corpus.listing import open_corpus
+from wdsproc.corpus.origin import Origin
+from wdsproc.corpus.settings import CorpusSettings
 from wdsproc.corpus.side_preview import preview_join
 from wdsproc.corpus.side_table import SideTable, shared_table
+from wdsproc.corpus.telling import find_corpus
 from wdsproc.folder.joins import recorded_table
+from wdsproc.folder.output import OutputFolder
 from wdsproc.folder.recipe import Recipe, StreamRecipe
 from wdsproc.folder.summary import Summary
+from wdsproc.runtime.corpus_job import CorpusJob
 from wdsproc.runtime.driver import Announce, FolderJob
 from wdsproc.runtime.publishing import Publisher
 from wdsproc.runtime.settings import RunSettings
+from wdsproc.runtime.shard_job import ShardJob
 from wdsproc.runtime.sharing import Share
 from wdsproc.runtime.team import open_team
 from wdsproc.runtime.workers import Pipeline
 from wdsproc.samples.captions import clip_tokenizer
 from wdsproc.samples.selection import Selection
 from wdsproc.storage.lists import Shards
-from wdsproc.storage.sources import Source
+from wdsproc.storage.scratch import disk_errors
+from wdsproc.storage.sources import TAR_SUFFIX, Source
 from wdsproc.tokenizing.capacity import workers_for_gpu
 from wdsproc.tokenizing.conditions import check_outcome, find_fields_first
 from wdsproc.tokenizing.pipeline import pipeline
@@ -48,16 +56,27 @@ def tokenize(
     run: RunSettings = RunSettings(),
     announce: Announce | None = None,
     metadata: Shards | None = None,
+    corpus: CorpusSettings = CorpusSettings(),
+    split: str | None = None,
 ) -> Summary:
     """Write one shard of tokens for each input shard that `out` does not hold yet.
 
+    In place of shards, it takes any source that `pack` takes, and reads it as `corpus` says.
+    `split` chooses one split of the input, or names all of it.
     `metadata` names one table for all shards, or one for each, in any form that `shards` takes.
     Bad data and failed transfers are in the summary and the receipts; a wrong call raises UsageError.
     Under torchrun every rank returns the whole job's summary, and only the leader calls `announce`.
     """
     settings = codec_list(codecs)
     with open_team(find_rank(run.rank, run.world_size)) as team, ExitStack() as stack:
-        job = FolderJob(shards, out, run, team, tables=metadata)
+        path = team.share(lambda: _corpus_to_read(shards, out, corpus, run))
+        job: FolderJob
+        if path is None:
+            job = ShardJob(shards, out, run, team, tables=metadata, split=split)
+        else:
+            stack.enter_context(disk_errors(os.fspath(out)))
+            origin = Origin(path, path, corpus, run.root, split, selection.encoding)
+            job = CorpusJob(stack.enter_context(open_corpus(origin)), out, run, team, metadata)
         encoder = Encoder(settings)
         if selection.clip:
             clip_tokenizer()  # before the fork, so that the workers share it
@@ -69,6 +88,7 @@ def tokenize(
             {info.name: StreamRecipe.of(info, each) for info, each in pairs},
             cut=silero and {"method": selection.cut, "weights_sha256": silero.sha256},
             metadata=metadata is not None,
+            **_corpus_recipe(job),
         )
         most = _workers(encoder) if run.workers is None else run.workers
 
@@ -81,14 +101,15 @@ def tokenize(
 
         def work(share: Share, publisher: Publisher) -> Pipeline:
             workers = min(most, len(share.expected()))
-            return pipeline(selection, run.transfer, encoder, workers, share, publisher, table(), silero)
+            reader = job.reader(share.wanted)
+            return pipeline(
+                selection, run.transfer, encoder, workers, share, publisher, table(), silero, reader
+            )
 
         def preview(todo: Sequence[Source]) -> None:
-            path = table() if todo else None
+            path = table() if todo and isinstance(job, ShardJob) else None
             if path:
                 preview_join(SideTable.open(path), job.sources, todo, run.transfer)
-
-        joined = recorded_table(job.sources[0], job.one_table)
 
         def conclude(summary: Summary) -> None:
             if not run.dry_run:
@@ -97,9 +118,29 @@ def tokenize(
                 announce(summary)
 
         if selection.where is not None:
-            team.share(lambda: find_fields_first(job.survey, job.sources, selection, run.transfer, table))
+            team.share(lambda: find_fields_first(job, selection, table))
+        joined = recorded_table(job.sources[0], job.one_table)
         notes = partial(unused_rows, table=table) if job.one_table else None
         return job.run(recipe, work, conclude, notes, preview, table=joined, **_facts(encoder))
+
+
+def _corpus_to_read(
+    shards: Shards, out: str | os.PathLike[str], settings: CorpusSettings, run: RunSettings
+) -> str | None:
+    """Return the path of the corpus, or None for shards. A folder that was begun from shards stays so."""
+    path = find_corpus(shards, settings, run.transfer)
+    if path and TAR_SUFFIX.search(path) and settings == CorpusSettings():
+        stored = OutputFolder(out, run.transfer).survey().recipe
+        if stored.job and stored.shard is None:
+            return None
+    return path
+
+
+def _corpus_recipe(job: FolderJob) -> dict[str, Any]:
+    if not isinstance(job, CorpusJob):
+        return {}
+    settings = job.origin.settings
+    return {"shard": asdict(settings.shard_size), "drop_columns": sorted(settings.drop_columns)}
 
 
 def codec_list(codecs: Codecs) -> list[CodecSettings]:

@@ -14,6 +14,7 @@ from wdsproc.core.errors import DataError
 from wdsproc.core.problems import Problem
 from wdsproc.corpus.side import join_table
 from wdsproc.folder.streams import token_field
+from wdsproc.runtime.driver import ReadingStage
 from wdsproc.runtime.publishing import Publisher
 from wdsproc.runtime.sharing import Share
 from wdsproc.runtime.windows import claimed, in_bursts, windows, with_drafts
@@ -42,13 +43,12 @@ def pipeline(
     publisher: Publisher | None = None,
     table: Path | None = None,
     find_speech: FindSpeech | None = None,
+    reader: ReadingStage | None = None,
 ) -> Pipeline:
-    """`Pipeline.only` picks stages by name, and only those need their arguments."""
-    reader = (
-        ShardReader(transfer, hashed=True, wanted=share.wanted, prefetch=True)
-        if share
-        else ShardReader(transfer)
-    )
+    """`Pipeline.only` picks stages by name, and only those need their arguments.
+
+    A corpus has a `reader` of its own, and goes the same way from there.
+    """
     seconds, start_short = (encoder.window_seconds, encoder.starts_short) if encoder else (0, False)
     needs_tokens = publisher is None or publisher.needs_tokens
     return Pipeline(
@@ -58,7 +58,7 @@ def pipeline(
         unfinished=share and share.unfinished,
         split_by_worker=wds.split_by_worker,
         help_others=share and share.then_others,
-        scan_and_group=reader,
+        scan_and_group=reader or ShardReader(transfer),
         refuse_scattered=refuse_scattered,
         listed_pieces=partial(listed_pieces, selection=selection),
         join=partial(join_table, selection=selection, transfer=transfer, shared=table),

@@ -6,9 +6,10 @@ import posixpath
 from collections.abc import Iterator
 
 from wdsproc.core.errors import DataError, UsageError
-from wdsproc.corpus.layouts.parquet import rows_of
+from wdsproc.corpus.content import read_file
+from wdsproc.corpus.layouts.parquet import utterances_in
 from wdsproc.corpus.origin import Origin
-from wdsproc.corpus.rows import Row, read_file
+from wdsproc.corpus.utterances import Utterance
 
 
 def files(origin: Origin) -> list[str]:
@@ -28,9 +29,9 @@ def files(origin: Origin) -> list[str]:
     return found
 
 
-def rows(origin: Origin) -> Iterator[Row]:
+def utterances(origin: Origin) -> Iterator[Utterance]:
     for path in origin.named(r"(state|dataset_info|dataset_dict)\.json", "json"):
         origin.files.use(os.path.join(origin.folder, path))
     is_dict = os.path.exists(os.path.join(origin.folder, "dataset_dict.json"))  # whose splits have any name
-    chosen = origin.by_split(files(origin), posixpath.dirname if is_dict else origin.own_split)
-    return rows_of(origin, [(split, os.path.join(origin.folder, path)) for split, path in chosen])
+    chosen = origin.by_split(files(origin), posixpath.dirname if is_dict else origin.split_or_own)
+    return utterances_in(origin, [(split, os.path.join(origin.folder, path)) for split, path in chosen])

@@ -1,73 +1,20 @@
 """A folder of `.pt` files, each a dict of tensors."""
 
-import io
 import os
-import pickle
-import re
-from collections.abc import Iterator, Mapping
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
 
-from wdsproc.core.errors import DataError, first_line
 from wdsproc.corpus.files import Paths
 from wdsproc.corpus.origin import Origin
-from wdsproc.corpus.recordings import field_for
-from wdsproc.corpus.rows import Content, Row, bad_row, file_versions, read_file
-from wdsproc.tar.writer import npy_bytes
+from wdsproc.corpus.utterances import TENSORS, Stored, Utterance
 
 
 def files(origin: Origin) -> Paths:
     return origin.with_extension(("pt", "pth"))
 
 
-def rows(origin: Origin) -> Iterator[Row]:
+def utterances(origin: Origin) -> Iterator[Utterance]:
     for split, path in origin.by_split(files(origin)):
-        name, whole = os.path.splitext(path)[0], os.path.join(origin.folder, path)
-        origin.files.use(whole)
-        try:
-            (version,) = file_versions([whole])
-            yield Row(name, path, split, version[0], version, partial(_load, origin, whole))
-        except DataError as error:
-            yield bad_row(name, path, split, error.detail)
-
-
-def _load(origin: Origin, path: str) -> Content:
-    import torch
-
-    content = Content({})
-    for name, value in _entries(read_file(path)).items():
-        if origin.drops(str(name)):
-            continue
-        if not isinstance(value, torch.Tensor):
-            content.metadata[str(name)] = value
-            continue
-        field = field_for(str(name), "npy")
-        if field in content.members:
-            raise DataError("bad_row", f"two of its tensors would be written as {field}")
-        try:
-            # numpy has no bfloat16, and float32 holds each of its values exactly.
-            tensor = value.float() if value.dtype == torch.bfloat16 else value
-            content.members[field] = npy_bytes(tensor.numpy(force=True))
-        except (TypeError, RuntimeError) as error:
-            raise DataError("bad_row", f"{name} cannot be an .npy: {first_line(error)}") from error
-    if not content.members:
-        raise DataError("bad_row", "it holds no tensor")
-    return content
-
-
-def _entries(data: bytes) -> Mapping[Any, Any]:
-    import torch
-
-    try:
-        loaded = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        found = re.search(r"GLOBAL ([\w.]+)", str(error))
-        why = f"it holds a {found[1]}, and only tensors and plain values are safe to load" if found else None
-        raise DataError("bad_row", why or "it is not a file of tensors from torch.save") from error
-    except Exception as error:  # a damaged file raises whatever the unpickler trips over
-        raise DataError("bad_row", f"torch cannot load it: {first_line(error)}") from error
-    if isinstance(loaded, torch.Tensor):
-        return {"codes": loaded}
-    if not isinstance(loaded, Mapping):
-        raise DataError("bad_row", f"it holds a {type(loaded).__name__}, not a dict of tensors")
-    return loaded
+        whole = os.path.join(origin.folder, path)
+        yield Utterance(
+            os.path.splitext(path)[0], whole, place=path, split=split, files=[Stored(whole, TENSORS)]
+        )

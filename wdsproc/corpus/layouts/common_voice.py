@@ -2,59 +2,74 @@
 
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-from wdsproc.core.errors import UsageError
-from wdsproc.corpus import tables
-from wdsproc.corpus.gathering import gathered
-from wdsproc.corpus.origin import Origin
-from wdsproc.corpus.rows import Row
-from wdsproc.corpus.splits import split_of_manifest
+from wdsproc.corpus.origin import Origin, named_split, watched
+from wdsproc.corpus.splits import is_train, split_of_file
+from wdsproc.corpus.table_reader import Table
+from wdsproc.corpus.tables import find_column
 from wdsproc.corpus.utterances import Utterance, without_extension
 
 
 def files(origin: Origin) -> list[str]:
     """`validated.tsv` has the clips of the three splits too, so it is read only in their absence."""
-    if origin.root or origin.audio_columns:
+    if origin.root or origin.settings.audio_columns or origin.settings.columns:
         return []
     names = (r"(train|dev|test)\.tsv", r"validated\.tsv") if origin.files.whole_folder else (r".*\.tsv",)
-    found = ([path for path in origin.named(name, "tsv") if _header(origin, path)] for name in names)
+    found = ([path for path in origin.named(name, "tsv") if _is_common_voice(origin, path)] for name in names)
     return next(filter(None, found), [])
 
 
-def rows(origin: Origin) -> Iterator[Row]:
-    chosen = {path: split for split, path in origin.by_split(files(origin), split_of_manifest)}
-    if origin.files.whole_folder and origin.named(r"validated\.tsv", "tsv") not in ([], list(chosen)):
+def utterances(origin: Origin) -> Iterator[Utterance]:
+    names = files(origin)
+    if origin.files.whole_folder and origin.named(r"validated\.tsv", "tsv") not in ([], names):
         origin.note("only the splits are packed; for every validated clip, give validated.tsv as the source")
-    if not origin.split and any(path.lower().endswith("validated.tsv") for path in chosen):
-        origin.note("validated.tsv lists the clips of dev and test too, and all will load as train")
-    for path in files(origin):
-        listed = _utterances(origin, path, chosen.get(path, ""))
-        if path in chosen:
-            yield from gathered(origin, listed)
-        for each in listed:
-            origin.files.use(each.audio)
+    chosen = {name: split for split, name in origin.by_split(names, split_of_file)}
+    for name in names:
+        if name not in chosen:
+            for each in _listed_in(origin, name, ""):
+                origin.files.use(each.audio)
+            continue
+        yield from _listed_in(origin, name, chosen[name])
+        if is_train(named_split(chosen[name])):
+            yield from _held_out_beside(origin, name, chosen)
 
 
-def _header(origin: Origin, name: str) -> tables.Heading | None:
+def _held_out_beside(origin: Origin, name: str, chosen: Collection[str]) -> Iterator[Utterance]:
+    """`validated.tsv` and the like list the clips of `dev.tsv` and `test.tsv` too."""
+    for split in ("dev", "test"):
+        other = posixpath.join(posixpath.dirname(name), f"{split}.tsv")
+        is_there = os.path.isfile(os.path.join(origin.folder, other))
+        if other not in chosen and is_there and _is_common_voice(origin, other):
+            yield from _listed_in(origin, other, watched(split))
+
+
+def _table(origin: Origin, name: str) -> Table:
     path = os.path.join(origin.folder, name)
-    if not os.path.isdir(os.path.join(os.path.dirname(path), "clips")):
-        return None
-    top = tables.top_lines(tables.read_lines(path, origin.encoding))
-    return tables.find_header(
-        top, lambda cells: all(tables.find_column(cells, each) for each in ("client_id", "path")), False
-    )
+    return Table(path, path, origin.encoding, _clip_column, lambda cell: cell.endswith(".mp3"))
 
 
-def _utterances(origin: Origin, name: str, split: str) -> Iterator[Utterance]:
-    if not (header := _header(origin, name)):
-        raise UsageError(f"{name} changed meanwhile: run the command again")
-    path, folder = os.path.join(origin.folder, name), posixpath.dirname(name)
-    audio = [tables.find_column(header.cells, "path") or ""]
-    origin.require_columns(header.cells, path)
-    for record in tables.table_records(origin.lines(path), header, path, audio, lambda c: c.endswith(".mp3")):
+def _clip_column(cells: Collection[str]) -> list[str]:
+    path = find_column(cells, "path")
+    return [path] if path and find_column(cells, "client_id") else []
+
+
+def _is_common_voice(origin: Origin, name: str) -> bool:
+    clips = os.path.join(origin.folder, posixpath.dirname(name), "clips")
+    return os.path.isdir(clips) and _table(origin, name).header is not None
+
+
+def _listed_in(origin: Origin, name: str, split: str) -> Iterator[Utterance]:
+    folder = posixpath.dirname(name)
+    origin.files.use(os.path.join(origin.folder, name))
+    for record in _table(origin, name).records() or ():
         clip = record.values.pop("path", "") or str(record.line)
         file = clip if "." in clip else f"{clip}.mp3"  # the first releases leave it out
-        sound = os.path.join(origin.folder, folder, "clips", file)
-        place, key = f"{name}, line {record.line}", posixpath.join(folder, without_extension(clip))
-        yield Utterance(key, sound, record.values, fault=record.fault, place=place, split=split)
+        yield Utterance(
+            name=posixpath.join(folder, without_extension(clip)),
+            audio=os.path.join(origin.folder, folder, "clips", file),
+            metadata=record.values,
+            fault=record.fault,
+            place=f"{name}, line {record.line}",
+            split=split,
+        )

@@ -8,7 +8,7 @@ from wdsproc.core.errors import TransferError, UsageError, first_line, require
 from wdsproc.corpus.files import file_type
 from wdsproc.corpus.layouts import parquet
 from wdsproc.corpus.origin import Origin
-from wdsproc.corpus.rows import Row
+from wdsproc.corpus.utterances import Utterance
 
 _NAME = re.compile(r"(hf://datasets/)?(\w[\w.-]*/\w[\w.-]*)")
 _FILES = ("csv", "tsv", "jsonl", "json", "txt", "parquet", "pt", "wav", "flac", "tar", "zip")
@@ -17,15 +17,15 @@ _FILES = ("csv", "tsv", "jsonl", "json", "txt", "parquet", "pt", "wav", "flac", 
 def files(origin: Origin) -> list[str]:
     """The dataset's name, unless it is more likely a mistyped path."""
     name = _NAME.fullmatch(origin.path)
-    if origin.subset is not None and os.path.isdir(origin.path):
+    if origin.settings.subset is not None and os.path.isdir(origin.path):
         return [origin.path]
     if not name or os.path.exists(origin.path):
         return []
     mistyped = os.path.isdir(os.path.dirname(origin.path)) or file_type(origin.path) in _FILES
-    return [] if mistyped and not name[1] and origin.subset is None else [name[2]]
+    return [] if mistyped and not name[1] and origin.settings.subset is None else [name[2]]
 
 
-def rows(origin: Origin) -> Iterator[Row]:
+def utterances(origin: Origin) -> Iterator[Utterance]:
     splits, origin.files.whole_folder = _data_files(origin), False  # a clone's other subsets are no loss
     if others := [url for urls in splits.values() for url in urls if file_type(url) != "parquet"]:
         raise UsageError(
@@ -34,7 +34,7 @@ def rows(origin: Origin) -> Iterator[Row]:
         )
     chosen = origin.chosen_splits(splits)
     flat = origin.split is None and list(splits) == ["train"]
-    return parquet.rows_of(
+    return parquet.utterances_in(
         origin, [("" if flat else folder, url) for split, folder in chosen.items() for url in splits[split]]
     )
 
@@ -43,7 +43,7 @@ def _data_files(origin: Origin) -> dict[str, list[str]]:
     datasets = require("datasets", "datasets", "packing a dataset from the Hub")
     (name,) = files(origin)
     try:
-        found = datasets.load_dataset_builder(name, origin.subset).config.data_files or {}
+        found = datasets.load_dataset_builder(name, origin.settings.subset).config.data_files or {}
     except (ValueError, FileNotFoundError) as error:
         detail = " ".join(str(error).split())[:600]
         raise UsageError(

@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator
 
 from wdsproc.core.errors import DataError
-from wdsproc.corpus.gathering import Locator, gathered
-from wdsproc.corpus.origin import Origin
-from wdsproc.corpus.rows import Row
+from wdsproc.corpus.locating import Locator
+from wdsproc.corpus.origin import Origin, is_watched
+from wdsproc.corpus.rows import channels_of, seconds_of
 from wdsproc.corpus.tables import pairs
-from wdsproc.corpus.utterances import Utterance, channels_of, seconds_of
+from wdsproc.corpus.utterances import Utterance
 from wdsproc.storage.spill import Spill
 
 _COLUMNS = {"text": "text", "utt2spk": "speaker", "utt2lang": "language"}
@@ -23,39 +23,42 @@ def files(origin: Origin) -> list[str]:
     ]
 
 
-def rows(origin: Origin) -> Iterator[Row]:
-    folders = origin.by_split(files(origin), origin.own_split)
-    return gathered(origin, (each for split, path in folders for each in _utterances(origin, path, split)))
+def utterances(origin: Origin) -> Iterator[Utterance]:
+    folders = origin.by_split(files(origin), origin.split_or_own)
+    return (each for split, path in folders for each in _listed_in(origin, path, split))
 
 
-def _utterances(origin: Origin, scp: str, split: str) -> Iterator[Utterance]:
-    def read(name: str) -> Iterator[tuple[str, str, str, str | None]]:
+def _listed_in(origin: Origin, scp: str, split: str) -> Iterator[Utterance]:
+    def read(name: str) -> Iterator[tuple[str, str, str]]:
         below = posixpath.join(posixpath.dirname(scp), name)
-        if os.path.isfile(path := os.path.join(origin.folder, below)):
-            yield from ((f"{below}, line {number}", *rest) for number, *rest in pairs(origin.lines(path)))  # type: ignore[misc]
+        path = os.path.join(origin.folder, below)
+        if os.path.isfile(path):
+            for number, key, value in pairs(origin.lines(path)):
+                yield f"{below}, line {number}", key, value
 
     about, recordings, cut, sides, readers = (Spill() for _ in range(5))
     for name, column in _COLUMNS.items():
-        for place, key, value, fault in read(name):
-            about.add(key, (key, place, column, value, fault))
-    for place, key, audio, fault in read(posixpath.basename(scp)):
-        recordings.add(key, Utterance(key, audio, fault=fault, place=place))
+        for place, key, value in read(name):
+            about.add(key, (key, place, column, value))
+    for place, key, audio in read(posixpath.basename(scp)):
+        recordings.add(key, Utterance(key, audio, place=place))
         readers.add(audio)
-    for _, key, value, _ in read("reco2file_and_channel"):
+    for _, key, value in read("reco2file_and_channel"):
         sides.add(key, value[-1:])
     segmented = os.path.isfile(os.path.join(origin.folder, posixpath.dirname(scp), "segments"))
     locate = Locator(origin, os.path.join(origin.folder, scp))
     for each in (_segment(*line, recordings, cut) for line in read("segments")) if segmented else recordings:
-        for _, place, column, value, fault in about.take(each.name):
+        for _, place, column, value in about.take(each.name):
             if each.metadata.setdefault(column, value) != value:
-                fault = f"it has another {column} on an earlier line"
-            each.fault = each.fault or (fault and f"{place}: {fault}")
+                each.fault = each.fault or f"{place}: it has another {column} on an earlier line"
         # Where two recordings are one file, only this tells them apart.
         side = sides.get(each.metadata.get("recording", each.name))
         if side in (["A"], ["B"]) and each.channel is None and len(readers.get(each.audio)) > 1:
             each.channel = ("AB".index(side[0]),)
         each.split = split
         yield locate(each)
+    if is_watched(split):
+        return
     for each in recordings if segmented else ():
         if not cut.get(each.name):
             origin.leave_out(f"{each.name} ({each.place})", "having no segment", "recording")
@@ -63,9 +66,9 @@ def _utterances(origin: Origin, scp: str, split: str) -> Iterator[Utterance]:
         origin.leave_out(f"{key} ({place})", "having no sound", "row")
 
 
-def _segment(place: str, name: str, rest: str, fault: str | None, recordings: Spill, cut: Spill) -> Utterance:
+def _segment(place: str, name: str, rest: str, recordings: Spill, cut: Spill) -> Utterance:
     """A recording, a start, an end that is -1 for the recording's, and perhaps a channel from 0."""
-    utterance, words = Utterance(name, "", fault=fault, place=place), rest.split()
+    utterance, words = Utterance(name, "", place=place), rest.split()
     try:
         if len(words) not in (3, 4):
             raise DataError("bad_row", "it is not an utterance, a recording, a start and an end")

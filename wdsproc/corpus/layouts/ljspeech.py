@@ -1,58 +1,117 @@
-"""LJSpeech, and corpora in its form: `wavs/`, and `ID|text|spoken text` with no header or quoting."""
+"""LJSpeech, and lists in its form: no header, and bars between a recording, its text and its speaker."""
 
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
-from wdsproc.corpus import tables
-from wdsproc.corpus.gathering import gathered
+from wdsproc.corpus.files import file_type
+from wdsproc.corpus.locating import Locator
 from wdsproc.corpus.origin import Origin
-from wdsproc.corpus.rows import Row
-from wdsproc.corpus.utterances import AUDIO_COLUMNS, Utterance, without_extension
+from wdsproc.corpus.splits import is_train, split_of_file
+from wdsproc.corpus.table_reader import Table
+from wdsproc.corpus.table_rows import TableRows
+from wdsproc.corpus.table_splits import utterances_of
+from wdsproc.corpus.tables import Record, find_column
+from wdsproc.corpus.utterances import AUDIO_COLUMNS, Stored, Utterance, without_extension
+from wdsproc.samples import fields
+
+_LISTS = r"metadata.*\.csv|.*(list|train|val|dev|test|held|hold).*\.(txt|csv)|.*\.list"
+_AUDIO_FOLDERS = ("wavs", "wav", "")
 
 
 def files(origin: Origin) -> list[str]:
-    paths = [] if origin.audio_columns else origin.named(r"metadata\.csv", "csv")
-    return [path for path in paths if _is_ljspeech(origin, path)]
+    if origin.settings.audio_columns:
+        return []
+    names = origin.named(_LISTS if origin.files.whole_folder else ".*", "csv", "txt", "list")
+    lists = [name for name in names if not _is_transcript(origin, name) and _table(origin, name).is_bare_list]
+    of_splits = {name: split for name in lists if (split := split_of_file(posixpath.basename(name)))}
+    # A `metadata.csv` beside a training list has all its rows again.
+    return list(of_splits) if any(map(is_train, of_splits.values())) else lists
 
 
-def rows(origin: Origin) -> Iterator[Row]:
-    lists = origin.by_split(files(origin))
-    return gathered(origin, (each for split, path in lists for each in _utterances(origin, path, split)))
+def utterances(origin: Origin) -> Iterator[Utterance]:
+    return utterances_of(origin, files(origin), _ListRows)
 
 
-def _recording(origin: Origin, table: str, name: str) -> str:
-    folder = origin.root or os.path.join(origin.folder, posixpath.dirname(table), "wavs")
-    return os.path.join(folder, f"{without_extension(name)}.wav")
+class _ListRows(TableRows):
+    """A list's first cell is the sample's name, and leads to its recording."""
+
+    def __init__(self, origin: Origin, path: str) -> None:
+        self._finder = _Finder(origin, path)
+        super().__init__(origin, path)
+
+    def records(self) -> Iterator[Record]:
+        for record in super().records():
+            yield replace(record, values=self._with_both_texts(record.values))
+
+    def _with_both_texts(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Where a row has only one form of its text, that is both the spoken and the written one."""
+        if "text_original" in values:
+            return {"text": values.pop("text", "") or values["text_original"], **values}
+        if len(values) == 2 and "text" in values and not self.origin.dropper.drops("text"):
+            return values | {"text_original": values["text"]}
+        return values
+
+    def _entry(self, cell: Any) -> Stored | None:
+        return Stored(self._finder.find(cell) or self._finder.usual_place(cell)) if cell else None
+
+    def _is_file(self, cell: str) -> bool:
+        return _names_recording(self._finder, cell)
+
+    def _name(self, values: dict[str, Any], entries: dict[str, Stored]) -> str | None:
+        column = find_column(values, *AUDIO_COLUMNS)
+        if column and entries:
+            return without_extension(values[column])
+        return super()._name(values, entries)
 
 
-def _is_ljspeech(origin: Origin, name: str) -> bool:
-    top = tables.top_lines(tables.read_lines(os.path.join(origin.folder, name), origin.encoding))
-    if tables.find_header(top, lambda cells: bool(tables.find_column(cells, *AUDIO_COLUMNS)), True):
-        return False
-    return any(os.path.isfile(_recording(origin, name, line.partition("|")[0].strip())) for _, line in top)
+def _table(origin: Origin, name: str) -> Table:
+    path = os.path.join(origin.folder, name)
+    names_recording = partial(_names_recording, _Finder(origin, name))
+    return Table(
+        path, origin.shown(path), origin.encoding, _audio_column, names_recording, origin.settings.columns
+    )
 
 
-def _utterances(origin: Origin, name: str, split: str) -> Iterator[Utterance]:
-    held, top = None, tables.top_lines(origin.lines(os.path.join(origin.folder, name)))
-    rows = [
-        cells
-        for _, line in top
-        if len(cells := line.rstrip().rstrip("|").split("|")) == 3 and cells[2].strip()
-    ]
-    if speakers := bool(rows) and all(len(text.split()) > len(last.split()) == 1 for _, text, last in rows):
-        origin.note(f"the third column of {name} is taken for the speaker, and not for the spoken text")
-    for number, line in origin.lines(os.path.join(origin.folder, name)):
-        if tables.is_blank(line):
-            continue
-        key, *texts = (cell.strip() for cell in line.rstrip().rstrip("|").split("|"))
-        if held and (not texts or " " in key):
-            held.fault = f"line {number} is no row, so its text may go on there; remove the line break"
-        yield from [held] if held else ()
-        fault = None if 0 < len(texts) < 3 else "it is not an id and one or two texts"
-        about = {"text": texts[-1] or texts[0], "text_original": texts[0]} if texts else {}
-        if speakers and len(texts) == 2:
-            about = {"text": texts[0], "speaker": texts[1]}
-        audio, place = _recording(origin, name, key), f"{name}, line {number}"
-        held = Utterance(without_extension(key), audio, about, fault=fault, place=place, split=split)
-    yield from [held] if held else ()
+def _audio_column(cells: Collection[str]) -> list[str]:
+    column = find_column(cells, *AUDIO_COLUMNS)
+    return [column] if column else []
+
+
+def _is_transcript(origin: Origin, name: str) -> bool:
+    """A folder can have very many texts with names such as `test_1.txt`, each beside its recording."""
+    stem = os.path.join(origin.folder, os.path.splitext(name)[0])
+    return file_type(name) == "txt" and any(
+        os.path.isfile(f"{stem}.{kind}") for kind in ("wav", "flac", "mp3")
+    )
+
+
+class _Finder:
+    """A list names its recordings by path, or by id in a folder such as `wavs/` beside it."""
+
+    def __init__(self, origin: Origin, name: str) -> None:
+        folder = os.path.join(origin.folder, posixpath.dirname(name))
+        self._folders = (
+            [origin.root] if origin.root else [os.path.join(folder, each) for each in _AUDIO_FOLDERS]
+        )
+        self._locator = Locator(origin, os.path.join(origin.folder, name))
+
+    def find(self, cell: str) -> str | None:
+        file = _file_name(cell)
+        paths = (os.path.join(folder, file) for folder in self._folders)
+        return next(filter(os.path.isfile, paths), None) or self._locator.find(file)
+
+    def usual_place(self, cell: str) -> str:
+        return os.path.join(self._folders[0], _file_name(cell))
+
+
+def _file_name(cell: str) -> str:
+    path = cell.replace("\\", "/")
+    return path if file_type(path) in fields.AUDIO else f"{path}.wav"
+
+
+def _names_recording(finder: _Finder, cell: str) -> bool:
+    return file_type(cell) in fields.AUDIO or finder.find(cell) is not None

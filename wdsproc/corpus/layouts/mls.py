@@ -4,9 +4,7 @@ import os
 import posixpath
 from collections.abc import Iterator
 
-from wdsproc.corpus.gathering import gathered
 from wdsproc.corpus.origin import Origin
-from wdsproc.corpus.rows import Row
 from wdsproc.corpus.tables import pairs
 from wdsproc.corpus.utterances import Utterance
 
@@ -16,9 +14,9 @@ def files(origin: Origin) -> list[str]:
     return [path for path in paths if _is_mls(origin, os.path.join(origin.folder, path))]
 
 
-def rows(origin: Origin) -> Iterator[Row]:
-    lists = origin.by_split(files(origin), origin.own_split)
-    return gathered(origin, (each for split, path in lists for each in _utterances(origin, path, split)))
+def utterances(origin: Origin) -> Iterator[Utterance]:
+    lists = origin.by_split(files(origin), origin.split_or_own)
+    return (each for split, path in lists for each in _listed_in(origin, path, split))
 
 
 def _is_mls(origin: Origin, path: str) -> bool:
@@ -27,11 +25,11 @@ def _is_mls(origin: Origin, path: str) -> bool:
     return bool(more) and speaker.isdigit() and os.path.isdir(os.path.join(os.path.dirname(path), "audio"))
 
 
-def _utterances(origin: Origin, name: str, split: str) -> Iterator[Utterance]:
+def _listed_in(origin: Origin, name: str, split: str) -> Iterator[Utterance]:
     folder = posixpath.dirname(name)
-    for number, key, text, fault in pairs(origin.lines(os.path.join(origin.folder, name))):
+    for number, key, text in pairs(origin.lines(os.path.join(origin.folder, name))):
         speaker, book, *_ = *key.split("_"), ""
         stem = os.path.join(origin.folder, folder, "audio", speaker, book, key)
         audio = f"{stem}.opus" if os.path.exists(f"{stem}.opus") else f"{stem}.flac"
         about = {"text": text, "speaker": speaker, "book": book}
-        yield Utterance(key, audio, about, fault=fault, place=f"{name}, line {number}", split=split)
+        yield Utterance(key, audio, about, place=f"{name}, line {number}", split=split)

@@ -1,105 +1,118 @@
-"""A folder tree of audio, alone or with a `.txt` or `.json` beside each file.
+"""A folder tree of audio, alone or with a text or a JSON for each file.
 
-That takes in LibriSpeech, with a `.trans.txt` for each chapter, and LibriTTS, with two texts for each file.
+That takes in LibriSpeech, with a `.trans.txt` for each chapter, LibriTTS, with two texts for each file, and
+VCTK, whose texts lie in a tree of their own.
 """
 
 import os
 import posixpath
 import re
 from collections.abc import Iterator
-from functools import partial
 
-from wdsproc.core.errors import DataError
-from wdsproc.corpus.files import Paths, file_type
+from wdsproc.corpus import beside
+from wdsproc.corpus.files import Paths
 from wdsproc.corpus.origin import Origin
-from wdsproc.corpus.recordings import recording_extension
-from wdsproc.corpus.rows import Content, Row, bad_row, file_versions, read_file
-from wdsproc.corpus.splits import is_train, split_in
+from wdsproc.corpus.splits import is_train, split_in, split_of_file
 from wdsproc.corpus.tables import pairs
+from wdsproc.corpus.utterances import TEXT_FIELD, TEXT_MEMBER, Stored, Utterance
 from wdsproc.samples import fields
 from wdsproc.storage.spill import Spill
 
-_BESIDE = ("txt", "json")
+_TEXT_FOLDER = re.compile(r"(txt|text|transcript|transcription|lab|label)s?", re.IGNORECASE)
 
 
 def files(origin: Origin) -> Paths:
     return origin.with_extension(fields.AUDIO)
 
 
-def rows(origin: Origin) -> Iterator[Row]:
-    texts, listed = Spill(), Spill()
-    for path in origin.with_extension(_BESIDE):
-        texts.add(f"{os.path.splitext(path)[0]}.{file_type(path)}", path)
-        if path.endswith(".trans.txt"):
-            for number, name, text, fault in pairs(origin.lines(os.path.join(origin.folder, path))):
-                listed.add(
-                    posixpath.join(posixpath.dirname(path), name),
-                    (name, f"{path}, line {number}", text, fault),
-                )
-
-    # LibriSpeech's parts are surely splits. Another folder's name may only happen to begin like one's.
-    top = origin.own_split("") or ""
-    split_of = origin.own_split if re.fullmatch(r"(dev|test)-(clean|other)", top) else split_in
-    if top and not is_train(top) and not origin.split and not all(map(split_of, files(origin))):
-        origin.note(f"{origin.path} is named like a held-out split, but will load as train: see --split")
-
-    def text_named(*names: str) -> list[str]:
-        return [os.path.join(origin.folder, path) for name in names for path in texts.get(name)][-1:]
-
-    for split, path in origin.by_split(files(origin), split_of):
+def utterances(origin: Origin) -> Iterator[Utterance]:
+    texts = _Texts(origin)
+    held_out = _listed_as_held_out(origin)
+    for split, path in origin.by_split(files(origin), lambda path: held_out.get(path) or split_in(path)):
         name = os.path.splitext(path)[0]
-        beside = [each for kind in _BESIDE for each in text_named(f"{path}.{kind}", f"{name}.{kind}")]
-        spoken = text_named(f"{name}.normalized.txt")
-        columns = dict(
-            zip(
-                ("text", "text_original"),
-                spoken and spoken + text_named(f"{name}.original.txt"),
-                strict=False,
-            )
-        )
-        paths, lines = [os.path.join(origin.folder, path), *beside], listed.take(name)
-        about = {"text": lines[0][2]} if lines else {}
-        if (lines or spoken) and (speaker := re.match(r"(\d+)[-_]\d+[-_]", posixpath.basename(name))):
-            about["speaker"] = speaker[1]
-        for each in (*paths, *columns.values()):
-            origin.files.use(each)
-        try:
-            versions = file_versions([*paths, *columns.values()])
-            for _, place, text, fault in lines:
-                if fault or text != about["text"]:
-                    raise DataError(
-                        "bad_row", f"{place}: {fault or 'it has another text on an earlier line'}"
-                    )
-        except DataError as error:
-            yield bad_row(name, path, split, error.detail)
-            continue
-        size, version = sum(size for size, _ in versions), (versions, about) if about else versions
-        yield Row(name, path, split, size, version, partial(_load, origin, about, columns, *paths))
-    for name, place, *_ in listed:
+        audio = os.path.join(origin.folder, path)
+        utterance = Utterance(name, audio, place=path, split=split, files=[Stored(audio)])
+        if texts.kinds:
+            texts.add_to(utterance, path)
+        yield utterance
+    for name, place, *_ in texts.listed:
         if origin.is_asked(place):
             origin.leave_out(f"{name} ({place})", "having no packed sound", "row")
 
 
-def _load(
-    origin: Origin, about: dict[str, str], columns: dict[str, str], recording: str, *beside: str
-) -> Content:
-    data = read_file(recording)
-    content = Content({recording_extension(recording, data): data})
-    about = {name: _text_member(origin, path).decode().strip() for name, path in columns.items()} | about
-    content.metadata = {name: value for name, value in about.items() if not origin.drops(name)}
-    for path in beside:
-        try:
-            content.members[file_type(path)] = _text_member(origin, path)
-        except DataError as error:
-            raise DataError(error.code, f"{os.path.basename(path)}: {error.detail}") from error
-    return content
+def _listed_as_held_out(origin: Origin) -> dict[str, str]:
+    """Return, by path, the splits that lists such as Speech Commands' `testing_list.txt` give recordings."""
+    splits = {}
+    for name in origin.named(r".*list\.txt", "txt"):
+        split = split_of_file(posixpath.basename(name))
+        if split and not is_train(split):
+            for _, line in origin.lines(os.path.join(origin.folder, name)):
+                splits[posixpath.join(posixpath.dirname(name), line.strip().removeprefix("./"))] = split
+    return splits
 
 
-def _text_member(origin: Origin, path: str) -> bytes:
-    data, is_json = read_file(path), file_type(path) == "json"
-    code = "bad_json" if is_json else "bad_text"
-    text = fields.read_text(data, code, origin.encoding)
-    document = fields.parse_json(text) if is_json else None
-    if isinstance(document, dict) and any(map(origin.drops, document)):
-        return fields.json_bytes({name: value for name, value in document.items() if not origin.drops(name)})
-    return text.encode()
+class _Texts:
+    """The tree's text and JSON files. `listed` has the `.trans.txt` lines that no sound has taken."""
+
+    def __init__(self, origin: Origin) -> None:
+        self.origin = origin
+        self.listed = Spill()
+        self.kinds: set[str] = set()
+        self._has_lists = False
+        self._has_spoken_forms = False
+        self._by_path = Spill()
+        self._in_text_trees = Spill()
+        self._has_text_trees = False
+        for path in origin.with_extension(beside.EXTENSIONS):
+            stem, _, kind = path.rpartition(".")
+            self.kinds.add(kind.lower())
+            self._has_spoken_forms |= stem.endswith(".normalized")
+            self._by_path.add(f"{stem}.{kind.lower()}", path)
+            if path.endswith(".trans.txt"):
+                self._has_lists = True
+                self._read_list(path)
+            elif kind.lower() != "json":
+                for place, folder in enumerate(stem.split("/")[:-1]):
+                    if _TEXT_FOLDER.fullmatch(folder):
+                        self._in_text_trees.add(_without_folder(stem, place), path)
+                        self._has_text_trees = True
+
+    def add_to(self, utterance: Utterance, path: str) -> None:
+        name = utterance.name
+        utterance.files += beside.files_beside(path, self._find)
+        spoken = self._find(f"{name}.normalized.txt") if self._has_spoken_forms else None
+        written = self._find(f"{name}.original.txt") if spoken else None
+        for field, found in (("text", spoken), ("text_original", written)):
+            if found and not self.origin.dropper.drops(field):
+                utterance.files.append(Stored(found, TEXT_FIELD, field))
+        lines = self.listed.take(name) if self._has_lists else []
+        for _, place, text in lines:
+            if utterance.metadata.setdefault("text", text) != text:
+                utterance.fault = f"{place}: it has another text on an earlier line"
+        speaker = re.match(r"(\d+)[-_]\d+[-_]", posixpath.basename(name))
+        if speaker and (lines or spoken):
+            utterance.metadata["speaker"] = speaker[1]
+        if len(utterance.files) == 1 and not lines and self._has_text_trees:
+            utterance.files += self._in_parallel_tree(name)
+
+    def _find(self, path: str) -> str | None:
+        found = self._by_path.get(path) if path.rpartition(".")[2] in self.kinds else None
+        return os.path.join(self.origin.folder, found[-1]) if found else None
+
+    def _read_list(self, path: str) -> None:
+        for number, name, text in pairs(self.origin.lines(os.path.join(self.origin.folder, path))):
+            line = (name, f"{path}, line {number}", text)
+            self.listed.add(posixpath.join(posixpath.dirname(path), name), line)
+
+    def _in_parallel_tree(self, name: str) -> list[Stored]:
+        """Find the one text whose path differs only in a folder that is named for texts, as `txt/` is."""
+        stem = re.sub(r"_mic[12]$", "", name)  # VCTK records each sentence with two microphones
+        places = range(stem.count("/"))
+        found = [path for place in places for path in self._in_text_trees.get(_without_folder(stem, place))]
+        return [Stored(os.path.join(self.origin.folder, found[0]), TEXT_MEMBER)] if len(found) == 1 else []
+
+
+def _without_folder(path: str, place: int) -> str:
+    parts = path.split("/")
+    parts[place] = "*"
+    return "/".join(parts)

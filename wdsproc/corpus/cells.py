@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from wdsproc.core.errors import DataError, UsageError
+from wdsproc.corpus.content import Content, read_file
 from wdsproc.corpus.files import file_type
 from wdsproc.corpus.origin import Origin
 from wdsproc.corpus.recordings import field_for, recording_extension, sniff
-from wdsproc.corpus.rows import Content, read_file
 from wdsproc.corpus.tables import find_column
 from wdsproc.samples import fields
 from wdsproc.samples.pieces import without_captions
@@ -33,13 +33,18 @@ class Cells:
         self.nested = {
             f.name: f.type
             for f in schema
-            if f.name not in self.blobs and _has_blob(f.type) and not origin.drops(f.name)
+            if f.name not in self.blobs and _has_blob(f.type) and not origin.dropper.drops(f.name)
         }
         self.audio = self._audio_columns(schema)
         self.labelled = '"names"' in json.dumps(self.features)
 
     def content(self, values: dict[str, Any]) -> Content:
         values = _with_names(values, self.features) if self.labelled else values
+        dropper = self.origin.dropper
+        values = {
+            name: value if name in self.blobs else dropper.without_dropped(value, name)
+            for name, value in values.items()
+        }
         content = Content({}, {name: value for name, value in values.items() if name not in self.blobs})
         for column in (name for name in self.blobs if name in values):
             value = values[column]
@@ -76,7 +81,7 @@ class Cells:
                 len(items) == 1 and without_captions(own) == own
             )  # else the row's caption is not this one's
             found.append(Content(dict(row.members), (shared if whole else without_captions(shared)) | own))
-            self._add(found[-1], sounds[0], item[sounds[0]], True)
+            self._add(found[-1], sounds[0], item.get(sounds[0]), True)
         return found
 
     def _without_files(self, content: Content, name: str, value: Any, kind: Any) -> Any:
@@ -89,7 +94,11 @@ class Cells:
             return [
                 self._without_files(content, f"{name}.{n}", v, kind.value_type) for n, v in enumerate(value)
             ]
-        return {f.name: self._without_files(content, f"{name}.{f.name}", value[f.name], f.type) for f in kind}
+        return {
+            f.name: self._without_files(content, f"{name}.{f.name}", value[f.name], f.type)
+            for f in kind
+            if f.name in value
+        }
 
     def _add(self, content: Content, name: str, value: Any, is_audio: bool) -> str | None:
         path, data = self._file(value)
@@ -117,12 +126,12 @@ class Cells:
         return path, data
 
     def _is_wave(self, field: Any) -> bool:
-        names = self.origin.audio_columns or ("audio", "array", "speech", "wav", "waveform")
+        names = self.origin.settings.audio_columns or ("audio", "array", "speech", "wav", "waveform")
         return bool(find_column([field.name], *names)) and not _has_blob(field.type)
 
     def _audio_columns(self, schema: Any) -> list[str]:
         """Images are stored as audio is, and only the features that `datasets` declares tell them apart."""
-        wanted = [find_column(schema.names, name) or name for name in self.origin.audio_columns]
+        wanted = [find_column(schema.names, name) or name for name in self.origin.settings.audio_columns]
         if missing := [name for name in wanted if name not in self.blobs and name not in self.nested]:
             raise UsageError(
                 f"--audio-columns: {self.url} has no column {missing[0]} "
@@ -152,6 +161,18 @@ class Cells:
                 f"{self.url} has no column of recordings, only {', '.join(schema.names)}. {advice}"
             )
         return [name for name in found if name in self.blobs]
+
+
+def nested_names(kind: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    """Yield the name and the path of each field of a schema or a struct, at any depth."""
+    for field in kind:
+        inner_path = f"{path}.{field.name}" if path else field.name
+        yield field.name, inner_path
+        inner = field.type
+        while _is_list(inner):
+            inner = inner.value_type
+        if _is_struct(inner) and not _is_blob(inner):
+            yield from nested_names(inner, inner_path)
 
 
 def _is_struct(kind: Any) -> bool:

@@ -1,6 +1,6 @@
 """Giving rows and their pieces keys that no other sample of their split has."""
 
-from wdsproc.corpus.rows import Row
+from wdsproc.corpus.utterances import Utterance
 from wdsproc.samples.fields import safe_key
 from wdsproc.storage.spill import Spill
 
@@ -28,7 +28,7 @@ class Keys:
         self.reserve(split, key)
         return key
 
-    def take_for_pieces(self, row: Row, key: str) -> list[str]:
+    def take_for_pieces(self, row: Utterance, key: str) -> list[str]:
         """Take a key for each piece of the row. A first piece with the row's name has the row's key."""
         return [
             key if number == 0 and piece.name == row.name else self.take(row.split, piece.name)

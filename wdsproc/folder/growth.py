@@ -1,4 +1,4 @@
-"""Laying out a source's shards in a folder that may hold an earlier `pack`.
+"""Laying out a source's shards in a folder that may hold an earlier job on it.
 
 A folder grows by new shards: each row that was packed before keeps its shard, and new rows get new ones.
 Only the splits that the source has now are looked at. Whether a shard may change is for the guard to say.
@@ -9,15 +9,18 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
-from wdsproc.corpus.rows import Row
+from msgspec import structs
+
+from wdsproc.corpus.batches import Batch, cut
+from wdsproc.corpus.keys import Keys
+from wdsproc.corpus.listing import CorpusListing
 from wdsproc.corpus.splits import TRAIN
+from wdsproc.corpus.utterances import Utterance
+from wdsproc.folder import migration
+from wdsproc.folder.matching import Match, Matcher
 from wdsproc.folder.packed_rows import read_packed_rows
 from wdsproc.folder.receipts import FINISHED
 from wdsproc.folder.survey import Survey
-from wdsproc.packing.cutting import Batch, ShardSize, cut
-from wdsproc.packing.keys import Keys
-from wdsproc.packing.listing import SourceListing
-from wdsproc.packing.matching import Match, Matcher
 from wdsproc.storage.lists import natural_order
 from wdsproc.storage.sources import Source
 from wdsproc.storage.spill import Spill
@@ -41,7 +44,7 @@ class ShardLayout:
     retired: set[str] = field(default_factory=set)
 
 
-def lay_out(survey: Survey, listing: SourceListing, limit: ShardSize, afresh: bool) -> ShardLayout:
+def lay_out(survey: Survey, listing: CorpusListing, afresh: bool) -> ShardLayout:
     """Decide on the shards, whose rows are then in the `listing`. `afresh` disregards where rows are now."""
     folders = _folders_of_splits(survey, listing)
     known = [name for name in survey.known if posixpath.dirname(name) in folders.values()]
@@ -51,7 +54,7 @@ def lay_out(survey: Survey, listing: SourceListing, limit: ShardSize, afresh: bo
         layout = ShardLayout(list(listing.first_cut.values()))
         layout.removed = survey.with_tars.intersection(known) - listing.first_cut.keys()
     else:
-        layout = _Growth(survey, listing, folders, earlier).lay_out(limit)
+        layout = _Growth(survey, listing, folders, earlier).lay_out()
     names = {shard.name for shard in layout.shards}
     layout.removed |= set(known) - earlier - names  # they were planned, but never written
     layout.removed -= names
@@ -60,19 +63,19 @@ def lay_out(survey: Survey, listing: SourceListing, limit: ShardSize, afresh: bo
     return layout
 
 
-def _deleted_shards(survey: Survey, listing: SourceListing, earlier: set[str]) -> set[str]:
+def _deleted_shards(survey: Survey, listing: CorpusListing, earlier: set[str]) -> set[str]:
     """Name the shards without a tar that were finished once, of these splits or of this very source."""
-    this = (listing.known_as, listing.origin.split)
+    this = (listing.origin.known_as, listing.origin.split)
     own = {shard.name for run in survey.runs if (run.source, run.split) == this for shard in run.shards}
     finished = {name for name, brief in survey.briefs.items() if brief.status in FINISHED}
     return (finished & (own | earlier)) - survey.with_tars
 
 
-def _folders_of_splits(survey: Survey, listing: SourceListing) -> dict[str, str]:
+def _folders_of_splits(survey: Survey, listing: CorpusListing) -> dict[str, str]:
     """Find the folder that holds the earlier shards of each split."""
     splits = set(map(posixpath.dirname, listing.first_cut))
     in_use = set(map(posixpath.dirname, survey.known))
-    own_runs = (run for run in survey.runs if run.source == listing.known_as)
+    own_runs = (run for run in survey.runs if run.source == listing.origin.known_as)
     own_folders = {posixpath.dirname(shard.name) for run in own_runs for shard in run.shards}
     folders = {}
     for split in splits:
@@ -85,30 +88,35 @@ def _folders_of_splits(survey: Survey, listing: SourceListing) -> dict[str, str]
 class _Growth:
     """Fits the rows into the `earlier` shards, and cuts those that are left into new ones.
 
-    A shard is settled if a first `pack` of today's source would give it just the rows that it has. That is
+    A shard is settled if a first job on today's source would give it just the rows that it has. That is
     the common case, and quick to see. Only for the other shards are the rows matched one by one.
     """
 
     def __init__(
-        self, survey: Survey, listing: SourceListing, folders: dict[str, str], earlier: set[str]
+        self, survey: Survey, listing: CorpusListing, folders: dict[str, str], earlier: set[str]
     ) -> None:
         self.survey = survey
         self.listing = listing
         self.folders = folders
         self.earlier = earlier
         self.keys = Keys()
-        self.matcher = Matcher(listing.spool, listing.version_of)
+        self.matcher = Matcher(listing)
         self.stored = {
-            name: Source(receipt.source.url, receipt.source.size, name)
+            name: listing.source(receipt.source.url, receipt.source.size, name)
             for name, receipt in survey.receipts(earlier)
             if receipt.status in FINISHED
         }
 
-    def lay_out(self, limit: ShardSize) -> ShardLayout:
+    def lay_out(self) -> ShardLayout:
         first_cut = self.listing.first_cut
         # A shard's address ends in the fingerprint of its rows, and its receipt repeats that.
         settled = {
             name for name, shard in first_cut.items() if self.stored.get(name) == _as_in_a_receipt(shard)
+        }
+        settled |= {
+            name
+            for name, shard in first_cut.items()
+            if migration.stands_for(self.survey.listing, self.stored.get(name), shard)
         }
         unsettled = sorted(self.earlier - settled, key=natural_order)
         if not unsettled:
@@ -130,11 +138,17 @@ class _Growth:
         for name in living:
             self._rebuild(name, layout)
         rows = chain(self._survivors(retired), map(self._numbered_freely, new_rows))
-        for batch in cut(rows, limit, self.keys, taken=self.earlier - layout.removed):
+        limit = self.listing.origin.settings.shard_size
+        for batch in cut(rows, limit, self.keys, self.earlier - layout.removed, self._planned_sizes()):
             layout.shards.append(self.listing.add(batch))
             if batch.name in layout.removed:
                 layout.changed.add(batch.name)
         return layout
+
+    def _planned_sizes(self) -> dict[str, int | None]:
+        """Return the sizes of the shards that earlier runs have planned, and none has written so far."""
+        planned = (shard for run in reversed(self.survey.runs) for shard in run.shards)
+        return {shard.name: shard.size for shard in planned if shard.name not in self.earlier}
 
     def _add_places(self, names: list[str]) -> None:
         """A row that was packed again after its tar was deleted belongs where it was packed last."""
@@ -148,10 +162,10 @@ class _Growth:
                 posixpath.dirname(name), name, rows.get(name)[0], name in self.survey.with_tars
             )
 
-    def _rows_of(self, names: Iterable[str]) -> Iterator[Row]:
+    def _rows_of(self, names: Iterable[str]) -> Iterator[Utterance]:
         for name in names:
             for row in self.listing.spool[name].rows.values():
-                yield replace(row, split=self.folders[row.split])
+                yield structs.replace(row, split=self.folders[row.split])
 
     def _reserve_keys(self, batch: Batch) -> None:
         for key in batch.rows:
@@ -169,7 +183,7 @@ class _Growth:
         written = {n for n, packed in enumerate(self.matcher.packed_rows(name)) if packed.sound}
         return not present or not written <= present
 
-    def _survivors(self, retired: Iterable[str]) -> Iterator[Row]:
+    def _survivors(self, retired: Iterable[str]) -> Iterator[Utterance]:
         """Yield the rows of retired shards whose files are still there."""
         for name in retired:
             for match in self.matcher.matches(name):
@@ -212,20 +226,20 @@ class _Growth:
             layout.shards.append(shard)
             layout.changed.add(name)
 
-    def _numbered_freely(self, row: Row) -> Row:
+    def _numbered_freely(self, row: Utterance) -> Utterance:
         if not row.is_numbered:
             return row
-        return replace(row, name=str(self.keys.free_number(row.split, int(row.name))))
+        return structs.replace(row, name=str(self.keys.free_number(row.split, int(row.name))))
 
 
 def _as_in_a_receipt(shard: Source) -> Source:
     return replace(shard, url=shard.shown)
 
 
-def _as_packed(match: Match) -> Row:
+def _as_packed(match: Match) -> Utterance:
     """Return the row. If it has only a number for a name, it keeps the one that it was packed under."""
     if not match.row.is_numbered:
         return match.row
     packed = match.place.packed
     # Without a version, the key is that of the tar's sample: `7-0` for the first of row 7's several.
-    return replace(match.row, name=packed.key if packed.version else packed.key.removesuffix("-0"))
+    return structs.replace(match.row, name=packed.key if packed.version else packed.key.removesuffix("-0"))
