@@ -57,6 +57,14 @@ def own_cache(tmp_path_factory):
 
 
 @pytest.fixture
+def tmp_path(tmp_path):
+    """pytest names its folders `test_...`, which would make what lies in them a held-out split."""
+    folder = tmp_path / "files"
+    folder.mkdir()
+    return folder
+
+
+@pytest.fixture
 def cli(capfd):
     """Runs a command in this process, which saves importing torch again."""
 

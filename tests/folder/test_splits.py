@@ -141,7 +141,7 @@ def test_a_split_that_pack_named_stays_held_out_when_its_folder_is_tokenized_alo
         ("train/test-000000", "/data/", "test"),
         ("train-000000", "/data/test/", None),
         ("000000", "/test/data/", None),
-        ("000000", "/test_of_new_codec/", None),
+        ("000000", "/test_clean_flac_shards/", "test_clean_flac_shards"),
         ("latest-000000", "/data/", None),
     ],
 )

@@ -14,6 +14,7 @@ from tests.support.cluster import site, statuses  # noqa: F401
 from tests.support.sources import write_files
 from wdsproc import CodecSettings, CorpusSettings, RunSettings, Selection, UsageError
 from wdsproc.corpus.telling import find_corpus
+from wdsproc.runtime import sealed_job
 from wdsproc.storage.sources import Transfer
 
 IN_THREES = CorpusSettings(shard_samples=3)
@@ -86,6 +87,44 @@ def test_a_rerun_does_only_what_has_changed(corpus, tmp_path):
         run()
     assert tars_of(tmp_path / "out") == before
     assert run(redo="changed").samples["written"] == 10
+
+
+@pytest.fixture
+def listings(monkeypatch):
+    """Has an item for each time that a corpus has been listed."""
+    listed, real = [], sealed_job.open_corpus
+    monkeypatch.setattr(sealed_job, "open_corpus", lambda origin: listed.append(origin) or real(origin))
+    return listed
+
+
+@pytest.mark.parametrize("as_archive", [False, True])
+def test_an_idle_rerun_lists_no_row_and_says_the_same(corpus, tmp_path, listings, as_archive):
+    write_files(corpus, {"stray.txt": "no sound"})
+    source = shutil.make_archive(corpus, "zip", corpus) if as_archive else corpus
+    first, *again = (wdsproc.tokenize(source, tmp_path / "out", TOY) for _ in range(3))
+    assert len(listings) == 1 and "stray.txt" in first.run["notes"][0]
+    for each in again:
+        assert (each.exit_code, each.samples, each.run["notes"]) == (0, first.samples, first.run["notes"])
+    assert wdsproc.verify(tmp_path / "out", codecs=[CodecSettings(TOY)]).exit_code == 0
+    (tmp_path / "out/000000.tar").unlink()
+    assert wdsproc.tokenize(source, tmp_path / "out", TOY).run["shards"] == 1
+
+
+@pytest.mark.parametrize("place", ["../elsewhere", ".hidden"])
+def test_a_rerun_sees_a_change_in_a_file_that_is_not_among_the_folder_s_own(tmp_path, place):
+    source = write_files(tmp_path / "in", {"metadata.csv": f"file_name\n{place}/a.flac\n"})
+    for text in ("old", "newer"):
+        write_files(source / place, {"a.txt": text} | ({"a.flac": audio()} if text == "old" else {}))
+        wdsproc.tokenize(source, tmp_path / "out", TOY)
+        assert [sample["text"] for sample in wdsproc.load(tmp_path / "out")] == [text]
+
+
+def test_one_task_of_a_job_array_does_not_vouch_for_the_others(corpus, tmp_path):
+    wdsproc.pack(corpus, tmp_path / "out", shard_samples=5)
+    write_files(corpus, {"00.txt": "mended", "18.txt": "mended"})
+    for rank in range(2):
+        task = RunSettings(rank=rank, world_size=2)
+        assert wdsproc.pack(corpus, tmp_path / "out", shard_samples=5, run=task).run["shards"] == 1
 
 
 def test_the_tokens_may_lie_in_the_corpus_s_folder(corpus):

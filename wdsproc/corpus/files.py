@@ -26,8 +26,12 @@ class Inventory:
         self.folder = path if self.whole_folder else os.path.dirname(path)
         self._top, self._paths, self._used = os.path.join(os.path.abspath(self.folder), ""), Spill(), Spill()
         self._kinds = {""}
+        self._uses_others = False
+        self.is_all_there_is = False
         self.real_folder = lru_cache(4096)(os.path.realpath)
-        for each in _walk(path) if self.whole_folder else [os.path.basename(path)] * os.path.exists(path):
+        for each in (
+            files_below(path) if self.whole_folder else [os.path.basename(path)] * os.path.exists(path)
+        ):
             kind = file_type(each)
             if kind not in self._kinds and re.fullmatch(r"[a-z][a-z0-9]{0,3}|[a-z]{5,7}", kind):
                 self._kinds.add(kind)
@@ -41,11 +45,25 @@ class Inventory:
 
     def use(self, path: str) -> None:
         """`path` is as one would open it."""
-        if self.whole_folder and (path := os.path.abspath(path)).startswith(self._top):
+        if not self.whole_folder:
+            return
+        path = os.path.abspath(path)
+        if path.startswith(self._top):
             self._used.add(path[len(self._top) :])
+        else:
+            self._uses_others = True
 
     def unused(self) -> Iterator[str]:
-        return (path for path in self.of_kinds() if self.whole_folder and path not in self._used)
+        """Once this has ended, `is_all_there_is` tells whether every file that was used is one of these."""
+        if not self.whole_folder:
+            return
+        used_elsewhere = self._used.count_keys()  # such as hidden files, and those that are missing
+        for path in self.of_kinds():
+            if path in self._used:
+                used_elsewhere -= 1
+            else:
+                yield path
+        self.is_all_there_is = not self._uses_others and not used_elsewhere
 
 
 @dataclass(frozen=True)
@@ -70,7 +88,7 @@ def _in_natural_order(path: str) -> bytes:
     )
 
 
-def _walk(top: str) -> Iterator[str]:
+def files_below(top: str) -> Iterator[str]:
     def refuse(error: OSError) -> NoReturn:
         raise UsageError(f"cannot list {error.filename}: {error.strerror}")
 

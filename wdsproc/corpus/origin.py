@@ -99,7 +99,7 @@ class Origin:
         """The split that the source's own name says: its folder's, its archive's, or its file's folder's."""
         if self.path != self.given:
             return splits.split_of_file(os.path.basename(self.given))
-        return splits.split_of_given_folder(os.path.basename(os.path.abspath(self.folder)))
+        return split_in(os.path.basename(os.path.abspath(self.folder)) + "/")
 
     def split_or_own(self, path: str) -> str | None:
         """Return a file's split, in a layout whose source may be one split's own folder."""
@@ -122,7 +122,7 @@ class Origin:
                 why = f"lying beside the splits {', '.join(named)} (give them as the source, with a --split)"
                 self.leave_out(path, why)
             else:
-                self.files.use(os.path.join(self.folder, path))
+                self._pass_over(path)
 
     def _folders_of(self, names: Sequence[str]) -> dict[str, str]:
         """Decide where each split is written. The empty name stands for the files that lie in no split."""
@@ -161,10 +161,16 @@ class Origin:
         if self.is_quiet:
             return
         if noun == "file":
-            self.files.use(os.path.join(self.folder, name))
+            self._pass_over(name)
         number, first = self._left.get((noun, why), (0, []))
         self._left[noun, why] = number + 1, [*first, name][:_MOST_NAMED]
         self.left_out.add("", {noun: self.shown(name), "why": why})
+
+    def _pass_over(self, name: str) -> None:
+        """Keep a file out of the note on unused ones. The name may also be that of a group of rows."""
+        path = os.path.join(self.folder, name)
+        if os.path.isfile(path):
+            self.files.use(path)
 
     def leave_out_the_unused(self) -> None:
         for path in filter(self.is_asked, self.files.unused()):

@@ -20,7 +20,6 @@ _HELD_OUT = re.compile(
     r"|rt0\d"  # NIST's Rich Transcription sets, as Kaldi's recipes name them
 )
 _FOLDER_NAME = re.compile(r"[^\W_][\w.-]*")
-_LAST_WORDS = 2
 _NEGATIONS = ("no", "non", "not", "without", "wo")
 _WORD = re.compile(r"[A-Z]?[a-z]+\d*|[A-Z]+(?![a-z])\d*|\d+")  # also the parts of `trainDev`
 # With any counter before it. The 100 of `train.clean.100` is none.
@@ -107,20 +106,10 @@ def split_of_shard(name: str, root: str | None, declared: Collection[str] = ()) 
         return own
     top = posixpath.basename((root or "").rstrip("/")).partition("@")[0]
     is_named_train = in_folders or own
-    outer = split_of_given_folder(top)
+    outer = split_in(f"{top}/")
     if outer and not is_train(outer) and not is_named_train:
         return outer
     return in_folders
-
-
-def split_of_given_folder(name: str) -> str | None:
-    """Return the split that the name of a whole source's folder ends in, as `librispeech_test_clean` does.
-
-    Such a folder is often named for an experiment, as `test_of_new_codec` is, which says nothing of its data.
-    """
-    words = [word for word in _WORD.finditer(name) if not word[0].isdigit()]
-    starts = {word.start() for word in words[-_LAST_WORDS:]}
-    return split_in(f"{name}/") if any(word.start() in starts for word in _split_words(name)) else None
 
 
 def is_asked_for(wanted: str | None, split: str, path: str = "") -> bool:

@@ -17,6 +17,7 @@ RECEIPTS = f"{META}/receipts/"
 REPLACING = f"{META}/replacing/"
 BRIEFS = f"{META}/summary.json"
 JOINS = f"{META}/joins.json"
+SEAL = f"{META}/corpus.json"
 CARD = f"{META}/card.md"
 
 

@@ -8,7 +8,6 @@ from itertools import islice
 
 from wdsproc.core.errors import DataError
 from wdsproc.core.ranks import cores_per_rank, find_rank
-from wdsproc.corpus.listing import open_corpus
 from wdsproc.corpus.loading import Loader
 from wdsproc.corpus.origin import Origin
 from wdsproc.corpus.registry import ARRAY_KINDS
@@ -18,13 +17,13 @@ from wdsproc.folder.streams import Axes, find_turned
 from wdsproc.folder.summary import Summary
 from wdsproc.runtime.corpus_job import CorpusJob
 from wdsproc.runtime.corpus_reader import CorpusReader
-from wdsproc.runtime.driver import Announce
+from wdsproc.runtime.driver import Announce, FolderJob
 from wdsproc.runtime.publishing import Outcome, Publisher
+from wdsproc.runtime.sealed_job import open_corpus_job
 from wdsproc.runtime.settings import RunSettings
 from wdsproc.runtime.sharing import Share
 from wdsproc.runtime.team import open_team
 from wdsproc.runtime.windows import windows
-from wdsproc.storage.scratch import disk_errors
 
 _ROWS_TO_FIND_AXES = 1000
 
@@ -68,13 +67,13 @@ def pack(
     origin = Origin(path, path, settings, run.root, split, encoding)
     recipe = Recipe("pack", shard=asdict(settings.shard_size), drop_columns=sorted(settings.drop_columns))
     rank = find_rank(run.rank, run.world_size)
-    with disk_errors(os.fspath(out)), open_team(rank) as team, open_corpus(origin) as listing:
-        job = CorpusJob(listing, out, run, team)
+    with open_team(rank) as team, open_corpus_job(origin, out, run, team) as job:
         turned = _turned_fields(job)
 
         def work(share: Share, publisher: Publisher) -> Iterable[tuple[str, Outcome]]:
-            read = share.claimed_sources().compose(CorpusReader(listing, Axes({}, turned)), windows)
-            return publisher.in_workers(read, _workers(run, listing.kind, len(share.expected())))
+            assert isinstance(job, CorpusJob)  # any other has no shard to write
+            read = share.claimed_sources().compose(CorpusReader(job.listing, Axes({}, turned)), windows)
+            return publisher.in_workers(read, _workers(run, job.listing.kind, len(share.expected())))
 
         return job.run(recipe, work, announce, turned=turned)
 
@@ -89,8 +88,10 @@ def _workers(run: RunSettings, kind: str, shards: int) -> int:
     return 0 if workers < 2 or run.handler else workers
 
 
-def _turned_fields(job: CorpusJob) -> list[str]:
+def _turned_fields(job: FolderJob) -> list[str]:
     """Shards that stay have settled which axis is time. Without any, the first rows show it."""
+    if not isinstance(job, CorpusJob):
+        return job.team.share(lambda: sorted(job.survey.axes.turned))
     survey = job.survey
     replaced = job.layout.changed | job.layout.removed
     if job.settings.redo == "all":

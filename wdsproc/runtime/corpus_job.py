@@ -16,6 +16,7 @@ from wdsproc.folder.growth import ShardLayout, lay_out
 from wdsproc.folder.packed_rows import rows_record
 from wdsproc.folder.recipe import Recipe
 from wdsproc.folder.runs import CorpusRecord
+from wdsproc.folder.seals import CorpusFacts, CorpusSeal, write_seal
 from wdsproc.folder.sink import is_too_many
 from wdsproc.folder.summary import Summary
 from wdsproc.runtime.corpus_plan import CorpusPlanner
@@ -36,6 +37,7 @@ class CorpusJob(FolderJob):
     """Each rank has listed the corpus itself, so no row has to travel between ranks.
 
     They all lay it out in the folder as that is before the leader writes, and compare their results.
+    The `fingerprint` of its files was taken before the listing, so any later change shows in the next run.
     """
 
     def __init__(
@@ -45,11 +47,11 @@ class CorpusJob(FolderJob):
         settings: RunSettings,
         team: Team,
         table: Shards | None = None,
+        fingerprint: str | None = None,
     ) -> None:
         super().__init__(out, settings, team)
-        if settings.name is not None:
-            raise UsageError("--name is for a single shard: the shards of a corpus are numbered")
         self.listing = listing
+        self._fingerprint = fingerprint
         self.origin = listing.origin
         self.one_table = table is not None
         self._left_out_list = "a real run's list"
@@ -132,14 +134,27 @@ class CorpusJob(FolderJob):
             records |= rows_record(name, self.survey.briefs[name].sha256 or "", rehearsed[name].rows)
         self.folder.store.update(records, self.survey.listing)
 
-    def _completed(self, summary: Summary) -> Summary:
-        """Add the corpus's notes. Small shards pass with a few rejects each, so judge their sum here."""
-        run = summary.run | {"kind": self.listing.kind, "notes": self.origin.notes(self._left_out_list)}
-        summary = replace(summary, run=run)
-        rejected = summary.samples["rejected"]
-        is_judged = self.settings.max_rejected is None and not self.settings.dry_run and summary.complete
-        if not is_judged or not is_too_many(rejected, max(self._samples, summary.samples["read"])):
-            return summary
-        samples = count(self._samples, "sample")
-        note = f"too_many_rejects: {rejected:,} of {samples} were rejected (see --max-rejected)"
-        return replace(summary, exit_code=1, notes=[*summary.notes, note])
+    def _completed(self, summary: Summary, run: str) -> Summary:
+        facts = CorpusFacts(self.listing.kind, self._samples, self.origin.notes(self._left_out_list))
+        covers_all = self.origin.files.is_all_there_is and self.listing.kind != "hub"
+        return conclude_corpus(self, summary, run, facts, self._fingerprint if covers_all else None)
+
+
+def conclude_corpus(
+    job: FolderJob, summary: Summary, run: str, facts: CorpusFacts, fingerprint: str | None
+) -> Summary:
+    """Seal a finished corpus that has a `fingerprint`, and add its `facts` to the summary.
+
+    Small shards pass with a few rejects each, so their sum is judged here.
+    """
+    summary = replace(summary, run=summary.run | {"kind": facts.kind, "notes": facts.notes})
+    if job.settings.dry_run or not summary.complete:
+        return summary
+    if fingerprint and summary.shards["total"] == len(job.sources):
+        write_seal(job.folder.store, CorpusSeal(fingerprint, run, facts))
+    rejected = summary.samples["rejected"]
+    samples = max(facts.samples, summary.samples["read"])
+    if job.settings.max_rejected is not None or not is_too_many(rejected, samples):
+        return summary
+    note = f"too_many_rejects: {rejected:,} of {count(samples, 'sample')} were rejected (see --max-rejected)"
+    return replace(summary, exit_code=1, notes=[*summary.notes, note])

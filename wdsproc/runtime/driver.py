@@ -90,7 +90,7 @@ class FolderJob(ABC):
     def _record(self, plan: JobPlan, rehearsed: Mapping[str, Outcome]) -> None:  # noqa: B027
         """Store any further records, once the run has begun."""
 
-    def _completed(self, summary: Summary) -> Summary:
+    def _completed(self, summary: Summary, run: str) -> Summary:
         return summary
 
     def run(
@@ -261,7 +261,7 @@ class FolderJob(ABC):
         )
         if notes and run["shards"]:
             summary = replace(summary, notes=summary.notes + notes(self.survey))
-        summary = self._completed(replace(summary, notes=[*self.gave_up.values(), *summary.notes]))
+        summary = self._completed(replace(summary, notes=[*self.gave_up.values(), *summary.notes]), plan.run)
         if announce:
             announce(summary)
         return summary.to_json()

@@ -58,6 +58,10 @@ class Spill:
         self._flush()
         return self._db.execute("SELECT count(*) FROM item").fetchone()[0]
 
+    def count_keys(self) -> int:
+        self.finish()
+        return self._db.execute("SELECT count(DISTINCT key) FROM item").fetchone()[0]
+
     def __iter__(self) -> Iterator[Any]:
         """The values, as they were added."""
         self._flush()

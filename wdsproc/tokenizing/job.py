@@ -15,7 +15,6 @@ from wdsproc.codecs.encoder import Encoder
 from wdsproc.codecs.registry import find_codec
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.ranks import find_rank
-from wdsproc.corpus.listing import open_corpus
 from wdsproc.corpus.origin import Origin
 from wdsproc.corpus.settings import CorpusSettings
 from wdsproc.corpus.side_preview import preview_join
@@ -25,9 +24,9 @@ from wdsproc.folder.joins import recorded_table
 from wdsproc.folder.output import OutputFolder
 from wdsproc.folder.recipe import Recipe, StreamRecipe
 from wdsproc.folder.summary import Summary
-from wdsproc.runtime.corpus_job import CorpusJob
 from wdsproc.runtime.driver import Announce, FolderJob
 from wdsproc.runtime.publishing import Publisher
+from wdsproc.runtime.sealed_job import open_corpus_job
 from wdsproc.runtime.settings import RunSettings
 from wdsproc.runtime.shard_job import ShardJob
 from wdsproc.runtime.sharing import Share
@@ -36,7 +35,6 @@ from wdsproc.runtime.workers import Pipeline
 from wdsproc.samples.captions import clip_tokenizer
 from wdsproc.samples.selection import Selection
 from wdsproc.storage.lists import Shards
-from wdsproc.storage.scratch import disk_errors
 from wdsproc.storage.sources import TAR_SUFFIX, Source
 from wdsproc.tokenizing.capacity import workers_for_gpu
 from wdsproc.tokenizing.conditions import check_outcome, find_fields_first
@@ -74,9 +72,9 @@ def tokenize(
         if path is None:
             job = ShardJob(shards, out, run, team, tables=metadata, split=split)
         else:
-            stack.enter_context(disk_errors(os.fspath(out)))
             origin = Origin(path, path, corpus, run.root, split, selection.encoding)
-            job = CorpusJob(stack.enter_context(open_corpus(origin)), out, run, team, metadata)
+            needs_rows = selection.where is not None  # to look for its fields
+            job = stack.enter_context(open_corpus_job(origin, out, run, team, metadata, needs_rows))
         encoder = Encoder(settings)
         if selection.clip:
             clip_tokenizer()  # before the fork, so that the workers share it
@@ -88,7 +86,7 @@ def tokenize(
             {info.name: StreamRecipe.of(info, each) for info, each in pairs},
             cut=silero and {"method": selection.cut, "weights_sha256": silero.sha256},
             metadata=metadata is not None,
-            **_corpus_recipe(job),
+            **(_corpus_recipe(corpus) if path else {}),
         )
         most = _workers(encoder) if run.workers is None else run.workers
 
@@ -136,10 +134,7 @@ def _corpus_to_read(
     return path
 
 
-def _corpus_recipe(job: FolderJob) -> dict[str, Any]:
-    if not isinstance(job, CorpusJob):
-        return {}
-    settings = job.origin.settings
+def _corpus_recipe(settings: CorpusSettings) -> dict[str, Any]:
     return {"shard": asdict(settings.shard_size), "drop_columns": sorted(settings.drop_columns)}
 
 
