@@ -200,6 +200,12 @@ def test_a_part_is_cut_however_many_whole_clips_come_first():
     assert tokenized("in", "seconds") == [(0.05,)] * 45 + [(1.5,)]
 
 
+def test_a_row_with_only_one_of_its_times_is_rejected():
+    table = "path,start,end\ntalk.wav,0.5,1.0\ntalk.wav,,1.5\ntalk.wav,1.5,\ntalk.wav,1.0,1.25\n"
+    write_files(Path("in"), {"talk.wav": saved(TALK, "WAV"), "a.csv": table})
+    assert wdsproc.pack("in/a.csv", "out", run=wdsproc.RunSettings(max_rejected=1)).rejects == {"bad_row": 2}
+
+
 def test_a_start_whose_end_is_under_another_name_stops_the_job():
     write_files(
         Path("in"), {"talk.wav": saved(TALK, "WAV"), "a.csv": "path,start,length\ntalk.wav,0.5,0.25\n"}

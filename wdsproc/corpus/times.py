@@ -256,6 +256,9 @@ def _span(row: Mapping[str, Any], columns: TimeColumns) -> _Span | None:
     start, end = values
     if start is None and end is None:
         return None
+    lacks_end = row.get(columns.end or "") == "" and not row.get(columns.duration or "")
+    if lacks_end or (start is None and columns.start):
+        raise DataError("bad_row", f"its {columns.end if lacks_end else columns.start} is empty")
     return start or 0.0, None if end == -1 else end
 
 
