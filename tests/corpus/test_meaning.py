@@ -348,6 +348,18 @@ def test_a_parquet_row_is_held_out_by_its_column(split, wanted):
     assert tokenized("all.parquet", "key", "split", split=split) == wanted
 
 
+@pytest.mark.parametrize(
+    ("header", "row", "kind"), [("", "{0}|said {0}\n", "txt"), ("path\n", "wavs/{0}.wav\n", "csv")]
+)
+def test_a_training_table_that_is_given_alone_loses_what_a_held_out_one_beside_it_lists(header, row, kind):
+    tables = {
+        f"train.{kind}": header + row.format("a") + row.format("b"),
+        f"val.{kind}": header + row.format("b"),
+    }
+    write_files(Path("in"), clips("wavs/a.wav", "wavs/b.wav") | tables | {f"test_notes.{kind}": "no table"})
+    assert tokenized(f"in/train.{kind}", "key") in ([("a",)], [("wavs/a",)])
+
+
 def test_a_list_of_files_holds_them_out():
     write_files(Path("in"), clips("yes/a.wav", "yes/b.wav") | {"testing_list.txt": "yes/b.wav\n"})
     assert tokenized("in", "key", "split") == [("yes/a", ""), ("yes/b", "testing")]

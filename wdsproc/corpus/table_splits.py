@@ -5,19 +5,43 @@ import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 
-from wdsproc.corpus.origin import Origin
+from wdsproc.core.errors import UsageError
+from wdsproc.corpus.files import file_type
+from wdsproc.corpus.origin import Origin, watched
 from wdsproc.corpus.splits import TRAIN, is_train, split_in, split_of_file
 from wdsproc.corpus.table_rows import TableRows
 from wdsproc.corpus.tables import Record
-from wdsproc.corpus.utterances import (
-    Utterance,
-)
+from wdsproc.corpus.utterances import Utterance
 
 
 def utterances_of(
     origin: Origin, paths: Sequence[str], read: Callable[[Origin, str], TableRows]
 ) -> Iterator[Utterance]:
     """Yield the utterances of the tables at these `paths`, each with the folder that it is written to."""
+    yield from _in_their_splits(origin, paths, read)
+    if not origin.files.whole_folder:
+        yield from _held_out_beside(origin, paths[0], read)
+
+
+def _held_out_beside(
+    origin: Origin, path: str, read: Callable[[Origin, str], TableRows]
+) -> Iterator[Utterance]:
+    """Yield the rows of a `val.txt` beside the given `train.txt`, to keep their sound out of training."""
+    for name in sorted(os.listdir(origin.folder or ".")):
+        split = split_of_file(name) if name != path and file_type(name) == file_type(path) else None
+        if split is None or is_train(split) or not os.path.isfile(os.path.join(origin.folder, name)):
+            continue
+        try:
+            rows = read(origin, name)
+        except UsageError:  # it is no table of recordings
+            continue
+        for number, record in enumerate(rows.records()):
+            yield from rows.utterance(record, number, watched(split))
+
+
+def _in_their_splits(
+    origin: Origin, paths: Sequence[str], read: Callable[[Origin, str], TableRows]
+) -> Iterator[Utterance]:
     for path in paths:
         origin.files.use(os.path.join(origin.folder, path))
     if len(paths) == 1:
