@@ -4,7 +4,6 @@ Names are paths inside that folder, with forward slashes.
 """
 
 import contextlib
-import fcntl
 import os
 import posixpath
 import random
@@ -18,7 +17,7 @@ from wdsproc.core.errors import UsageError, WdsprocError
 from wdsproc.core.notices import notice
 from wdsproc.exporting.record import RECORDS_FOLDER, md5_of_blocks, md5_of_file
 from wdsproc.sequences.template import TEMPLATE_FILE
-from wdsproc.storage.scratch import Staged
+from wdsproc.storage.scratch import Staged, locked_folder
 from wdsproc.storage.stores import Listing, Store
 
 STAGING = ".wdsproc-export"
@@ -90,18 +89,13 @@ class LocalDestination(Destination):
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
-        descriptor = os.open(self.url, os.O_RDONLY)
-        try:
-            with contextlib.suppress(OSError):  # not every file system has locks
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        with locked_folder(self.url):
             if not self._is_plain_folder(RECORDS_FOLDER):
                 raise UsageError(
                     f"{self.locate(RECORDS_FOLDER)} is a link or a file, so nothing was written: "
                     "move it, or choose another folder with -o"
                 )
             yield
-        finally:
-            os.close(descriptor)
 
     def names(self) -> list[str]:
         names = []

@@ -58,7 +58,6 @@ class CorpusJob(FolderJob):
         with disk_errors(self.folder.url):
             table_url, table_version = team.share(lambda: self._look(table))
             self.layout = self._lay_out()
-        self.stored = self.survey.recipe
         self.sources = [
             replace(each, table=table_url, table_version=table_version) for each in self.layout.shards
         ]

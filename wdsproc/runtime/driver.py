@@ -50,7 +50,7 @@ _FIRST_DESCRIBE_SECONDS, _DESCRIBE_SECONDS = 60, 600
 class FolderJob(ABC):
     """A subclass finds the `sources`, in shards or in a corpus, and says how they are read and planned.
 
-    `root` is what the names of the sources start from. `stored` is the recipe that the folder has already.
+    `root` is what the names of the sources start from.
     `one_table` tells whether one `--metadata` table serves all sources.
     """
 
@@ -60,7 +60,6 @@ class FolderJob(ABC):
         self.folder = OutputFolder(out, settings.transfer)
         self.sources: list[Source] = []
         self.root: str | None = None
-        self.stored = Recipe("")
         self.one_table = False
         self.reject_limit = RejectLimit(settings.max_rejected)
         self.outcomes: dict[str, Outcome] = {}

@@ -29,7 +29,7 @@ from wdsproc.storage.sources import Source
 class ShardJob(FolderJob):
     """Making one finds the inputs, so that a wrong call fails before any model is loaded.
 
-    Only the leader looks at `homes`. `split` is the flag of that name.
+    Only the leader looks at `homes`. `split` is the flag of that name. `stored` is the folder's recipe.
     """
 
     def __init__(

@@ -119,6 +119,20 @@ def scratch_folder(home: Path | None = None) -> Iterator[Path]:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
+@contextlib.contextmanager
+def locked_folder(path: str) -> Iterator[None]:
+    """Wait for a folder's lock and hold it, where the file system has locks."""
+    folder = os.open(path, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # closing is not enough, as a forked child may share it
+            fcntl.flock(folder, fcntl.LOCK_UN)
+        os.close(folder)
+
+
 def write_atomically(target: Path, data: bytes) -> None:
     with disk_errors(str(target)), contextlib.closing(Staged(target.parent, data)) as staged:
         staged.move_to(target)

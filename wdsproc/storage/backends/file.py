@@ -1,7 +1,6 @@
 """Local paths."""
 
 import contextlib
-import fcntl
 import os
 import shutil
 import stat
@@ -11,7 +10,7 @@ from pathlib import Path
 from wdsproc.core.errors import TransferError, UsageError
 from wdsproc.core.hashing import file_sha256
 from wdsproc.storage.backend import Entry, FolderBackend, Incoming
-from wdsproc.storage.scratch import Staged
+from wdsproc.storage.scratch import Staged, locked_folder
 from wdsproc.storage.sources import Source
 from wdsproc.storage.stores import META, Store
 
@@ -39,15 +38,8 @@ class LocalStore(Store):
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
-        folder = os.open(self.url, os.O_RDONLY)
-        try:
-            with contextlib.suppress(OSError):  # not every file system has locks
-                fcntl.flock(folder, fcntl.LOCK_EX)
+        with locked_folder(self.url):
             yield
-        finally:
-            with contextlib.suppress(OSError):  # closing is not enough, as a forked child may share it
-                fcntl.flock(folder, fcntl.LOCK_UN)
-            os.close(folder)
 
     def holds(self, staged: Staged, name: str, sha256: str) -> bool:
         with contextlib.suppress(FileNotFoundError), open(self.locate(name), "rb") as file:
