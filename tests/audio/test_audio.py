@@ -148,17 +148,35 @@ def test_ffmpeg_reads_eight_planar_channels():
     np.testing.assert_allclose(clip.wave, values.mean(1) / 32768, atol=1e-7)
 
 
-def test_a_flac_that_understates_its_length_is_not_decoded_at_once(monkeypatch):
-    monkeypatch.setattr(audio, "_VALUES_AT_ONCE", 100_000)
-    monkeypatch.delattr(audio, "flac_at_once")
-    soundfile.write(silence := io.BytesIO(), np.zeros(200_000), 16000, format="FLAC")
-    assert code_of(flac_declaring(silence.getvalue(), 100)) == "flac_length_mismatch"
+def test_a_flac_that_understates_its_length_is_refused():
+    silence = by_soundfile(np.zeros((200_000, 1)), "FLAC")
+    assert code_of(flac_declaring(silence, 100)) == "flac_length_mismatch"
+
+
+@pytest.mark.parametrize(
+    ("samples", "channels", "subtype", "rate"),
+    [(24000, 1, "PCM_16", 16000), (9000, 2, "PCM_16", 48000), (24000, 2, "PCM_24", 16000)],
+)
+def test_the_frames_of_another_flac_at_the_end_are_not_lost_unnoticed(samples, channels, subtype, rate):
+    other = by_soundfile(pcm(samples, channels), "FLAC", subtype, rate)
+    joined = FLAC + other[other.index(b"\xff\xf8") :]
+    assert code_of(joined) in ("flac_length_mismatch", "undecodable_audio", "unsupported_audio")
+
+
+@pytest.mark.parametrize(("channels", "subtype"), [(1, "PCM_16"), (2, "PCM_24")])
+def test_a_plain_flac_takes_the_quick_decoder_to_the_same_sound(channels, subtype, monkeypatch):
+    data = by_soundfile(pcm(600_000, channels), "FLAC", subtype, 44100)
+    with monkeypatch.context() as patch:
+        patch.setattr(audio, "_VALUES_AT_ONCE", 0)
+        streamed = decode_audio(data).clip
+    monkeypatch.delattr(audio, "with_ffmpeg")
+    np.testing.assert_array_equal(decode_audio(data).clip.wave, streamed.wave)
 
 
 def test_a_long_flac_streams_to_the_same_sound(monkeypatch):
     at_once = decode_audio(FLAC).clip
     monkeypatch.setattr(audio, "_VALUES_AT_ONCE", 1000)
-    monkeypatch.delattr(audio, "flac_at_once")
+    monkeypatch.delattr(audio, "with_dr_flac")
     np.testing.assert_array_equal(decode_audio(FLAC).clip.wave, at_once.wave)
     assert code_of(flipped(FLAC, 30)) == "flac_md5_mismatch"
 

@@ -1,4 +1,4 @@
-"""libsndfile and FFmpeg behind one shape: a rate, and `[samples, channels]` blocks."""
+"""libsndfile, FFmpeg and dr_flac behind one shape: a rate, and `[samples, channels]` blocks."""
 
 import errno
 import io
@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
+import miniaudio
 import numpy as np
 import soundfile
 
@@ -167,8 +168,19 @@ def _packet_seconds(data: bytes) -> float:
         return float(sum(packet.duration or 0 for packet in container.demux(stream)) * stream.time_base)
 
 
-def flac_at_once(streaminfo: bytes, frames: memoryview) -> SoundBlocks:
-    """One block, from FFmpeg's FLAC decoder alone: half libsndfile's time, but all of it is in memory."""
+def with_dr_flac(data: bytes, bits: int) -> SoundBlocks:
+    """Decode a FLAC into one block of the stated length at most, in under two thirds of the others' time.
+
+    It passes over a damaged frame without a word, so the caller must check the result.
+    """
+    with _decoding():
+        sound = miniaudio.flac_read_s16(data) if bits <= 16 else miniaudio.flac_read_s32(data)
+        block = np.frombuffer(sound.samples, f"i{sound.sample_width}").reshape(-1, sound.nchannels)
+    yield sound.sample_rate, block
+
+
+def check_flac_frames(streaminfo: bytes, frames: memoryview) -> None:
+    """Raise DecoderError unless these bytes are whole frames of a FLAC with that header."""
     import av
 
     with _decoding():
@@ -177,12 +189,6 @@ def flac_at_once(streaminfo: bytes, frames: memoryview) -> SoundBlocks:
         decoded = context.decode(av.Packet(frames))
     if not decoded:
         raise DecoderError("it holds no frames")
-    first = decoded[0]
-    channels, width = len(first.layout.channels), first.format.bytes
-    data = b"".join([memoryview(f.planes[0])[: f.samples * channels * width] for f in decoded])
-    if len(data) % (channels * width) or any(f.sample_rate != first.sample_rate for f in decoded):
-        raise DecoderError("its frames differ in their channels or rate")
-    yield first.sample_rate, np.frombuffer(data, f"i{width}").reshape(-1, channels)
 
 
 @cache

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wdsproc.audio.containers.flac import FlacInfo, first_flac_frame, flac_info, flac_without_length
+from wdsproc.audio.containers.flac import FlacInfo, flac_info, flac_with_length
 from wdsproc.audio.containers.layout import parts_of
 from wdsproc.audio.containers.mpeg import is_mpeg_audio
 from wdsproc.audio.containers.parts import AudioPart, Doubt
 from wdsproc.audio.decoders import (
     DecoderError,
     SoundBlocks,
-    flac_at_once,
     soundfile_shape,
+    with_dr_flac,
     with_ffmpeg,
     with_libsndfile,
 )
@@ -147,19 +147,21 @@ def _decode_flac(parts: list[AudioPart], keep: bool | Tape, longest: Longest) ->
     infos = [flac_info(part.data) for part in parts]
     for info in infos:
         check_shape(info.rate, info.channels)
-    if len(parts) == 1 and (frames := _few_frames(parts[0].data, infos[0])):
+    if len(parts) == 1 and _can_go_at_once(parts[0], infos[0]):
         # The usual case, quickly. Any doubt is left to the decoder that streams, which says what is wrong.
         with suppress(DecoderError, DataError):
-            _pour(
-                _verified(flac_at_once(parts[0].data[8:42], frames), infos[0]), mixer := Mixer(keep, longest)
-            )
+            mixer = Mixer(keep, longest)
+            one_too_long = flac_with_length(
+                parts[0].data, infos[0].samples + 1
+            )  # so that further sound shows
+            _pour(_verified(with_dr_flac(one_too_long, infos[0].bits), infos[0]), mixer)
             return mixer
     mixer = Mixer(keep, longest)
     try:
         for part, info in zip(parts, infos, strict=True):
             expect = None if info.samples else mixer.expect
             _pour(
-                _verified(with_ffmpeg(flac_without_length(part.data), expect, gapless=not info.md5), info),
+                _verified(with_ffmpeg(flac_with_length(part.data, 0), expect, gapless=not info.md5), info),
                 mixer,
             )
     except DecoderError as error:
@@ -173,23 +175,10 @@ def _decode_flac(parts: list[AudioPart], keep: bool | Tape, longest: Longest) ->
     return mixer
 
 
-def _few_frames(data: bytes, info: FlacInfo) -> memoryview | None:
-    """All of them, if they are few enough to decode at once, and an MD5 can vouch for the result."""
-    if not info.md5 or not info.samples or info.bits not in (16, 24) or len(data) > _VALUES_AT_ONCE:
-        return None
-    frames = memoryview(data)[first_flac_frame(data) :]
-    if not info.block_samples or _may_hold_more(
-        frames, _VALUES_AT_ONCE // info.channels // info.block_samples
-    ):
-        return None
-    return frames
-
-
-def _may_hold_more(frames: memoryview, most: int) -> bool:
-    """Each frame begins with a sync code, which bounds the sound whatever length the header states."""
-    codes = np.frombuffer(frames, np.uint8)
-    starts = codes[:-1] == 0xFF
-    return bool(np.count_nonzero(starts) > most and np.count_nonzero(codes[1:][starts] >> 1 == 0x7C) > most)
+def _can_go_at_once(part: AudioPart, info: FlacInfo) -> bool:
+    """Whether the sound is short enough for one block, and an MD5 can vouch for the result."""
+    is_short = info.samples * info.channels <= _VALUES_AT_ONCE
+    return part.is_regular and is_short and info.md5 is not None and info.bits in (16, 24)
 
 
 def _verified(blocks: SoundBlocks, info: FlacInfo) -> SoundBlocks:

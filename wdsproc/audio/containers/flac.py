@@ -1,5 +1,6 @@
 """FLAC: its STREAMINFO, and the end of its last frame."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,10 +8,11 @@ from functools import cache
 from itertools import islice
 
 from wdsproc.audio.containers.parts import AudioPart, is_placeholder
-from wdsproc.audio.decoders import DecoderError, flac_at_once
+from wdsproc.audio.decoders import DecoderError, check_flac_frames
 from wdsproc.core.errors import DataError
 
 _MOST_TRIES = 32
+_RATE_CODES = (None, 88200, 176400, 192000, 8000, 16000, 22050, 24000, 32000, 44100, 48000, 96000)
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,10 @@ def first_flac_frame(data: bytes, start: int = 0) -> int:
     return min(position, len(data))
 
 
-def flac_without_length(data: bytes) -> bytes:
-    """With the sample count set to unknown, a decoder reads every frame that there is."""
-    return b"".join([data[:21], bytes([data[21] & 0xF0, 0, 0, 0, 0]), memoryview(data)[26:]])
+def flac_with_length(data: bytes, samples: int) -> bytes:
+    """Restate the count of samples, at which a decoder may stop. With 0, it reads every frame there is."""
+    stated = (data[21] & 0xF0) << 32 | samples
+    return b"".join([data[:21], stated.to_bytes(5, "big"), memoryview(data)[26:]])
 
 
 def flac_part(data: bytes, start: int) -> AudioPart:
@@ -65,7 +68,23 @@ def flac_part(data: bytes, start: int) -> AudioPart:
     if last is None or data.endswith(bytes(3), 0, end):
         end = _end_of_frames(data, data[start + 8 : start + 42], first, end, longest)
     seconds = info.samples / info.rate if info.rate else 0.0
-    return AudioPart(data[start:end], end, bool(info.samples or info.md5), seconds=seconds)
+    is_regular = last is not None and _is_final_frame(data, last, info)
+    return AudioPart(
+        data[start:end], end, bool(info.samples or info.md5), seconds=seconds, is_regular=is_regular
+    )
+
+
+def _is_final_frame(data: bytes, frame: int, info: FlacInfo) -> bool:
+    """Whether the frame has the stated rate, and the number that the last one has if all are of one size."""
+    if not info.samples or not info.block_samples or info.rate not in _RATE_CODES:
+        return False
+    number = (info.samples - 1) // info.block_samples
+    return (
+        number <= sys.maxunicode
+        and data.startswith(b"\xff\xf8", frame)
+        and data.startswith(chr(number).encode(errors="surrogatepass"), frame + 4)  # as FLAC codes it
+        and data[frame + 2] & 0x0F == _RATE_CODES.index(info.rate)
+    )
 
 
 def _depth(data: bytes, frame: int) -> int:
@@ -89,7 +108,7 @@ def _end_of_frames(data: bytes, streaminfo: bytes, first: int, end: int, longest
     for at in islice(alike, _MOST_TRIES):
         for stop in islice(_crc_ends(data, at, min(at + longest, end)), _MOST_TRIES):
             with suppress(DecoderError):
-                list(flac_at_once(streaminfo, memoryview(data)[at:stop]))
+                check_flac_frames(streaminfo, memoryview(data)[at:stop])
                 if stop < end and data.startswith(data[stop : min(stop + 2, end)], first):
                     raise DataError("undecodable_audio", f"the FLAC's frame at byte {stop} is cut or damaged")
                 return stop

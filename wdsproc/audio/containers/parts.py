@@ -18,6 +18,7 @@ class AudioPart(NamedTuple):
     needs_ffmpeg: bool = False  # libsndfile would read it short
     seconds: float = 0.0  # at least, where we have counted them
     wrapped: bool = False  # `data` is the content of a container, with a layout of its own
+    is_regular: bool = False  # a FLAC whose last frame is the one that its header leads us to expect
 
 
 def unread(start: int, end: int, what: str = "may be sound") -> Doubt:
