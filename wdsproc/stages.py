@@ -28,7 +28,7 @@ from wdsproc.samples.events import Begin, Event, Sample
 from wdsproc.samples.selection import Selection
 from wdsproc.storage.sources import Source, Transfer
 from wdsproc.tokenizing.job import Codecs, codec_list
-from wdsproc.tokenizing.pipeline import DECODING, some_stages
+from wdsproc.tokenizing.pipeline import DECODING, some_stages, with_tokens
 from wdsproc.tokenizing.vad import finder_for
 
 __all__ = ["clip_ids", "decode", "encode", "read_shards", "to_dicts"]
@@ -74,8 +74,7 @@ def _read(shards: Iterable[dict[str, Any]], transfer: Transfer) -> Iterator[Even
 
 
 def _encode(events: Iterable[Event], encoder: Encoder) -> Iterator[Event]:
-    for window in some_stages(events, ("fit", "windows", "encode"), encoder=encoder):
-        yield from window.events if window else ()
+    return with_tokens(some_stages(events, ("fit",), encoder=encoder), encoder)
 
 
 def _to_dicts(events: Iterable[Event], handler: Handler) -> Iterator[dict[str, Any]]:

@@ -19,6 +19,7 @@ from devkit.shards import speech_shards
 from wdsproc import CodecSettings, UsageError
 from wdsproc.codecs import devices, resample
 from wdsproc.codecs.encoder import Encoder
+from wdsproc.samples.arrays import Waves
 
 NO_LAUNCH = ("__len__", "__getitem__", "__get__")
 
@@ -31,6 +32,8 @@ def two_gpus(monkeypatch):
     monkeypatch.setattr(devices, "cuda", pretended)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 << 30))
     monkeypatch.setattr(Encoder, "_on_device", lambda _: nullcontext())
+    # numpy cannot write to a fake tensor.
+    monkeypatch.setattr(devices, "copy_for_upload", lambda wave, to: devices.memory_for_upload(len(wave), to))
     for module, name in ((torch, "load"), (safetensors.torch, "load_file")):
         monkeypatch.setattr(module, name, unset_fake_temporarily()(getattr(module, name)))
     monkeypatch.setenv("LOCAL_RANK", "0")
@@ -77,7 +80,7 @@ def test_a_window_stays_on_the_device_and_never_waits_for_it(name, precision, ti
     with FakeTensorMode(allow_non_fake_inputs=True):
         encoder = Encoder([CodecSettings(name.partition("-")[0], weights, precision=precision)])
         with Watcher() as watcher:
-            arrays = list(window(encoder, encoder.take(waves)))
+            arrays = list(window(encoder, encoder.take(Waves.of(waves))))
     assert [(a.device, a.shape, a.dtype) for a in arrays] == [
         (encoder.device, b.shape, b.dtype) for b in expected
     ]
@@ -93,7 +96,7 @@ def test_more_clips_launch_no_more_kernels(name, tiny_weights, request):
     with FakeTensorMode(allow_non_fake_inputs=True):
         encoder = Encoder([CodecSettings(name.partition("-")[0], weights)])
         for clips in (2, 2, 15):  # the first works out the resampler's taps
-            taken = encoder.take([(sound(9000, 44100), 44100)] * clips)
+            taken = encoder.take(Waves.of([(sound(9000, 44100), 44100)] * clips))
             with Watcher() as watcher:
                 window(encoder, taken)
             counts.append({call: n for call, n in watcher.calls.items() if call not in NO_LAUNCH})
@@ -128,7 +131,8 @@ def test_a_failed_trial_costs_one_line_and_not_the_job(
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a pretended GPU")
     with FakeTensorMode(allow_non_fake_inputs=True):
         encoder = Encoder([CodecSettings("mimi", weights)])
-        assert window(encoder, encoder.take([(sound(3000, 24000), 24000)])).whole.shape == (8, 2)
+        taken = encoder.take(Waves.of([(sound(3000, 24000), 24000)]))
+        assert window(encoder, taken).whole.shape == (8, 2)
     assert encoder.kernel_names() == ["torch"]
     (line,) = notices()
     assert "a pretended GPU" in line and "torch sees 0 GPUs" in line and "\n" not in line

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from wdsproc.runtime import mailbox
-from wdsproc.runtime.windows import in_bursts, windows
+from wdsproc.runtime.windows import in_bursts, join_waves, windows, with_drafts
 from wdsproc.runtime.workers import in_workers
 from wdsproc.samples.events import Abort, Begin, Clip, End, Sample
 from wdsproc.storage.sources import Source
@@ -140,3 +140,16 @@ def test_a_burst_holds_back_neither_a_shards_end_nor_a_long_clip(first):
     events = iter([*first, "the next"])
     next(in_bursts(events))
     assert list(events) == ["the next"]
+
+
+@pytest.mark.parametrize(("capacity", "is_shared"), [(1 << 22, True), (100_000, False)])
+def test_the_rank_gets_a_window_as_one_wave_and_one_draft(capacity, is_shared, monkeypatch):
+    monkeypatch.setattr(mailbox, "_CAPACITY", capacity)
+    waves = [np.arange(length, dtype=np.float32) for length in (7, 20_001, 9_003)]
+    samples = [Sample("k", 0, {}, clips={"wav": Clip(wave, len(wave), 8000, 1)}) for wave in waves]
+    made = with_drafts(join_waves(windows([Begin(Source("a")), *samples, End(0)])), ["mimi"])
+    (window,) = filter(None, in_workers(made, 1))
+    assert (list(map(type, window.events)), len(window.draft)) == ([Begin, End], 3)
+    assert window.waves[1:] == ([7, 20_001, 9_003], [8000] * 3)
+    np.testing.assert_array_equal(window.waves.samples, np.concatenate(waves))
+    assert in_shared_memory(window.waves.samples) == is_shared

@@ -18,8 +18,10 @@ from wdsproc.codecs.encoder import Encoder
 from wdsproc.codecs.kernels.base import Kernels
 from wdsproc.codecs.registry import CODECS, CodecEntry
 from wdsproc.folder.sink import ShardSink
+from wdsproc.runtime.usage import DeviceMeter
 from wdsproc.runtime.windows import Window
-from wdsproc.samples.events import Clip, End, Sample
+from wdsproc.samples.arrays import Waves
+from wdsproc.samples.events import End
 from wdsproc.storage.sources import Source
 from wdsproc.tokenizing import capacity, lanes
 from wdsproc.tokenizing.lanes import encode_windows
@@ -44,34 +46,44 @@ def pools(monkeypatch):
     return sizes
 
 
-def window(number):
+def clips(number):
     """0.3 s, in two clips."""
-    waves = [sound(length, RATE, number) for length in (2400 + number, 4800 - number)]
-    samples = [Sample("", 0, {}, clips={"wav": Clip(wave, len(wave), RATE, 1)}) for wave in waves]
-    return Window(Source(str(number)), samples, 0.3)
+    return [(sound(length, RATE, number), RATE) for length in (2400 + number, 4800 - number)]
+
+
+def window(number):
+    return Window(Source(str(number)), seconds=0.3, waves=Waves.of(clips(number)))
+
+
+def without_sound():
+    return Window(Source("end"), [End(0)], waves=Waves.of([]))
+
+
+def encoded(windows, encoder):
+    return encode_windows(windows, encoder, DeviceMeter())
 
 
 def test_pooled_windows_keep_their_order_and_their_own_codes(encodec, pools):
     encoder = Encoder([encodec])
-    given = [*map(window, range(5)), Window(Source("5"), [End(0)]), window(6)]
-    done = list(encode_windows(given, encoder))
+    given = [*map(window, range(5)), without_sound(), window(6)]
+    done = list(encoded(given, encoder))
     assert pools == [4, 3] and list(map(id, done)) == list(map(id, given))
     for number in (0, 1, 2, 3, 4, 6):
-        (alone,) = encoder([(sample.clips["wav"].wave, RATE) for sample in window(number).events])
-        for sample, codes in zip(done[number].events, alone, strict=True):
-            np.testing.assert_array_equal(sample.arrays["encodec.npy"], codes)
+        (alone,), (pooled,) = encoder(clips(number)), done[number].tokens
+        for ours, codes in zip(pooled.of_each_clip(), alone, strict=True):
+            np.testing.assert_array_equal(ours, codes)
 
 
 def test_a_pool_goes_when_the_input_stalls_and_a_window_without_sound_does_not_wait(encodec, pools):
-    given = [window(0), window(1), None, Window(Source("2"), [End(0)]), window(3)]
-    assert len(list(filter(None, encode_windows(given, Encoder([encodec]))))) == 4
+    given = [window(0), window(1), None, without_sound(), window(3)]
+    assert len(list(filter(None, encoded(given, Encoder([encodec]))))) == 4
     assert pools == [2, 1, 1]
 
 
 def test_a_pool_is_bounded_by_the_ranks_part_of_the_memory_too(encodec, pools, monkeypatch):
     monkeypatch.setattr(capacity, "usable_memory", lambda: 8 * 16 * 50_000)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    list(encode_windows(map(window, range(4)), Encoder([encodec])))
+    list(encoded(map(window, range(4)), Encoder([encodec])))
     assert pools == [2, 2]
 
 
@@ -80,18 +92,18 @@ def test_one_pool_waits_for_a_busy_lane_and_holds_no_wave_of_the_workers(encodec
         for number in range(20):
             made = window(number)
             assert not any(wave() is not None for wave in waves)
-            waves.extend(weakref.ref(sample.clips["wav"].wave) for sample in made.events)
+            waves.append(weakref.ref(made.waves.samples))
             yield made
 
     def wait(*arguments, **options):
-        taken.append(len(waves) // 2)
+        taken.append(len(waves))
         gate.set()
         return real_wait(*arguments, **options)
 
     gate, waves, taken, real_wait, encode = threading.Event(), [], [], lanes.wait, Encoder.encode
     monkeypatch.setattr(Encoder, "encode", lambda *arguments: gate.wait(LONG_SECONDS) and encode(*arguments))
     monkeypatch.setattr(lanes, "wait", wait)
-    assert len(list(encode_windows(incoming(), Encoder([encodec])))) == 20
+    assert len(list(encoded(incoming(), Encoder([encodec])))) == 20
     assert taken[0] == 8, "the pool in the only lane, and the next"
 
 
@@ -126,13 +138,13 @@ def test_the_codec_goes_on_while_a_window_is_written(many_windows, monkeypatch):
 
 
 def test_nothing_is_published_after_a_write_that_failed(many_windows, tmp_path, monkeypatch):
-    def add(sink, event):
-        if event.key == "s06":  # so late that the shard's end is queued behind it
+    def add_all(sink, problems, draft, tokens):
+        if '"s06"' in draft.index:  # so late that the shard's end is queued behind it
             raise OSError("No space left on device")
-        real(sink, event)
+        real(sink, problems, draft, tokens)
 
-    real = ShardSink.add
-    monkeypatch.setattr(ShardSink, "add", add)
+    real = ShardSink.add_all
+    monkeypatch.setattr(ShardSink, "add_all", add_all)
     with pytest.raises(WdsprocError, match="No space left"):
         many_windows()
     assert not tars_of(tmp_path / "out") and not list(tmp_path.glob("out/__wdsproc__/tmp/.*"))

@@ -1,10 +1,10 @@
-"""What the host spends to feed a GPU: the whole job, in a GPU's windows, with a codec that does nothing.
+"""What it costs to feed a GPU: the whole job, as a GPU's rank runs it, with a codec that does nothing.
 
-Each figure is processor time over that of `soundfile.read` on the same recordings. The two
-take turns on one core, as a shared machine's speed drifts by half within seconds.
-The job's time includes that of its worker and of `aws`, but not that of imports or of the S3 server, which is
-moto on loopback. On a GPU the rank also copies each window into pinned memory. The same copy is made here,
-into ordinary memory: it has its own column, and counts towards the cores.
+The rank has torch's default number of threads, a GPU's windows, lanes and workers, and copies each window as
+it would for the upload. Each figure is processor time over that of `soundfile.read` on the same recordings.
+That and the workers take turns on one core, as a shared machine's speed drifts by half within seconds.
+The job's time includes that of its workers and of `aws`, but not that of imports or of the S3 server,
+which is moto on loopback. The copy has its own column, and counts towards the cores.
 """
 
 import argparse
@@ -19,8 +19,12 @@ import resource
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import soundfile
 import torch
 from torch import Tensor
@@ -29,34 +33,32 @@ import wdsproc
 from benchmarks import jobs
 from benchmarks.common import Table
 from devkit import s3
+from wdsproc.codecs import devices
+from wdsproc.codecs.encoder import GPU_WINDOW_SECONDS, Encoder
+from wdsproc.codecs.fast import FastCodec
+from wdsproc.codecs.kernels.base import Kernels
+from wdsproc.codecs.packed import Packed, lengths_of
 from wdsproc.codecs.registry import CODECS, CodecEntry
 from wdsproc.codecs.resample import resample
 from wdsproc.samples.captions import clip_tokenizer
 from wdsproc.tokenizing.job import tokenize
 
-GPU_SPEED = 10_000
-GPU_WINDOW_SECONDS = 600
+GPU_SPEED = 25_000
 FORMS = {"mp3-24": (24000, "mp3"), "flac-48": (48000, "flac"), "flac-16": (16000, "flac")}
 TRANSPORTS = ("local", "aws")
 SHARDS = 2
 
 
-class Nothing:
+class Nothing(FastCodec):
     """It takes the source's own rate, as resampling is the GPU's work, and writes EnCodec's amount."""
-
-    pinned = torch.empty(0)
-    copying = 0.0  # seconds
 
     def __init__(self, settings: wdsproc.CodecSettings) -> None:
         self.info = wdsproc.StreamInfo("nothing", int(settings.weights or 0), 75.0)
+        self.kernels = Kernels(torch.device("cpu"))
 
-    def encode(self, clips: Sequence[Tensor]) -> list[Tensor]:
-        lengths = [clip.numel() for clip in clips]
-        began = time.thread_time()
-        torch.cat(list(clips), out=self.pinned[: sum(lengths)])
-        Nothing.copying += time.thread_time() - began
-        frames = [length * 75 // self.info.sample_rate + 1 for length in lengths]
-        return list(torch.zeros(8, sum(frames), dtype=torch.int16).split(frames, 1))
+    def _encode(self, clips: Sequence[Tensor]) -> Packed:
+        frames = [length * 75 // self.info.sample_rate + 1 for length in lengths_of(clips)]
+        return Packed(torch.zeros(8, sum(frames), dtype=torch.int16), frames, axis=1)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,11 +70,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, scratch: Path) -> Iterator[Table]:
     os.environ.update(s3.environment())
-    torch.set_num_threads(1)  # a thread pool would not survive the fork
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # until the job has its own process: a thread pool would not survive the fork
     clip_tokenizer()
     gc.freeze()  # as the command does after its imports
-    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    CODECS["nothing"] = CodecEntry("benchmarks.feed:Nothing", cpu_window_seconds=GPU_WINDOW_SECONDS)
+    CODECS["nothing"] = CodecEntry("benchmarks.feed:Nothing")
     speech, rows = jobs.speech_clips(arguments), []
     for form, length in itertools.product(arguments.forms, arguments.sets):
         rate, extension = FORMS[form]
@@ -86,7 +88,8 @@ def run(arguments: argparse.Namespace, scratch: Path) -> Iterator[Table]:
             bucket.put(path.name, path.read_bytes())
         for transport in arguments.transports:
             shards = str(folder / "*.tar") if transport == "local" else bucket / "*.tar"
-            plain, whole, rank, copy, speed = _side_by_side(once, shards, folder / transport, rate)
+            job = partial(_job, shards, folder / transport, rate, threads)
+            plain, whole, rank, copy, speed = _side_by_side(once, job)
             figures = f"{plain:,.0f}", f"{whole:.2f}", f"{rank:.3f}", f"{copy:.3f}"
             name = f"{rate // 1000} kHz {extension.upper()}"
             rows.append((name, length, transport, *figures, f"{GPU_SPEED / speed:.1f}"))
@@ -94,14 +97,21 @@ def run(arguments: argparse.Namespace, scratch: Path) -> Iterator[Table]:
     yield ((*header, "Copy for the GPU, on top", f"Cores for a GPU at {GPU_SPEED:,}"), rows)
 
 
-def _side_by_side(recordings: list[bytes], shards: str, out: Path, rate: int) -> tuple[float, ...]:
+def _side_by_side(recordings: list[bytes], run_job: Callable[[], tuple[float, ...]]) -> tuple[float, ...]:
     """soundfile's speed; the job's, the rank's and the copy's time over soundfile's; and the job's speed."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        job = pool.submit(_job, shards, out, rate)
+        job = pool.submit(run_job)
+        cores = os.sched_getaffinity(0)
+        _keep_to_one_core()
         speed = _plain_speed(recordings, job.done)
+        os.sched_setaffinity(0, cores)
         audio, rank, copy, others = job.result()
     plain = audio / speed
     return speed, (rank + others) / plain, rank / plain, copy / plain, audio / (rank + copy + others)
+
+
+def _keep_to_one_core() -> None:
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 
 
 def _plain_speed(recordings: list[bytes], enough: Callable[[], bool]) -> float:
@@ -114,12 +124,37 @@ def _plain_speed(recordings: list[bytes], enough: Callable[[], bool]) -> float:
     return seconds / (time.thread_time() - began)
 
 
-def _job(shards: str, out: Path, rate: int) -> tuple[float, float, float, float]:
-    """Seconds of audio; of this process without the copy; of the copy; and of its children."""
+def _job(shards: str, out: Path, rate: int, threads: int) -> tuple[float, float, float, float]:
+    """Return the seconds of audio; of this process without the copy; of the copy; and of its children."""
+    torch.set_num_threads(threads)
+    os.register_at_fork(after_in_child=_keep_to_one_core)
+    with _as_on_a_gpu(rate) as copies:
+        began = time.process_time()
+        summary = tokenize(shards, out, wdsproc.CodecSettings("nothing", weights=str(rate), device="cpu"))
+        rank = time.process_time() - began
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return summary.audio_seconds, rank - sum(copies), sum(copies), children.ru_utime + children.ru_stime
+
+
+@contextmanager
+def _as_on_a_gpu(rate: int) -> Iterator[list[float]]:
+    """Have the rank take a GPU's way. The list gets the time of each copy, on the thread that asks for it."""
     # Shared, so that the fork does not make its pages fault again: pinned ones never do.
-    memory = mmap.mmap(-1, 4 * 2 * GPU_WINDOW_SECONDS * rate)
-    Nothing.pinned = torch.frombuffer(memory, dtype=torch.float32).zero_()
-    began = time.process_time()
-    summary = tokenize(shards, out, wdsproc.CodecSettings("nothing", weights=str(rate), device="cpu"))
-    rank, others = time.process_time() - began, resource.getrusage(resource.RUSAGE_CHILDREN)
-    return summary.audio_seconds, rank - Nothing.copying, Nothing.copying, others.ru_utime + others.ru_stime
+    memory = mmap.mmap(-1, 4 * 2 * int(GPU_WINDOW_SECONDS) * rate)
+    np.frombuffer(memory, np.uint8).fill(0)
+    pinned = torch.frombuffer(memory, dtype=torch.float32)
+    copy_for_upload = devices.copy_for_upload
+    copies = []
+
+    def timed_copy(samples: np.ndarray, device: torch.device) -> Tensor:
+        began = time.thread_time()
+        copy = copy_for_upload(samples, device)
+        copies.append(time.thread_time() - began)
+        return copy
+
+    with (
+        mock.patch.object(Encoder, "on_gpu", True),
+        mock.patch.object(devices, "memory_for_upload", lambda samples, _: pinned[:samples]),
+        mock.patch.object(devices, "copy_for_upload", timed_copy),
+    ):
+        yield copies

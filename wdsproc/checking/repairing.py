@@ -25,7 +25,7 @@ from wdsproc.runtime.settings import RunSettings
 from wdsproc.runtime.shard_job import ShardJob
 from wdsproc.runtime.sharing import Share
 from wdsproc.runtime.team import open_team
-from wdsproc.runtime.windows import windows
+from wdsproc.runtime.windows import windows, with_drafts
 from wdsproc.runtime.workers import Pipeline, in_workers
 from wdsproc.samples.events import Abort, Begin, Dropped, End, Event, Sample
 from wdsproc.samples.grouping import all_fields, judge_sample
@@ -57,6 +57,7 @@ def repair(
                 scan=ShardReader(run.transfer, group=lambda pieces: pieces, hashed=True),
                 regroup=partial(_regroup, staging=publisher.staging, axes=Axes(recipe.streams, turned)),
                 windows=windows,
+                drafts=with_drafts,
                 receive=partial(in_workers, workers=workers),
                 write=publisher,
             )

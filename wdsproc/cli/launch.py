@@ -14,7 +14,7 @@ import torch
 
 from wdsproc.cli.signals import stop_on_signals
 from wdsproc.core.errors import Stopped, UsageError, WdsprocError, WouldLose, first_line
-from wdsproc.core.ranks import cores_per_rank, find_rank
+from wdsproc.core.ranks import find_rank
 from wdsproc.runtime.link import host_store
 
 
@@ -31,7 +31,7 @@ def launch(argv: Sequence[str], ranks: int) -> int:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores_per_rank() // ranks)))
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # as under torchrun: the cores are for the workers
     host = "127.0.0.1"
     try:
         store = host_store(host, 0, multi_tenant=True)  # the launcher then shares it rather than open its own

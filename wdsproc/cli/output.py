@@ -15,6 +15,14 @@ if TYPE_CHECKING:
     from wdsproc.folder.summary import Summary
 
 MOST_LINES = 20
+_NOTABLE_WAIT = 0.05
+_WAITS = {
+    "decoding": "decoding: give the job more cores",
+    "reading": "reading: that needs more bandwidth, or more --workers",
+    "shards": "lack of shards: use more, and smaller ones",
+    "writing": "writing: that needs a faster disk, or more bandwidth",
+    "rank": "the rank's own process, which hands it the sound",
+}
 
 
 def say(*lines: str) -> None:
@@ -76,6 +84,8 @@ def summary_lines(summary: Summary) -> Iterator[str]:
         speed = f", {run['audio_seconds'] / run['seconds']:.1f}x real time" if run["audio_seconds"] else ""
         skipped = f"; {run['skipped']:,} finished before" if run["skipped"] else ""
         yield f"  this run: {count(run['shards'], 'shard')} in {duration(run['seconds'])}{speed}{skipped}"
+    if "device" in run:
+        yield from _device_lines(run["device"])
     yield from at_most(
         [f"  {shard['status']}: {shard['url']}: {shard['cause']}" for shard in summary.problems]
     )
@@ -83,6 +93,14 @@ def summary_lines(summary: Summary) -> Iterator[str]:
         yield "Work is left. The same command does the rest, once any cause above is mended."
     elif summary.exit_code == 3:
         yield "Finished, but from damaged sources (status 3). Replace them, or pass --accept-damaged."
+
+
+def _device_lines(device: dict[str, Any]) -> Iterator[str]:
+    """Say how busy the device was, and name the longest waits with what would shorten them."""
+    yield f"  device: busy {device['busy']:.0%} of the time"
+    for cause, share in sorted(device["waited_for"].items(), key=lambda wait: -wait[1]):
+        if share >= _NOTABLE_WAIT:
+            yield f"    {share:.0%} idle for {_WAITS[cause]}"
 
 
 def announce_summary(arguments: Namespace, summary: Summary) -> None:

@@ -58,6 +58,21 @@ def upload(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
     return pinned.to(device, non_blocking=True)
 
 
+def memory_for_upload(samples: int, device: torch.device) -> Tensor:
+    """Return float32 memory that the device can read without the host's help. torch reuses such memory."""
+    return torch.empty(samples, dtype=torch.float32, pin_memory=device.type == "cuda")
+
+
+def copy_for_upload(samples: np.ndarray, device: torch.device) -> Tensor:
+    """Copy the samples into `memory_for_upload`.
+
+    numpy makes the copy. torch would share it among all its threads, which then spin until the next one.
+    """
+    copy = memory_for_upload(len(samples), device)
+    np.copyto(copy.numpy(), samples)
+    return copy
+
+
 def download(tensor: Tensor) -> np.ndarray:
     """Into pinned memory, which torch reuses. The thread sleeps until the device has caught up."""
     if tensor.device.type == "cpu":

@@ -18,11 +18,12 @@ from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.reference import ReferenceCodec
 from wdsproc.codecs.registry import find_codec, load_codec, require_precision
 from wdsproc.codecs.resample import require_torchaudio, resample_with_torchaudio, resampled_length
-from wdsproc.codecs.results import checked_arrays
+from wdsproc.codecs.results import checked_tokens
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.codecs.turns import Turns
 from wdsproc.core.errors import DataError, UsageError, WdsprocError, first_line
 from wdsproc.core.notices import notice
+from wdsproc.samples.arrays import Tokens, Waves
 from wdsproc.samples.events import Clip
 
 Wave = tuple[np.ndarray, int]
@@ -68,18 +69,23 @@ class Encoder:
         if len(set(self._names)) < len(self._names):
             raise UsageError(f"two codecs would write the same member: {self._names}")
         self.thread_safe = self.fast and all(getattr(codec, "thread_safe", False) for codec in self.codecs)
-        self.starts_short = self.thread_safe and self.device.type == "cpu"
+        self.starts_short = self.thread_safe and not self.on_gpu
         self.window_seconds = max(find_codec(each.name).cpu_window_seconds for each in settings)
-        if self.device.type == "cuda":
+        if self.on_gpu:
             self.window_seconds = GPU_WINDOW_SECONDS
         self._pool_seconds = max(map(_pool_seconds, self.codecs))
-        self.copies_waves = self.device.type == "cuda" or self._pool_seconds > 0
+        self.copies_waves = self.on_gpu or self._pool_seconds > 0
         self._on_cpu: dict[int, Codec] = {}
         self._lock, self._turns = threading.Lock(), Turns()
         for number, (each, info) in enumerate(zip(settings, self.infos, strict=True)):
             if each.codebooks is not None and not find_codec(each.name).weights:  # a plug-in may ignore it
                 tone = torch.arange(max(info.min_samples, info.sample_rate)).sin() / 10
                 self._encode(number, [Sound([tone], [info.sample_rate])], {})
+
+    @property
+    def on_gpu(self) -> bool:
+        """Whether the host should leave its cores to the workers, and feed the device in large windows."""
+        return self.device.type == "cuda"
 
     def kernel_names(self) -> list[str]:
         return [_kernels(codec, self.device).name for codec in self.codecs]
@@ -90,38 +96,43 @@ class Encoder:
 
     def __call__(self, waves: Sequence[Wave]) -> list[list[np.ndarray]]:
         """For each codec, one array for each wave."""
-        return self.encode([self.take(waves)])
+        if not waves:
+            return [[] for _ in self.codecs]
+        (results,) = self.encode([self.take(Waves.of(waves))])
+        return [list(map(np.ascontiguousarray, tokens.of_each_clip())) for tokens in results]
 
-    def take(self, waves: Sequence[Wave]) -> Sound:
+    def take(self, waves: Waves) -> Sound:
         """If `copies_waves`, their memory is free again when this returns; if not, when `encode` does."""
-        clips, rates = [torch.from_numpy(wave) for wave, _ in waves], [rate for _, rate in waves]
-        if not self.copies_waves or not clips:
-            return Sound(clips, rates)
-        lengths = [len(wave) for wave, _ in waves]
-        with self._on_device():  # or pinning memory would start CUDA on the first GPU too
-            ours = torch.empty(sum(lengths), dtype=torch.float32, pin_memory=self.device.type == "cuda")
-        return Sound(Packed(torch.cat(clips, out=ours), lengths), rates)
+        if self.copies_waves and waves.lengths:
+            with self._on_device():  # or pinning memory would start CUDA on the first GPU too
+                whole = devices.copy_for_upload(waves.samples, self.device)
+        else:
+            whole = torch.from_numpy(waves.samples)
+        return Sound(Packed(whole, waves.lengths), waves.rates)
 
-    def encode(self, sounds: Sequence[Sound]) -> list[list[np.ndarray]]:
-        """For each codec, one array for each clip of all the sounds."""
-        results: list[list[np.ndarray]] = [[] for _ in self.codecs]
-        sounds = [sound for sound in sounds if sound]
+    def encode(self, sounds: Sequence[Sound]) -> list[list[Tokens]]:
+        """For each sound, the tokens of each codec. A sound without clips has none."""
+        results: list[dict[int, Tokens]] = [{} for _ in sounds]
+        places = [place for place, sound in enumerate(sounds) if sound]
         # Only a codec that asked for a pool is sure to give the same bits in one.
-        pooled = [n for n, codec in enumerate(self.codecs) if len(sounds) > 1 and _pool_seconds(codec)]
+        pooled = [n for n, codec in enumerate(self.codecs) if len(places) > 1 and _pool_seconds(codec)]
         alone = [n for n in range(len(self.codecs)) if n not in pooled]
         with self._on_device():
-            for numbers, batch in [(pooled, sounds), *((alone, [sound]) for sound in sounds)]:
+            for numbers, batch in [(pooled, places), *((alone, [place]) for place in places)]:
+                chosen = [sounds[place] for place in batch]
                 resampled: _Resampled = {}
                 for number in numbers:
-                    results[number] += self._encode(number, batch, resampled)
-        return results
+                    parts = self._encode(number, chosen, resampled).split(list(map(len, chosen)))
+                    for place, tokens in zip(batch, parts, strict=True):
+                        results[place][number] = tokens
+        return [[by_codec[number] for number in sorted(by_codec)] for by_codec in results]
 
     def _on_device(self) -> torch.cuda.device:
         return torch.cuda.device(self.device.index if self.device.type == "cuda" else -1)
 
     def _encode(
         self, number: int, sounds: Sequence[Sound], resampled: _Resampled, alone: bool = False
-    ) -> list[np.ndarray]:
+    ) -> Tokens:
         """When memory runs out: fewer clips and smaller tiles, no other lane, and last of all the CPU.
 
         None of that outlasts these clips, as the next may find the memory free again.
@@ -143,7 +154,7 @@ class Encoder:
             return self._encode(number, sounds, {}, alone=True)
         if len(parts) > 1 or (isinstance(codec, FastCodec) and codec.kernels.can_shrink()):
             with smaller_tiles():
-                return [array for part in parts for array in self._encode(number, part, {}, alone)]
+                return Tokens.joined([self._encode(number, part, {}, alone) for part in parts])
         clip = f"one clip of {len(sounds[0].clips[0]) / sounds[0].rates[0]:.0f} s"
         if self.device.type == "cpu":
             raise WdsprocError(f"out of memory on {clip} ({reason}): see --max-seconds")
@@ -166,7 +177,7 @@ class Encoder:
     @torch.inference_mode()
     def _run(
         self, codec: Codec, device: torch.device, sounds: Sequence[Sound], resampled: _Resampled
-    ) -> list[np.ndarray]:
+    ) -> Tokens:
         info, kernels = codec.info, _kernels(codec, device)
         if (key := (info.sample_rate, kernels.name)) not in resampled:
             resampled[key] = self.prepare(sounds, info.sample_rate, kernels)
@@ -174,13 +185,12 @@ class Encoder:
         if isinstance(codec, FastCodec):
             packed = codec.encode_packed(clips)
             # One copy for the whole window, which is also the only time the host waits for the device.
-            parts = np.split(devices.download(packed.whole), packed.starts[1:-1], packed.axis)
-            return [np.ascontiguousarray(part) for part in parts]
+            return Tokens(devices.download(packed.whole), packed.lengths, packed.axis)
         precision = self.settings[0].precision if device == self.device else "fp32"
         foreign = not isinstance(codec, ReferenceCodec)
         with arithmetic(precision, device, foreign):
             arrays = codec.encode(list(clips))
-        return checked_arrays(arrays, clips, info, self.settings[self._names.index(info.name)], foreign)
+        return checked_tokens(arrays, clips, info, self.settings[self._names.index(info.name)], foreign)
 
     def prepare(self, sounds: Sequence[Sound], target: int, kernels: Kernels) -> Sequence[Tensor]:
         """The clips on the kernels' device, at the rate `target`."""

@@ -1,7 +1,6 @@
 """What a codec returns, checked and brought to the host. No value may change on the way to its type."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,11 +11,12 @@ from wdsproc.codecs import devices
 from wdsproc.codecs.protocol import StreamInfo
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import UsageError
+from wdsproc.samples.arrays import Tokens
 
 
-def checked_arrays(
+def checked_tokens(
     results: Any, clips: Sequence[Tensor], info: StreamInfo, settings: CodecSettings, foreign: bool
-) -> list[np.ndarray]:
+) -> Tokens:
     """Only a `foreign` codec is suspected of swapping its axes: ours may pad by several frames."""
 
     def refuse(fault: str) -> NoReturn:
@@ -39,20 +39,19 @@ def checked_arrays(
     books = shapes[0][info.axes.index("codebooks")] if "codebooks" in info.axes else 1
     if settings.codebooks not in (None, books):
         refuse(f"gave {books} codebooks, so it does not obey --codebooks {settings.codebooks}")
-    whole, kind = torch.cat([each.ravel() for each in listed]), getattr(torch, info.dtype)
+    whole, kind = torch.cat(listed, time), getattr(torch, info.dtype)
     if kind.is_floating_point or kind.is_complex:
-        flat = devices.download(whole.to(kind))
-        if not np.isfinite(flat).all():
+        values = devices.download(whole.to(kind))
+        if not np.isfinite(values).all():
             refuse(f"gave values that are not finite in {info.dtype}")
     else:
         wide = devices.download(whole.double() if whole.is_floating_point() else whole)
         with np.errstate(invalid="ignore"):
-            flat = wide.astype(info.dtype)
+            values = wide.astype(info.dtype)
         if info.codebook_size and (outside := wide[(wide < 0) | (wide >= info.codebook_size)]).size:
             refuse(f"gave the code {outside[0]:.10g}, outside its codebook of {info.codebook_size}")
-        if (changed := wide[flat != wide]).size:
+        if (changed := wide[values != wide]).size:
             refuse(
                 f"gave {changed[0]:.10g}, which {info.dtype} cannot hold: state its codebook_size or dtype"
             )
-    spans = pairwise(accumulate((each.numel() for each in listed), initial=0))
-    return [flat[start:stop].reshape(each.shape) for (start, stop), each in zip(spans, listed, strict=True)]
+    return Tokens(values, [shape[time] for shape in shapes], time)

@@ -1,9 +1,8 @@
 """One attempt at one output shard: its tar and index as they grow, and then its receipt."""
 
-import json
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ from wdsproc.core.errors import TransferError
 from wdsproc.core.problems import CAUTION, Problem
 from wdsproc.folder.card import merge_types
 from wdsproc.folder.contents import HeldSample, describe_tar, index_rows
-from wdsproc.folder.drafts import array_type, draft_of
+from wdsproc.folder.drafts import Draft, draft_of, warnings_of
 from wdsproc.folder.guard import Attempt, Guard
 from wdsproc.folder.packed_rows import rows_record
 from wdsproc.folder.receipts import Counts, Noted, Provenance, Receipt, Timing, finished_receipt
@@ -20,12 +19,13 @@ from wdsproc.folder.recipe import FORMAT_VERSION
 from wdsproc.folder.records import dump_record, index_path, receipt_path, tar_path
 from wdsproc.folder.replacing import journal
 from wdsproc.folder.stored import IndexRow, index_hash
+from wdsproc.samples.arrays import Tokens
 from wdsproc.samples.events import WARNED, Dropped, End, Sample
 from wdsproc.storage.registry import is_local
 from wdsproc.storage.scratch import Staged
 from wdsproc.storage.sources import Source
 from wdsproc.storage.stores import Store
-from wdsproc.tar.writer import ShardWriter, array_pieces
+from wdsproc.tar.writer import ShardWriter
 
 DEFAULT_REJECTED_SHARE = 0.05
 DEFAULT_REJECTED_SAMPLES = 3
@@ -56,7 +56,8 @@ class ShardSink:
         self.source_name = source.corpus or source.shown  # as the guard's messages call it
         self.staged = Staged(staging or store.staging)
         self.writer = ShardWriter(self.staged.file)
-        self.index: list[str] = []
+        self.index: list[str] = []  # the lines of each draft
+        self.written = 0
         self.problems: list[Noted] = []
         self.damage: Problem | None = None
         self.filtered = self.rejected = 0
@@ -70,7 +71,7 @@ class ShardSink:
 
     def add(self, event: Sample | Dropped | Problem) -> None:
         if isinstance(event, Sample):
-            self._write(event)
+            self.add_all(warnings_of(event), draft_of([event]))
             return
         problem, outcome = event, None
         if isinstance(problem, Dropped):
@@ -86,15 +87,29 @@ class ShardSink:
             self.bad[problem.code] += 1
             self.first_bad.setdefault(problem.code, problem)
 
-    def add_all(self, events: Iterable[Sample | Dropped | Problem]) -> None:
-        for event in events:
-            self.add(event)
+    def add_all(
+        self, problems: Iterable[Dropped | Problem], draft: Draft, tokens: Sequence[Tokens] = ()
+    ) -> None:
+        """Note the problems of a window, and write its samples."""
+        for problem in problems:
+            self.add(problem)
+        if not draft:
+            return
+        draft.fill(tokens)
+        offset, _ = self.writer.add_pieces(draft.pieces)
+        self.index.append(draft.index_lines(tokens, offset))
+        for field, kind in draft.typed_fields(tokens):
+            merge_types(self.types, {field: kind})
+        self.written += len(draft)
+        self.seconds += draft.seconds
+        self.more_pieces += draft.more_pieces
+        self.remarks.update(draft.remarks)
         self.staged.file.flush()  # so that the file shows how far the shard has come
 
     def too_many_rejects(self, share: float | None) -> Problem | None:
         """Samples lost to damage do not count: the shard is called damaged for those."""
         bad = self.bad.total()
-        judged = len(self.index) + self.filtered + bad + self.more_pieces
+        judged = self.written + self.filtered + bad + self.more_pieces
         over = is_too_many(bad, judged) if share is None else bad > share * judged
         if not over:
             return None
@@ -202,29 +217,8 @@ class ShardSink:
         store.delete(receipt_path(name))
         raise TransferError(f"something keeps replacing {store.locate(tar_path(name))}")
 
-    def _write(self, sample: Sample) -> None:
-        key, draft = sample.key, sample.draft or draft_of(sample)
-        pieces, types = draft.before.copy(), draft.types_before.copy()
-        for field, array in sample.arrays.items() if sample.draft else ():
-            pieces += array_pieces(f"{key}.{field}", array)
-            types[field] = array_type(array.dtype, array.ndim)
-        types |= draft.types_after
-        if types != self.types:
-            merge_types(self.types, types)
-        offset, size = self.writer.add_pieces(pieces + draft.after)
-        # An `IndexRow` as `json.dumps` would give it, in a fraction of the time.
-        frames = ", ".join([f"{json.dumps(field)}: {count}" for field, count in sample.frames.items()])
-        place = f'"key": {json.dumps(key)}, "offset": {offset}, "size": {size}'
-        self.index.append(f'{{{place}, "frames": {{{frames}}}, "source": {draft.source}}}\n')
-        self.seconds += draft.seconds
-        self.more_pieces += max(len(sample.pieces) - 1, 0)
-        for remark in sample.remarks:
-            self.remarks[remark] += 1
-        for warning in draft.warnings:
-            self.add(warning)
-
     def _receipt(self, status: str, cause: Problem | None, end: End, sha256: str | None) -> Receipt:
-        written, source = len(self.index), self.source
+        written, source = self.written, self.source
         provenance = Provenance(
             source.shown, end.size, end.stamp, end.xxh3, table_version=source.table_version
         )

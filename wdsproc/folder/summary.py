@@ -23,6 +23,7 @@ class Summary:
     """`shards` counts total, done, damaged, failed and left. `samples` counts read, written, filtered
     and rejected in the finished ones. `problems` gives name, status and cause of each damaged, failed or
     harmed shard. `run` has the shards, audio_seconds and seconds of the run that made this summary.
+    After `tokenize`, its `device` has the shares of time that it was `busy` and `waited_for` each cause.
     `text` counts the samples `without_caption` and the `captions_cut` by CLIP.
     `warnings` counts, by code, those about what was written. `notes` are what else the user should know.
     `vad_dropped_seconds` is the sound that `--cut vad` has left out, as it found no speech there.

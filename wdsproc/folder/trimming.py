@@ -47,7 +47,7 @@ def trim_shard(survey: Survey, name: str, moved: Collection[str], author: Author
                 sink.add(_as_sample(row, stored))
             else:
                 sink.add(Dropped(Problem("moved", "a later run wrote it to another shard", row.key)))
-        if not sink.index:
+        if not sink.written:
             return False
         sink.remarks = Counter(receipt.text)
         guard = Guard(survey.store, GuardPlan(consent=True, existing=[name]))

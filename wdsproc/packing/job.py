@@ -23,7 +23,7 @@ from wdsproc.runtime.sealed_job import open_corpus_job
 from wdsproc.runtime.settings import RunSettings
 from wdsproc.runtime.sharing import Share
 from wdsproc.runtime.team import open_team
-from wdsproc.runtime.windows import windows
+from wdsproc.runtime.windows import windows, with_drafts
 
 _ROWS_TO_FIND_AXES = 1000
 
@@ -72,7 +72,8 @@ def pack(
 
         def work(share: Share, publisher: Publisher) -> Iterable[tuple[str, Outcome]]:
             assert isinstance(job, CorpusJob)  # any other has no shard to write
-            read = share.claimed_sources().compose(CorpusReader(job.listing, Axes({}, turned)), windows)
+            reader = CorpusReader(job.listing, Axes({}, turned))
+            read = share.claimed_sources().compose(reader, windows, with_drafts)
             return publisher.in_workers(read, _workers(run, job.listing.kind, len(share.expected())))
 
         return job.run(recipe, work, announce, turned=turned)

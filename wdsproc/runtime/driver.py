@@ -32,6 +32,7 @@ from wdsproc.runtime.rejects import RejectLimit
 from wdsproc.runtime.settings import RunSettings
 from wdsproc.runtime.sharing import Share
 from wdsproc.runtime.team import Team
+from wdsproc.runtime.usage import DeviceMeter, Usage, shares_of_time
 from wdsproc.samples.events import Event
 from wdsproc.storage.registry import can_reread, is_local
 from wdsproc.storage.scratch import disk_errors, sweep
@@ -65,6 +66,8 @@ class FolderJob(ABC):
         self.outcomes: dict[str, Outcome] = {}
         self.gave_up: dict[int, str] = {}  # by rank, why it takes no more shards
         self.losses: list[Loss] = []  # that were found before the run began
+        self.meter = DeviceMeter()  # which only a job with a codec starts
+        self.usages: dict[int, Usage] = {}  # by rank
 
     @cached_property
     def survey(self) -> Survey:
@@ -194,10 +197,10 @@ class FolderJob(ABC):
         A rank that gave up stays to the end, as torchrun would end the others, who may do its share.
         """
         gathered: dict[str, Outcome] = {}
-        for rank, why, outcomes in self.team.gather(
-            (self.team.rank.index, gave_up, msgspec.to_builtins(mine))
-        ):
+        report = msgspec.to_builtins((self.team.rank.index, gave_up, mine, self.meter.stop()))
+        for rank, why, outcomes, usage in self.team.gather(report):
             gathered |= msgspec.convert(outcomes, dict[str, Outcome])
+            self.usages[rank] = msgspec.convert(usage, Usage)
             if why:
                 self.gave_up[rank] = why
         return gathered
@@ -250,11 +253,14 @@ class FolderJob(ABC):
             confirm_joins(self.survey, [source.name for source in self.sources])
         outcomes, sources = self.outcomes, self.team.answers_for(self.sources)
         failures = {name: outcome.failure for name, outcome in outcomes.items() if outcome.failure}
-        run = {
+        run: dict[str, Any] = {
             "shards": len(outcomes) - len(failures),
             "audio_seconds": sum(outcome.audio_seconds for outcome in outcomes.values()),
             "rank": self.team.rank.index if len(sources) < len(self.sources) else None,
         }
+        device = shares_of_time(list(self.usages.values()))
+        if device:
+            run["device"] = device
         summary = _run_summary(
             self.survey, sources, planned, failures, self.losses, self.settings, began, run
         )

@@ -14,14 +14,16 @@ import mmap
 import pickle
 import socket
 import weakref
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
+from wdsproc.samples.arrays import end_to_end
+
 _CAPACITY = 512 << 20  # of a slot; only the pages that are written take memory
 _KEPT_BYTES = 128 << 20  # a GPU's window at 48 kHz; pages past these are given back when not in use
 _LARGE = 1 << 20
-_ALIGNMENT = 64
 
 
 class Mailbox:
@@ -46,13 +48,23 @@ class Mailbox:
 
     def place(self, array: np.ndarray) -> np.ndarray:
         """A copy in the slot of the next item, if it fits. Nothing may use it once that item is sent."""
-        slot, start = self._slots[self._slot], self._used + -self._used % _ALIGNMENT
+        slot, start = self._slots[self._slot], self._used + -self._used % array.itemsize
         if start + array.nbytes >= len(slot):
             return array
         copy = np.ndarray(array.shape, array.dtype, slot, start)
         copy[...] = array
         self._placed[id(copy)], self._used = (copy, start), start + array.nbytes
         return copy
+
+    def join(self, waves: Sequence[np.ndarray]) -> np.ndarray:
+        """Return the waves end to end. Those that were placed one after the other need no further copy."""
+        starts = [self._placed[id(wave)][1] for wave in waves if id(wave) in self._placed]
+        steps = [wave.nbytes for wave in waves[:-1]]
+        if not waves or len(starts) < len(waves) or np.diff(starts).tolist() != steps:
+            return end_to_end(waves)
+        whole = np.ndarray(sum(map(len, waves)), waves[0].dtype, self._slots[self._slot], starts[0])
+        self._placed[id(whole)] = (whole, starts[0])
+        return whole
 
     def send(self, item: Any) -> None:
         """Returns once there is a slot for the next item."""
@@ -122,6 +134,11 @@ class Mailbox:
 def shared(wave: np.ndarray) -> np.ndarray:
     """In a loader worker, the wave as part of the item that is being made. Elsewhere, the wave itself."""
     return Mailbox.sending.place(wave) if Mailbox.sending else wave
+
+
+def joined(waves: Sequence[np.ndarray]) -> np.ndarray:
+    """Return the waves end to end. In a loader worker, those that are `shared` already lie so."""
+    return Mailbox.sending.join(waves) if Mailbox.sending else end_to_end(waves)
 
 
 def _read(channel: socket.socket, size: int) -> np.ndarray:

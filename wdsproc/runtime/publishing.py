@@ -21,7 +21,7 @@ from wdsproc.runtime.rejects import RejectLimit
 from wdsproc.runtime.settings import Handler, RunSettings
 from wdsproc.runtime.windows import Window
 from wdsproc.runtime.workers import in_workers
-from wdsproc.samples.events import Abort, Begin, Dropped, End, Event, PackedRow, Sample, problem_of
+from wdsproc.samples.events import Abort, Begin, Dropped, End, Event, PackedRow, problem_of
 from wdsproc.storage.scratch import sweep, temporary_home
 from wdsproc.storage.sources import Source
 
@@ -151,17 +151,21 @@ class Publisher:
         source, name, events = window.source, window.source.name, window.events
         if self.settings.handler:
             self._ask_handler(window)
-        content = [event for event in events if isinstance(event, (Sample, Dropped, Problem))]
-        if isinstance(events[0], Begin):
+        problems = [event for event in events if isinstance(event, (Dropped, Problem))]
+        if events and isinstance(events[0], Begin):
             started = window.started or time.time()
             self._open[name] = _Scribe(ShardSink(self.store, source, self.author, started, self.staging))
             self._uploads = max(self._uploads, len(self._open))
-            content[:0] = self._retries.get(name, ())
-        scribe, last = self._open[name], events[-1]
-        self._unwritten.append(scribe.then(partial(scribe.sink.add_all, content)))
-        if samples := [event for event in content if isinstance(event, Sample)]:
-            self._read[name] = min(samples[-1].offset / source.size, 0.99) if source.size else 0.0
-            self.progress.advance(seconds=sum(c.seconds for each in samples for c in each.clips.values()))
+            problems[:0] = self._retries.get(name, ())
+        scribe = self._open[name]
+        assert window.draft is not None
+        self._unwritten.append(
+            scribe.then(partial(scribe.sink.add_all, problems, window.draft, window.tokens))
+        )
+        self.progress.advance(seconds=window.draft.seconds)
+        if window.offset is not None:
+            self._read[name] = min(window.offset / source.size, 0.99) if source.size else 0.0
+        last = events[-1] if events else None
         if not isinstance(last, (End, Abort)):
             return
         if isinstance(last, End) or (last.problem and last.final):

@@ -1,29 +1,50 @@
 """Runs of one shard's events: the unit in which work is queued and encoded."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import inf
+from typing import NamedTuple
 
-from wdsproc.folder.drafts import drafted
-from wdsproc.runtime.mailbox import shared
+from wdsproc.folder.drafts import Draft, draft_of, warnings_of
+from wdsproc.folder.streams import token_field
+from wdsproc.runtime.mailbox import joined, shared
 from wdsproc.runtime.sharing import Share
+from wdsproc.samples.arrays import Tokens, Waves
 from wdsproc.samples.events import Abort, Begin, Clip, End, Event, Sample
 from wdsproc.storage.sources import Source
 
 _MOST_BYTES = 32 << 20
 _MOST_EVENTS = 4096
 _FIRST_SECONDS = 6
-_BURST_BYTES = 1 << 20  # also the most that waits here while a stream stalls
+_BURST_BYTES = 4 << 20  # also the most that waits here while a stream stalls
 _BURST_EVENTS = 32
+
+
+class Effort(NamedTuple):
+    """The seconds that the process `worker` spent on a window: waiting for its input, and on all else."""
+
+    worker: int = 0
+    reading: float = 0.0
+    decoding: float = 0.0
 
 
 @dataclass
 class Window:
+    """Later stages move the samples' sound to `waves` and the rest of them to `draft`, and add `tokens`.
+
+    `offset` is how far into its source the last sample lies.
+    """
+
     source: Source
     events: list[Event] = field(default_factory=list)
     seconds: float = 0.0
     size: int = 0
     started: float = 0.0
+    offset: int | None = None
+    waves: Waves | None = None
+    draft: Draft | None = None
+    tokens: Sequence[Tokens] = ()
+    effort: Effort = Effort()
 
 
 def windows(events: Iterable[Event], seconds: float = inf, start_short: bool = False) -> Iterator[Window]:
@@ -43,6 +64,7 @@ def windows(events: Iterable[Event], seconds: float = inf, start_short: bool = F
                 yield window
                 window, first = Window(window.source), False
             window.seconds += length
+            window.offset = event.offset
             window.size += sum(len(member.data) for member in event.members.values())
             for name, (wave, *about) in event.clips.items():
                 if wave is not None:  # now, while it is still in the processor's caches
@@ -54,11 +76,36 @@ def windows(events: Iterable[Event], seconds: float = inf, start_short: bool = F
             window, first = Window(window.source), False
 
 
-def with_drafts(incoming: Iterable[Window]) -> Iterator[Window]:
-    """The rank's process is one for many workers, so it should have only the tokens left to write."""
+def join_waves(incoming: Iterable[Window]) -> Iterator[Window]:
+    """Move the sound of each window's samples into one array."""
     for window in incoming:
-        window.events = [drafted(event) if isinstance(event, Sample) else event for event in window.events]
+        window.waves = _take_waves(window)
         yield window
+
+
+def with_drafts(incoming: Iterable[Window], streams: Sequence[str] = ()) -> Iterator[Window]:
+    """Put one draft in place of each window's samples, with holes for the tokens of the codecs `streams`.
+
+    The rank's process is one for many workers, so it should have only the tokens left to write.
+    """
+    for window in incoming:
+        window.draft = draft_of(_samples(window), streams)
+        window.events = [
+            kept
+            for event in window.events
+            for kept in (warnings_of(event) if isinstance(event, Sample) else [event])
+        ]
+        yield window
+
+
+def hand_out_tokens(incoming: Iterable[Window | None], streams: Sequence[str]) -> Iterator[Event]:
+    """Give the events of encoded windows, each sample with its own tokens among its `arrays`."""
+    for window in filter(None, incoming):
+        clips = [(sample, name) for sample in _samples(window) for name in sample.clips]
+        for stream, tokens in zip(streams, window.tokens, strict=bool(clips)):
+            for (sample, name), array in zip(clips, tokens.of_each_clip(), strict=True):
+                sample.arrays[token_field(name, stream)] = array
+        yield from window.events
 
 
 def in_bursts(events: Iterable[Event]) -> Iterator[Event]:
@@ -86,3 +133,19 @@ def claimed(incoming: Iterable[Window | None], share: Share) -> Iterator[Window 
         if window and window.source.url not in ours:
             ours[window.source.url] = share.claim(window.source)
         yield window if window and ours[window.source.url] else None
+
+
+def _samples(window: Window) -> list[Sample]:
+    return [event for event in window.events if isinstance(event, Sample)]
+
+
+def _take_waves(window: Window) -> Waves:
+    clips: list[Clip] = []
+    for sample in _samples(window):
+        clips += sample.clips.values()
+        sample.clips = {name: Clip(None, *about) for name, (_, *about) in sample.clips.items()}
+    return Waves(
+        samples=joined([clip.wave for clip in clips]),
+        lengths=[len(clip.wave) for clip in clips],
+        rates=[clip.rate for clip in clips],
+    )

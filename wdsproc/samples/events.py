@@ -63,18 +63,6 @@ class PackedRow(Struct, omit_defaults=True, gc=False):
     pieces: list[str] = []
 
 
-class Draft(NamedTuple):
-    """The tar's bytes before and after a sample's tokens, their types, and the end of its index line."""
-
-    before: list[Any]
-    after: list[Any]
-    types_before: dict[str, str]
-    types_after: dict[str, str]
-    source: str
-    seconds: float
-    warnings: list[Problem]
-
-
 @dataclass(slots=True)
 class Sample:
     """`members`, `clips`, `parsed` and `arrays` are all by field, as are the `levels`.
@@ -91,7 +79,6 @@ class Sample:
     parsed: dict[str, Any] = field(default_factory=dict)
     arrays: dict[str, Any] = field(default_factory=dict)
     frames: dict[str, int] = field(default_factory=dict)
-    draft: Draft | None = None
     remarks: tuple[str, ...] = ()
     pieces: Sequence[Piece] = ()
     cut_from: dict[str, Any] | None = None

@@ -13,7 +13,8 @@ from wdsproc.tar.headers import BLOCK
 
 Chunk = Any
 """Bytes, or a flat array of them."""
-_JOINED_BYTES = 1 << 16  # a sample up to this size is copied together, to be written and hashed in one call
+PIECES_OF_ARRAY = 3
+_JOINED_BYTES = 1 << 16  # pieces up to this size are copied together, to be written and hashed in one call
 _NUMBERS = "biufc"
 
 
@@ -31,10 +32,10 @@ class ShardWriter:
 
     def add_pieces(self, pieces: Sequence[Chunk]) -> tuple[int, int]:
         """The same, from what `member_pieces` and `array_pieces` give."""
-        start, size = self.size, sum(map(len, pieces))
-        for piece in pieces if size > _JOINED_BYTES else [b"".join(pieces)]:
+        start = self.size
+        for piece in joined_if_small(pieces):
             self._write(piece)
-        return start, size
+        return start, self.size - start
 
     def finish(self) -> str:
         """Write the end marker, and return the tar's SHA-256."""
@@ -56,17 +57,25 @@ class ShardWriter:
         self.size += len(data)
 
 
+def joined_if_small(pieces: Sequence[Chunk]) -> Sequence[Chunk]:
+    """Join the pieces into one, unless that would copy a large one."""
+    if max(map(len, pieces), default=0) > _JOINED_BYTES:
+        return pieces
+    return [b"".join(pieces)]
+
+
 def member_pieces(name: str, data: bytes) -> list[Chunk]:
     return [_header(name, len(data)), data, bytes(-len(data) % BLOCK)]
 
 
 def array_pieces(name: str, array: np.ndarray) -> list[Chunk]:
-    """An `.npy` member. A large array is not copied."""
-    if array.nbytes <= _JOINED_BYTES or array.dtype.kind not in _NUMBERS:
+    """Return an `.npy` member in three pieces. A large array is not copied."""
+    if array.dtype.kind not in _NUMBERS:
         return member_pieces(name, npy_bytes(array))
     header = _npy_header(array.dtype, array.shape)
     size = len(header) + array.nbytes
-    return [_header(name, size), header, array.ravel().view(np.uint8), bytes(-size % BLOCK)]
+    values = array.tobytes() if size <= _JOINED_BYTES else array.ravel().view(np.uint8)
+    return [_header(name, size) + header, values, bytes(-size % BLOCK)]
 
 
 def _header_by_tarfile(name: str, size: int) -> bytes:

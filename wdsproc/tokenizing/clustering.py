@@ -21,12 +21,12 @@ from wdsproc.core.problems import Problem
 from wdsproc.core.ranks import cores_per_rank
 from wdsproc.runtime.settings import RunSettings
 from wdsproc.runtime.windows import Window
-from wdsproc.samples.events import Begin, Clip, End, Sample, problem_of
+from wdsproc.samples.events import Begin, Clip, End, Event, Sample, problem_of
 from wdsproc.samples.selection import Selection
 from wdsproc.storage.lists import Shards, expand
 from wdsproc.storage.scratch import write_atomically
 from wdsproc.storage.sources import Source
-from wdsproc.tokenizing.pipeline import DECODING, pipeline
+from wdsproc.tokenizing.pipeline import DECODING, pipeline, with_tokens
 from wdsproc.tokenizing.settings import Fit
 from wdsproc.tokenizing.vad import finder_for
 
@@ -73,8 +73,7 @@ def kmeans(
     for window in filter(None, stages.only(named, *loading)):
         draw.consider(window)
     drawn = (Sample("", 0, {}, clips={"wav": clip}) for clip in draw.clips())
-    encoded = stages.only(chain([Begin(Source(""))], drawn, [End(None)]), "windows", "encode")
-    features = _features(filter(None, encoded), frames)
+    features = _features(with_tokens(chain([Begin(Source(""))], drawn, [End(None)]), encoder), frames)
     problems = [(url, problem) for url, found in sorted(draw.problems.items()) for problem in found]
     if len(features) < clusters:
         why = f"; {problems[0][0]}: {problems[0][1]}" if problems else ""
@@ -137,10 +136,10 @@ class _Draw:
             self.room += self._kept.pop(-heapq.heappop(self._heap)).seconds
 
 
-def _features(encoded: Iterable[Window], most: int) -> np.ndarray:
+def _features(encoded: Iterable[Event], most: int) -> np.ndarray:
     """float32 `[frames, width]`."""
     features, filled = np.empty((0, 0), np.float32), 0
-    samples = (event for window in encoded for event in window.events if isinstance(event, Sample))
+    samples = (event for event in encoded if isinstance(event, Sample))
     for array in (array for sample in samples for array in sample.arrays.values()):
         features = features if features.size else np.empty((most, array.shape[1]), np.float32)
         part = array[: most - filled]

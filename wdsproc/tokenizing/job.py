@@ -31,6 +31,7 @@ from wdsproc.runtime.settings import RunSettings
 from wdsproc.runtime.shard_job import ShardJob
 from wdsproc.runtime.sharing import Share
 from wdsproc.runtime.team import open_team
+from wdsproc.runtime.usage import DeviceMeter
 from wdsproc.runtime.workers import Pipeline
 from wdsproc.samples.captions import clip_tokenizer
 from wdsproc.samples.selection import Selection
@@ -90,6 +91,8 @@ def tokenize(
         )
         most = _workers(encoder) if run.workers is None else run.workers
 
+        job.meter = DeviceMeter(workers=most)
+
         @cache
         def table() -> Path | None:
             first = job.sources[0]
@@ -101,7 +104,16 @@ def tokenize(
             workers = min(most, len(share.expected()))
             reader = job.reader(share.wanted)
             return pipeline(
-                selection, run.transfer, encoder, workers, share, publisher, table(), silero, reader
+                selection,
+                run.transfer,
+                encoder,
+                workers,
+                share,
+                publisher,
+                table(),
+                silero,
+                reader,
+                job.meter,
             )
 
         def preview(todo: Sequence[Source]) -> None:
@@ -150,7 +162,7 @@ def codec_list(codecs: Codecs) -> list[CodecSettings]:
 
 def _workers(encoder: Encoder) -> int:
     """One worker decodes for many cores of encoding."""
-    if encoder.device.type == "cuda":
+    if encoder.on_gpu:
         return workers_for_gpu(torch.cuda.device_count())
     return max(1, torch.get_num_threads() // 12)
 

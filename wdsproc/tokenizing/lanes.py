@@ -7,16 +7,16 @@ A GPU's lanes only encode. The caller's thread copies the sound for them, and ke
 
 import time
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import closing
 
 import torch
 
 from wdsproc.codecs.devices import keep_freed_memory
 from wdsproc.codecs.encoder import Encoder, Sound
-from wdsproc.folder.streams import token_field
+from wdsproc.runtime.usage import WORKERS, DeviceMeter
 from wdsproc.runtime.windows import Window
-from wdsproc.samples.events import Clip, Sample
 from wdsproc.tokenizing.capacity import pool_bytes
 
 _GPU_LANES = 2
@@ -31,92 +31,131 @@ class _Load:
     def __init__(self, encoder: Encoder) -> None:
         self.encoder = encoder
         self.windows: list[Window] = []
-        self.seconds, self._bytes = 0.0, 0
+        self.seconds = 0.0
+        self._clips = 0
+        self._bytes = 0
         self._sounds: list[Sound] = []
-        self._places: list[tuple[Sample, str]] = []
 
     def add(self, window: Window) -> None:
-        window.started, waves = time.time(), []
-        for sample in window.events:
-            if isinstance(sample, Sample):
-                for field, (wave, samples, rate, channels) in sample.clips.items():
-                    waves.append((wave, rate))
-                    self._places.append((sample, field))
-                    sample.clips[field] = Clip(None, samples, rate, channels)
-        self._sounds.append(self.encoder.take(waves))
+        """Take the window's sound from it."""
+        assert window.waves is not None
+        window.started = time.time()
         self.windows.append(window)
+        self._sounds.append(self.encoder.take(window.waves))
         self.seconds += window.seconds
-        self._bytes += sum(wave.nbytes for wave, _ in waves) + window.size + _EVENT_BYTES * len(window.events)
+        self._clips += len(window.waves.lengths)
+        self._bytes += window.waves.samples.nbytes + window.size
+        self._bytes += _EVENT_BYTES * (len(window.events) + len(window.draft or ()))
+        window.waves = None
 
     def wants_more(self, most_bytes: float) -> bool:
-        clips = len(self._places)
-        return clips > 0 and self._bytes < most_bytes and self.encoder.wants_more(clips, self.seconds)
+        has_room = self._clips > 0 and self._bytes < most_bytes
+        return has_room and self.encoder.wants_more(self._clips, self.seconds)
 
-    def encode(self) -> None:
-        results = self.encoder.encode(self._sounds)
+    def encode(self, meter: DeviceMeter) -> None:
+        """Give each window its tokens."""
+        with meter.lane_at_work():
+            results = self.encoder.encode(self._sounds)
         self._sounds.clear()
-        for info, arrays in zip(self.encoder.infos, results, strict=True):
-            axis = info.axes.index("frames")
-            for (sample, field), array in zip(self._places, arrays, strict=True):
-                name = token_field(field, info.name)
-                sample.arrays[name], sample.frames[name] = array, array.shape[axis]
+        for window, tokens in zip(self.windows, results, strict=True):
+            window.tokens = tokens
 
 
 def encode_windows(
-    incoming: Iterable[Window | None], encoder: Encoder
+    incoming: Iterable[Window | None], encoder: Encoder, meter: DeviceMeter
 ) -> Generator[Window | None, None, None]:
-    """The windows in their order, their samples now holding arrays. None passes through.
+    """Give the windows in their order, with tokens in place of their waves. None passes through.
 
     None also says that the input has stalled, so a pool that is not full goes to a lane if one is free.
     """
-    threads, on_gpu = torch.get_num_threads(), encoder.device.type == "cuda"
-    lanes = 1 if not encoder.thread_safe else _GPU_LANES if on_gpu else threads
-    most = lanes + encoder.copies_waves  # a CPU is slow enough that a waiting window is better left unclaimed
-    budget = float("inf") if on_gpu else lanes * _CPU_SECONDS_PER_LANE
-    most_bytes = pool_bytes(torch.cuda.device_count() if on_gpu else 1)
-    keep_freed_memory()
+    with closing(_Lanes(encoder, meter)) as lanes:
+        most_bytes = pool_bytes(torch.cuda.device_count() if encoder.on_gpu else 1)
+        load = _Load(encoder)
+        for window in incoming:
+            meter.rank_turns_to("rank")
+            if window:
+                meter.received(window.effort)
+                load.add(window)
+                due = not load.wants_more(most_bytes)
+            else:
+                meter.rank_turns_to("writing")
+                yield None
+                due = lanes.one_is_free()
+            if due and load.windows:
+                lanes.submit(load)
+                load = _Load(encoder)
+            yield from lanes.finish_until(lanes.has_room, "rank")
+            meter.rank_turns_to(WORKERS)
+        if load.windows:
+            lanes.submit(load)
+        yield from lanes.finish_until(lanes.is_empty, "shards")
+        meter.rank_turns_to("writing")
 
-    def begin_lane() -> None:
-        torch.set_num_threads(1 if encoder.thread_safe else threads)
+
+class _Lanes:
+    """The threads that encode, and the loads that they have been given, in order."""
+
+    def __init__(self, encoder: Encoder, meter: DeviceMeter) -> None:
+        self._encoder = encoder
+        self._meter = meter
+        self._callers_threads = torch.get_num_threads()
+        self._count = 1
+        if encoder.thread_safe:
+            self._count = _GPU_LANES if encoder.on_gpu else self._callers_threads
+        self._pool = ThreadPoolExecutor(self._count, "wdsproc-lane", self._begin_lane)
+        self._pending: deque[tuple[Future[None], _Load]] = deque()
+        keep_freed_memory()
+        meter.start(lanes_needed=1 if encoder.on_gpu else self._count)
+
+    def submit(self, load: _Load) -> None:
+        self._pending.append((self._pool.submit(load.encode, self._meter), load))
+
+    def one_is_free(self) -> bool:
+        return len(self._running()) < self._count
+
+    def is_empty(self) -> bool:
+        return not self._pending
+
+    def has_room(self) -> bool:
+        """Tell whether to take another window. On a CPU, one that would wait is better left unclaimed."""
+        running = self._running()
+        finished = sum(len(load.windows) for future, load in self._pending if future not in running)
+        if len(running) >= self._count + self._encoder.copies_waves:
+            return False
+        if not self._encoder.on_gpu and sum(running.values()) >= self._count * _CPU_SECONDS_PER_LANE:
+            return False
+        return finished < _WAITING_PER_LANE * self._count
+
+    def finish_until(self, enough: Callable[[], bool], cause: str) -> Iterator[Window]:
+        """Give the windows that are done, and wait for more until `enough`. Idle lanes wait for `cause`."""
+        while True:
+            running = self._running()
+            if self._pending and self._pending[0][0] not in running:
+                future, load = self._pending.popleft()
+                future.result()
+                self._meter.rank_turns_to("writing")
+                yield from load.windows
+            elif enough():
+                return
+            else:
+                self._meter.rank_turns_to(cause)
+                wait(running, return_when=FIRST_COMPLETED)
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        torch.set_num_threads(self._callers_threads)  # a lane has changed the default for new threads
+
+    def _running(self) -> dict[Future[None], float]:
+        """Return the seconds of sound in each load that is not done."""
+        return {future: load.seconds for future, load in self._pending if not future.done()}
+
+    def _begin_lane(self) -> None:
+        """torch's threads spin between calls. Beside a GPU they would take the cores of the workers."""
+        encoder = self._encoder
+        torch.get_num_threads()  # a thread's first call takes over the default, which must not come later
+        torch.set_num_threads(1 if encoder.thread_safe or encoder.on_gpu else self._callers_threads)
         torch.set_flush_denormal(encoder.thread_safe)  # subnormals slow an Intel CPU many times over
-        if on_gpu:
+        if encoder.device.type == "cuda":
             torch.cuda.set_device(encoder.device)
             torch.cuda.synchronize()  # the weights were copied on another stream
             torch.cuda.set_stream(torch.cuda.Stream())
-
-    pool = ThreadPoolExecutor(lanes, "wdsproc-lane", begin_lane)
-    pending: deque[tuple[Future[None], _Load]] = deque()
-    batch = _Load(encoder)
-    try:
-        for window in incoming:
-            if window:
-                batch.add(window)
-                due = not batch.wants_more(most_bytes)
-            else:
-                yield None
-                due = sum(not future.done() for future, _ in pending) < lanes
-            if due and batch.windows:
-                pending.append((pool.submit(batch.encode), batch))
-                batch = _Load(encoder)
-            while True:
-                running = {future: each.seconds for future, each in pending if not future.done()}
-                if pending and pending[0][0] not in running:
-                    yield from _finished(*pending.popleft())
-                    continue
-                waiting = sum(len(each.windows) for future, each in pending if future not in running)
-                busy = len(running) >= most or sum(running.values()) >= budget
-                if not busy and waiting < _WAITING_PER_LANE * lanes:
-                    break
-                wait(running, return_when=FIRST_COMPLETED)
-        if batch.windows:
-            pending.append((pool.submit(batch.encode), batch))
-        while pending:
-            yield from _finished(*pending.popleft())
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-        torch.set_num_threads(threads)
-
-
-def _finished(future: Future[None], batch: _Load) -> list[Window]:
-    future.result()
-    return batch.windows

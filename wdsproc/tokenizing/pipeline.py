@@ -17,7 +17,8 @@ from wdsproc.folder.streams import token_field
 from wdsproc.runtime.driver import ReadingStage
 from wdsproc.runtime.publishing import Publisher
 from wdsproc.runtime.sharing import Share
-from wdsproc.runtime.windows import claimed, in_bursts, windows, with_drafts
+from wdsproc.runtime.usage import DeviceMeter, WorkerClock
+from wdsproc.runtime.windows import claimed, hand_out_tokens, in_bursts, join_waves, windows, with_drafts
 from wdsproc.runtime.workers import Pipeline, in_workers
 from wdsproc.samples.captions import add_captions
 from wdsproc.samples.choosing import choose_by_metadata, measure_and_choose
@@ -44,13 +45,16 @@ def pipeline(
     table: Path | None = None,
     find_speech: FindSpeech | None = None,
     reader: ReadingStage | None = None,
+    meter: DeviceMeter | None = None,
 ) -> Pipeline:
     """`Pipeline.only` picks stages by name, and only those need their arguments.
 
     A corpus has a `reader` of its own, and goes the same way from there.
     """
     seconds, start_short = (encoder.window_seconds, encoder.starts_short) if encoder else (0, False)
-    needs_tokens = publisher is None or publisher.needs_tokens
+    encoding = encoder if publisher is None or publisher.needs_tokens else None
+    streams = [info.name for info in encoding.infos] if encoding else []
+    clock = WorkerClock()
     return Pipeline(
         # In each loader worker:
         shard_list=share and share.shard_list(),
@@ -59,6 +63,7 @@ def pipeline(
         split_by_worker=wds.split_by_worker,
         help_others=share and share.then_others,
         scan_and_group=reader or ShardReader(transfer),
+        time_reading=clock.time_reading,
         refuse_scattered=refuse_scattered,
         listed_pieces=partial(listed_pieces, selection=selection),
         join=partial(join_table, selection=selection, transfer=transfer, shared=table),
@@ -73,11 +78,13 @@ def pipeline(
         clip=partial(add_captions, selection=selection),
         first_copies=first_copies,
         windows=partial(windows, seconds=seconds, start_short=start_short and share is not None),
-        drafts=with_drafts,
+        join_waves=join_waves,
+        drafts=partial(with_drafts, streams=streams),
+        time_windows=clock.stamp,
         # In the rank's own process:
         receive=partial(in_workers, workers=workers),
         claim=share and partial(claimed, share=share),
-        encode=partial(encode_windows, encoder=encoder) if encoder and needs_tokens else None,
+        encode=encoding and partial(encode_windows, encoder=encoding, meter=meter or DeviceMeter()),
         write=publisher,
     )
 
@@ -85,6 +92,12 @@ def pipeline(
 def some_stages(items: Iterable[Any], names: Sequence[str], **arguments: Any) -> Iterator[Any]:
     """Those stages as one."""
     return iter(pipeline(**arguments).only(items, *names))
+
+
+def with_tokens(events: Iterable[Event], encoder: Encoder) -> Iterator[Event]:
+    """Encode in this process, and give each sample its tokens in place of its sound."""
+    encoded = some_stages(events, ("windows", "join_waves", "encode"), encoder=encoder)
+    return hand_out_tokens(encoded, [info.name for info in encoder.infos])
 
 
 def refuse_scattered(events: Iterable[Event]) -> Iterator[Event]:

@@ -13,6 +13,7 @@ import numpy as np
 from wdsproc.codecs.encoder import GPU_WINDOW_SECONDS, Encoder, Wave
 from wdsproc.codecs.kernels.trial import PASSED
 from wdsproc.codecs.settings import DEFAULT_CODEBOOKS, CodecSettings
+from wdsproc.samples.arrays import Waves
 
 _TOLERANCE = 1e-3  # the promise, for the share of codes and for the error of features alike
 _WINDOWS = 4  # as in a job, kernels that can pool them for an LSTM may
@@ -94,13 +95,13 @@ def distance(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> float:
 def _run(settings: CodecSettings, waves: Sequence[Wave], alive: Callable[[], None]) -> _Result:
     encoder = Encoder([settings])
     alive()
-    window, times, steady = encoder.take(waves), [], True
-    (first,) = encoder.encode([window])
+    window, times, steady = encoder.take(Waves.of(waves)), [], True
+    ((first,),) = encoder.encode([window])
     windows = [window] * (1 if settings.device == "cpu" else _WINDOWS)
     for _ in range(1 if settings.device == "cpu" else 3):
         alive()
         began = time.perf_counter()
-        (again,) = encoder.encode(windows)
+        again = encoder.encode(windows)
         times.append(time.perf_counter() - began)
-        steady &= all(map(np.array_equal, again, first * len(windows)))
-    return _Result(first, min(times), steady)
+        steady &= all(np.array_equal(tokens.whole, first.whole) for (tokens,) in again)
+    return _Result(first.of_each_clip(), min(times), steady)
