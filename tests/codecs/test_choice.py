@@ -11,6 +11,7 @@ from devkit.shards import speech_shards, tars_of
 from wdsproc import CodecSettings, UsageError
 from wdsproc.codecs.encoder import Encoder
 from wdsproc.codecs.kernels import choice
+from wdsproc.codecs.kernels.designs import DESIGNS
 from wdsproc.samples.arrays import Waves
 
 
@@ -30,6 +31,7 @@ def test_a_folder_begun_on_some_kernels_is_finished_on_others(cli, tokenize, tmp
     assert tars_of(tmp_path / "out").items() > first.items()
     records = [json.loads(path.read_text()) for path in tmp_path.glob("out/__wdsproc__/runs/*")]
     assert sorted(record["codecs"]["mimi"]["kernels"] for record in records) == ["torch", "triton"]
+    assert sorted(len(record["codecs"]["mimi"].get("designs", ())) for record in records) == [0, len(DESIGNS)]
     assert cli("verify", tmp_path / "out").status == 0
 
 

@@ -133,7 +133,7 @@ def test_a_failed_trial_costs_one_line_and_not_the_job(
         encoder = Encoder([CodecSettings("mimi", weights)])
         taken = encoder.take(Waves.of([(sound(3000, 24000), 24000)]))
         assert window(encoder, taken).whole.shape == (8, 2)
-    assert encoder.kernel_names() == ["torch"]
+    assert [kernels.name for kernels in encoder.kernels()] == ["torch"]
     (line,) = notices()
     assert "a pretended GPU" in line and "torch sees 0 GPUs" in line and "\n" not in line
 

@@ -27,10 +27,28 @@ def contestant(manner):
     return CodecSettings("tests.support.contestant:load", manner, device="cpu")
 
 
-def test_ranks_share_one_trial_and_a_pass_is_silent(held, notices):
+def verdict(settings):
+    return "\n".join(contest.judge(settings, lambda: None))
+
+
+def test_ranks_share_one_silent_trial_that_keeps_only_the_right_and_faster_designs(held, notices):
+    settings = contestant("designs")
+    assert trial.kept_designs(settings) == [] and not held
     with ThreadPoolExecutor(3) as ranks:
-        assert all(ranks.map(trial.passes, [contestant("fast")] * 3))
+        assert all(ranks.map(trial.passes, [settings] * 3))
     assert len(held) == 1 and not notices()
+    trial._held_here.clear()  # as in a later job
+    assert trial.kept_designs(replace(settings, kernels="triton")) == ["depthwise_units"]
+    beginnings = [
+        "passed",
+        "narrow_blocks: failed (RuntimeError: CUDA error",
+        "first_stage: differed from them",
+        "depthwise_units: kept, as it took 0.",
+        "wide_products: took",
+        "the next design crashed (Segmentation fault)",
+    ]
+    for line, beginning in zip(trial.verdict_on(settings).splitlines(), beginnings, strict=True):
+        assert line.startswith(beginning)
 
 
 @pytest.mark.parametrize(
@@ -56,16 +74,14 @@ def test_a_child_that_does_not_come_through_costs_one_line(manner, said, notices
     [("wrong", "differed from them by 100"), ("racy", "other results"), ("slow", "as long")],
 )
 def test_it_must_agree_and_be_faster(manner, said):
-    assert said in contest.judge(contestant(manner), lambda: None)
+    assert said in verdict(contestant(manner))
 
 
 @pytest.mark.parametrize(("name", "precision"), [("mimi", "fp32"), ("hubert", "bf16")])
 def test_the_real_kernels_agree_and_are_too_slow_in_the_interpreter(name, precision, tiny_weights):
     pytest.importorskip("triton")
     settings = CodecSettings(name, tiny_weights(name), device="cpu", precision=precision)
-    assert contest.judge(replace(settings, layer=1) if name == "hubert" else settings, lambda: None).endswith(
-        "as long"
-    )
+    assert verdict(replace(settings, layer=1) if name == "hubert" else settings).endswith("as long")
 
 
 @pytest.mark.parametrize(("error", "said"), [(0.015, trial.PASSED), (0.1, "differed from them by 10.00%")])
@@ -77,7 +93,7 @@ def test_at_bf16_torchs_own_error_hides_no_fault(monkeypatch, error, said):
 
     monkeypatch.setattr(contest, "_run", run)
     monkeypatch.setattr(contest, "GPU_WINDOW_SECONDS", 1)
-    assert contest.judge(CodecSettings("hubert", device="cuda:0", precision="bf16"), lambda: None) == said
+    assert verdict(CodecSettings("hubert", device="cuda:0", precision="bf16")) == said
 
 
 def test_features_that_are_not_numbers_do_not_agree():
@@ -107,5 +123,5 @@ def test_what_a_verdict_is_kept_for(held, monkeypatch, tmp_path, notices):
 
 def test_it_needs_no_cache(monkeypatch, tmp_path):
     (tmp_path / "wdsproc").write_text("not a folder")
-    monkeypatch.setattr(trial, "_hold", lambda _: trial.PASSED)
-    assert trial.passes(contestant(""))
+    monkeypatch.setattr(trial, "_hold", lambda _: "passed\nbest_scores: kept")
+    assert trial.passes(contestant("")) and trial.kept_designs(contestant("")) == ["best_scores"]

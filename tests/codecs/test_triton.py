@@ -1,8 +1,7 @@
-"""Each Triton kernel against float64, in the interpreter, with the blocks that a GPU gets."""
+"""Each plain Triton kernel against float64, in the interpreter, with the blocks that a GPU gets."""
 
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 import torchaudio
@@ -11,9 +10,9 @@ from torch.nn import functional
 triton = pytest.importorskip("triton")
 
 from devkit.models import clips_of, exact_snake, snake_cases, snake_unit_of  # noqa: E402
+from tests.support.exact import affine, assert_close, convolved, scattered  # noqa: E402
 from tests.support.guard import guarded  # noqa: E402
-from wdsproc.codecs.kernels.base import Kernels, LstmWeights, Residual  # noqa: E402
-from wdsproc.codecs.kernels.runs import ZEROS, Runs  # noqa: E402
+from wdsproc.codecs.kernels.base import Kernels, LstmWeights, SeanetBlock  # noqa: E402
 from wdsproc.codecs.kernels.triton.launcher import Blocks, Launcher  # noqa: E402
 from wdsproc.codecs.kernels.triton.rows import copy_rows  # noqa: E402
 from wdsproc.codecs.layers.lstm import Schedule  # noqa: E402
@@ -27,34 +26,6 @@ PLAIN = Kernels(torch.device("cpu"))
 def kernels(request):
     torch.manual_seed(0)
     return guarded(request.param)
-
-
-def affine(width, channels, taps):
-    return torch.randn(width, channels, taps) / (channels * taps) ** 0.5, torch.randn(width)
-
-
-def convolved(x, weight, bias, stride=1, **options):
-    bias = None if bias is None else bias.double()
-    return functional.conv1d(x.double().T, weight.double(), bias, stride, **options).T
-
-
-def assert_close(ours, exact, error=6e-7):
-    """Row by row, so that a loud row cannot hide a quiet one. TF32 would be at 3e-4."""
-    assert (ours.shape, ours.dtype) == (exact.shape, torch.float32)
-    ours, exact = ours.flatten(1).double(), exact.flatten(1)
-    assert ((ours - exact).norm(dim=1) <= error * exact.norm(dim=1)).all()
-
-
-def scattered(x, kernels):
-    """Runs from three tiles that give `x` once its second row is zero. One tile is not aligned."""
-    x[1:2] = 0
-    cut = max(len(x) // 2, 2)
-    tiles = {0: x[:1].clone(), 1: torch.cat([x[:1] * torch.nan, x[2:cut]]), 5: x[cut:].clone()}
-    if x.shape[1] < 16:
-        tiles[5] = torch.cat([torch.zeros(1), x[cut:].flatten()])[1:].view(-1, x.shape[1])
-    runs = np.array([(0, 0, 1), (0, ZEROS, len(x) > 1), (1, 1, len(x[2:cut])), (5, 0, len(x[cut:]))])
-    kernels.launch.tiles += tiles.values()
-    return Runs(tiles, *runs[runs[:, 2] > 0].T)
 
 
 @pytest.mark.parametrize(
@@ -124,6 +95,7 @@ def test_what_is_not_finite_stays_so_and_stays_in_its_row(activation):
     assert out.isfinite().any(1).tolist() == [False, True, False]
 
 
+@pytest.mark.filterwarnings("ignore:overflow")  # in the branch of ELU that is not chosen
 @pytest.mark.parametrize("activation", ["elu", "gelu"])
 def test_activations_are_as_close_as_float32_allows(activation):
     x = torch.cat([torch.arange(-160, 160) / 16, -(2.0 ** torch.arange(-40, 40, 4)), torch.tensor([0, 1024])])
@@ -139,11 +111,11 @@ def test_residual_block(kernels, rows, channels, shortcut, centre):
     runs, passed = scattered(x, kernels), x[centre : centre + rows].double()
     if shortcut:
         skip = affine(channels, channels, 1)
-        skip, passed = kernels.conv(*skip), convolved(passed, *skip)
-    block = Residual(None, kernels.conv(*first, 1, "elu"), kernels.conv(*second, 1, "elu"), skip, centre)
+        passed = convolved(passed, *skip)
+    block = SeanetBlock(None, first, second, skip, centre)
     inner = functional.elu(convolved(functional.elu(x.double()), *first))
     exact = functional.elu(convolved(inner, *second) + passed)
-    assert_close(kernels.on_runs(kernels.residual(block), runs), exact)
+    assert_close(kernels.on_runs(kernels.seanet_block(block)[0], runs), exact)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1030, 1), (9, 130), (70, 3)])

@@ -7,7 +7,7 @@ import tarfile
 import numpy as np
 
 from wdsproc.folder.drafts import draft_of
-from wdsproc.samples.arrays import Tokens
+from wdsproc.samples.arrays import PackedTokens
 from wdsproc.samples.events import Clip, Sample
 from wdsproc.tar.scanner import Member
 
@@ -21,8 +21,8 @@ def test_tokens_fill_their_holes_and_the_index_finds_each_sample():
         sample.clips = {name: Clip(None, 80, 8000, 1) for name in recordings}
         sample.arrays["clip.npy"] = np.zeros((1, 77), np.int32)
         samples.append(sample)
-    codes = Tokens(np.arange(20, dtype=np.int16).reshape(2, 10), [1, 2, 3, 4], axis=1)
-    features = Tokens(np.arange(40_006, dtype=np.float32).reshape(-1, 2), [20_000, 1, 1, 1], axis=0)
+    codes = PackedTokens(np.arange(20, dtype=np.int16).reshape(2, 10), [1, 2, 3, 4], axis=1)
+    features = PackedTokens(np.arange(40_006, dtype=np.float32).reshape(-1, 2), [20_000, 1, 1, 1], axis=0)
 
     draft = draft_of(samples, ["a", "b"])
     draft.fill([codes, features])

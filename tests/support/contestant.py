@@ -4,23 +4,43 @@ import ctypes
 import itertools
 import time
 
+import torch
+
 from devkit.toy import Toy
+from wdsproc.codecs.fast import FastCodec
+from wdsproc.codecs.kernels.base import Kernels
+from wdsproc.codecs.kernels.designs import forced_designs
+from wdsproc.codecs.packed import Packed
+
+SECONDS = {"hang": 1000, "slow": 0.6, "torch": 0.3, "designs": 0.15}
+DESIGNED = {
+    "narrow_blocks": "fault",
+    "first_stage": "wrong",
+    "depthwise_units": "fast",
+    "wide_products": "torch",
+    "split_attention": "crash",
+}
+"""With the manner `designs`, the manner that each of these gives it."""
 
 
-class Contestant(Toy):
+class Contestant(FastCodec):
     def __init__(self, manner):
-        super().__init__(4)
-        self.manner, self.calls = manner, itertools.count()
+        self.toy, self.calls = Toy(4), itertools.count()
+        self.info, self.kernels, self.manner = self.toy.info, Kernels(torch.device("cpu")), manner
+        if manner == "designs":
+            self.kernels.fitting.update(DESIGNED)
+            self.manner = DESIGNED[forced_designs()[-1]] if forced_designs() else manner
 
-    def encode(self, clips):
+    def _encode(self, clips):
         if self.manner == "crash":
             ctypes.string_at(0)
         if self.manner == "fault":
             print("the code that did not compile")
             raise RuntimeError("CUDA error: an illegal memory access was encountered\nFor debugging consider")
-        time.sleep({"hang": 1000, "slow": 0.6, "torch": 0.3}.get(self.manner, 0))
+        time.sleep(SECONDS.get(self.manner, 0))
+        codes = self.toy.encode(list(clips))
         shift = {"wrong": 1, "racy": next(self.calls)}.get(self.manner, 0)
-        return [codes + shift for codes in super().encode(clips)]
+        return Packed(torch.cat(codes, 1) + shift, [each.shape[1] for each in codes], 1)
 
 
 def load(settings):

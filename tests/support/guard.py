@@ -4,6 +4,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpreterBuilder
 
 from wdsproc.codecs.kernels.triton.kernels import TritonKernels
@@ -15,9 +16,10 @@ class Guard(Launcher):
 
     def __init__(self, capability):
         super().__init__(torch.device("cpu"), Blocks.for_gpu(capability))
-        self.tiles = []
+        self.tiles, self.launched = [], []
 
     def __call__(self, kernel, grid, *arguments, **constants):
+        self.launched.append(kernel.fn.__name__)
         named, touched = dict(zip(kernel.arg_names, arguments, strict=False)), {"load": [], "store": []}
         for base, table in (("x", "table"), ("add", "add_table")):
             if constants.get("ALIGNMENT") == 4 and named.get(table) is not None:
@@ -35,15 +37,18 @@ class Guard(Launcher):
 
             return mock.patch.object(InterpreterBuilder, method.__name__, access)
 
-        tensors = [x for x in (*arguments, *self.tiles) if torch.is_tensor(x)]
+        tensors = [x for x in tree_leaves((arguments, self.tiles)) if torch.is_tensor(x)]
         with watched("load", 1), watched("store", 2):
             super().__call__(kernel, grid, *arguments, **constants)
         written = np.concatenate([places for _, places in touched["store"]])
         assert len(np.unique(written)) == len(written), "a place was written twice"
         for program, places in touched["load"]:
-            own = np.concatenate([stored for writer, stored in touched["store"] if writer == program])
-            assert np.isin(places[np.isin(places, written)], own).all(), "a race"
+            if not len(places) or places[-1] < written.min() or places[0] > written.max():
+                continue
+            if len(also_written := places[np.isin(places, written)]):
+                own = np.concatenate([stored for writer, stored in touched["store"] if writer == program])
+                assert np.isin(also_written, own).all(), "a race"
 
 
-def guarded(capability=(9, 0), precision="fp32"):
-    return TritonKernels(Guard(capability), precision, 1 << 30)
+def guarded(capability=(9, 0), precision="fp32", designs=()):
+    return TritonKernels(Guard(capability), precision, 1 << 30, designs)

@@ -111,7 +111,7 @@ def test_a_summary_says_that_one_shard_is_too_few_for_four_workers(job):
     assert list(summary_lines(summary))[-3:] == [
         "  device: busy 29% of the time",
         "    50% idle for lack of shards: use more, and smaller ones",
-        "    20% idle for decoding: give the job more cores",
+        "    20% idle for decoding: that needs more cores, or more --workers if some are free",
     ]
     assert "device" not in job().run, "a run with nothing to do"
 

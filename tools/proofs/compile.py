@@ -19,10 +19,23 @@ from benchmarks.jobs import add_codecs_flag
 from triton.backends.compiler import GPUTarget
 
 from proofs.tracing import Recorder, clip_lengths, encode, shapes_only
+from wdsproc.codecs.kernels.designs import DESIGNS
 
 SHARED_KB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 _TENSOR_CORES = re.compile(r"\b(HGMMA|HMMA|UTCHMMA)\b")
-_MULTIPLY = ("product", "attend", "step")
+_MULTIPLY = (
+    "product",
+    "attend",
+    "step",
+    "walk",
+    "paired",
+    "depthwise_unit",
+    "wide_product",
+    "attend_to_split",
+    "best_in_blocks",
+)
+_CHOICES = ((), ["narrow_blocks"], ["paired_products"], ["wide_products"], DESIGNS)
+"""Between them, these launch all that any choice of the trial can."""
 _DUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
 
 
@@ -38,12 +51,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_codecs_flag(parser)
     parser.add_argument("--targets", nargs="+", type=int, choices=SHARED_KB, default=[80, 89, 90])
     parser.add_argument("--precision", choices=["fp32", "tf32"], default="fp32", help="bf16 is as tf32")
+    parser.add_argument("--quick", action="store_true", help="with all designs, and one variant of `product`")
 
 
 def run(arguments: argparse.Namespace) -> bool:
     rows = []
     for target in arguments.targets:
-        built = [inspect(kernel) for kernel in compiled(arguments.codecs, target, arguments.precision)]
+        built = [
+            inspect(kernel)
+            for kernel in compiled(arguments.codecs, target, arguments.precision, arguments.quick)
+        ]
         for name in dict.fromkeys(each.name for each in built):
             variants = [each for each in built if each.name == name]
             _, registers, spilled, shared, used = zip(*variants, strict=True)
@@ -63,7 +80,7 @@ def run(arguments: argparse.Namespace) -> bool:
     return all(row[-1] == "ok" for row in rows)
 
 
-def compiled(codecs: list[str], target: int, precision: str) -> Iterator[Any]:
+def compiled(codecs: list[str], target: int, precision: str, quick: bool) -> Iterator[Any]:
     """Through Triton's own dispatch, so that each is specialized as its launch would be."""
     driver = SimpleNamespace(
         get_current_device=lambda: target,  # Triton keeps a cache for each device
@@ -73,8 +90,13 @@ def compiled(codecs: list[str], target: int, precision: str) -> Iterator[Any]:
     triton.runtime.driver.set_active(driver)
     recorder, seen = Recorder(divmod(target, 10)), set()
     for name in codecs:
-        encode(shapes_only(name, recorder.kernels(precision)), clip_lengths(20, 0.1, 3))
-    for launch in recorder.launches:
+        for designs in [DESIGNS] if quick else _CHOICES:
+            encode(shapes_only(name, recorder.kernels(precision, designs)), clip_lengths(20, 0.1, 3))
+    launches = recorder.launches
+    if quick:
+        products = [launch for launch in launches if launch.name == "product"]
+        launches = products[:1] + [launch for launch in launches if launch.name != "product"]
+    for launch in launches:
         kernel = launch.kernel.run(*launch.arguments, grid=(1,), warmup=True, **launch.constants)
         if kernel.hash not in seen:
             seen.add(kernel.hash)

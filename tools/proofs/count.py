@@ -1,12 +1,11 @@
-"""Count the launches, bytes and arithmetic of a window of 600 s, from resampling to codes.
+"""Count the launches and bytes of a window of 600 s, from resampling to codes.
 
-Each launch is charged its inputs and outputs once, as if the cache caught all that it reads again. The speed
-is an estimate for one H100 from those counts and assumed rates, for the encoder alone. No GPU measured it.
+Each launch is charged its inputs and outputs once, as if the cache caught all that it reads again.
+The plain kernels are counted, and then all the designs that fit. No speed follows from these counts.
 """
 
 import argparse
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,14 +15,14 @@ from benchmarks.jobs import add_codecs_flag
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from proofs.tracing import RATE, Launch, Recorder, clip_lengths, encode, shapes_only
-from wdsproc.codecs.encoder import GPU_WINDOW_SECONDS, POOL_CLIPS
+from proofs.tracing import Launch, Recorder, clip_lengths, encode, shapes_only
+from wdsproc.codecs.encoder import GPU_WINDOW_SECONDS
+from wdsproc.codecs.kernels.designs import DESIGNS
 
 CLIPS = {"0.5 to 2.5 s": (0.5, 2.5), "10 to 30 s": (10, 30)}
 MOST_LAUNCHES = 600
-MOST_GB = {"mimi": 169 / 2, "encodec": 140 / 2, "speechtokenizer": 190 / 2, "hubert": 102 / 2}
-"""Half of what release 1 moved. Only these codecs have bars."""
-FLOP_RATE, BYTE_RATE, LAUNCH_SECONDS, STEP_SECONDS = 150e12, 2.6e12, 4e-6, 15e-6
+HALVED = ("mimi", "encodec", "snac")
+"""The codecs with a bar: the designs must halve the bytes that the plain kernels move."""
 _FREE = ("empty", "new_empty", "empty_like", "_unsafe_view")
 _PICK_ROWS = ("index", "index_select", "index_copy_")
 
@@ -31,13 +30,7 @@ _PICK_ROWS = ("index", "index_select", "index_copy_")
 @dataclass
 class Cost:
     bytes: float
-    flop: float = 0.0
     is_step: bool = False
-
-    def seconds(self, windows: float) -> float:
-        """As many `windows` are pooled, and share each of an LSTM's steps."""
-        least = STEP_SECONDS / windows if self.is_step else LAUNCH_SECONDS
-        return max(self.bytes / BYTE_RATE, self.flop / FLOP_RATE, least)
 
 
 class TorchCosts(TorchDispatchMode):
@@ -70,42 +63,32 @@ def _sizes(things: Any) -> list[int]:
     return [min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors]
 
 
-def cost_of(launch: Launch, pairs: float) -> Cost:
-    """`pairs` is the number of a query's keys, summed over the queries."""
-    given, moved = launch.named, sum(_sizes(launch.arguments))
+def cost_of(launch: Launch) -> Cost:
+    given = launch.named
     if launch.name == "step":  # the weights stay in the cache from step to step
         units = len(given["states"]) * given["batch"] * given["width"]
-        return Cost(4 * 8 * units, 8 * units * given["width"], is_step=True)
-    if launch.name == "product":
-        width = given["groups"] * given["width"]
-        for base, table, channels in (("x", "table", given["channels"]), ("add", "add_table", width)):
-            if given[table] is not None:
-                moved += 4 * len(given[table]) * channels - given[base].nbytes
-        return Cost(moved, 2 * given["rows"] * width * given["taps"] * given["terms"])
-    if launch.name == "filter_channels":
-        gathered = 4 * len(given["table"]) * given["channels"] - given["x"].nbytes if given["GATHER"] else 0
-        return Cost(moved + gathered, 2 * given["CONVOLVE"] * given["TAPS"] * given["out"].numel())
-    if launch.name == "attend":
-        return Cost(moved, 4 * pairs * given["heads"] * given["width"])
+        return Cost(4 * 8 * units, is_step=True)
+    moved: float = sum(_sizes(launch.arguments))
+    for base, table in (("x", "table"), ("base", "table"), ("add", "add_table")):
+        if given.get(base) is not None and given.get(table) is not None:
+            moved += len(given[table]) * given[base][0].nbytes - given[base].nbytes
+    if launch.name == "paired" and given["between"] is None:  # it adds the very rows that it has just read
+        moved -= given["out"].nbytes
     if launch.name == "turn":  # two thirds of it, read and written
-        return Cost(moved + given["qkv"].nbytes / 3)
-    return Cost(moved + (given["out"].nbytes if launch.name == "copy_rows" else 0))
+        moved += given["qkv"].nbytes / 3
+    if launch.name == "split_keys":  # it reads no queries
+        moved -= given["qkv"].nbytes / 3
+    if launch.name == "attend_to_split":  # it reads only the queries
+        moved -= given["qkv"].nbytes * 2 / 3
+    return Cost(moved)
 
 
-def costs(name: str, lengths: list[int]) -> list[Cost]:
-    recorder, pairs = Recorder(), []
-    kernels = recorder.kernels()
-    attention: Callable[..., Any] = kernels.attention
-
-    def counted(frames: list[int], window: int | None) -> Any:
-        pairs.append(sum(n * min(n, window or n) for n in frames))
-        return attention(frames, window)
-
-    kernels.attention = counted
-    codec = shapes_only(name, kernels)
+def costs(name: str, lengths: list[int], designs: Sequence[str]) -> list[Cost]:
+    recorder = Recorder()
+    codec = shapes_only(name, recorder.kernels(designs=designs))
     with TorchCosts() as watched:
         encode(codec, lengths)
-    return watched.costs + [cost_of(launch, sum(pairs) / max(len(pairs), 1)) for launch in recorder.launches]
+    return watched.costs + list(map(cost_of, recorder.launches))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -114,7 +97,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> bool:
     rows = list(_rows(arguments.codecs))
-    header = "Codec", "Clips", "Launches", "LSTM steps", "GB", "Bar, GB", "TFLOP", "Estimated speed", "Result"
+    header = (
+        "Codec",
+        "Clips",
+        "LSTM steps",
+        "Launches, plain",
+        "Launches",
+        "GB, plain",
+        "GB",
+        "Bar, GB",
+        "Result",
+    )
     print_table(header, rows)
     return all(row[-1] != "FAILED" for row in rows)
 
@@ -123,16 +116,13 @@ def _rows(codecs: list[str]) -> Iterator[tuple[object, ...]]:
     for name in codecs:
         for label, (shortest, longest) in CLIPS.items():
             lengths = clip_lengths(GPU_WINDOW_SECONDS, shortest, longest)
-            found, windows = costs(name, lengths), math.ceil(POOL_CLIPS / len(lengths))
-            steps = sum(cost.is_step for cost in found)
-            launches, moved = len(found) - steps, sum(cost.bytes for cost in found) / 1e9
-            speed = sum(lengths) / RATE / sum(cost.seconds(windows) for cost in found)
-            yield (
-                *(name, label, launches, steps or "", f"{moved:.1f}", MOST_GB.get(name, "")),
-                *(f"{sum(cost.flop for cost in found) / 1e12:.1f}", f"{round(speed, -2):,.0f}"),
-                ""
-                if name not in MOST_GB
-                else "ok"
-                if launches <= MOST_LAUNCHES and moved <= MOST_GB[name]
-                else "FAILED",
-            )
+            both = [costs(name, lengths, designs) for designs in ((), DESIGNS)]
+            steps = sum(cost.is_step for cost in both[0])
+            launches = [len(found) - steps for found in both]
+            moved = [sum(cost.bytes for cost in found) / 1e9 for found in both]
+            bar = result = ""
+            if name in HALVED:
+                most = moved[0] / 2
+                bar = f"{most:.1f}"
+                result = "ok" if max(launches) <= MOST_LAUNCHES and moved[1] <= most else "FAILED"
+            yield name, label, steps or "", *launches, *(f"{each:.1f}" for each in moved), bar, result

@@ -16,6 +16,7 @@ from devkit.shapes import SNAC_24KHZ, SPEECHTOKENIZER_CONFIG, VARIANTS, codec_of
 from wdsproc.codecs.checkpoint import Checkpoint
 from wdsproc.codecs.fast import FastCodec
 from wdsproc.codecs.kernels.base import Kernels
+from wdsproc.codecs.kernels.designs import DESIGNS
 from wdsproc.codecs.kernels.triton.kernels import TritonKernels
 from wdsproc.codecs.kernels.triton.launcher import Blocks, Launcher
 from wdsproc.codecs.packed import Packed
@@ -55,8 +56,8 @@ class Recorder(Launcher):
     def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         self.launches.append(Launch(kernel, arguments, constants))
 
-    def kernels(self, precision: str = "fp32") -> Kernels:
-        return TritonKernels(self, precision, MEMORY)
+    def kernels(self, precision: str = "fp32", designs: Sequence[str] = DESIGNS) -> Kernels:
+        return TritonKernels(self, precision, MEMORY, designs)
 
 
 def shapes_only(name: str, kernels: Kernels) -> FastCodec:

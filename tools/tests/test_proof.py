@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from devkit.models import ON_KERNELS  # noqa: E402
 from devkit.seeded import sound  # noqa: E402
 from devkit.shapes import codec_of  # noqa: E402
 from wdsproc import CodecSettings  # noqa: E402
+from wdsproc.codecs.kernels.designs import DESIGNS  # noqa: E402
 from wdsproc.codecs.kernels.triton.kernels import TritonKernels  # noqa: E402
 from wdsproc.codecs.kernels.triton.launcher import Blocks, Launcher  # noqa: E402
 
@@ -33,22 +35,15 @@ def proof(*words, **environment):
     return run.stdout
 
 
-@pytest.mark.parametrize(
-    ("target", "instruction", "codecs"),
-    [
-        ("80", "HMMA", "mimi encodec dac"),
-        ("89", "HMMA", "mimi encodec snac"),
-        ("90", "HGMMA", "mimi speechtokenizer hubert snac"),
-    ],
-)
-def test_all_kernels_compile_onto_tensor_cores_without_spills(target, instruction, codecs, tmp_path):
-    table = proof("compile", "--targets", target, "--codecs", *codecs.split(), TRITON_CACHE_DIR=str(tmp_path))
-    assert (table.count("| ok |"), table.count(f"| {instruction} |")) == (8, 3)
+@pytest.mark.parametrize(("target", "instruction"), [("80", "HMMA"), ("89", "HMMA"), ("90", "HGMMA")])
+def test_all_kernels_compile_onto_tensor_cores_without_spills(target, instruction, tmp_path):
+    flags = ["--quick", "--targets", target, "--codecs", "mimi", "encodec", "hubert", "snac"]
+    table = proof("compile", *flags, TRITON_CACHE_DIR=str(tmp_path))
+    assert (table.count("| ok |"), table.count(f"| {instruction} |")) == (16, 9)
 
 
 def test_a_window_keeps_to_its_launches_and_bytes():
-    table = proof("count")
-    assert table.count("| ok |") == 8 and "Estimated speed" in table
+    assert proof("count", "--codecs", *count.HALVED).count("| ok |") == 6
 
 
 def test_the_count_of_a_known_product():
@@ -60,8 +55,7 @@ def test_the_count_of_a_known_product():
     with count.TorchCosts() as watched:
         linear(x)[:, ::2].T.reshape(-1)
     assert [cost.bytes for cost in watched.costs] == [2 * 4 * 1000 * 128]
-    cost = count.cost_of(*recorder.launches, pairs=0)
-    assert (cost.bytes, cost.flop) == (4 * (1000 * (128 + 256) + 256 * (128 + 2)), 2 * 1000 * 128 * 256)
+    assert count.cost_of(*recorder.launches).bytes == 4 * (1000 * (128 + 256) + 256 * (128 + 2))
 
 
 @pytest.mark.parametrize("name", jobs.ON_KERNELS)
@@ -70,7 +64,8 @@ def test_no_window_needs_a_variant_that_the_trial_did_not_try(name):
 
     def variants(lengths):
         recorder = Recorder()
-        encode(shapes_only(name, recorder.kernels()), lengths)
+        for designs in ((), DESIGNS):
+            encode(shapes_only(name, recorder.kernels(designs=designs)), lengths)
         return {
             (launch.name, *(kind(launch, key, value) for key, value in launch.named.items()))
             for launch in recorder.launches
@@ -83,6 +78,8 @@ def test_no_window_needs_a_variant_that_the_trial_did_not_try(name):
             key in (names or ()) for option, names in launch.kernel.kwargs.items() if "specialize" in option
         ):
             return "any"
+        if isinstance(value, tuple):
+            return tuple(part.data_ptr() % 16 == 0 for part in value)
         return value.data_ptr() % 16 == 0 if torch.is_tensor(value) else (value == 1, value % 16 == 0)
 
     tried = variants(clip_lengths(600, 0.05, 30))
@@ -104,11 +101,16 @@ def test_the_emulation_shows_why_sums_are_drained():
 
 @pytest.mark.parametrize("name", ON_KERNELS)
 def test_emulated_tensor_cores_give_the_publishers_codes(name, tiny_weights):
-    """With so few codes, 99.99% is all of them. One frame is allowed for a near-tie."""
+    """With loud and quiet clips side by side. With so few codes, 99.99% is all of them.
+
+    One frame is allowed for a near-tie.
+    """
     settings = CodecSettings(codec_of(name), tiny_weights(name), device="cpu")
-    count, longest = (6, 5000) if name == "encodec" else (16, 12000)  # EnCodec has its full size
+    count, longest = (6, 5000) if name.startswith(("encodec", "dac", "snac-44")) else (16, 12000)
     lengths = np.random.default_rng(0).integers(500, longest, count)
-    codes, features = emulate.compare(settings, [(sound(n, 16000, n), 16000) for n in lengths])
+    gains = cycle((1, 1e-4, 1, 32768))
+    waves = [(sound(n, 16000, n) * next(gains), 16000) for n in lengths]
+    codes, features = emulate.compare(settings, waves)
     assert not codes.wrong_shapes
     assert codes.frames > 50 and min(codes.equal) >= codes.frames - 1 and codes.wrong_last_frames <= 1
     assert features is None or features.relative_error < 3e-6

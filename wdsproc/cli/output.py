@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 MOST_LINES = 20
 _NOTABLE_WAIT = 0.05
 _WAITS = {
-    "decoding": "decoding: give the job more cores",
+    "decoding": "decoding: that needs more cores, or more --workers if some are free",
     "reading": "reading: that needs more bandwidth, or more --workers",
     "shards": "lack of shards: use more, and smaller ones",
     "writing": "writing: that needs a faster disk, or more bandwidth",

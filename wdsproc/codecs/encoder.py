@@ -23,7 +23,7 @@ from wdsproc.codecs.settings import CodecSettings
 from wdsproc.codecs.turns import Turns
 from wdsproc.core.errors import DataError, UsageError, WdsprocError, first_line
 from wdsproc.core.notices import notice
-from wdsproc.samples.arrays import Tokens, Waves
+from wdsproc.samples.arrays import PackedTokens, Waves
 from wdsproc.samples.events import Clip
 
 Wave = tuple[np.ndarray, int]
@@ -87,8 +87,9 @@ class Encoder:
         """Whether the host should leave its cores to the workers, and feed the device in large windows."""
         return self.device.type == "cuda"
 
-    def kernel_names(self) -> list[str]:
-        return [_kernels(codec, self.device).name for codec in self.codecs]
+    def kernels(self) -> list[Kernels]:
+        """List what each codec runs on."""
+        return [_kernels(codec, self.device) for codec in self.codecs]
 
     def wants_more(self, clips: int, seconds: float) -> bool:
         """Whether that much sound should wait for further windows, to be encoded with them."""
@@ -110,9 +111,9 @@ class Encoder:
             whole = torch.from_numpy(waves.samples)
         return Sound(Packed(whole, waves.lengths), waves.rates)
 
-    def encode(self, sounds: Sequence[Sound]) -> list[list[Tokens]]:
+    def encode(self, sounds: Sequence[Sound]) -> list[list[PackedTokens]]:
         """For each sound, the tokens of each codec. A sound without clips has none."""
-        results: list[dict[int, Tokens]] = [{} for _ in sounds]
+        results: list[dict[int, PackedTokens]] = [{} for _ in sounds]
         places = [place for place, sound in enumerate(sounds) if sound]
         # Only a codec that asked for a pool is sure to give the same bits in one.
         pooled = [n for n, codec in enumerate(self.codecs) if len(places) > 1 and _pool_seconds(codec)]
@@ -132,7 +133,7 @@ class Encoder:
 
     def _encode(
         self, number: int, sounds: Sequence[Sound], resampled: _Resampled, alone: bool = False
-    ) -> Tokens:
+    ) -> PackedTokens:
         """When memory runs out: fewer clips and smaller tiles, no other lane, and last of all the CPU.
 
         None of that outlasts these clips, as the next may find the memory free again.
@@ -154,7 +155,7 @@ class Encoder:
             return self._encode(number, sounds, {}, alone=True)
         if len(parts) > 1 or (isinstance(codec, FastCodec) and codec.kernels.can_shrink()):
             with smaller_tiles():
-                return Tokens.joined([self._encode(number, part, {}, alone) for part in parts])
+                return PackedTokens.joined([self._encode(number, part, {}, alone) for part in parts])
         clip = f"one clip of {len(sounds[0].clips[0]) / sounds[0].rates[0]:.0f} s"
         if self.device.type == "cpu":
             raise WdsprocError(f"out of memory on {clip} ({reason}): see --max-seconds")
@@ -177,7 +178,7 @@ class Encoder:
     @torch.inference_mode()
     def _run(
         self, codec: Codec, device: torch.device, sounds: Sequence[Sound], resampled: _Resampled
-    ) -> Tokens:
+    ) -> PackedTokens:
         info, kernels = codec.info, _kernels(codec, device)
         if (key := (info.sample_rate, kernels.name)) not in resampled:
             resampled[key] = self.prepare(sounds, info.sample_rate, kernels)
@@ -185,7 +186,7 @@ class Encoder:
         if isinstance(codec, FastCodec):
             packed = codec.encode_packed(clips)
             # One copy for the whole window, which is also the only time the host waits for the device.
-            return Tokens(devices.download(packed.whole), packed.lengths, packed.axis)
+            return PackedTokens(devices.download(packed.whole), packed.lengths, packed.axis)
         precision = self.settings[0].precision if device == self.device else "fp32"
         foreign = not isinstance(codec, ReferenceCodec)
         with arithmetic(precision, device, foreign):

@@ -11,12 +11,12 @@ from wdsproc.codecs import devices
 from wdsproc.codecs.protocol import StreamInfo
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import UsageError
-from wdsproc.samples.arrays import Tokens
+from wdsproc.samples.arrays import PackedTokens
 
 
 def checked_tokens(
     results: Any, clips: Sequence[Tensor], info: StreamInfo, settings: CodecSettings, foreign: bool
-) -> Tokens:
+) -> PackedTokens:
     """Only a `foreign` codec is suspected of swapping its axes: ours may pad by several frames."""
 
     def refuse(fault: str) -> NoReturn:
@@ -54,4 +54,4 @@ def checked_tokens(
             refuse(
                 f"gave {changed[0]:.10g}, which {info.dtype} cannot hold: state its codebook_size or dtype"
             )
-    return Tokens(values, [shape[time] for shape in shapes], time)
+    return PackedTokens(values, [shape[time] for shape in shapes], time)

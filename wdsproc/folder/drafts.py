@@ -11,7 +11,7 @@ from wdsproc.core.problems import Problem
 from wdsproc.folder.card import field_type, for_datasets
 from wdsproc.folder.contents import stored_hash
 from wdsproc.folder.streams import token_field
-from wdsproc.samples.arrays import Tokens
+from wdsproc.samples.arrays import PackedTokens
 from wdsproc.samples.events import Sample
 from wdsproc.tar.writer import PIECES_OF_ARRAY, Chunk, array_pieces, joined_if_small, member_pieces
 
@@ -39,13 +39,13 @@ class Draft:
     def __len__(self) -> int:
         return len(self.last_pieces)
 
-    def fill(self, tokens: Sequence[Tokens]) -> None:
+    def fill(self, tokens: Sequence[PackedTokens]) -> None:
         """Put each codec's tokens into its holes."""
         for holes, of_codec in zip(self.holes, tokens, strict=True):
             for (name, hole), array in zip(holes, of_codec.of_each_clip(), strict=True):
                 self.pieces[hole : hole + PIECES_OF_ARRAY] = array_pieces(name, array)
 
-    def index_lines(self, tokens: Sequence[Tokens], offset: int) -> str:
+    def index_lines(self, tokens: Sequence[PackedTokens], offset: int) -> str:
         """Return the lines for the filled draft, if it is written at `offset`."""
         ends = np.cumsum(list(map(len, self.pieces)))[self.last_pieces]
         sizes = np.diff(ends, prepend=0)
@@ -53,7 +53,7 @@ class Draft:
         frames = [count for of_codec in tokens for count in of_codec.frames]
         return self.index.format(*offsets.tolist(), *sizes.tolist(), *frames)
 
-    def typed_fields(self, tokens: Sequence[Tokens]) -> list[tuple[str, str]]:
+    def typed_fields(self, tokens: Sequence[PackedTokens]) -> list[tuple[str, str]]:
         """Pair each field with its type, in the order in which they first occur."""
         return [
             (name, kind if isinstance(kind, str) else _array_type(tokens[kind].whole))

@@ -19,7 +19,7 @@ from wdsproc.folder.recipe import FORMAT_VERSION
 from wdsproc.folder.records import dump_record, index_path, receipt_path, tar_path
 from wdsproc.folder.replacing import journal
 from wdsproc.folder.stored import IndexRow, index_hash
-from wdsproc.samples.arrays import Tokens
+from wdsproc.samples.arrays import PackedTokens
 from wdsproc.samples.events import WARNED, Dropped, End, Sample
 from wdsproc.storage.registry import is_local
 from wdsproc.storage.scratch import Staged
@@ -88,7 +88,7 @@ class ShardSink:
             self.first_bad.setdefault(problem.code, problem)
 
     def add_all(
-        self, problems: Iterable[Dropped | Problem], draft: Draft, tokens: Sequence[Tokens] = ()
+        self, problems: Iterable[Dropped | Problem], draft: Draft, tokens: Sequence[PackedTokens] = ()
     ) -> None:
         """Note the problems of a window, and write its samples."""
         for problem in problems:

@@ -9,14 +9,15 @@ from wdsproc.folder.drafts import Draft, draft_of, warnings_of
 from wdsproc.folder.streams import token_field
 from wdsproc.runtime.mailbox import joined, shared
 from wdsproc.runtime.sharing import Share
-from wdsproc.samples.arrays import Tokens, Waves
+from wdsproc.samples.arrays import PackedTokens, Waves
 from wdsproc.samples.events import Abort, Begin, Clip, End, Event, Sample
 from wdsproc.storage.sources import Source
 
 _MOST_BYTES = 32 << 20
 _MOST_EVENTS = 4096
 _FIRST_SECONDS = 6
-_BURST_BYTES = 4 << 20  # also the most that waits here while a stream stalls
+_BURST_BYTES = 1 << 20  # of members; also the most that waits here while a stream stalls
+_BURST_WAVE_BYTES = 4 << 20
 _BURST_EVENTS = 32
 
 
@@ -43,7 +44,7 @@ class Window:
     offset: int | None = None
     waves: Waves | None = None
     draft: Draft | None = None
-    tokens: Sequence[Tokens] = ()
+    tokens: Sequence[PackedTokens] = ()
     effort: Effort = Effort()
 
 
@@ -114,15 +115,17 @@ def in_bursts(events: Iterable[Event]) -> Iterator[Event]:
     Decoding one recording empties the processor's caches, and Python is several times slower from cold.
     """
     burst: list[Event] = []
-    size = 0
+    size = wave_size = 0
     for event in events:
         burst.append(event)
         if isinstance(event, Sample):
             size += sum(member.size for member in event.members.values())
-            size += sum(clip.wave.nbytes for clip in event.clips.values())
-        if size >= _BURST_BYTES or len(burst) >= _BURST_EVENTS or isinstance(event, (End, Abort)):
+            wave_size += sum(clip.wave.nbytes for clip in event.clips.values())
+        full = size >= _BURST_BYTES or wave_size >= _BURST_WAVE_BYTES or len(burst) >= _BURST_EVENTS
+        if full or isinstance(event, (End, Abort)):
             yield from burst
-            burst, size = [], 0
+            burst = []
+            size = wave_size = 0
     yield from burst
 
 

@@ -27,7 +27,7 @@ class Waves(NamedTuple):
         )
 
 
-class Tokens(NamedTuple):
+class PackedTokens(NamedTuple):
     """One codec's output. Clip `i` has the next `frames[i]` entries of `whole` along `axis`."""
 
     whole: np.ndarray
@@ -35,7 +35,7 @@ class Tokens(NamedTuple):
     axis: int
 
     @classmethod
-    def joined(cls, parts: Sequence["Tokens"]) -> "Tokens":
+    def joined(cls, parts: Sequence["PackedTokens"]) -> "PackedTokens":
         """Put the clips of all parts in one array."""
         axis = parts[0].axis
         return cls(
@@ -44,11 +44,11 @@ class Tokens(NamedTuple):
             axis=axis,
         )
 
-    def split(self, clip_counts: Sequence[int]) -> list["Tokens"]:
+    def split(self, clip_counts: Sequence[int]) -> list["PackedTokens"]:
         """Cut it into parts with these numbers of clips. Nothing is copied."""
         frames = [self.frames[start:stop] for start, stop in _spans(clip_counts)]
         arrays = self._cut([sum(counts) for counts in frames])
-        return [Tokens(array, counts, self.axis) for array, counts in zip(arrays, frames, strict=True)]
+        return [PackedTokens(array, counts, self.axis) for array, counts in zip(arrays, frames, strict=True)]
 
     def of_each_clip(self) -> list[np.ndarray]:
         """Return a view of each clip's tokens."""

@@ -169,9 +169,11 @@ def _workers(encoder: Encoder) -> int:
 
 def _facts(encoder: Encoder) -> dict[str, Any]:
     codecs = {}
-    for info, each, kernels in zip(encoder.infos, encoder.settings, encoder.kernel_names(), strict=True):
+    for info, each, kernels in zip(encoder.infos, encoder.settings, encoder.kernels(), strict=True):
         given: dict[str, Any] = asdict(each)
-        given.update(weights=each.weights or find_codec(each.name).weights, kernels=kernels)
+        given.update(weights=each.weights or find_codec(each.name).weights, kernels=kernels.name)
+        if kernels.designs:
+            given["designs"] = list(kernels.designs)
         for key in ("weights", "kmeans"):
             if given[key] and os.path.exists(given[key]):
                 given[key] = os.path.abspath(given[key])

@@ -22,6 +22,8 @@ from wdsproc.codecs.precision import arithmetic
 from wdsproc.codecs.resample import resample, resample_by_rate
 
 Activation = Literal["identity", "elu", "gelu"]
+Affine = tuple[Tensor, Tensor | None]
+"""An `[out, in, taps]` weight, and its bias."""
 RowMap = Callable[[Tensor], Tensor]
 """`[rows, channels]` to other rows."""
 Direction = Callable[[Tensor, np.ndarray, Tensor, Tensor], Tensor]
@@ -72,6 +74,16 @@ class Residual(NamedTuple):
     centre: int
 
 
+class SeanetBlock(NamedTuple):
+    """The weights of a `Residual`. `first` is a `[channels, in]` matrix, and `shortcut` has it folded in."""
+
+    first: Tensor | None
+    narrow: Affine
+    widen: Affine
+    shortcut: Affine | None
+    centre: int
+
+
 class SnakeUnit(NamedTuple):
     """The unit of SNAC and DAC: `after(x + mix(between(wide(before(x)))))`, unpadded.
 
@@ -103,14 +115,15 @@ class LstmWeights(NamedTuple):
 
 class Kernels:
     name = "torch"
-    folds_first_layer = True
-    """Whether SEANet's first convolution is best run inside its first residual block."""
+    designs: Sequence[str] = ()
+    """Those of `designs.DESIGNS` that it uses where they fit."""
     pool_seconds = 0.0
     """How much sound a recurrent codec may take at once from several windows, and so from several shards.
     Only kernels that give a clip the same bits in any batch may allow that."""
 
     def __init__(self, device: torch.device, precision: str = "fp32") -> None:
         self.device, self.precision = device, precision
+        self.fitting: set[str] = set()  # the designs that the layers so far have had a use for
         self.dtype = torch.bfloat16 if precision == "bf16" else torch.float32
         self.on_gpu = device.type == "cuda"
         # On a CPU a tile's input should stay in cache; a GPU wants few, large launches.
@@ -159,6 +172,11 @@ class Kernels:
     def argmax(self, scores: Tensor) -> Tensor:
         return scores.argmax(1)
 
+    def best_score(self, weight: Tensor, bias: Tensor | None = None) -> RowMap:
+        """A linear layer, `[entries, in]`, that gives only the number of each row's largest output."""
+        score = self.linear(weight, bias)
+        return lambda x: self.argmax(score(x))
+
     def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "identity") -> Conv:
         return self.conv(weight[:, :, None], bias, 1, activation)
 
@@ -178,6 +196,29 @@ class Kernels:
             return self.activate(out.flatten(0, 1), activation)
 
         return run
+
+    def folds_first_layer(self, channels: int, first_taps: int, block_taps: int) -> bool:
+        """Tell whether SEANet's first convolution is best run inside its first residual block."""
+        return True
+
+    def seanet_stage(self, block: SeanetBlock, down: Affine, stride: int) -> RowMap | None:
+        """Return the first block and the strided convolution after it as one layer, if that is faster.
+
+        It is for a causal model that pads with zeros: the block gives zeros for a row of padding.
+        """
+        return None
+
+    def seanet_block(self, block: SeanetBlock) -> tuple[RowMap, int]:
+        """Return the block with its ELU after it, and its `Conv.group`."""
+        narrow = self.conv(*block.narrow, 1, "elu")
+        layers = Residual(
+            first=None if block.first is None else self.linear(block.first),
+            narrow=narrow,
+            widen=self.conv(*block.widen, 1, "elu"),
+            shortcut=self.conv(*block.shortcut) if block.shortcut else None,
+            centre=block.centre,
+        )
+        return self.residual(layers), narrow.group
 
     def residual(self, block: Residual) -> RowMap:
         def run(x: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 
 from wdsproc.codecs.kernels import trial
 from wdsproc.codecs.kernels.base import Kernels
+from wdsproc.codecs.kernels.designs import DESIGNS, forced_designs
 from wdsproc.codecs.kernels.native.kernels import NativeKernels
 from wdsproc.codecs.kernels.native.library import installed_library
 from wdsproc.codecs.settings import CodecSettings
@@ -30,10 +31,13 @@ def choose_kernels(settings: CodecSettings) -> Kernels:
 
 def _triton(settings: CodecSettings, device: torch.device) -> Kernels:
     """A verdict can outlast what Triton needs in order to compile, such as room for its cache."""
+    designs = forced_designs()
+    if designs is None:
+        designs = DESIGNS if device.type == "cpu" else trial.kept_designs(settings)
     try:
         from wdsproc.codecs.kernels.triton.kernels import TritonKernels
 
-        kernels = TritonKernels.on(device, settings.precision)
+        kernels = TritonKernels.on(device, settings.precision, designs)
         kernels.resample([torch.zeros(441, device=device)], [44100], 16000)
     except Exception as error:  # a compiler's faults come in many types
         cause = f"{type(error).__name__}: {first_line(error)}"

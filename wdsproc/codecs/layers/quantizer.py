@@ -22,7 +22,7 @@ class ResidualQuantizer:
         self.project = None if projection is None else self.kernels.linear(projection)
         self.codebooks = [self.kernels.put(entries) for entries in codebooks]
         self.scorers = [
-            self.kernels.linear(entries, (entries.double().square().sum(1) / -2).float())
+            self.kernels.best_score(entries, (entries.double().square().sum(1) / -2).float())
             for entries in codebooks
         ]
 
@@ -32,7 +32,7 @@ class ResidualQuantizer:
         with self.kernels.active():
             residual = self.project(residual) if self.project else residual
             for entries, score in zip(self.codebooks, self.scorers, strict=True):
-                codes.append(self.kernels.argmax(score(residual)))
+                codes.append(score(residual))
                 if len(codes) < len(self.codebooks):
                     residual = residual - entries.index_select(0, codes[-1])
         return torch.stack(codes).to(_type_for(self.codebooks[0]))
@@ -59,7 +59,7 @@ class CosineQuantizer:
             entries = checkpoint.take(f"{name}.codebook.weight", *book)
             project = exact.conv(*checkpoint.affine(f"{name}.in_proj", book[1], width, 1))
             weight, bias = checkpoint.affine(f"{name}.out_proj", width, book[1], 1)
-            score, remove = exact.linear(normalize(entries)), exact.conv(-weight, -bias)
+            score, remove = exact.best_score(normalize(entries)), exact.conv(-weight, -bias)
             self.levels.append((stride, project, score, exact.put(entries), remove))
 
     def __call__(self, x: Tensor) -> list[Tensor]:
@@ -68,7 +68,7 @@ class CosineQuantizer:
         with self.kernels.active():
             for stride, project, score, entries, remove in self.levels:
                 pooled = residual if stride == 1 else residual.unflatten(0, (-1, stride)).mean(1)
-                codes.append(self.kernels.argmax(score(project(pooled))))
+                codes.append(score(project(pooled)))
                 if len(codes) < len(self.levels):
                     each_frame = codes[-1] if stride == 1 else codes[-1][:, None].expand(-1, stride).flatten()
                     residual = remove(entries.index_select(0, each_frame), add=residual)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from wdsproc.codecs.checkpoint import Checkpoint
-from wdsproc.codecs.kernels.base import Activation, Kernels, Residual
+from wdsproc.codecs.kernels.base import Activation, Affine, Kernels, SeanetBlock
 from wdsproc.codecs.layers.flows import Layer, PadMode
 
 
@@ -61,19 +61,21 @@ class Seanet:
 
     def front(self, last_activation: Activation) -> list[Layer]:
         """`[samples, 1]` to `[frames, shape.width]`."""
-        channels, strides = self.shape.filters, self.shape.strides
-        taps = self.shape.first_taps
+        shape = self.shape
+        channels = shape.filters
+        taps = shape.first_taps
         first = None
-        if self.kernels.folds_first_layer:
-            layers = [Layer(partial(_patches, taps), 1, taps, mode=self.shape.mode, causal=self.shape.causal)]
+        if self.kernels.folds_first_layer(channels, taps, shape.residual_taps):
+            layers = [Layer(partial(_patches, taps), 1, taps, mode=shape.mode, causal=shape.causal)]
             weight, bias = self.checkpoint.affine("encoder.layers.0.conv", channels, 1, taps)
             first = torch.cat([weight[:, 0], bias[:, None]], 1)
         else:
             layers = [self.conv(0, 1, channels, taps)]
-        for stage, stride in enumerate(strides):
-            activation = last_activation if stage == len(strides) - 1 else "identity"
-            layers.append(self._residual(1 + 3 * stage, channels, None if stage else first))
-            layers.append(self.conv(3 + 3 * stage, channels, 2 * channels, 2 * stride, stride, activation))
+        for stage, stride in enumerate(shape.strides):
+            activation = last_activation if stage == len(shape.strides) - 1 else "identity"
+            block = self._block(1 + 3 * stage, channels, None if stage else first)
+            down = self._affine(3 + 3 * stage, channels, 2 * channels, 2 * stride)
+            layers += self._stage(block, down, stride, activation)
             channels *= 2
         return layers
 
@@ -86,27 +88,45 @@ class Seanet:
         stride: int = 1,
         activation: Activation = "identity",
     ) -> Layer:
-        weight, bias = self.checkpoint.affine(f"encoder.layers.{module}.conv", width, channels, taps)
-        conv = self.kernels.conv(weight, bias, stride, activation)
+        return self._layer(self._affine(module, channels, width, taps), stride, activation)
+
+    def _affine(self, module: int, channels: int, width: int, taps: int) -> Affine:
+        return self.checkpoint.affine(f"encoder.layers.{module}.conv", width, channels, taps)
+
+    def _layer(self, affine: Affine, stride: int, activation: Activation) -> Layer:
+        _, channels, taps = affine[0].shape
+        conv = self.kernels.conv(*affine, stride, activation)
         return Layer(conv, channels, taps, stride, conv.group, self.shape.mode, self.shape.causal)
 
-    def _residual(self, module: int, channels: int, first: Tensor | None) -> Layer:
+    def _stage(self, block: SeanetBlock, down: Affine, stride: int, activation: Activation) -> list[Layer]:
+        """Return a residual block and the strided convolution after it, as two layers or as one."""
+        shape = self.shape
+        channels = len(block.widen[0])
+        # Only with such padding is that of the two layers the same as that of one with all their taps.
+        if block.first is not None and shape.causal and shape.mode == "zeros" and activation == "identity":
+            both = self.kernels.seanet_stage(block, down, stride)
+            if both:
+                return [Layer(both, channels, shape.residual_taps + 2 * stride - 1, stride, mode="zeros")]
+        run, group = self.kernels.seanet_block(block)
+        inputs = channels if block.first is None else block.first.shape[1]
+        residual = Layer(run, inputs, shape.residual_taps, 1, group, shape.mode, shape.causal)
+        return [residual, self._layer(down, stride, activation)]
+
+    def _block(self, module: int, channels: int, first: Tensor | None) -> SeanetBlock:
         """`first` is a matrix that makes the block's input from narrower rows."""
-        kernels, shape, name = self.kernels, self.shape, f"encoder.layers.{module}"
-        hidden, taps = channels // shape.compress, shape.residual_taps
-        narrow = kernels.conv(
-            *self.checkpoint.affine(f"{name}.block.1.conv", hidden, channels, taps), 1, "elu"
-        )
-        widen = kernels.conv(*self.checkpoint.affine(f"{name}.block.3.conv", channels, hidden, 1), 1, "elu")
+        name = f"encoder.layers.{module}"
+        hidden = channels // self.shape.compress
+        taps = self.shape.residual_taps
+        narrow = self.checkpoint.affine(f"{name}.block.1.conv", hidden, channels, taps)
+        widen = self.checkpoint.affine(f"{name}.block.3.conv", channels, hidden, 1)
         shortcut = None
-        if shape.conv_shortcut:
+        if self.shape.conv_shortcut:
             weight, bias = self.checkpoint.affine(f"{name}.shortcut.conv", channels, channels, 1)
-            folded = weight[:, :, 0] if first is None else (weight[:, :, 0].double() @ first.double()).float()
-            shortcut = kernels.linear(folded, bias)
-        centre = taps - 1 if shape.causal else taps // 2
-        block = Residual(None if first is None else kernels.linear(first), narrow, widen, shortcut, centre)
-        width = channels if first is None else first.shape[1]
-        return Layer(kernels.residual(block), width, taps, 1, narrow.group, shape.mode, shape.causal)
+            if first is not None:
+                weight = (weight[:, :, 0].double() @ first.double()).float()[:, :, None]
+            shortcut = (weight, bias)
+        centre = taps - 1 if self.shape.causal else taps // 2
+        return SeanetBlock(first=first, narrow=narrow, widen=widen, shortcut=shortcut, centre=centre)
 
 
 def _patches(taps: int, wave: Tensor) -> Tensor:

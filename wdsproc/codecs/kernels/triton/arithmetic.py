@@ -4,8 +4,8 @@ A float32 is a high float16 plus a low one, so a product is high·high + high·l
 part in 2²². float16 ends at 65,504, so each row of each block is first scaled by the power of two that
 brings its own peak just under 2¹⁵. No input can overflow, and no row's result depends on another row.
 
-Tensor cores truncate their running sums. So a product covers at most 64 terms, and its caller adds it
-into a float32 sum as it undoes the scale.
+Tensor cores truncate their running sums. So a product covers 64 terms, or 128 where those are all, and its
+caller adds it into a float32 sum as it undoes the scale.
 """
 
 import torch
@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 
 PEAK = tl.constexpr(2.0**14)
 """What a value of 1 is scaled to, where none is larger."""
+LOG2_E = tl.constexpr(1.4426950408889634)
 IDENTITY, ELU, GELU = (tl.constexpr(number) for number in range(3))
 ACTIVATIONS = {"identity": IDENTITY.value, "elu": ELU.value, "gelu": GELU.value}
 
@@ -69,20 +70,25 @@ def split_weights(weight: Tensor, columns: int, depth: int) -> tuple[Tensor, Ten
 
 
 @triton.jit
-def expm1(x: tl.tensor) -> tl.tensor:
-    """For `x` up to 0. Near 0, `exp(x) - 1` would cancel."""
-    series = 1 / 24 + x * (1 / 120 + x * (1 / 720 + x * (1 / 5040)))
-    return tl.where(x > -0.35, x + x * x * (1 / 2 + x * (1 / 6 + x * series)), tl.exp(x) - 1)
-
-
-@triton.jit
 def elu(x: tl.tensor) -> tl.tensor:
-    return tl.where(x < 0, expm1(tl.clamp(x, -100.0, 0.0)), x)
+    """Near 0, `exp(x) - 1` would cancel. There a polynomial is fitted to its ratio to `x`, within 2e-8."""
+    below = tl.minimum(x, 0.0)
+    ratio = 1 + below * (0.499998663 + below * (0.166629869 + below * (0.0413486507 + below * 0.00723193502)))
+    return tl.where(x < -0.35, tl.exp2(below * LOG2_E) - 1, x * ratio)
 
 
 @triton.jit
 def gelu(x: tl.tensor) -> tl.tensor:
     return 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+
+
+@triton.jit
+def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == ELU:
+        x = elu(x)
+    elif ACTIVATION == GELU:
+        x = gelu(x)
+    return x
 
 
 @triton.jit
@@ -102,7 +108,7 @@ def snake(x: tl.tensor, alphas: tl.tensor, channels: int, live: tl.tensor) -> tl
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    less_one = expm1(-2 * tl.minimum(tl.abs(x), 50.0))
+    less_one = elu(-2 * tl.minimum(tl.abs(x), 50.0))
     return tl.where(x < 0, less_one, -less_one) / (2 + less_one)
 
 

@@ -27,8 +27,7 @@ class ClipAttention:
 
     def __call__(self, qkv: Tensor, out: Tensor) -> None:
         _, heads, width = out.shape
-        _check(qkv, (self.rows, 3, heads, width))
-        _check(out, (self.rows, heads, width))
+        check_shapes(qkv, out, self.rows)
         blocks, padded = self.launch.blocks, fitted(width, 1 << 16)
         self.launch(
             attend,
@@ -63,6 +62,12 @@ def rotate(launch: Launcher, qkv: Tensor, cos: Tensor, sin: Tensor) -> None:
         ROWS=size,
         HALF=half,
     )
+
+
+def check_shapes(qkv: Tensor, out: Tensor, rows: int) -> None:
+    """A kernel trusts its pointers, so the wrong arguments of an `Attention` have to stop here."""
+    _check(qkv, (rows, 3, *out.shape[1:]))
+    _check(out, (rows, *out.shape[1:]))
 
 
 def _check(x: Tensor, shape: tuple[int, ...]) -> None:

@@ -2,9 +2,9 @@
 the three."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from wdsproc.codecs.devices import upload
 from wdsproc.codecs.kernels.base import (
     Activation,
+    Affine,
     Attention,
     Blockwise,
     Conv,
@@ -20,18 +21,23 @@ from wdsproc.codecs.kernels.base import (
     Kernels,
     Lstm,
     LstmWeights,
-    Residual,
     RowMap,
+    SeanetBlock,
     SnakeUnit,
 )
 from wdsproc.codecs.kernels.runs import Runs
+from wdsproc.codecs.kernels.triton import pair, walk
+from wdsproc.codecs.kernels.triton import unit as units
 from wdsproc.codecs.kernels.triton.attention import ClipAttention, rotate
 from wdsproc.codecs.kernels.triton.channelwise import Channelwise
 from wdsproc.codecs.kernels.triton.launcher import INTERPRETED, Blocks, Launcher
 from wdsproc.codecs.kernels.triton.lstm import SteppedLstm
 from wdsproc.codecs.kernels.triton.product import Product
 from wdsproc.codecs.kernels.triton.resample import resample_packed
-from wdsproc.codecs.kernels.triton.rows import Rows, RowsKernel, copied, located
+from wdsproc.codecs.kernels.triton.rows import OnRows, Rows, RowsKernel, copied, located
+from wdsproc.codecs.kernels.triton.scores import BestScore
+from wdsproc.codecs.kernels.triton.split_attention import SplitAttention
+from wdsproc.codecs.kernels.triton.wide import WideProduct, is_wide
 from wdsproc.codecs.packed import Packed
 from wdsproc.codecs.precision import without_autocast
 
@@ -44,20 +50,21 @@ class TritonKernels(Kernels):
     """On a CPU they run in Triton's interpreter."""
 
     name = "triton"
-    folds_first_layer = False
 
-    def __init__(self, launch: Launcher, precision: str, memory: int) -> None:
+    def __init__(self, launch: Launcher, precision: str, memory: int, designs: Sequence[str] = ()) -> None:
         super().__init__(launch.device, precision)
+        self.designs = designs
         self.launch, self.dtype, self.on_gpu = launch, torch.float32, True
         self.tile_values, self.min_tile_rows = min(1 << 27, memory // 512), 1
         self.pool_seconds = memory / _BYTES_FOR_A_POOLED_SECOND
 
     @classmethod
-    def on(cls, device: torch.device, precision: str) -> "TritonKernels":
+    def on(cls, device: torch.device, precision: str, designs: Sequence[str]) -> "TritonKernels":
         if device.type == "cpu":
-            return cls(Launcher(device, INTERPRETED), precision, _INTERPRETED_MEMORY)
+            return cls(Launcher(device, INTERPRETED), precision, _INTERPRETED_MEMORY, designs)
         gpu = torch.cuda.get_device_properties(device)
-        return cls(Launcher(device, Blocks.for_gpu((gpu.major, gpu.minor))), precision, gpu.total_memory)
+        blocks = Blocks.for_gpu((gpu.major, gpu.minor))
+        return cls(Launcher(device, blocks), precision, gpu.total_memory, designs)
 
     @property
     def _exact(self) -> bool:
@@ -80,15 +87,45 @@ class TritonKernels(Kernels):
     def conv(
         self, weight: Tensor, bias: Tensor | None, stride: int = 1, activation: Activation = "identity"
     ) -> Conv:
-        return Product(self.launch, self._exact, weight, bias, stride, activation)
+        return self._product(weight, bias, stride=stride, activation=activation)
+
+    def best_score(self, weight: Tensor, bias: Tensor | None = None) -> RowMap:
+        if self._uses("best_scores"):
+            return BestScore(self.launch, self._exact, weight, bias)
+        return super().best_score(weight, bias)
 
     def blockwise(self, weight: Tensor, activation: Activation) -> Blockwise:
         product = Product(self.launch, self._exact, weight[:, :, None], None, 1, activation)
         return lambda x, scales, biases: product.on_rows(Rows(x.flatten(0, 1)), affine=(scales, biases))
 
-    def residual(self, block: Residual) -> RowMap:
+    def folds_first_layer(self, channels: int, first_taps: int, block_taps: int) -> bool:
+        return first_taps < walk.MOST_WALKED and self._walks(channels, block_taps)
+
+    def seanet_stage(self, block: SeanetBlock, down: Affine, stride: int) -> RowMap | None:
+        if self._uses("first_stage"):
+            return walk.WalkedBlock(self.launch, self._exact, block, down, stride)
+        return None
+
+    def seanet_block(self, block: SeanetBlock) -> tuple[RowMap, int]:
+        hidden, channels, taps = block.narrow[0].shape
+        if self._walks(channels, taps):
+            return walk.WalkedBlock(self.launch, self._exact, block), 1
         assert block.first is None
-        return _Residual(block)
+        if hidden <= pair.MOST_HIDDEN and self._uses("paired_products"):
+            both = pair.ProductPair(
+                self.launch, self._exact, block.narrow, block.widen, shortcut=block.shortcut
+            )
+            return OnRows(lambda x: both(x, x.part(block.centre, x.length - taps + 1))), 1
+        narrow = Product(self.launch, self._exact, *block.narrow, activation="elu")
+        widen = self._product(*block.widen, activation="elu")
+        shortcut = self._product(*block.shortcut) if block.shortcut else None
+
+        def run(x: Rows) -> Tensor:
+            inner = narrow.on_rows(x, elu_first=True)
+            skip = x.part(block.centre, len(inner))
+            return widen.on_rows(Rows(inner), Rows(shortcut.on_rows(skip)) if shortcut else skip)
+
+        return OnRows(run), 1
 
     def snake(self, alpha: Tensor) -> RowMap:
         return Channelwise(self.launch, len(alpha), alpha)
@@ -97,7 +134,16 @@ class TritonKernels(Kernels):
         return Channelwise(self.launch, len(weight), None, (weight, bias), dilation)
 
     def snake_unit(self, unit: SnakeUnit) -> tuple[RowMap, int]:
-        return _Unit(self.launch, self._exact, unit), 1
+        channels = len(unit.before)
+        if unit.is_depthwise and channels <= units.MOST_CHANNELS and self._uses("depthwise_units"):
+            return units.DepthwiseUnit(self.launch, self._exact, unit), 1
+        inner, mix = self._halves_of_unit(unit)
+
+        def run(x: Rows) -> Tensor:
+            skip = x.part(unit.reach // 2, x.length - unit.reach + 1)
+            return mix(Rows(inner.on_rows(x)), skip)
+
+        return OnRows(run), 1
 
     def on_runs(self, run: RowMap, runs: Runs) -> Tensor:
         rows = located(runs, self.launch)
@@ -115,6 +161,8 @@ class TritonKernels(Kernels):
         return run
 
     def attention(self, lengths: Sequence[int], window: int | None) -> Attention:
+        if window is None and self._uses("split_attention"):
+            return SplitAttention(self.launch, self._exact, lengths)
         return ClipAttention(self.launch, self._exact, lengths, window)
 
     def rotate(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> None:
@@ -123,31 +171,50 @@ class TritonKernels(Kernels):
     def lstm(self, directions: Sequence[LstmWeights]) -> Lstm:
         return SteppedLstm(self.launch, self._exact, directions)
 
+    def _uses(self, design: str) -> bool:
+        """Ask this only where the design fits."""
+        self.fitting.add(design)
+        return design in self.designs
 
-class _Residual(RowsKernel):
-    def __init__(self, block: Residual) -> None:
-        self.narrow, self.widen, self.shortcut = cast("tuple[Product, Product, Product | None]", block[1:4])
-        self.centre = block.centre
+    def _walks(self, channels: int, taps: int) -> bool:
+        return channels <= walk.MOST_WALKED and taps == walk.TAPS and self._uses("narrow_blocks")
 
-    def on_rows(self, x: Rows) -> Tensor:
-        inner = self.narrow.on_rows(x, elu_first=True)
-        skip = x.part(self.centre, len(inner))
-        return self.widen.on_rows(Rows(inner), Rows(self.shortcut.on_rows(skip)) if self.shortcut else skip)
+    def _product(
+        self, weight: Tensor, bias: Tensor | None, stride: int = 1, **options: Any
+    ) -> Product | WideProduct:
+        if is_wide(weight, stride) and self._uses("wide_products"):
+            return WideProduct(self.launch, self._exact, weight, bias, stride, **options)
+        return Product(self.launch, self._exact, weight, bias, stride, **options)
 
-
-class _Unit(RowsKernel):
-    def __init__(self, launch: Launcher, exact: bool, unit: SnakeUnit) -> None:
-        channels, self.centre = len(unit.before), unit.reach // 2
-        self.mix = Product(launch, exact, *unit.mix, alpha=unit.after)
-        self.steps: list[RowsKernel]
+    def _halves_of_unit(self, unit: SnakeUnit) -> tuple[RowsKernel, Callable[[Rows, Rows], Tensor]]:
+        """Return what reads the unit's input, and the rest, which takes that one's output and the skip."""
+        launch = self.launch
+        channels = len(unit.before)
+        inner: RowsKernel
         if unit.is_depthwise:
-            self.steps = [Channelwise(launch, channels, unit.before, unit.wide, unit.dilation, unit.between)]
+            inner = Channelwise(launch, channels, unit.before, unit.wide, unit.dilation, unit.between)
+        elif channels <= pair.MOST_HIDDEN and self._uses("paired_products"):
+            both = pair.ProductPair(
+                launch,
+                self._exact,
+                unit.wide,
+                unit.mix,
+                dilation=unit.dilation,
+                between=unit.between,
+                after=unit.after,
+            )
+            return Channelwise(launch, channels, unit.before), both
+        elif is_wide(unit.wide[0], stride=1) and self._uses("wide_products"):
+            inner = WideProduct(
+                launch,
+                self._exact,
+                *unit.wide,
+                dilation=unit.dilation,
+                alpha=unit.between,
+                before=unit.before,
+            )
         else:
-            wide = Product(launch, exact, *unit.wide, dilation=unit.dilation, alpha=unit.between)
-            self.steps = [Channelwise(launch, channels, unit.before), wide]
-
-    def on_rows(self, x: Rows) -> Tensor:
-        inner = x
-        for step in self.steps:
-            inner = Rows(step.on_rows(inner))
-        return self.mix.on_rows(inner, x.part(self.centre, inner.length))
+            snake = Channelwise(launch, channels, unit.before)
+            wide = Product(launch, self._exact, *unit.wide, dilation=unit.dilation, alpha=unit.between)
+            inner = OnRows(lambda x: wide(snake.on_rows(x)))
+        return inner, self._product(*unit.mix, alpha=unit.after).on_rows

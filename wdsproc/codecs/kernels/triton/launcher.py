@@ -21,6 +21,10 @@ class Blocks:
     columns: int = 128
     depth: int = 64
     stages: int = 3
+    fused_rows: int = 64  # of the kernels that fuse several layers, or strands that walk side by side
+    stage_strands: int = 128  # a whole stage fetches weights at every step, so more strands share them
+    strand_rows: int = 32
+    walk_stages: int = 2
     queries: int = 64
     keys: int = 64
     clips: int = 64
@@ -32,14 +36,29 @@ class Blocks:
     def for_gpu(cls, capability: tuple[int, int]) -> "Blocks":
         """Other tensor cores than Hopper's and Blackwell's read both operands from registers, and most of
         those GPUs have only 99 kB of shared memory."""
-        return cls() if capability in ((9, 0), (10, 0)) else cls(rows=64, depth=32, keys=32)
+        return (
+            cls()
+            if capability in ((9, 0), (10, 0))
+            else cls(rows=64, depth=32, keys=32, fused_rows=32, stage_strands=32, walk_stages=1)
+        )
 
     def for_count(self, count: int, most: int) -> int:
         """The side of a block along an axis whose length the input decides."""
         return fitted(count, most) if self.shrink else most
 
 
-INTERPRETED = Blocks(rows=16384, columns=512, queries=128, clips=256, gates=4096, values=1 << 17, shrink=True)
+INTERPRETED = Blocks(
+    rows=16384,
+    columns=512,
+    fused_rows=8192,
+    stage_strands=8192,
+    strand_rows=4,
+    queries=128,
+    clips=256,
+    gates=4096,
+    values=1 << 17,
+    shrink=True,
+)
 """The interpreter pays much for each operation, and for each value too."""
 
 
@@ -54,7 +73,8 @@ class Launcher:
 
     def __call__(self, kernel: Any, grid: Grid, *arguments: Any, **constants: Any) -> Any:
         """Returns the compiled kernel, of which the interpreter has none."""
-        if (variant := (kernel.fn, *constants.values())) in self._known:
+        variant = (kernel.fn, *constants.values(), *(argument is None for argument in arguments))
+        if variant in self._known:
             return kernel[grid](*arguments, **constants)
         with self._compiling:
             compiled = kernel[grid](*arguments, **constants)

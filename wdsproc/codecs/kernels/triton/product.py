@@ -1,4 +1,4 @@
-"""The one kernel for convolutions and linear layers, with gather, bias, residual and activations fused."""
+"""The plain kernel for convolutions and linear layers, with gather, bias, residual and activations fused."""
 
 import math
 
@@ -8,23 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from wdsproc.codecs.kernels.base import Activation, snake_factors
-from wdsproc.codecs.kernels.triton.arithmetic import (
-    ACTIVATIONS,
-    ELU,
-    GELU,
-    elu,
-    gelu,
-    load_weights,
-    multiply,
-    scaled_halves,
-    snake,
-    split_weights,
-)
+from wdsproc.codecs.kernels.triton.arithmetic import ACTIVATIONS, activated, snake, split_weights
 from wdsproc.codecs.kernels.triton.launcher import ALL_REGISTERS, Launcher, fitted
 from wdsproc.codecs.kernels.triton.rows import Rows, RowsKernel, aligned_rows, checked_rows
+from wdsproc.codecs.kernels.triton.sums import HEADROOM, convolved, row_starts
 
 _SHORT = 512
-HEADROOM = tl.constexpr(2.0**-24)  # the weights are scaled up, and the sum must not overflow for that
 
 
 class Product(RowsKernel):
@@ -167,42 +156,19 @@ def product(
     row = tl.minimum(first_row + tl.arange(0, ROWS), rows - 1)
     x += group * terms
     weights += column_block.to(tl.int64) * taps * depth_blocks * (2 * COLUMNS * DEPTH)
-    if BOUNDED:
-        low, high = tl.load(bounds + row), tl.load(bounds + rows + row)
-
-    total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for step in range(taps * depth_blocks):
-        source = row * stride + step // depth_blocks * dilation
-        term = (step % depth_blocks * DEPTH + tl.arange(0, DEPTH))[None, :]
-        live = term < terms
-        if BOUNDED:
-            source -= taps // 2
-            live = live & ((source >= low) & (source < high))[:, None]
-        if GATHER:
-            start = tl.multiple_of(tl.load(table + source), ALIGNMENT)
-        else:
-            start = source.to(tl.int64) * channels
-        a = tl.load(x + start[:, None] + term, live, 0.0)
-        if ELU_FIRST:
-            a = elu(a)
-        a, a_low, undo = scaled_halves(a, 1)
-        b, b_low = load_weights(weights + step * (2 * COLUMNS * DEPTH), COLUMNS, DEPTH)
-        total += multiply(a, a_low, b, b_low, EXACT) * (undo * HEADROOM)[:, None]
+    total = convolved(
+        x, table, bounds, weights, row, rows, stride, dilation, taps, terms, channels,
+        GATHER, BOUNDED, ELU_FIRST, ALIGNMENT, EXACT, ROWS, COLUMNS, DEPTH,
+    )  # fmt: skip
 
     within = (column_block % group_blocks * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     column, wanted = group * width + within, within < width
     affine = first_row // affine_rows * groups * width + column
     total = total * tl.load(scales + affine, wanted, 0.0) + tl.load(biases + affine, wanted, 0.0)
     if ADD:
-        if GATHER_ADD:
-            start = tl.multiple_of(tl.load(add_table + row), ALIGNMENT)
-        else:
-            start = row.to(tl.int64) * groups * width
+        start = row_starts(add_table, row, groups * width, GATHER_ADD, ALIGNMENT)
         total += tl.load(add + start[:, None] + column, wanted, 0.0)
-    if ACTIVATION == ELU:
-        total = elu(total)
-    elif ACTIVATION == GELU:
-        total = gelu(total)
+    total = activated(total, ACTIVATION)
     if SNAKE:
         total = snake(total, alphas + column, groups * width, wanted)
     # Offsets from the block's own corner have 32 bits, which spares registers.

@@ -1,6 +1,7 @@
 """A layer's input where it lies: a table of its rows' addresses stands for a copy of them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -42,6 +43,16 @@ class RowsKernel(ABC):
 
     @abstractmethod
     def on_rows(self, x: Rows) -> Tensor: ...
+
+
+class OnRows(RowsKernel):
+    """Several launches as one layer, the first of which read their input through a table."""
+
+    def __init__(self, run: Callable[[Rows], Tensor]) -> None:
+        self.run = run
+
+    def on_rows(self, x: Rows) -> Tensor:
+        return self.run(x)
 
 
 def aligned_rows(rows: Rows) -> bool:
