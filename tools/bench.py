@@ -16,6 +16,7 @@ PARTS = (
     "memory",
     "scaling",
     "feed",
+    "split",
     "check",
     "reader",
     "cluster",

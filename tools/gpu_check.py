@@ -1,193 +1,44 @@
-"""Agreement and whole-job speed on the device at hand, and recovery from running out of memory.
+"""Agreement and speed on the device at hand, where its time goes, and recovery from running out of memory.
 
-Each codec runs on short clips, on clips of 10 to 30 s and on 20-minute recordings: the publisher's model,
-then torch's kernels and Triton's. Each job is made as long as `--minutes` allows. It needs no network and no
-data: the weights are seeded and the sound is generated. It exits 1 if fp32 breaks the promise or a job fails.
-Without a GPU it runs on the CPU, where `--small` keeps it short.
+For each codec it holds the trial, and times the encoder alone and each of its layers. Then it runs the
+publisher's model and `wdsproc tokenize` on short clips, on clips of 10 to 30 s and on 20-minute recordings.
+It needs no network and no data: the weights are seeded and the sound is generated. It exits 1 if fp32 breaks
+the promise or a job fails. Without a GPU it runs on the CPU, where `--small` keeps it short.
 
     pip install '.[bench]' && python tools/gpu_check.py
 """
 
 import argparse
-import contextlib
-import functools
 import gc
 import math
-import os
-import random
-import shutil
 import sys
 import tempfile
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
-from unittest import mock
 
 import checkout  # noqa: F401
-import numpy as np
 import torch
 from benchmarks import jobs
 from benchmarks.common import print_table
+from gpu.check import FAILED, HEADER, Check, Row
+from gpu.corpus import ON_CPU, ON_GPU, SMALL, Corpus
+from gpu.layers import time_encoder
 
 import wdsproc
 from devkit import seeded, shapes
-from wdsproc.codecs import devices, encoder
+from wdsproc.codecs import devices
+from wdsproc.codecs.encoder import GPU_WINDOW_SECONDS, Encoder
 from wdsproc.codecs.kernels import trial
-from wdsproc.codecs.precision import arithmetic
 from wdsproc.codecs.registry import find_codec
 from wdsproc.codecs.resample import require_torchaudio
 from wdsproc.codecs.settings import KERNELS, PRECISIONS
-from wdsproc.core.errors import first_line, require
+from wdsproc.core.errors import require
+from wdsproc.core.ranks import cores_per_rank
 
-HEADER = ("Codec", "Clips", "Tool", "Audio (s)", "Time (s)", "Speed", "Agreement")
-FAILED = "FAILED"
-_COMPARED = "0.tar"
-_TELLING_SECONDS = 2  # a shorter job is mostly its start and its end
-
-
-class Clips(NamedTuple):
-    """All in seconds. Every job has the shard that is compared, and as many others as there is time for."""
-
-    shortest: float
-    longest: float
-    compared: float
-    shard: float
-
-    def __str__(self) -> str:
-        return (
-            f"{self.shortest:g} to {self.longest:g} s"
-            if self.shortest < self.longest
-            else f"{self.longest:g} s"
-        )
-
-
-ON_GPU = (Clips(0.025, 3, 150, 1200), Clips(10, 30, 300, 1200), Clips(1200, 1200, 1200, 1200))
-ON_CPU = (Clips(0.025, 3, 20, 20), Clips(10, 30, 30, 30), Clips(110, 110, 110, 110))
-SMALL = (Clips(0.025, 0.3, 1, 1), Clips(0.3, 0.5, 1.5, 1), Clips(1.5, 1.5, 1.5, 1.5))
-
-
-class Corpus:
-    def __init__(self, folder: Path, clips: Clips, sound: np.ndarray) -> None:
-        self.folder, self.clips, draw = folder, clips, random.Random(0)
-        for name, seconds in (("1.tar", clips.shard), (_COMPARED, clips.compared)):
-            lengths: list[int] = []
-            while sum(lengths) < seconds * jobs.RATE:
-                lengths.append(round(draw.uniform(clips.shortest, clips.longest) * jobs.RATE))
-            waves = (sound.take(draw.randrange(len(sound)) + np.arange(n), mode="wrap") for n in lengths)
-            jobs.write_shard(folder / name, map(jobs.encoded, waves))
-        self.compared_seconds = sum(lengths) / jobs.RATE
-
-    def shards(self, count: int) -> list[Path]:
-        paths = [self.folder / f"{number}.tar" for number in range(count)]
-        for path in paths[2:]:
-            if not path.exists():
-                os.link(paths[1], path)
-        return paths
-
-
-@dataclass
-class Clock:
-    """Shares the time that is left among the jobs that are."""
-
-    deadline: float
-    jobs_left: int
-
-    def next_job(self) -> float:
-        self.jobs_left -= 1
-        # A job's turn also holds the shorter runs that find its size, and its share of all else.
-        return (self.deadline - time.monotonic()) / (self.jobs_left + 1) / 3
-
-
-@contextlib.contextmanager
-def short_of_memory(device: torch.device) -> Iterator[list[int]]:
-    """Yields the size of each attempt that failed. A GPU is really limited; on a CPU, batches are refused."""
-    failures: list[int] = []
-    run = encoder.Encoder._run
-
-    def limited(self: Any, codec: Any, on: torch.device, sounds: Sequence[encoder.Sound], *rest: Any) -> Any:
-        clips = sum(map(len, sounds))
-        try:
-            if device.type == "cpu" and clips > 2:
-                raise MemoryError
-            return run(self, codec, on, sounds, *rest)
-        except (MemoryError, RuntimeError):
-            failures.append(clips)
-            raise
-
-    with contextlib.ExitStack() as stack:
-        if device.type == "cuda":
-            torch.cuda.empty_cache()
-            share = (torch.cuda.memory_reserved(device) + 3e8) / torch.cuda.mem_get_info(device)[1]
-            torch.cuda.set_per_process_memory_fraction(share, device)
-            stack.callback(torch.cuda.set_per_process_memory_fraction, 1.0, device)
-        stack.enter_context(mock.patch.object(encoder.Encoder, "_run", limited))
-        yield failures
-
-
-class Check:
-    """One codec on one length of clips. The first tool to come through is what the others must agree with."""
-
-    def __init__(self, name: str, settings: wdsproc.CodecSettings, corpus: Corpus, out: Path) -> None:
-        self.name, self.settings, self.corpus, self.out = name, settings, corpus, out
-        self.device, self.oracle = torch.device(settings.device or "cpu"), ""
-
-    def upstream(self, peers: Any, model: Any, batch_size: int, warm_up: bool) -> tuple[str, ...]:
-        tool = "upstream padded" if batch_size > 1 else "upstream loop"
-        (shard,) = self.corpus.shards(1)
-        try:
-            with arithmetic("fp32", self.device, foreign=True):
-                for _ in range(1 + warm_up):  # a GPU's libraries choose their kernels on first use
-                    began = time.perf_counter()
-                    peers.tokenize(self.name, model, shard, self.out, batch_size, str(self.device))
-        except RuntimeError as error:  # on a long clip it runs out of memory, or cuDNN refuses the LSTM
-            return self._cells(tool, "", "", "", f"cannot: {first_line(error)[:80]}")
-        return self._row(tool, self.corpus.compared_seconds, time.perf_counter() - began, exact=False)
-
-    def ours(self, kernels: str, precision: str, wanted_seconds: float) -> tuple[str, ...]:
-        settings, tool = (
-            replace(self.settings, kernels=kernels, precision=precision),
-            f"{kernels} {precision}",
-        )
-        try:
-            count, (audio, took) = 1, self._job(settings, 1)  # which may have had to compile
-            while wanted_seconds > 0 and (count == 1 or took < 0.75 * wanted_seconds):
-                count = math.ceil(count * min(max(wanted_seconds / took, 1.5), 16))
-                audio, took = self._job(settings, count)
-        except Exception as error:  # whatever it is, the other rows are worth having
-            return self._cells(tool, "", "", "", f"{type(error).__name__}: {first_line(error)}: {FAILED}")
-        *cells, speed, said = self._row(tool, audio, took, exact=precision == "fp32")
-        return (*cells, speed if took >= _TELLING_SECONDS else f"{speed} (too short a run)", said)
-
-    def out_of_memory(self, kernels: str) -> tuple[str, ...]:
-        with short_of_memory(self.device) as failures:
-            *cells, said = self.ours(kernels, "fp32", 0)
-        cells[2] += f", out of memory {len(failures)} times"
-        return (*cells, said if failures else f"{said}: {FAILED}")
-
-    def _job(self, settings: wdsproc.CodecSettings, shards: int) -> tuple[float, float]:
-        shutil.rmtree(self.out, ignore_errors=True)
-        summary = wdsproc.tokenize(self.corpus.shards(shards), self.out, settings)
-        if summary.exit_code or summary.samples["written"] != summary.samples["read"]:
-            raise RuntimeError(f"samples were lost: {summary.samples}")
-        return summary.audio_seconds, summary.run["seconds"]
-
-    def _row(self, tool: str, audio: float, took: float, exact: bool) -> tuple[str, ...]:
-        kept, said = self.corpus.folder / self.name, ""
-        if self.oracle:
-            found = jobs.agreement(self.out, kept, self.name)
-            said = jobs.in_words(found) + ("" if self.oracle == "upstream loop" else f" with {self.oracle}")
-            said += f": {FAILED}" if exact and not found.passes else ""
-        else:
-            self.oracle = tool
-            kept.mkdir()
-            shutil.copy(self.out / _COMPARED, kept)
-        return self._cells(tool, f"{audio:,.0f}", f"{took:.1f}", f"{audio / took:,.1f}", said)
-
-    def _cells(self, *cells: str) -> tuple[str, ...]:
-        return (self.name, str(self.corpus.clips), *cells)
+_USUAL = 1  # among the corpora, the place of the one with clips of 10 to 30 s
 
 
 def precisions_of(name: str, wanted: Sequence[str]) -> list[str]:
@@ -196,61 +47,96 @@ def precisions_of(name: str, wanted: Sequence[str]) -> list[str]:
     return [precision for precision in wanted if precision in allowed]
 
 
+def trial_went_well(settings: wdsproc.CodecSettings) -> bool:
+    """Print the trial's verdict. Kernels that are merely slower are no fault."""
+    verdict = trial.verdict_on(settings)
+    print("The trial of Triton's kernels:", *verdict.splitlines(), sep="\n- ", end="\n\n", flush=True)
+    return not verdict.startswith(trial.FAULTS)
+
+
+def encoder_speed(settings: wdsproc.CodecSettings, corpus: Corpus) -> float:
+    """Print the speed of the encoder alone and the time of its layers, and return that speed."""
+    encoder = Encoder([settings])
+    clips = corpus.clips.cut_from(
+        corpus.sound, GPU_WINDOW_SECONDS if encoder.on_gpu else corpus.clips.compared
+    )
+    audio = sum(map(len, clips)) / jobs.RATE
+    seconds, layers = time_encoder(encoder, [(clip, jobs.RATE) for clip in clips])
+    kernels = encoder.kernels()[0].name
+    print(f"The encoder alone, on {kernels} kernels and {audio:,.0f} s of clips: {audio / seconds:,.1f}\n")
+    if layers:
+        rows = [(layer.name, layer.launches or "", f"{1000 * layer.seconds:.2f}") for layer in layers]
+        print_table(("Layer", "Launches", "ms"), rows)
+    return audio / seconds
+
+
+def shards_for(corpus: Corpus, audio_seconds: float, device: torch.device) -> int:
+    """Count the shards for a job of about that much sound. A GPU needs some for each of its workers."""
+    least = 2 * cores_per_rank() if device.type == "cuda" else 1
+    return max(math.ceil(audio_seconds / corpus.clips.shard), least)
+
+
 def rows_of(
     name: str,
-    settings: wdsproc.CodecSettings,
+    choices: Sequence[wdsproc.CodecSettings],
     corpora: Sequence[Corpus],
-    arguments: argparse.Namespace,
-    clock: Clock,
-) -> Iterator[tuple[str, ...]]:
+    precisions: Sequence[str],
+    audio_seconds: float,
+) -> Iterator[Row]:
+    """`choices` differ in their kernels. Each of their jobs has about `audio_seconds` of sound."""
     peers = require("benchmarks.peers", "bench", "gpu_check.py")
-    checks = [Check(name, settings, corpus, corpus.folder.parent / "out") for corpus in corpora]
-    chosen = encoder.Encoder([settings]).kernel_names()[0]  # on a GPU, by the trial
-    yield name, "", f"auto chooses {chosen}", "", "", "", ""
-    tried = list(arguments.kernels)
-    verdict = trial.verdict_on(settings) if "triton" in tried and settings.device != "cpu" else ""
-    if verdict.startswith(trial.FAULTS):  # in this process, the same fault could cost all later rows
-        tried.remove("triton")
-        yield name, "", "triton", "", "", "", f"{verdict}: {FAILED}"
-    model = peers.upstream(name, settings.weights, settings.device)
+    device = torch.device(choices[0].device or "cpu")
+    checks = [Check(name, corpus, corpus.folder.parent / "out", device) for corpus in corpora]
+    model = peers.upstream(name, choices[0].weights, str(device))
     for check in checks:
         one_clip = check is checks[-1]
         for batch_size in (1,) if one_clip else (1, 16):
-            yield check.upstream(peers, model, batch_size, warm_up=settings.device != "cpu" and not one_clip)
-        for precision in precisions_of(name, arguments.precisions):
-            for kernels in tried:
-                gc.collect()
-                torch.cuda.empty_cache()
-                yield check.ours(kernels, precision, clock.next_job())
-    for kernels in tried:
-        yield checks[1].out_of_memory(kernels)
+            yield check.upstream(peers, model, batch_size, warm_up=device.type == "cuda" and not one_clip)
+        gc.collect()
+        torch.cuda.empty_cache()
+        shards = shards_for(check.corpus, audio_seconds, device)
+        for precision in precisions_of(name, precisions):
+            for settings in choices:
+                yield check.command(replace(settings, precision=precision), shards)
+    for settings in choices:
+        yield checks[_USUAL].out_of_memory(settings)
+
+
+def check_codec(name: str, weights: str, corpora: Sequence[Corpus], arguments: argparse.Namespace) -> bool:
+    """Print all about one codec, and tell whether it has passed."""
+    device = devices.choose(arguments.device)
+    settings = wdsproc.CodecSettings(shapes.codec_of(name), weights, device=str(device))
+    print(f"## {name}\n", flush=True)
+    kernels = arguments.kernels
+    good = device.type == "cpu" or trial_went_well(settings)
+    if not good:  # in this process, the same fault could cost all later rows
+        kernels = [each for each in kernels if each != "triton"] or ["auto"]
+    choices = [replace(settings, kernels=each) for each in kernels]
+    speed = encoder_speed(choices[0], corpora[_USUAL])
+    audio_seconds = 0 if arguments.small else speed * arguments.seconds
+    rows = list(rows_of(name, choices, corpora, arguments.precisions, audio_seconds))
+    print_table(HEADER, rows)
+    return good and not any(row.agreement.endswith(FAILED) for row in rows)
 
 
 def run(arguments: argparse.Namespace, scratch: Path) -> bool:
-    began, device, good = time.monotonic(), devices.choose(arguments.device), []
+    began = time.monotonic()
+    device = devices.choose(arguments.device)
     require_torchaudio()
-    arguments.kernels = arguments.kernels or (["torch", "triton"] if device.type == "cuda" else ["auto"])
-    lengths = SMALL if arguments.small else ON_GPU if device.type == "cuda" else ON_CPU
-    print(f"{devices.describe(device)}, torch {torch.__version__}, {os.cpu_count()} cores\n", flush=True)
+    if device.type == "cuda":
+        require("pynvml", "bench", "gpu_check.py")
+    lengths = ON_GPU if device.type == "cuda" else ON_CPU
+    if arguments.small:
+        lengths = SMALL
+    print(f"{devices.describe(device)}, torch {torch.__version__}, {cores_per_rank()} cores\n", flush=True)
     sound = seeded.sound(round(min(lengths[-1].longest, 60) * jobs.RATE), jobs.RATE)
     corpora = [Corpus(scratch / str(number), clips, sound) for number, clips in enumerate(lengths)]
-    models = sum(len(precisions_of(name, arguments.precisions)) for name in arguments.codecs)
-    count = models * len(corpora) * len(arguments.kernels)
-    clock = Clock(began + (0 if arguments.small else 60 * arguments.minutes), count)
-
-    def rows() -> Iterator[tuple[str, ...]]:
-        for name in arguments.codecs:
-            weights = seeded.make(name, scratch / name, **(shapes.SMALL[name] if arguments.small else {}))
-            settings = wdsproc.CodecSettings(shapes.codec_of(name), weights, device=str(device))
-            # Loading is start-up, and would take much of the time if each job did it again.
-            with mock.patch.object(encoder, "load_codec", functools.cache(encoder.load_codec)):
-                for row in rows_of(name, settings, corpora, arguments, clock):
-                    good.append(not row[-1].endswith(FAILED))
-                    yield row
-
-    print_table(HEADER, rows())
+    passed = []
+    for name in arguments.codecs:
+        weights = seeded.make(name, scratch / name, **(shapes.SMALL[name] if arguments.small else {}))
+        passed.append(check_codec(name, weights, corpora, arguments))
     print(f"Speed is seconds of audio a second. It all took {time.monotonic() - began:.0f} s.")
-    return all(good)
+    return all(passed)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -259,8 +145,8 @@ def main(argv: list[str] | None = None) -> int:
     )
     parser.add_argument("--device", help="default: the GPU, if there is one")
     parser.add_argument("--small", action="store_true", help="small models, and a few seconds of sound")
-    parser.add_argument("--minutes", type=float, default=7, help="to aim for in all (default: 7)")
-    parser.add_argument("--kernels", nargs="+", choices=KERNELS, help="default on a GPU: torch triton")
+    parser.add_argument("--seconds", type=float, default=10, help="to aim for in each job (default: 10)")
+    parser.add_argument("--kernels", nargs="+", choices=KERNELS, default=["auto"], help="default: auto")
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=["fp32"])
     jobs.add_codecs_flag(parser)
     arguments = parser.parse_args(argv)

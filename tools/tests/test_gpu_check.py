@@ -6,60 +6,96 @@ from unittest import mock
 
 import gpu_check
 import pytest
-from benchmarks import jobs, peers
+import torch
+from benchmarks import peers
+from gpu import check, command, layers
+from gpu.corpus import SMALL, Corpus
 
 from devkit import seeded
-from devkit.toy import TOY
 from wdsproc import CodecSettings
+from wdsproc.codecs.encoder import Encoder
 from wdsproc.codecs.layers.quantizer import ResidualQuantizer
 
-
-@pytest.fixture(autouse=True)
-def weights_made_once(monkeypatch, tiny_weights):
-    folders = {name: tiny_weights(name) for name in jobs.USUAL}
-    monkeypatch.setattr(seeded, "make", lambda name, folder, **config: folders[name])
+CPU = torch.device("cpu")
 
 
-def test_it_passes_on_the_device_at_hand(capsys):
-    assert gpu_check.main(["--small"]) == 0
-    table = capsys.readouterr().out
-    tools = ("auto chooses", "auto fp32, out of memory", "upstream padded", "upstream loop", "auto fp32 |")
-    assert [table.count(tool) for tool in tools] == [9, 9, 18, 27, 27]
+@pytest.fixture
+def corpus(tmp_path):
+    return Corpus(tmp_path / "in", SMALL[1], seeded.sound(9000, 16000))
 
 
-def test_a_job_is_made_longer_until_it_means_something(tmp_path):
-    corpus = gpu_check.Corpus(tmp_path / "in", gpu_check.SMALL[-1], seeded.sound(9000, 16000))
-    check = gpu_check.Check("toy", CodecSettings(TOY, device="cpu"), corpus, tmp_path / "out")
-    job, sizes = check._job, []
-    check._job = lambda settings, shards: sizes.append(shards) or (job(settings, shards)[0], 1 + shards / 10)
-    assert check.ours("auto", "fp32", 4)[3:6] == ("33", "3.2", "10.3")
-    assert sizes == [1, 4, 12, 22]
-    check._row = lambda tool, audio, took, exact: (f"{audio / took:.1f}", "")
-    assert check.ours("auto", "fp32", 0)[0] == "1.4 (too short a run)"
+def test_it_passes_on_the_device_at_hand(capsys, tiny_weights, monkeypatch):
+    monkeypatch.setattr(seeded, "make", mock.Mock(return_value=tiny_weights("snac")))
+    assert gpu_check.main(["--small", "--codecs", "snac"]) == 0
+    printed = capsys.readouterr().out
+    tools = ("The encoder alone", "auto, out of memory", "upstream padded", "upstream loop", "auto fp32 |")
+    assert [printed.count(tool) for tool in tools] == [1, 1, 2, 3, 3]
+    assert printed.count("(too short a run) |") == 3
 
 
-def test_kernels_that_crashed_in_their_trial_are_not_run_again(monkeypatch):
-    monkeypatch.setattr(gpu_check.trial, "verdict_on", lambda _: "crashed (Segmentation fault)")
-    monkeypatch.setattr(gpu_check.encoder, "Encoder", mock.MagicMock())
-    monkeypatch.setattr(peers, "upstream", mock.Mock())
-    monkeypatch.setattr(gpu_check, "Check", check := mock.MagicMock())
-    flags = argparse.Namespace(kernels=["torch", "triton"], precisions=["fp32"])
-    rows = list(
-        gpu_check.rows_of("mimi", CodecSettings(device="cuda:0"), [mock.MagicMock()] * 3, flags, mock.Mock())
+def test_a_job_is_watched_only_while_it_works(corpus, tiny_weights, tmp_path, monkeypatch):
+    def watch(child, device):
+        """By these readings, the machine always has 3 cores at work, of which the rank has half of one."""
+        return [each._replace(all_cores=3 * each.time, rank=each.time / 2) for each in real(child, device)]
+
+    real = command._watch
+    monkeypatch.setattr(command, "_watch", watch)
+    job = command.run_job(corpus.shards(3), tmp_path / "out", CodecSettings("snac", tiny_weights("snac")))
+    assert (job.cores, job.rank_cores, job.gpu_busy) == (
+        pytest.approx(3, 0.01),
+        pytest.approx(0.5, 0.01),
+        None,
     )
-    assert rows[1][-1] == "crashed (Segmentation fault): FAILED"
-    ran = check.return_value.ours.call_args_list + check.return_value.out_of_memory.call_args_list
-    assert [call.args[0] for call in ran] == ["torch"] * 4
+    assert job.summary["shards"]["done"] == 3 and job.seconds < job.summary["run"]["seconds"]
 
 
-def test_where_the_publishers_model_cannot_run_the_kernels_check_each_other(capsys, monkeypatch):
-    def refused(*_):
-        raise RuntimeError("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED")
+def test_a_command_that_fails_costs_one_row(corpus, tmp_path):
+    row = check.Check("mimi", corpus, tmp_path / "out", CPU).command(CodecSettings("no-such-codec"), 1)
+    assert "exited with 2" in row.agreement and "no-such-codec" in row.agreement
+    assert row.agreement.endswith(check.FAILED)
 
-    monkeypatch.setattr(peers, "tokenize", refused)
-    assert gpu_check.main(["--small", "--codecs", "mimi", "--kernels", "torch", "auto"]) == 0
-    table = capsys.readouterr().out
-    assert (table.count("cannot: cuDNN"), table.count("100.000% with torch fp32")) == (5, 5)
+
+def test_each_layer_is_timed_once(tiny_weights):
+    pytest.importorskip("triton")
+    encoder = Encoder(
+        [CodecSettings("wavtokenizer", tiny_weights("wavtokenizer"), device="cpu", kernels="triton")]
+    )
+    _, timed = layers.time_encoder(encoder, [(seeded.sound(700, 24000), 24000)])
+    kernels = {layer.name.partition(",")[0] for layer in timed}
+    assert {"walk", "product", "LSTM steps"} < kernels and "step" not in kernels
+    assert min(layer.seconds for layer in timed) > 0, "the rest would be below 0 if any were counted twice"
+
+
+def test_a_gpu_gets_shards_for_its_speed_and_for_its_workers(corpus, monkeypatch):
+    monkeypatch.setattr(gpu_check, "cores_per_rank", lambda: 16)
+    gpu = torch.device("cuda")
+    assert [gpu_check.shards_for(corpus, *job) for job in ((0, CPU), (5, gpu), (99.5, gpu))] == [1, 32, 100]
+
+
+def test_kernels_that_crashed_in_their_trial_are_not_run_again(monkeypatch, capsys):
+    monkeypatch.setattr(gpu_check.devices, "choose", lambda _: torch.device("cuda:0"))
+    monkeypatch.setattr(gpu_check.trial, "verdict_on", lambda _: "crashed (Segmentation fault)")
+    monkeypatch.setattr(gpu_check, "encoder_speed", lambda *_: 1.0)
+    monkeypatch.setattr(gpu_check, "rows_of", rows_of := mock.Mock(return_value=[]))
+    flags = argparse.Namespace(device=None, kernels=["triton", "torch"], precisions=["fp32"], small=True)
+    assert not gpu_check.check_codec("mimi", "weights", [None] * 3, flags)
+    assert [settings.kernels for settings in rows_of.call_args.args[1]] == ["torch"]
+    assert "crashed (Segmentation fault)" in capsys.readouterr().out
+
+
+def test_where_the_publishers_model_cannot_run_the_first_job_is_the_oracle(
+    corpus, tiny_weights, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(peers, "tokenize", mock.Mock(side_effect=RuntimeError("cuDNN error")))
+    checked = check.Check("mimi", corpus, tmp_path / "out", CPU)
+    settings = CodecSettings("mimi", tiny_weights("mimi"), device="cpu")
+    assert checked.upstream(peers, None, 1, warm_up=False).agreement == "cannot: cuDNN error"
+    assert checked.command(settings, 1).agreement == ""
+    assert checked.out_of_memory(settings).agreement == "100.000% with auto fp32"
+
+    quantize = ResidualQuantizer.__call__
+    monkeypatch.setattr(ResidualQuantizer, "__call__", lambda self, x: quantize(self, 1.05 * x))
+    assert checked.out_of_memory(settings).agreement.endswith(check.FAILED)
 
 
 def test_a_torchaudio_that_does_not_load_is_one_line(tmp_path):
@@ -67,10 +103,3 @@ def test_a_torchaudio_that_does_not_load_is_one_line(tmp_path):
     command, environment = [sys.executable, gpu_check.__file__], os.environ | {"PYTHONPATH": str(tmp_path)}
     run = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert (run.returncode, run.stderr.count("\n")) == (2, 1) and "Could not load this library" in run.stderr
-
-
-def test_it_fails_on_wrong_codes(capsys, monkeypatch):
-    quantize = ResidualQuantizer.__call__
-    monkeypatch.setattr(ResidualQuantizer, "__call__", lambda self, x: quantize(self, 1.05 * x))
-    assert gpu_check.main(["--small", "--codecs", "mimi"]) == 1
-    assert "FAILED" in capsys.readouterr().out
