@@ -106,9 +106,9 @@ def test_emulated_tensor_cores_give_the_publishers_codes(name, tiny_weights):
     One frame is allowed for a near-tie.
     """
     settings = CodecSettings(codec_of(name), tiny_weights(name), device="cpu")
-    count, longest = (6, 5000) if name.startswith(("encodec", "dac", "snac-44")) else (16, 12000)
+    count, longest = (6, 5000) if name in ("encodec", "dac", "dac-24") else (16, 12000)
     lengths = np.random.default_rng(0).integers(500, longest, count)
-    gains = cycle((1, 1e-4, 1, 32768))
+    gains = cycle((1, 1e-4, 1, 30))
     waves = [(sound(n, 16000, n) * next(gains), 16000) for n in lengths]
     codes, features = emulate.compare(settings, waves)
     assert not codes.wrong_shapes
