@@ -17,6 +17,7 @@ from gpu.corpus import COMPARED, Corpus
 from wdsproc.codecs import encoder
 from wdsproc.codecs.precision import arithmetic
 from wdsproc.core.errors import first_line
+from wdsproc.core.text import count
 
 FAILED = "FAILED"
 _TELLING_SECONDS = 2  # a shorter job is mostly its start and its end
@@ -128,7 +129,7 @@ class Check:
             except Exception as error:  # whatever it is, the other rows are worth having
                 agreement = f"{type(error).__name__}: {first_line(error)}: {FAILED}"
         return row._replace(
-            tool=f"{row.tool} {len(failures)} times",
+            tool=f"{row.tool} {count(len(failures), 'time')}",
             agreement=agreement if failures else f"{agreement}: {FAILED}",
         )
 

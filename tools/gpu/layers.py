@@ -88,5 +88,5 @@ def _timing(timers: list[Timer], on_gpu: bool) -> Iterator[None]:
 
 def _layer_name(kernel: Any, given: dict[str, Any]) -> str:
     """Name the kernel, and the sizes that tell one layer from another."""
-    sizes = {name.lower(): value for name, value in given.items()}
+    sizes = {name.lower(): value for name, value in given.items() if isinstance(value, int)}
     return ", ".join([kernel.fn.__name__, *(f"{name} {sizes[name]}" for name in _SHAPE if name in sizes)])

@@ -26,7 +26,7 @@ from wdsproc.codecs.settings import CodecSettings
 from wdsproc.inspecting.verifying import Agreement
 
 LEAST_SHARE = 0.9999
-SECONDS = {"mimi": 250, "encodec": 70, "speechtokenizer": 70, "hubert": 100}  # about an hour in all
+SECONDS = {"mimi": 250, "encodec": 70, "speechtokenizer": 70, "hubert": 100}  # over an hour in all
 _SECONDS_OF_OTHERS = 20
 _TERMS = 16
 _KEPT_BITS = -1 << 29  # of a float64's 53

@@ -60,7 +60,8 @@ def test_each_layer_is_timed_once(tiny_weights):
     encoder = Encoder(
         [CodecSettings("wavtokenizer", tiny_weights("wavtokenizer"), device="cpu", kernels="triton")]
     )
-    _, timed = layers.time_encoder(encoder, [(seeded.sound(700, 24000), 24000)])
+    _, timed = layers.time_encoder(encoder, [(seeded.sound(500, 16000), 16000)])
+    assert "filter_block" in [layer.name for layer in timed]
     kernels = {layer.name.partition(",")[0] for layer in timed}
     assert {"walk", "product", "LSTM steps"} < kernels and "step" not in kernels
     assert min(layer.seconds for layer in timed) > 0, "the rest would be below 0 if any were counted twice"
