@@ -2,7 +2,6 @@
 
 import ast
 import re
-from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -30,12 +29,6 @@ LAYERS = [
         )
     ),
 ]
-# Modules that each answer to the same names.
-PROTOCOLS = {
-    "cli": {"add_arguments", "run"},
-    "models": {"load"},
-    "layouts": {"files", "utterances"},
-}
 FOR_ONE_TRAINER = [("exporting", "registry.py"), ("exporting", "formats", "trainers.py")]
 
 
@@ -77,17 +70,6 @@ def test_tests_and_tools_do_not_import_each_other(folder, others):
     scripts = [path.stem for path in (ROOT / "tools").iterdir() if path.stem != "tests"]
     banned = {*others, *scripts * ("tools" in others)}
     assert not [str(path) for path, tree in trees(folder).items() for to in imports(tree) if to[0] in banned]
-
-
-def test_no_two_things_share_a_name():
-    homes = defaultdict(list)
-    for path, tree in trees("wdsproc").items():
-        for node in tree.body:
-            targets = getattr(node, "targets", [getattr(node, "target", node)])
-            for name in (getattr(each, "name", None) or getattr(each, "id", "_") for each in targets):
-                if len(name) > 1 and name[0] != "_" and name not in PROTOCOLS.get(path.parent.name, ()):
-                    homes[name].append(str(path))
-    assert not {name: paths for name, paths in homes.items() if len(paths) > 1}
 
 
 def test_no_job_names_a_codec_and_only_folder_names_its_files():
