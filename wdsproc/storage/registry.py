@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from wdsproc.core.errors import UsageError
 from wdsproc.storage.backend import Backend, FolderBackend, Incoming
 from wdsproc.storage.backends import cloud, file, http, hub, pipe, s3
-from wdsproc.storage.sources import Source, Transfer, for_output, redact
+from wdsproc.storage.sources import TAR_SUFFIX, Source, Transfer, for_output, redact
 from wdsproc.storage.stores import Store
 
 BACKENDS: dict[str, type[Backend]] = {
@@ -35,7 +35,7 @@ def is_local(url: str) -> bool:
 
 
 def absolute(url: str) -> str:
-    """From any working folder. Unlike its `location`, a remote address keeps its revision and its query."""
+    """Make a local path independent of the working folder. A remote address is returned as it is."""
     return os.path.abspath(url) if is_local(url) else url
 
 
@@ -44,13 +44,21 @@ def has_folders(url: str) -> bool:
 
 
 def top_of(url: str) -> str:
-    """The bucket or dataset of an address that has folders. For any other, it is empty."""
+    """Return the bucket or dataset of an address that has folders, and an empty string for any other."""
     backend = backend_for(url)
     return backend.top(url) if isinstance(backend, FolderBackend) else ""
 
 
 def location(url: str) -> str | None:
-    return backend_for(url).location(url)
+    """Return where the shard lives. For a command, that is where the first tar that it names lives."""
+    backend = backend_for(url)
+    if not isinstance(backend, pipe.Pipe):
+        return backend.location(url)
+    for argument in backend.arguments(url):
+        place = location(argument)
+        if place and TAR_SUFFIX.search(place):
+            return place
+    return None
 
 
 def can_reread(source: Source) -> bool:
@@ -62,7 +70,7 @@ def open_source(source: Source, transfer: Transfer) -> AbstractContextManager[In
 
 
 def open_store(url: str | os.PathLike[str], transfer: Transfer) -> Store:
-    """A backend can name a `store` of its own, which does the same in fewer calls."""
+    """Open an output folder. A backend can name a `store` class of its own, which needs fewer calls."""
     url = os.fspath(url)
     backend = backend_for(url, for_output(transfer))
     if not isinstance(backend, FolderBackend) or not url or (is_local(url) and "://" in url):

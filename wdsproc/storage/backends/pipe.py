@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from wdsproc.storage.backend import Backend, Incoming
 from wdsproc.storage.children import Child
-from wdsproc.storage.sources import TAR_SUFFIX, Source
+from wdsproc.storage.sources import Source
 
 
 class Pipe(Backend):
@@ -19,16 +19,13 @@ class Pipe(Backend):
     def size(self, url: str) -> tuple[None, None]:
         return None, None
 
-    def location(self, url: str) -> str | None:
-        """That of the first tar that the command names."""
-        from wdsproc.storage.registry import location
-
+    def arguments(self, url: str) -> list[str]:
+        """List the command's words that could be addresses. If it cannot be parsed, there are none."""
         try:
             words = shlex.split(url.removeprefix("pipe:"))
         except ValueError:
-            return None
-        places = (location(word.rstrip(";")) for word in words if not word.startswith(("-", "pipe:")))
-        return next((place for place in places if place and TAR_SUFFIX.search(place)), None)
+            return []
+        return [word.rstrip(";") for word in words if not word.startswith(("-", "pipe:"))]
 
 
 class Stdin(Pipe):
