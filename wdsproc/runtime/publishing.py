@@ -32,6 +32,8 @@ _MOST_UNWRITTEN = 4  # windows
 class Outcome(Struct, frozen=True):
     """What has come of one shard. It has `losses` if the guard refused it, or would.
 
+    If the output folder could not be written to, `write_error` is the cause.
+
     A rehearsal also tells whether it `is_same` as the stored shard, and how many samples it has `left_out`.
     If it is the same and comes from a corpus, it has the `rows` as they are now.
     """
@@ -39,7 +41,7 @@ class Outcome(Struct, frozen=True):
     failure: str | None = None
     audio_seconds: float = 0.0
     losses: list[Loss] = []
-    could_not_write: bool = False
+    write_error: str | None = None
     is_same: bool = False
     left_out: int = 0
     rows: list[PackedRow] = []
@@ -53,7 +55,7 @@ def consult(handler: Handler | None, event: Event, source: Source) -> bool:
     return handler(problem.as_error(source.shown))
 
 
-class _Scribe:
+class _WriterThread:
     """A thread that does all the work on one sink, in order. After a step has failed, so do the rest."""
 
     def __init__(self, sink: ShardSink) -> None:
@@ -99,7 +101,7 @@ class Publisher:
         self.settings = settings
         self.progress = progress
         self.staging = temporary_home() if settings.dry_run else guard.store.staging
-        self._open: dict[str, _Scribe] = {}
+        self._open: dict[str, _WriterThread] = {}
         self._read: dict[str, float] = {}  # the share of each open shard
         self._retries: dict[str, list[Problem]] = {}
         self._unwritten: deque[Future[None]] = deque()
@@ -120,8 +122,8 @@ class Publisher:
                     break
             yield from self._collect(0, 0)
         finally:
-            for scribe in self._open.values():
-                scribe.abandon()
+            for writer in self._open.values():
+                writer.abandon()
 
     def in_workers(self, incoming: Iterable[Window], workers: int) -> Iterator[tuple[str, Outcome]]:
         """Have each worker publish its own windows, for a job in which nothing stands between those two."""
@@ -154,13 +156,15 @@ class Publisher:
         problems = [event for event in events if isinstance(event, (Dropped, Problem))]
         if events and isinstance(events[0], Begin):
             started = window.started or time.time()
-            self._open[name] = _Scribe(ShardSink(self.store, source, self.author, started, self.staging))
+            self._open[name] = _WriterThread(
+                ShardSink(self.store, source, self.author, started, self.staging)
+            )
             self._uploads = max(self._uploads, len(self._open))
             problems[:0] = self._retries.get(name, ())
-        scribe = self._open[name]
+        writer = self._open[name]
         assert window.draft is not None
         self._unwritten.append(
-            scribe.then(partial(scribe.sink.add_all, problems, window.draft, window.tokens))
+            writer.then(partial(writer.sink.add_all, problems, window.draft, window.tokens))
         )
         self.progress.advance(seconds=window.draft.seconds)
         if window.offset is not None:
@@ -169,9 +173,9 @@ class Publisher:
         if not isinstance(last, (End, Abort)):
             return
         if isinstance(last, End) or (last.problem and last.final):
-            self._pending.append((scribe.sink, scribe.then(partial(self._finish, scribe.sink, last))))
+            self._pending.append((writer.sink, writer.then(partial(self._finish, writer.sink, last))))
         else:
-            scribe.then(scribe.sink.close).result()
+            writer.then(writer.sink.close).result()
             if last.problem:
                 self._retries.setdefault(name, []).append(last.problem)
                 self.progress.say(f"{source.shown}: {last.problem.detail}; trying again")
@@ -203,7 +207,7 @@ class Publisher:
             return self._publish(sink, ending)
         except TransferError as error:
             failure = f"transfer_failed: cannot write to {self.store.url}: {error}"
-            return Outcome(failure=failure, could_not_write=True)
+            return Outcome(failure=failure, write_error=str(error))
 
     def _publish(self, sink: ShardSink, end: End) -> Outcome:
         """If the guard refuses the shard, that is its failure."""
@@ -231,14 +235,12 @@ class Publisher:
             status = "failed" if outcome.failure else "damaged"
             self.progress.say(f"{sink.source.shown}: {status}: {outcome.failure or sink.damage}")
         is_refused = outcome.losses and not self.guard.plan.consent
-        if not outcome.could_not_write and not is_refused:
+        if outcome.write_error is None and not is_refused:
             self._failed_in_a_row = 0
             return
         self._failed_in_a_row += 1
         if self._failed_in_a_row > self._uploads and not self.gave_up:
-            cause = (outcome.failure or "").removeprefix(
-                f"transfer_failed: cannot write to {self.store.url}: "
-            )
+            cause = outcome.write_error or outcome.failure
             self.gave_up = (
                 f"rank {self.author.rank} stopped, as {self._failed_in_a_row} shards in a row could not be "
                 f"written to {self.store.url}: {cause}; mend that and run the command again"
