@@ -1,24 +1,31 @@
-"""Finding out which loader is calling the reader, as none tells a dataset.
+"""Finding out which loader is calling the reader, as no loader tells its dataset.
 
 Accelerate, and with it transformers' Trainer, divides a prepared loader between ranks itself: it reads all
 of it on rank 0 and sends out slices, or reads all of it on every rank and keeps a share. A loader that was
 never prepared does neither, even under Accelerate. So the only sure sign is who calls, which a forked worker
 still has on its stack.
+
+To miss that sign would lose data. So an Accelerate that lacks the classes we look for is an error.
 """
 
+import inspect
 import sys
-from types import FrameType
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
 from wdsproc.core.errors import UsageError
 
-_MODULES = ("accelerate.data_loader", "torch.utils.data.dataloader", "torchdata.stateful_dataloader")
+_LOADER_PACKAGES = ("accelerate.", "torch.utils.data.", "torchdata.")
 
 
 class Caller(NamedTuple):
-    """`batch` is how many items in a row it makes into one batch, or into one for each rank."""
+    """The loader that calls the reader.
+
+    `batch` is how many items in a row it makes into one batch, or into one for each rank. It `divides` the
+    items between ranks itself, and `dispatches` them if it does so by reading all on rank 0.
+    """
 
     batch: int = 1
     divides: bool = False
@@ -26,21 +33,44 @@ class Caller(NamedTuple):
 
 
 def calling_loader() -> Caller | None:
-    frame: FrameType | None = sys._getframe()
-    found = None
-    while frame := frame and frame.f_back:
-        if not frame.f_globals.get("__name__", "").startswith(_MODULES):
-            continue
-        caller: Any = frame.f_locals.get("self")
-        kinds = {kind.__name__ for kind in type(caller).__mro__}
-        if "IterableDatasetShard" in kinds:
+    """Describe the loader that is on the stack, or return None if the reader is used without one."""
+    sharding_class, dispatching_class = _accelerate_classes()
+    innermost = None
+    for caller in _loaders_on_stack():
+        classes = type(caller).__mro__  # Accelerate's loaders override what `isinstance` asks
+        if sharding_class in classes:
             if not caller.batch_size:
                 raise UsageError(
                     "Accelerate must make the batches: give batch_size to the loader, not to load"
                 )
-            return Caller(caller.batch_size * (1 if caller.split_batches else caller.num_processes), True)
-        if "DataLoaderDispatcher" in kinds:
-            return Caller(getattr(vars(caller).get("base_dataloader"), "batch_size", None) or 1, True, True)
-        if not found and issubclass(type(caller), DataLoader):
-            found = Caller(caller.batch_size or 1)
-    return found
+            batches = 1 if caller.split_batches else caller.num_processes
+            return Caller(batch=caller.batch_size * batches, divides=True)
+        if dispatching_class in classes:
+            loader = vars(caller).get("base_dataloader")  # which it lacks while it is being made
+            return Caller(batch=getattr(loader, "batch_size", None) or 1, divides=True, dispatches=True)
+        if innermost is None and DataLoader in classes:
+            innermost = Caller(batch=caller.batch_size or 1)
+    return innermost
+
+
+def _accelerate_classes() -> tuple[type | None, type | None]:
+    """Return Accelerate's two classes that divide a dataset, if the program has imported Accelerate."""
+    if sys.modules.get("accelerate") is None:
+        return None, None
+    try:
+        from accelerate.data_loader import DataLoaderDispatcher, IterableDatasetShard
+    except ImportError as error:
+        raise UsageError(
+            f"wdsproc cannot tell how this version of Accelerate divides data between ranks ({error}): "
+            "upgrade wdsproc, or install an earlier Accelerate"
+        ) from error
+    return IterableDatasetShard, DataLoaderDispatcher
+
+
+def _loaders_on_stack() -> Iterator[Any]:
+    """Give the `self` of each running method of a loader's package, the innermost first."""
+    frame = inspect.currentframe()
+    while frame:
+        if frame.f_globals.get("__name__", "").startswith(_LOADER_PACKAGES):
+            yield frame.f_locals.get("self")
+        frame = frame.f_back
