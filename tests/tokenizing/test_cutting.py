@@ -24,8 +24,8 @@ from tests.support.tokens import make_tokens, stored
 from wdsproc import stages
 from wdsproc.audio import decoding
 from wdsproc.audio.cutting import cut_recordings
+from wdsproc.audio.destinations import Tape
 from wdsproc.audio.recordings import decode_audio
-from wdsproc.audio.tape import Tape
 from wdsproc.codecs.resample import resample
 from wdsproc.runtime.workers import in_workers
 from wdsproc.samples.events import Piece, Sample

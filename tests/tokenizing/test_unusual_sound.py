@@ -21,6 +21,7 @@ from devkit.scanning import HERE, codes, reports, tokenize_here
 from devkit.shards import read_tar, receipt, write_tar
 from devkit.toy import TOY
 from wdsproc.audio import decoders, mixing
+from wdsproc.audio.destinations import Nowhere
 from wdsproc.audio.recordings import decode_audio
 from wdsproc.core import limits
 
@@ -156,7 +157,7 @@ def test_too_long_a_recording_is_not_decoded(monkeypatch, name):
     monkeypatch.setattr(decoders, "_SECONDS_BEFORE_COUNTING", 2)
     assert (error := refusal()).code == "over_limit" and "--cut" in error.detail
     assert refusal(max_seconds=2).code == "above_max_seconds"
-    assert "needs_cut" in dict(decode_audio(data, keep=False).doubts)
+    assert "needs_cut" in dict(decode_audio(data, into=Nowhere()).doubts)
 
 
 def test_max_seconds_skips_what_is_past_the_limit_and_repair_keeps_it(tmp_path):

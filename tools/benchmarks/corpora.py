@@ -15,8 +15,8 @@ import torch
 from benchmarks import jobs
 from benchmarks.common import Table, measure
 from benchmarks.packing import TEXT, TOY_FLAGS
+from wdsproc.audio.destinations import Tape
 from wdsproc.audio.recordings import decode_audio
-from wdsproc.audio.tape import Tape
 from wdsproc.codecs.resample import resample
 from wdsproc.tokenizing.vad import Silero
 

@@ -8,6 +8,7 @@ import numpy as np
 from devkit import recordings
 from fuzzing.mutations import mutated
 from wdsproc.audio.containers.layout import parts_of
+from wdsproc.audio.destinations import Nowhere
 from wdsproc.audio.recordings import decode_audio, stated_shape
 
 
@@ -45,6 +46,6 @@ def try_audio(data: bytes) -> None:
     """`check`, `tokenize` and `pack` agree on its length."""
     clip = decode_audio(data).clip
     assert clip.wave.shape == (clip.samples,) and np.isfinite(clip.wave).all()
-    assert decode_audio(data, keep=False).clip[1:] == clip[1:]
+    assert decode_audio(data, into=Nowhere()).clip[1:] == clip[1:]
     shape = stated_shape(data)
     assert not shape or shape[1] != clip.rate or shape[0] >= clip.samples, "pack would refuse its last piece"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 
 from wdsproc.audio.decoding import chosen_recordings, read_member
-from wdsproc.audio.tape import Tape
+from wdsproc.audio.destinations import Tape
 from wdsproc.core.errors import DataError, UsageError
 from wdsproc.core.problems import Problem
 from wdsproc.samples import fields
@@ -53,7 +53,7 @@ def cut_recordings(
                 if others:
                     detail = f"it has {field} and {others[0]}: choose the one to cut with --audio-fields"
                     raise DataError("bad_segment", detail)
-                yield from read_member(event, field, as_audio=True, keep_wave=tape)
+                yield from read_member(event, field, as_audio=True, into=tape)
                 if find_speech and not event.pieces:
                     dropped_seconds += _find_pieces(event, field, tape, selection, find_speech)
             except DataError as error:

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from wdsproc.audio.containers.parts import Doubt
+from wdsproc.audio.destinations import Destination
 from wdsproc.audio.recordings import decode_audio
-from wdsproc.audio.tape import Tape
 from wdsproc.core.errors import DataError
 from wdsproc.core.problems import Problem
 from wdsproc.samples import fields
@@ -19,16 +19,19 @@ def read_member(
     sample: Sample,
     field: str,
     as_audio: bool,
-    keep_wave: bool | Tape = True,
+    into: Destination | None = None,
     encoding: str | None = None,
     max_seconds: float | None = None,
 ) -> list[Problem]:
-    """Fill in `sample.clips` or `sample.parsed`. Raises DataError, or returns its warnings."""
+    """Fill in `sample.clips` or `sample.parsed`, and return the member's warnings. Raises DataError.
+
+    A recording's sound goes `into` that destination, and by default into its clip.
+    """
     member, kind = sample.members[field], fields.extension(field)
     doubts, vouched = list[Doubt](), False
     try:
         if as_audio:
-            sample.clips[field], vouched, doubts = decode_audio(member.data, keep_wave, max_seconds)
+            sample.clips[field], vouched, doubts = decode_audio(member.data, into, max_seconds)
         elif kind in fields.JSON or kind in fields.TEXT:
             vouched = kind in fields.JSON
             text = fields.read_text(member.data, "bad_json" if vouched else "bad_text", encoding)
@@ -81,7 +84,11 @@ def decode_members(events: Iterable[Event], selection: Selection) -> Iterator[Ev
             if field in unwanted and not selection.keep_audio:
                 continue
             warnings = read_member(
-                sample, field, field in chosen, True, selection.encoding, selection.max_seconds
+                sample,
+                field,
+                as_audio=field in chosen,
+                encoding=selection.encoding,
+                max_seconds=selection.max_seconds,
             )
             if field in chosen:
                 cautions.extend(warnings)

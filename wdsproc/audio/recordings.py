@@ -1,8 +1,9 @@
 """Decoding a recording to mono, and making sure that it is all there. Content decides, not the name."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,8 +20,8 @@ from wdsproc.audio.decoders import (
     with_ffmpeg,
     with_libsndfile,
 )
-from wdsproc.audio.mixing import Longest, Mixer, check_shape, seconds_in_memory
-from wdsproc.audio.tape import Tape
+from wdsproc.audio.destinations import Destination, Memory, Nowhere
+from wdsproc.audio.mixing import LengthLimit, Mixer, check_shape, seconds_in_memory
 from wdsproc.core.errors import DataError
 from wdsproc.samples.events import Clip
 
@@ -34,28 +35,39 @@ class Decoded(NamedTuple):
     doubts: list[Doubt]
 
 
-def decode_audio(data: bytes, keep: bool | Tape = True, max_seconds: float | None = None) -> Decoded:
-    """Raises DataError, and decodes no further once it is well past `max_seconds`.
+class _Attempt(NamedTuple):
+    """What one way of decoding has made of a recording."""
 
-    The clip has no wave if `keep` is a tape, which takes the sound. With `keep` False the file is only
-    checked, and the doubts include what else might not read it.
+    mixer: Mixer
+    doubts: list[Doubt]
+    used_ffmpeg: bool = False
+
+
+def decode_audio(data: bytes, into: Destination | None = None, max_seconds: float | None = None) -> Decoded:
+    """Decode a recording, by default into memory. Raises DataError, at once if it is well past `max_seconds`.
+
+    If the sound goes `Nowhere`, the file is being checked. The doubts then tell what else might not read it.
     """
     if not data:
         raise DataError("empty_audio", "it has no bytes")
+    destination = into or Memory()
+    limit = LengthLimit(in_memory=isinstance(destination, Memory), max_seconds=max_seconds)
+    new_mixer = partial(Mixer, destination, limit)
     parts, doubts = parts_of(data)
-    longest, is_flac = Longest(keep is True, max_seconds), parts[0].data.startswith(b"fLaC")
-    rate = flac_info(parts[0].data).rate if is_flac else 0
-    longest.check(sum(part.seconds for part in parts), rate, stated=True)
-    if is_flac:
+    stated_seconds = sum(part.seconds for part in parts)
+    if parts[0].data.startswith(b"fLaC"):
+        limit.check(stated_seconds, flac_info(parts[0].data).rate, stated=True)
         checksummed = all(flac_info(part.data).md5 for part in parts)
-        mixer, by_ffmpeg = _decode_flac(parts, keep, longest), False
+        attempt = _Attempt(_decode_flac(parts, new_mixer), doubts=[])
     else:
+        limit.check(stated_seconds, rate=0, stated=True)
         checksummed = all(part.data.startswith(b"OggS") and part.closed for part in parts)
-        mixer, by_ffmpeg = _decode(parts, keep, longest, doubts)
-    clip = mixer.clip()
-    if keep is False:
-        doubts += _for_other_readers(data, parts, clip, by_ffmpeg)
-    return Decoded(clip, checksummed and not _may_be_more(doubts), doubts + mixer.doubts())
+        attempt = _decode(parts, new_mixer)
+    clip = attempt.mixer.clip()
+    doubts += attempt.doubts
+    if isinstance(destination, Nowhere):
+        doubts += _for_other_readers(data, parts, clip, attempt.used_ffmpeg)
+    return Decoded(clip, checksummed and not _may_be_more(doubts), doubts + attempt.mixer.doubts())
 
 
 def _may_be_more(doubts: list[Doubt]) -> bool:
@@ -63,14 +75,14 @@ def _may_be_more(doubts: list[Doubt]) -> bool:
 
 
 def clip_of(block: np.ndarray, rate: int) -> Decoded:
-    """`[samples, channels]` as if it had been decoded. Raises DataError."""
-    mixer = Mixer(True, Longest())
+    """Treat a `[samples, channels]` array as if it had been decoded. Raises DataError."""
+    mixer = Mixer(Memory(), LengthLimit())
     mixer.add(rate, block)
     return Decoded(mixer.clip(), False, mixer.doubts())
 
 
 def stated_shape(data: bytes) -> tuple[int, int, int] | None:
-    """Samples, rate and channels, where a header states them exactly."""
+    """Return the samples, rate and channels, if a header states them exactly."""
     with suppress(DataError, DecoderError):
         part, *more = parts_of(data).parts
         samples, rate, channels = (0, 0, 0) if more or part.needs_ffmpeg else soundfile_shape(part.data)
@@ -80,37 +92,35 @@ def stated_shape(data: bytes) -> tuple[int, int, int] | None:
 
 
 def outlasts(data: bytes, seconds: float | None) -> bool:
-    """Whether the recording is longer than rounding can explain."""
+    """Tell whether the recording is longer than `seconds`, by more than rounding can explain."""
     shape = stated_shape(data) if seconds else None
     return bool(shape and shape[0] / shape[1] > (seconds or 0) + _ROUNDING_SECONDS)
 
 
-def _decode(
-    parts: list[AudioPart], keep: bool | Tape, longest: Longest, doubts: list[Doubt]
-) -> tuple[Mixer, bool]:
-    """By libsndfile where it can, and whether it could not."""
+def _decode(parts: list[AudioPart], new_mixer: Callable[[], Mixer]) -> _Attempt:
+    """Decode with libsndfile, or with FFmpeg if that fails."""
 
-    def attempt(by_ffmpeg: bool) -> Mixer:
-        mixer, found = Mixer(keep, longest), list[Doubt]()
+    def attempt(use_ffmpeg: bool) -> _Attempt:
+        mixer = new_mixer()
+        doubts: list[Doubt] = []
         for part in parts:
-            if by_ffmpeg or part.needs_ffmpeg:
-                _pour(with_ffmpeg(part.data, mixer.expect, found), mixer)
+            if use_ffmpeg or part.needs_ffmpeg:
+                _pour(with_ffmpeg(part.data, mixer.expect, doubts), mixer)
             else:
                 _pour(with_libsndfile(part.data, mixer.expect), mixer)
-        doubts.extend(found)
-        return mixer
+        return _Attempt(mixer, doubts, used_ffmpeg=use_ffmpeg)
 
     first = ""
     if not all(part.needs_ffmpeg for part in parts):
         try:
-            return attempt(False), False
+            return attempt(use_ffmpeg=False)
         except DecoderError as error:
             first = f"libsndfile says: {error} "
         except DataError as error:  # libsndfile gives each link of Opus its own rate, and FFmpeg does not
             if error.code != "unsupported_audio":
                 raise
     try:
-        return attempt(True), True
+        return attempt(use_ffmpeg=True)
     except DecoderError as error:
         code = "unsupported_audio" if error.unsupported else "undecodable_audio"
         raise DataError(code, f"{first}FFmpeg says: {error}") from error
@@ -121,8 +131,8 @@ def _pour(blocks: Iterable[tuple[int, np.ndarray]], mixer: Mixer) -> None:
         mixer.add(rate, block)
 
 
-def _for_other_readers(data: bytes, parts: list[AudioPart], clip: Clip, by_ffmpeg: bool) -> list[Doubt]:
-    """Where plain soundfile, or `tokenize` without `--cut`, would not read what we have."""
+def _for_other_readers(data: bytes, parts: list[AudioPart], clip: Clip, used_ffmpeg: bool) -> list[Doubt]:
+    """Warn if plain soundfile, or `tokenize` without `--cut`, would not read what we have read."""
     doubts, fault = [], None
     if clip.seconds > (most := seconds_in_memory(clip.rate)):
         doubts.append(
@@ -132,7 +142,7 @@ def _for_other_readers(data: bytes, parts: list[AudioPart], clip: Clip, by_ffmpe
         fault = "soundfile cannot read a FLAC without a length"
     elif parts[0].data.startswith(b"fLaC") and (bits := flac_info(parts[0].data).bits) not in (8, 16, 24):
         fault = f"soundfile cannot read {bits}-bit FLAC"
-    elif (by_ffmpeg or parts[0].data != data) and not is_mpeg_audio(parts[0].data):
+    elif (used_ffmpeg or parts[0].data != data) and not is_mpeg_audio(parts[0].data):
         try:
             samples, rate, _ = soundfile_shape(data)
             if samples is not None and samples / rate < clip.seconds - 0.1:
@@ -142,21 +152,25 @@ def _for_other_readers(data: bytes, parts: list[AudioPart], clip: Clip, by_ffmpe
     return doubts + ([("needs_wdsproc_decoder", fault)] if fault else [])
 
 
-def _decode_flac(parts: list[AudioPart], keep: bool | Tape, longest: Longest) -> Mixer:
-    """Not by libsndfile, which stops at a stated length that is too low and makes a lost frame silence."""
+def _decode_flac(parts: list[AudioPart], new_mixer: Callable[[], Mixer]) -> Mixer:
+    """Decode a FLAC, and check it against the length and the MD5 in its header.
+
+    libsndfile is the last resort, as it stops at a stated length that is too low, and makes a lost frame
+    silence.
+    """
     infos = [flac_info(part.data) for part in parts]
     for info in infos:
         check_shape(info.rate, info.channels)
     if len(parts) == 1 and _can_go_at_once(parts[0], infos[0]):
         # The usual case, quickly. Any doubt is left to the decoder that streams, which says what is wrong.
         with suppress(DecoderError, DataError):
-            mixer = Mixer(keep, longest)
+            mixer = new_mixer()
             one_too_long = flac_with_length(
                 parts[0].data, infos[0].samples + 1
             )  # so that further sound shows
             _pour(_verified(with_dr_flac(one_too_long, infos[0].bits), infos[0]), mixer)
             return mixer
-    mixer = Mixer(keep, longest)
+    mixer = new_mixer()
     try:
         for part, info in zip(parts, infos, strict=True):
             expect = None if info.samples else mixer.expect
@@ -167,7 +181,7 @@ def _decode_flac(parts: list[AudioPart], keep: bool | Tape, longest: Longest) ->
     except DecoderError as error:
         if all(info.md5 for info in infos):  # which can prove that FFmpeg only tripped over an odd block size
             with suppress(DecoderError, DataError):
-                mixer = Mixer(keep, longest)
+                mixer = new_mixer()
                 for part, info in zip(parts, infos, strict=True):
                     _pour(_verified(with_libsndfile(part.data, dtype="int32"), info), mixer)
                 return mixer
@@ -176,7 +190,7 @@ def _decode_flac(parts: list[AudioPart], keep: bool | Tape, longest: Longest) ->
 
 
 def _can_go_at_once(part: AudioPart, info: FlacInfo) -> bool:
-    """Whether the sound is short enough for one block, and an MD5 can vouch for the result."""
+    """Tell whether the sound is short enough for one block, and an MD5 can vouch for the result."""
     is_short = info.samples * info.channels <= _VALUES_AT_ONCE
     return part.is_regular and is_short and info.md5 is not None and info.bits in (16, 24)
 
@@ -195,7 +209,7 @@ def _verified(blocks: SoundBlocks, info: FlacInfo) -> SoundBlocks:
 
 
 def _as_flac_hashes_it(block: np.ndarray, bits: int) -> memoryview:
-    """Interleaved little-endian samples of as many bytes as their bits need."""
+    """Return the samples interleaved and little-endian, each in as many bytes as its bits need."""
     if block.dtype.kind != "i" or 8 * block.itemsize < bits:
         raise DecoderError("its frames do not match its header")
     shift, width = 8 * block.itemsize - bits, -(-bits // 8)

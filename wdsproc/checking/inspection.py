@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
 from wdsproc.audio.decoding import read_member
+from wdsproc.audio.destinations import Nowhere
 from wdsproc.core.errors import DataError
 from wdsproc.core.problems import Problem
 from wdsproc.folder.card import for_datasets
@@ -40,7 +41,7 @@ def _read_in_any_encoding(sample: Sample, field: str) -> list[Problem]:
     """
     kind = fields.extension(field)
     try:
-        return read_member(sample, field, as_audio=kind in fields.AUDIO, keep_wave=False)
+        return read_member(sample, field, as_audio=kind in fields.AUDIO, into=Nowhere())
     except DataError:
         if kind in fields.JSON or kind in fields.TEXT:
             for encoding in _OTHER_ENCODINGS:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
 from wdsproc.audio.decoding import read_member
-from wdsproc.audio.tape import Tape
+from wdsproc.audio.destinations import Tape
 from wdsproc.core.errors import DataError, TransferError, UsageError
 from wdsproc.corpus.listing import CorpusListing, open_corpus
 from wdsproc.corpus.telling import only_path
@@ -134,7 +134,7 @@ def _clips(sample: Sample, rows: list[IndexRow]) -> list[tuple[str, str, Clip]]:
     for field in dict.fromkeys(field for field, _, _ in pairs):
         wanted = [(audio, row) for each, audio, row in pairs if each == field]
         with closing(Tape(row.piece.channel if row.piece else None for _, row in wanted)) as tape:
-            read_member(sample, field, as_audio=True, keep_wave=tape)
+            read_member(sample, field, as_audio=True, into=tape)
             for audio, row in wanted:
                 clip, piece = sample.clips[field], row.piece
                 start, length = (piece.start, row.source[audio].samples) if piece else (0, clip.samples)

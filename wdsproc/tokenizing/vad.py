@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from wdsproc.audio.tape import Tape
+from wdsproc.audio.destinations import Tape
 from wdsproc.codecs.resample import resample
 from wdsproc.core.errors import UsageError, WdsprocError, first_line
 from wdsproc.samples.selection import Selection
