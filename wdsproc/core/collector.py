@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def no_collection() -> Iterator[None]:
-    """For work that makes very many objects and few cycles. The collector would go over them repeatedly."""
+    """Pause the collector for work that makes very many objects, which it would go over repeatedly."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -20,7 +20,7 @@ def no_collection() -> Iterator[None]:
 
 @contextlib.contextmanager
 def importing_torch() -> Iterator[None]:
-    """For a command, not for the library: whatever exists at the end is never collected."""
+    """Speed up the import of torch. Only a command may use this: what exists after it is never collected."""
     first = "torch" not in sys.modules
     with no_collection():
         yield

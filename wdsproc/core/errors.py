@@ -23,7 +23,7 @@ class Reported(WdsprocError):
 
 
 class UsageError(WdsprocError):
-    """A wrong call: running it again unchanged cannot help."""
+    """The call itself is wrong, so running it again unchanged cannot help."""
 
     exit_code = 2
 
@@ -51,11 +51,12 @@ class TransferError(WdsprocError):
 
     def __init__(self, message: str, permanent: bool = False, missing: bool = False) -> None:
         super().__init__(message)
-        self.permanent, self.missing = permanent or missing, missing
+        self.permanent = permanent or missing
+        self.missing = missing
 
 
 class DataError(WdsprocError):
-    """Bad data. `code` is one of `wdsproc.core.problems.KINDS`."""
+    """The data is bad. `code` is one of `wdsproc.core.problems.KINDS`."""
 
     def __init__(self, code: str, detail: str) -> None:
         super().__init__(code, detail)
@@ -88,6 +89,6 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 def first_line(error: BaseException) -> str:
-    """A library's exception, short enough for a one-line message."""
+    """Shorten a library's exception for a one-line message."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__

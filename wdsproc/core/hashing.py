@@ -13,7 +13,9 @@ _BLOCK_BYTES = 16 << 20
 
 
 def file_sha256(file: io.BufferedIOBase, cancelled: Callable[[], bool] = lambda: False) -> str:
-    digest, block = hashlib.sha256(), memoryview(bytearray(_BLOCK_BYTES))
+    """Hash the rest of the file. Raise InterruptedError as soon as `cancelled` says so."""
+    digest = hashlib.sha256()
+    block = memoryview(bytearray(_BLOCK_BYTES))
     while size := file.readinto(block):
         if cancelled():
             raise InterruptedError("the hash is no longer wanted")
@@ -22,22 +24,25 @@ def file_sha256(file: io.BufferedIOBase, cancelled: Callable[[], bool] = lambda:
 
 
 class BackgroundHash:
-    """Begins at once, on a thread that nobody has to wait for."""
+    """A file's SHA-256. It is begun at once, on a thread that does not keep the program from ending."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._version = path, _version(path)
+        self.path = path
+        self._version = _version(path)
         self._digest: Future[str] = Future()
         self._closed = threading.Event()
         threading.Thread(target=self._run, name="wdsproc-hash", daemon=True).start()
 
     def is_current(self) -> bool:
-        """Whether the file is still the one that was begun."""
+        """Tell whether the file is unchanged since hashing began."""
         return self._version == _version(self.path)
 
     def result(self) -> str:
+        """Wait for the hash, and return it in hexadecimal."""
         return self._digest.result()
 
     def close(self) -> None:
+        """Stop hashing, if that is still under way."""
         self._closed.set()
 
     def _run(self) -> None:

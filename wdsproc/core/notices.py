@@ -4,5 +4,5 @@ import logging
 
 
 def notice(message: str) -> None:
-    """On standard error, unless the calling program has set up logging of its own."""
+    """Print the line on standard error, unless the calling program has set up logging of its own."""
     logging.getLogger("wdsproc").warning("wdsproc: %s", message)

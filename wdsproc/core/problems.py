@@ -104,7 +104,10 @@ KINDS = DAMAGE | BAD_SAMPLE | FILTERED | FAILURE | WARNING
 
 @dataclass(frozen=True)
 class Problem:
-    """`offset` counts bytes in the uncompressed tar. What is `tolerated` costs this job no sample."""
+    """One fault in the data, which travels with the samples.
+
+    `offset` counts bytes in the uncompressed tar. A problem that is `tolerated` costs this job no sample.
+    """
 
     code: str
     detail: str
@@ -126,16 +129,24 @@ class Problem:
 
     @property
     def is_damage(self) -> bool:
-        """Whether the shard itself is at fault, rather than one sample's content."""
+        """Tell whether the shard itself is at fault, rather than one sample's content."""
         return self.code in DAMAGE
 
     def __str__(self) -> str:
-        place = [f"byte {self.offset}"] if self.offset is not None else []
-        place += [f"key {self.key}"] if self.key is not None else []
-        return f"{self.code}{' at ' if place else ''}{', '.join(place)}: {self.detail}"
+        return f"{self.code}{self._place()}: {self.detail}"
 
     def as_error(self, url: str) -> DataError:
-        return DataError(self.code, f"{url}{str(self).removeprefix(self.code)}")
+        """Make the error that a handler gets for this problem in the shard at `url`."""
+        return DataError(self.code, f"{url}{self._place()}: {self.detail}")
+
+    def _place(self) -> str:
+        """Say where the problem is, as in ` at byte 512, key a`. If that is not known, say nothing."""
+        parts = []
+        if self.offset is not None:
+            parts.append(f"byte {self.offset}")
+        if self.key is not None:
+            parts.append(f"key {self.key}")
+        return f" at {', '.join(parts)}" if parts else ""
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -148,5 +159,6 @@ class Problem:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Problem":
-        problem = cls(data["code"], data["detail"], data["key"], data["offset"])
+        """Undo `to_json`. A severity that is not the code's own shows that the problem was tolerated."""
+        problem = cls(code=data["code"], detail=data["detail"], key=data["key"], offset=data["offset"])
         return replace(problem, tolerated=data.get("severity", problem.severity) != problem.severity)

@@ -7,7 +7,8 @@ from pathlib import Path
 from msgspec import Struct
 
 # Places among the fields of /proc/PID/stat that follow the command's name.
-_STATE, _START_TIME = 0, 19
+_STATE = 0
+_START_TIME = 19
 
 
 class ProcessId(Struct, frozen=True):
@@ -21,9 +22,8 @@ class ProcessId(Struct, frozen=True):
 def own_process() -> ProcessId | None:
     """Identify this process. Return None on a system without Linux's /proc."""
     with suppress(OSError):
-        machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink(
-            "/proc/self/ns/pid"
-        )
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        machine = boot + os.readlink("/proc/self/ns/pid")
         return ProcessId(machine=machine, pid=os.getpid(), started=_status(os.getpid())[_START_TIME])
     return None
 

@@ -10,13 +10,15 @@ from wdsproc.core.errors import UsageError
 
 @dataclass(frozen=True)
 class Rank:
+    """This process is number `index` of the `world_size` that share a job."""
+
     index: int = 0
     world_size: int = 1
     launcher: str = "none"  # or "torchrun", "srun", "manual"
 
 
 def find_rank(rank: int | None = None, world_size: int | None = None) -> Rank:
-    """From `--rank` and `--world-size`, else torchrun's variables, else srun's."""
+    """Take the rank from `--rank` and `--world-size`, else from torchrun's variables, else from srun's."""
     env = os.environ
     if (rank is None) != (world_size is None):
         raise UsageError("give --rank and --world-size together")
@@ -25,7 +27,8 @@ def find_rank(rank: int | None = None, world_size: int | None = None) -> Rank:
             raise UsageError("torchrun sets the rank itself: leave out --rank and --world-size")
         found = Rank(rank, world_size, "manual")
     elif "RANK" in env and "WORLD_SIZE" in env:
-        found = Rank(_number("RANK"), _number("WORLD_SIZE"), "torchrun" if under_torchrun() else "manual")
+        launcher = "torchrun" if under_torchrun() else "manual"
+        found = Rank(_number("RANK"), _number("WORLD_SIZE"), launcher)
     elif _is_srun_task():
         found = Rank(_number("SLURM_PROCID"), _number("SLURM_STEP_NUM_TASKS"), "srun")
     else:
@@ -43,16 +46,18 @@ def under_torchrun() -> bool:
 
 
 def local_rank() -> int:
+    """Return this rank's number among those on its machine."""
     return _number("LOCAL_RANK", _number("SLURM_LOCALID"))
 
 
 def cores_per_rank() -> int:
+    """Divide the cores that this process may use among the ranks on its machine."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, cores // _number("LOCAL_WORLD_SIZE", 1))
 
 
 def _is_srun_task() -> bool:
-    """Whether the other tasks of the step run this command too.
+    """Tell whether the other tasks of the step run this command too.
 
     The shell of `srun --pty` has the variables of task 0, and so has a batch script that was submitted from
     any step. A plain srun from that shell inherits SLURM_PTY_PORT in turn. So the task's process must tell.
@@ -61,11 +66,13 @@ def _is_srun_task() -> bool:
         return False
     if _number("SLURM_PROCID"):
         return True
-    task, terminal = Path(f"/proc/{_number('SLURM_TASK_PID')}"), "SLURM_PTY_PORT" in os.environ
+    task = Path(f"/proc/{_number('SLURM_TASK_PID')}")
+    terminal = "SLURM_PTY_PORT" in os.environ
     with contextlib.suppress(OSError):
         if terminal:  # only a plain step's input is a pipe
             return (task / "fd/0").is_fifo()
-        parent = int((task / "stat").read_bytes().rpartition(b")")[2].split()[1])
+        after_name = (task / "stat").read_bytes().rpartition(b")")[2]  # the state, the parent, and so on
+        parent = int(after_name.split()[1])
         return b".batch]" not in Path(f"/proc/{parent}/cmdline").read_bytes()  # slurmstepd: [JOB.batch]
     return not terminal
 

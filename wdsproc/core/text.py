@@ -97,6 +97,7 @@ def _is_utf8(file: BinaryIO) -> bool:
 
 
 def require_encoding(name: str | None) -> None:
+    """Raise UsageError unless `name` is None or a text encoding."""
     try:
         b"a".decode(name or "utf-8", "ignore")
     except (LookupError, ValueError):
@@ -104,7 +105,7 @@ def require_encoding(name: str | None) -> None:
 
 
 def is_unicode(text: str) -> bool:
-    """JSON can spell half a surrogate pair, which neither Arrow nor a tokenizer takes."""
+    """Tell whether the text is free of lone surrogates, which JSON can spell and tokenizers refuse."""
     return text.isascii() or text == text.encode(errors="replace").decode()
 
 
@@ -116,10 +117,15 @@ def printable(text: str) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    """Put a number before its noun, as in `1 shard` and `1,200 shards`."""
+    ending = "" if number == 1 else "s"
+    return f"{number:,} {noun}{ending}"
 
 
 def duration(seconds: float) -> str:
+    """Write a time in the largest unit that it fills."""
     if seconds >= 3600:
         return f"{seconds / 3600:,.1f} h"
-    return f"{seconds / 60:.1f} min" if seconds >= 60 else f"{seconds:.1f} s"
+    if seconds >= 60:
+        return f"{seconds / 60:.1f} min"
+    return f"{seconds:.1f} s"
