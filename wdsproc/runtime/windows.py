@@ -103,7 +103,8 @@ def hand_out_tokens(incoming: Iterable[Window | None], streams: Sequence[str]) -
     """Give the events of encoded windows, each sample with its own tokens among its `arrays`."""
     for window in filter(None, incoming):
         clips = [(sample, name) for sample in _samples(window) for name in sample.clips]
-        for stream, tokens in zip(streams, window.tokens, strict=bool(clips)):
+        encoded_streams = streams if clips else []  # a window without sound has no tokens
+        for stream, tokens in zip(encoded_streams, window.tokens, strict=True):
             for (sample, name), array in zip(clips, tokens.of_each_clip(), strict=True):
                 sample.arrays[token_field(name, stream)] = array
         yield from window.events

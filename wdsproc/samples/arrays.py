@@ -1,6 +1,6 @@
 """The sound of many clips in one array, and their tokens in one array.
 
-A rank's process serves many loader workers. It keeps up because it handles these, and never single clips.
+A rank's process serves many loader workers. It keeps up because it copies and encodes these whole.
 """
 
 from collections.abc import Sequence

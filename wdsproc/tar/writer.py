@@ -13,7 +13,7 @@ from wdsproc.tar.headers import BLOCK
 
 Chunk = Any
 """Bytes, or a flat array of them."""
-PIECES_OF_ARRAY = 3
+PIECES_OF_ARRAY = 3  # as `array_pieces` gives them: the headers, the values and the padding
 _JOINED_BYTES = 1 << 16  # pieces up to this size are copied together, to be written and hashed in one call
 _NUMBERS = "biufc"
 

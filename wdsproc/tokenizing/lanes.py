@@ -152,7 +152,8 @@ class _Lanes:
     def _begin_lane(self) -> None:
         """torch's threads spin between calls. Beside a GPU they would take the cores of the workers."""
         encoder = self._encoder
-        torch.get_num_threads()  # a thread's first call takes over the default, which must not come later
+        # torch resets a new thread to the process's default at its first call, so that must come first.
+        torch.get_num_threads()
         torch.set_num_threads(1 if encoder.thread_safe or encoder.on_gpu else self._callers_threads)
         torch.set_flush_denormal(encoder.thread_safe)  # subnormals slow an Intel CPU many times over
         if encoder.device.type == "cuda":

@@ -10,7 +10,7 @@ from torch import Tensor
 from wdsproc.codecs.kernels.base import Affine, snake_factors
 from wdsproc.codecs.kernels.triton.arithmetic import elu, load_weights, scaled_halves, snake
 from wdsproc.codecs.kernels.triton.launcher import ALL_REGISTERS, Launcher, fitted
-from wdsproc.codecs.kernels.triton.rows import Rows, aligned_rows, checked_rows
+from wdsproc.codecs.kernels.triton.rows import Rows, aligned_rows, checked_rows, output_rows
 from wdsproc.codecs.kernels.triton.sums import SplitLayer, biased, convolved, row_starts, times
 
 MOST_HIDDEN = 128  # one program must hold all the first convolution's outputs
@@ -53,9 +53,7 @@ class ProductPair:
 
     def __call__(self, x: Rows, skip: Rows) -> Tensor:
         source = checked_rows(x.base, self.channels)
-        rows = x.length - (self.taps - 1) * self.dilation
-        if rows < 1 or skip.length != rows:
-            raise ValueError(f"{x.length} rows give {rows}, to add to {skip.length}")
+        rows = output_rows(x, (self.taps - 1) * self.dilation + 1, add=skip)
         out = source.new_empty(rows, self.channels)
         block_rows = self.launch.blocks.for_count(rows, self.launch.blocks.fused_rows)
         self.launch(

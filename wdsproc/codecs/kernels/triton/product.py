@@ -10,7 +10,7 @@ from torch import Tensor
 from wdsproc.codecs.kernels.base import Activation, snake_factors
 from wdsproc.codecs.kernels.triton.arithmetic import ACTIVATIONS, activated, snake, split_weights
 from wdsproc.codecs.kernels.triton.launcher import ALL_REGISTERS, Launcher, fitted
-from wdsproc.codecs.kernels.triton.rows import Rows, RowsKernel, aligned_rows, checked_rows
+from wdsproc.codecs.kernels.triton.rows import Rows, RowsKernel, aligned_rows, checked_rows, output_rows
 from wdsproc.codecs.kernels.triton.sums import HEADROOM, convolved, row_starts
 
 _SHORT = 512
@@ -70,9 +70,10 @@ class Product(RowsKernel):
         """With `[2, rows]` `bounds`, the taps are centred and see only the rows from the first to before the
         second. `affine` holds `[blocks, out]` scales and biases for as many equal blocks of rows."""
         source = checked_rows(x.base, self.channels)
-        rows = x.length if bounds is not None else (x.length - self.span) // self.stride + 1
-        if rows < 1 or (add and add.length != rows):
-            raise ValueError(f"{x.length} rows give {rows}, to add to {add.length if add else 'none'}")
+        if bounds is None:
+            rows = output_rows(x, self.span, self.stride, add)
+        else:  # centred taps give a row for each row
+            rows = output_rows(x, span=1, add=add)
         out = source.new_empty(rows, self.width) if out is None else out
         scales, biases, affine_rows = self.scales, self.biases, 1 << 30
         block_rows = self.launch.blocks.for_count(rows, self.rows)

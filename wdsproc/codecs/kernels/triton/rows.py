@@ -69,6 +69,17 @@ def checked_rows(x: Tensor, channels: int) -> Tensor:
     return x.contiguous()
 
 
+def output_rows(x: Rows, span: int, stride: int = 1, add: Rows | None = None) -> int:
+    """Count the rows that an unpadded convolution makes, if each output takes `span` rows of `x`.
+
+    Raise ValueError if there are none, or if the rows to `add` are not as many.
+    """
+    rows = (x.length - span) // stride + 1
+    if rows < 1 or (add and add.length != rows):
+        raise ValueError(f"{x.length} rows give {rows}, to add to {add.length if add else 'none'}")
+    return rows
+
+
 def located(runs: Runs, launch: Launcher) -> Rows:
     channels = runs.any_tile.shape[1]
     tiles = {number: checked_rows(tile, channels) for number, tile in runs.tiles.items()}

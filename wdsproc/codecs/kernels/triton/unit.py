@@ -12,7 +12,7 @@ from torch import Tensor
 from wdsproc.codecs.kernels.base import SnakeUnit, snake_factors
 from wdsproc.codecs.kernels.triton.arithmetic import load_weights, scaled_halves, snake
 from wdsproc.codecs.kernels.triton.launcher import ALL_REGISTERS, Launcher, fitted
-from wdsproc.codecs.kernels.triton.rows import Rows, RowsKernel, aligned_rows, checked_rows
+from wdsproc.codecs.kernels.triton.rows import Rows, RowsKernel, aligned_rows, checked_rows, output_rows
 from wdsproc.codecs.kernels.triton.sums import SplitLayer, Tensors, biased, row_starts, times
 
 _COLUMNS = 128
@@ -45,9 +45,7 @@ class DepthwiseUnit(RowsKernel):
 
     def on_rows(self, x: Rows) -> Tensor:
         source = checked_rows(x.base, self.channels)
-        rows = x.length - self.reach + 1
-        if rows < 1:
-            raise ValueError(f"{x.length} rows are too few for a reach of {self.reach}")
+        rows = output_rows(x, self.reach)
         out = source.new_empty(rows, self.channels)
         all_strands = triton.cdiv(rows, self.dilation * _STRAND_ROWS.value) * self.dilation
         block_rows = self.launch.blocks.for_count(

@@ -15,7 +15,7 @@ from torch import Tensor
 from wdsproc.codecs.kernels.base import Affine, SeanetBlock
 from wdsproc.codecs.kernels.triton.arithmetic import elu, load_weights, scaled_halves
 from wdsproc.codecs.kernels.triton.launcher import ALL_REGISTERS, Launcher, fitted
-from wdsproc.codecs.kernels.triton.rows import Rows, RowsKernel, aligned_rows, checked_rows
+from wdsproc.codecs.kernels.triton.rows import Rows, RowsKernel, aligned_rows, checked_rows, output_rows
 from wdsproc.codecs.kernels.triton.sums import SplitLayer, biased, row_starts, times
 
 MOST_WALKED = 64  # channels; the partial sums of more do not fit into registers
@@ -68,9 +68,7 @@ class WalkedBlock(RowsKernel):
 
     def on_rows(self, x: Rows) -> Tensor:
         source = checked_rows(x.base, self.inputs)
-        rows = (x.length - self.taps) // self.stride + 1
-        if rows < 1:
-            raise ValueError(f"{x.length} rows are too few for {self.taps} taps")
+        rows = output_rows(x, self.taps, self.stride)
         out = source.new_empty(rows, self.width)
         blocks = self.launch.blocks
         all_strands = triton.cdiv(rows, blocks.strand_rows)

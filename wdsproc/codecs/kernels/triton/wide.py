@@ -19,7 +19,7 @@ from wdsproc.codecs.kernels.triton.arithmetic import (
     snake,
 )
 from wdsproc.codecs.kernels.triton.launcher import ALL_REGISTERS, Launcher
-from wdsproc.codecs.kernels.triton.rows import Rows, RowsKernel, aligned_rows, checked_rows
+from wdsproc.codecs.kernels.triton.rows import Rows, RowsKernel, aligned_rows, checked_rows, output_rows
 from wdsproc.codecs.kernels.triton.sums import SplitLayer, biased, row_starts, times
 
 _COLUMNS = 128
@@ -67,9 +67,7 @@ class WideProduct(RowsKernel):
         return self.on_rows(Rows(x), None if add is None else Rows(add))
 
     def on_rows(self, x: Rows, add: Rows | None = None) -> Tensor:
-        rows = (x.length - (self.taps - 1) * self.dilation - 1) // self.stride + 1
-        if rows < 1 or (add and add.length != rows):
-            raise ValueError(f"{x.length} rows give {rows}, to add to {add.length if add else 'none'}")
+        rows = output_rows(x, (self.taps - 1) * self.dilation + 1, self.stride, add)
         halves, undo = self._split(x)
         out = undo.new_empty(rows, self.width)
         blocks = self.launch.blocks
