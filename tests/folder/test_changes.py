@@ -1,5 +1,6 @@
 """A source that has changed is done again, even where its size has not."""
 
+import json
 import os
 import shutil
 
@@ -31,6 +32,25 @@ def test_a_corrected_transcript_goes_through_pack_and_tokenize(tmp_path, notices
         wdsproc.pack(source, packed, shard_samples=1)
         assert again(packed, tmp_path / "out") == (made, [first, "end"])
     assert not notices()  # the receipts told, so no source was read to find out
+
+
+def forget_hashes(out):
+    """Make the receipts as release 1 wrote them, without the source's hash and stamp."""
+    for path in out.glob("__wdsproc__/receipts/*"):
+        receipt = json.loads(path.read_text())
+        del receipt["source"]["xxh3"], receipt["source"]["stamp"]
+        path.write_text(json.dumps(receipt))
+    (out / "__wdsproc__/summary.json").unlink(missing_ok=True)
+
+
+@pytest.mark.parametrize(("text", "made"), [("the", 1), ("teh", 0)])
+def test_a_newer_file_is_looked_at_where_the_receipt_has_no_hash(text, made, tmp_path):
+    shard = write_tar(tmp_path / "in/0.tar", members("teh"))
+    again(shard, tmp_path / "out")
+    forget_hashes(tmp_path / "out")
+    assert again(shard, tmp_path / "out") == (0, ["teh"])
+    write_tar(shard, members(text))
+    assert [again(shard, tmp_path / "out") for _ in range(2)] == [(made, [text]), (0, [text])]
 
 
 def test_a_plain_tar_with_its_old_size_and_time_is_done_again(tmp_path):

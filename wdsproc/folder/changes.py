@@ -106,9 +106,10 @@ def _has_changed(survey: Survey, source: Source, theirs: Brief | None) -> bool |
     # What is left is a stream, a source out of reach, or a receipt that has no hash of its source.
     if theirs:
         return theirs.finished > brief.started
-    if source.stamp and is_local(source.url) and os.path.getmtime(source.url) < brief.started:
-        return False
-    return None
+    if not source.stamp:
+        return None
+    # Any file that may be newer than its shard counts as changed. The rehearsal then shows whether it is.
+    return not is_local(source.url) or os.path.getmtime(source.url) >= brief.started
 
 
 def _is_worth_reading(survey: Survey, source: Source) -> bool:
