@@ -12,8 +12,8 @@ import wdsproc
 from wdsproc.folder.guard import Guard, GuardPlan
 from wdsproc.folder.output import OutputFolder
 from wdsproc.folder.recipe import Recipe, StreamRecipe
-from wdsproc.folder.sink import Author, ShardSink
-from wdsproc.samples.events import End, Sample
+from wdsproc.folder.sink import ShardSink, WriterIdentity
+from wdsproc.samples.events import Sample, ShardEnd
 from wdsproc.storage.sources import Source
 from wdsproc.tar.scanner import Member
 
@@ -45,13 +45,13 @@ def write_folder(
     folder = OutputFolder(out, wdsproc.Transfer())
     folder.check_recipe(Recipe.for_tokens(wdsproc.Selection(clip=clip is not None), streams), create=True)
     for name, samples in shards.items():
-        with closing(ShardSink(folder.store, Source("", 0, name), Author("", 0), 0)) as sink:
+        with closing(ShardSink(folder.store, Source("", 0, name), WriterIdentity("", 0), 0)) as sink:
             for key, metadata, codes in samples:
                 sample = Sample(key, 0, {"json": Member(f"{key}.json", 0, 0, json.dumps(metadata).encode())})
                 sample.arrays = ({} if clip is None else {"clip.npy": clip}) | {f"{codec}.npy": codes}
                 sample.frames = {f"{codec}.npy": codes.shape[1]}
                 sink.add(sample)
-            sink.publish(End(0), Guard(folder.store, GuardPlan()))
+            sink.publish(ShardEnd(0), Guard(folder.store, GuardPlan()))
     folder.describe()
     return out
 

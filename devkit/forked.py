@@ -68,7 +68,7 @@ def torchrun(words: list[str]) -> None:
 
 
 class Job:
-    """`env` is added to our environment. `most_bytes` limits each file, which acts as a full disk."""
+    """`env` is added to our environment. `max_bytes` limits each file, which acts as a full disk."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class Job:
         env: Mapping[str, object] | None = None,
         main: Callable[[list[str]], None] = wdsproc,
         stdin: str | Path = os.devnull,
-        most_bytes: int | None = None,
+        max_bytes: int | None = None,
     ) -> None:
         self._logs = tempfile.TemporaryDirectory(prefix="wdsproc-logs-")
         streams = [str(stdin), f"{self._logs.name}/out", f"{self._logs.name}/err"]
@@ -84,7 +84,7 @@ class Job:
             Path(path).touch()
         variables = {**os.environ, "PYTHONPATH": ROOT, "OMP_NUM_THREADS": 1, **(env or {})}
         self._process = _context.Process(
-            target=_enter, args=(main, list(map(str, words)), variables, streams, most_bytes)
+            target=_enter, args=(main, list(map(str, words)), variables, streams, max_bytes)
         )
         self._process.start()
         self.pid: int = self._process.pid or 0
@@ -134,7 +134,7 @@ def _enter(
     words: list[str],
     env: dict[str, object],
     streams: list[str],
-    most_bytes: int | None,
+    max_bytes: int | None,
 ) -> None:
     os.setsid()
     for descriptor, path in enumerate(streams):
@@ -142,8 +142,8 @@ def _enter(
     os.environ.clear()
     os.environ.update({name: str(value) for name, value in env.items()})
     tempfile.tempdir = None  # so that TMPDIR is read anew
-    if most_bytes:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, most_bytes))
+    if max_bytes:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (max_bytes, max_bytes))
     main(words)
 
 

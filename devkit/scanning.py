@@ -6,7 +6,7 @@ import tempfile
 from devkit.toy import TOY
 from wdsproc import RunSettings, Selection, check, tokenize
 from wdsproc.core.problems import Problem
-from wdsproc.storage.backend import Incoming
+from wdsproc.storage.backend import Download
 from wdsproc.tar.cursors import open_cursor
 from wdsproc.tar.scanner import scan
 
@@ -19,9 +19,9 @@ def scanned(data, source="stream", content=True):
         file.write(data)
         file.seek(0)
         stream = io.BytesIO(data)
-        incoming = Incoming(lambda size: stream.read(min(size, 3001)))
+        incoming = Download(lambda size: stream.read(min(size, 3001)))
         if source == "file":
-            incoming = Incoming(file.read, len(data), descriptor=file.fileno())
+            incoming = Download(file.read, len(data), descriptor=file.fileno())
         items = list(scan(open_cursor(incoming, lambda *span: None), content))
     return [i for i in items if not isinstance(i, Problem)], [i for i in items if isinstance(i, Problem)]
 

@@ -24,7 +24,7 @@ from wdsproc.core.notices import notice
 from wdsproc.core.problems import CAUTION, Problem
 from wdsproc.runtime.publishing import consult
 from wdsproc.runtime.settings import Handler
-from wdsproc.samples.events import Begin, Event, Sample
+from wdsproc.samples.events import Event, Sample, ShardBegin
 from wdsproc.samples.selection import Selection
 from wdsproc.storage.sources import Source, Transfer
 from wdsproc.tokenizing.job import Codecs, codec_list
@@ -83,7 +83,7 @@ def _to_dicts(events: Iterable[Event], handler: Handler) -> Iterator[dict[str, A
     for event in events:
         if not consult(handler, event, source):
             return
-        if isinstance(event, Begin):
+        if isinstance(event, ShardBegin):
             source, given = event.source, given if retrying else set()
         elif isinstance(event, Problem) and event.code in CAUTION:
             notice(f"{source.shown}: {event}")

@@ -15,7 +15,7 @@ from wdsproc.codecs.kernels.native import library as native_library
 from wdsproc.codecs.kernels.native.kernels import NativeKernels
 from wdsproc.codecs.kernels.native.library import open_library
 from wdsproc.codecs.kernels.runs import Runs
-from wdsproc.codecs.packed import Packed
+from wdsproc.codecs.packed import PackedClips
 
 PLAIN = Kernels(torch.device("cpu"))
 WIDTHS = st.sampled_from([1, 5, 16, 32, 48, 160, 544])
@@ -123,7 +123,7 @@ def test_grouped_convolution_pads_each_clip_alone(native, taps, lengths):
     (weight, bias), clips = affine(24, 6, taps), [torch.randn(length, 24) for length in lengths]
     alone = [functional.conv1d(x.T, weight, bias, padding=taps // 2, groups=4).T[: len(x)] for x in clips]
     for kernels in (native, PLAIN):
-        ours = kernels.grouped_conv(weight, bias, 4)(Packed.of(clips))
+        ours = kernels.grouped_conv(weight, bias, 4)(PackedClips.of(clips))
         torch.testing.assert_close(ours, torch.cat(alone), rtol=1e-5, atol=2e-5)
 
 

@@ -17,7 +17,7 @@ from wdsproc.codecs.kernels.triton.launcher import Blocks, Launcher  # noqa: E40
 from wdsproc.codecs.kernels.triton.rows import copy_rows  # noqa: E402
 from wdsproc.codecs.layers.lstm import Schedule  # noqa: E402
 from wdsproc.codecs.layers.quantizer import ResidualQuantizer  # noqa: E402
-from wdsproc.codecs.packed import Packed  # noqa: E402
+from wdsproc.codecs.packed import PackedClips  # noqa: E402
 
 PLAIN = Kernels(torch.device("cpu"))
 
@@ -128,7 +128,7 @@ def test_rows_are_copied_for_any_other_layer(shape):
 def test_grouped_convolution_pads_each_clip_alone(kernels, taps, lengths):
     (weight, bias), clips = affine(12, 6, taps), [torch.randn(length, 12) for length in lengths]
     alone = [convolved(x, weight, bias, padding=taps // 2, groups=2)[: len(x)] for x in clips]
-    assert_close(kernels.grouped_conv(weight, bias, 2)(Packed.of(clips)), torch.cat(alone))
+    assert_close(kernels.grouped_conv(weight, bias, 2)(PackedClips.of(clips)), torch.cat(alone))
 
 
 def test_each_block_has_its_own_scales_and_biases(kernels):

@@ -325,11 +325,11 @@ def test_a_repeated_key_finds_its_name_without_going_through_the_earlier_ones():
     assert names[:4] == ["a~3", "a", "a~2", "a~4"] and len(set(names)) == 1000 and taken.looks < 5000
 
 
-@pytest.mark.parametrize("turned", [False, True])
-def test_packed_arrays_are_cropped_and_exported_along_time(export, tmp_path, out, turned):
+@pytest.mark.parametrize("transposed", [False, True])
+def test_packed_arrays_are_cropped_and_exported_along_time(export, tmp_path, out, transposed):
     def arrays(frames):
         made = {"features": torch.rand(frames, 768), "codes": torch.randint(9, (4, frames))}
-        return {name: each.T for name, each in made.items()} if turned else made
+        return {name: each.T for name, each in made.items()} if transposed else made
 
     tokens = pack(tmp_path, {"a": arrays(20), "b": arrays(30)})
     for sample in wdsproc.load(tokens, crop_frames=10):

@@ -400,7 +400,7 @@ def test_on_s3_two_splits_can_be_exported_at_once(export, remote, s3):
 
 
 def test_on_s3_an_export_waits_for_its_turn(remote, s3, monkeypatch):
-    monkeypatch.setattr(destination, "_MOST_WAITING_SECONDS", 0)
+    monkeypatch.setattr(destination, "_MAX_WAITING_SECONDS", 0)
     mark = s3.put("out/.wdsproc-export/0123-train/turn", b"")
     result = remote("--split test")
     assert result.status == 1 and mark in result.err

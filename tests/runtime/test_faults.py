@@ -113,7 +113,7 @@ def test_a_dead_loader_worker_ends_the_job(site):
 
 def test_a_full_disk_keeps_what_is_finished(site):
     write_tar(site.shards[5], speech_members(40))
-    job = site.start(most_bytes=40_000)
+    job = site.start(max_bytes=40_000)
     assert job.wait() == 1
     assert f"cannot write {site.out}" in job.json["error"] and "Traceback" not in job.err
     assert "000.tar" in tars_of(site.out) and "005.tar" not in tars_of(site.out)

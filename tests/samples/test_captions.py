@@ -55,7 +55,7 @@ def test_clip_ids_are_open_clips(monkeypatch):
     ]
     chance = random.Random(0)
     texts += ["".join(chance.choices(string.printable[:95] + " " * 9, k=n)) for n in range(150)]
-    monkeypatch.setattr(captions, "_MOST_CACHED_WORDS", 3)
+    monkeypatch.setattr(captions, "_MAX_CACHED_WORDS", 3)
     ids, _ = clip_rows(texts)
     again, _ = clip_rows(texts[:1])
     assert len(clip_tokenizer().cache) < 10

@@ -2,7 +2,7 @@ import pytest
 from webdataset.tariterators import base_plus_ext
 
 from wdsproc import Problem
-from wdsproc.samples.events import Dropped, Sample
+from wdsproc.samples.events import DroppedSample, Sample
 from wdsproc.samples.grouping import adjacent_members, first_copies, whole_samples
 from wdsproc.tar.keys import split_name
 from wdsproc.tar.scanner import Member
@@ -19,7 +19,7 @@ def grouped(words):
         if isinstance(event, Sample):
             shown.append(f"{event.key}({','.join(event.members)})")
         else:
-            shown.append(f"-{event.problem.key}" if isinstance(event, Dropped) else event.code)
+            shown.append(f"-{event.problem.key}" if isinstance(event, DroppedSample) else event.code)
     return sorted(shown)
 
 

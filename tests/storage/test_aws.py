@@ -12,12 +12,12 @@ from tests.support.amazon import ACCOUNT, ZONE, front, instance  # noqa: F401
 from tests.support.aws import aws, both_versions, newest_version, pauses  # noqa: F401
 from tests.support.cluster import site, statuses  # noqa: F401
 from wdsproc.core.errors import TransferError, UsageError
-from wdsproc.folder.homes import Homes
+from wdsproc.folder.parent_folders import ParentFolders
 from wdsproc.storage.backends.aws import Aws, split_url
 from wdsproc.storage.backends.aws_options import for_api, for_download, for_upload
 from wdsproc.storage.lists import expand
 from wdsproc.storage.registry import backend_for, open_store
-from wdsproc.storage.scratch import Staged
+from wdsproc.storage.scratch import StagedFile
 from wdsproc.storage.sources import Transfer
 
 SETTINGS = """[default]
@@ -50,7 +50,7 @@ def test_a_folder_on_s3_express_whatever_the_settings_and_options(
         "--quiet",
     )
     store, files = open_store(f"{s3}{ZONE}/out", Transfer(aws_output=options)), {"r/1": b"1", "r/é": b"2"}
-    with closing(Staged(tmp_path, b"tar")) as staged:
+    with closing(StagedFile(tmp_path, b"tar")) as staged:
         store.publish(staged, "a.tar", "f00d", files)
     stored = s3.client.head_object(Bucket=s3.name, Key="out/a.tar", ChecksumMode="ENABLED")
     assert stored["Metadata"] == {"sha256": "f00d", "by": "me"} and "ChecksumSHA256" in stored
@@ -114,7 +114,7 @@ def test_shards_behind_an_access_point(s3, aws, front, pauses, monkeypatch):
     top = f"s3://{POINT}/{s3.name}"
     [source] = expand(top, Transfer())
     assert (source.url, source.size) == (f"{top}/0.tar", 3)
-    assert Homes(Transfer()).find(source.url) is None
+    assert ParentFolders(Transfer()).find(source.url) is None
     assert len(aws.calls()) == 2 and not pauses, "nothing above the access point is looked at"
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import wdsproc
 from devkit.shards import speech_members, tar_bytes
 from devkit.toy import TOY
-from wdsproc.storage.backend import Entry, FolderBackend, Incoming
+from wdsproc.storage.backend import Download, FileInfo, FolderBackend
 from wdsproc.storage.registry import BACKENDS
 
 OBJECTS = {}
@@ -18,11 +18,11 @@ class Memory(FolderBackend):
     def open(self, source):
         if source.url not in OBJECTS:
             raise wdsproc.TransferError("no such object", missing=True)
-        return nullcontext(Incoming(io.BytesIO(OBJECTS[source.url]).read, *self.list("")[source.url]))
+        return nullcontext(Download(io.BytesIO(OBJECTS[source.url]).read, *self.list("")[source.url]))
 
     def list(self, prefix, recursive=True):
         found = {url: data for url, data in OBJECTS.copy().items() if url.startswith(prefix)}
-        return {url: Entry(len(data), hashlib.sha256(data).hexdigest()) for url, data in found.items()}
+        return {url: FileInfo(len(data), hashlib.sha256(data).hexdigest()) for url, data in found.items()}
 
     def put(self, path, url):
         OBJECTS[url] = Path(path).read_bytes()

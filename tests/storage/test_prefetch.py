@@ -11,7 +11,7 @@ from devkit.forked import alive, wait_until
 from devkit.shards import speech_members, tar_bytes
 from tests.support.aws import pauses  # noqa: F401
 from tests.support.web import web  # noqa: F401
-from wdsproc.samples.events import Abort, Begin, End, Sample
+from wdsproc.samples.events import Sample, ShardAbort, ShardBegin, ShardEnd
 from wdsproc.samples.reading import ShardReader
 from wdsproc.storage import prefetch
 from wdsproc.storage.sources import Source, Transfer
@@ -62,14 +62,14 @@ def test_nothing_is_taken_early_while_much_is_left_or_unless_asked(web, enabled,
     web.answer = lambda request: request.reply(TAR + bytes(2 << 20))
     sources = iter([Source(f"{web.url}/a.tar"), Source(f"{web.url}/b.tar")])
     with closing(ShardReader(prefetch=enabled)(sources)) as events:
-        until(Sample if enabled else End, events)
+        until(Sample if enabled else ShardEnd, events)
         assert len(list(sources)) == 1
 
 
 def test_a_command_that_was_started_early_ends_with_the_reader(tar):
     command, started = endless(tar)
     with reading(f"pipe:cat {tar}", command) as events:
-        until(End, events)
+        until(ShardEnd, events)
         process = started()
     wait_until(lambda: not alive(process), "the command to end")
 
@@ -77,9 +77,9 @@ def test_a_command_that_was_started_early_ends_with_the_reader(tar):
 def test_a_shard_that_another_rank_took_meanwhile_is_not_begun(tar):
     command, started = endless(tar)
     with reading(str(tar), command, str(tar), wanted=lambda source: source.url != command) as events:
-        until(End, events)
+        until(ShardEnd, events)
         process = started()
-        assert next(events) == Begin(Source(str(tar)))
+        assert next(events) == ShardBegin(Source(str(tar)))
         wait_until(lambda: not alive(process), "the command to end")
 
 
@@ -93,7 +93,7 @@ def test_an_early_failure_counts_against_its_own_shard_unless_it_had_to_wait_lon
     monkeypatch.setattr(prefetch, "_STALE_SECONDS", stale_after)
     web.answer = lambda request: request.reply(status=503) if len(web.requests) == 2 else request.reply(TAR)
     with reading(f"{web.url}/a.tar", f"{web.url}/b.tar", retries=retries) as events:
-        assert isinstance(until((End, Abort), events), End)
+        assert isinstance(until((ShardEnd, ShardAbort), events), ShardEnd)
         rest = list(events)
-    assert [event.problem.code for event in rest if isinstance(event, Abort)] == codes
-    assert isinstance(rest[-1], End) == (codes == ["transfer_retried"])
+    assert [event.problem.code for event in rest if isinstance(event, ShardAbort)] == codes
+    assert isinstance(rest[-1], ShardEnd) == (codes == ["transfer_retried"])

@@ -17,23 +17,23 @@ from tests.support.aws import aws, pauses  # noqa: F401
 from tests.support.web import web  # noqa: F401
 from wdsproc.core.errors import TransferError, UsageError
 from wdsproc.folder.guard import Guard, GuardPlan
-from wdsproc.folder.sink import Author, ShardSink
-from wdsproc.samples.events import End
-from wdsproc.storage.backend import Entry
+from wdsproc.folder.sink import ShardSink, WriterIdentity
+from wdsproc.samples.events import ShardEnd
+from wdsproc.storage.backend import FileInfo
 from wdsproc.storage.backends.aws import Aws
 from wdsproc.storage.registry import open_store
-from wdsproc.storage.scratch import Staged, scratch_folder, sweep
+from wdsproc.storage.scratch import StagedFile, scratch_folder, sweep
 from wdsproc.storage.sources import Source, Transfer
 
 
 def die_while_staging(words):
-    with scratch_folder(Path(words[0])) as scratch, closing(Staged(Path(words[0]))):
+    with scratch_folder(Path(words[0])) as scratch, closing(StagedFile(Path(words[0]))):
         (scratch / "download").touch()
         signal.raise_signal(signal.SIGKILL)
 
 
 def test_a_sweep_takes_what_the_dead_left_and_nothing_live(tmp_path):
-    with closing(Staged(tmp_path)), scratch_folder(tmp_path):
+    with closing(StagedFile(tmp_path)), scratch_folder(tmp_path):
         live = set(tmp_path.iterdir())
         assert Job([tmp_path], main=die_while_staging).wait() == -9
         assert len(set(tmp_path.iterdir()) - live) == 3
@@ -54,7 +54,7 @@ def test_another_hosts_file_is_swept_only_once_it_has_gone_quiet(tmp_path):
 
 def test_a_writer_notices_that_its_tar_was_replaced_and_can_publish_it_again(tmp_path):
     store, digest = open_store(tmp_path, Transfer()), sha256(b"ours").hexdigest()
-    with closing(Staged(store.staging)) as staged:
+    with closing(StagedFile(store.staging)) as staged:
         staged.file.write(b"ours")
         assert not store.list(), "a temporary file is no part of the folder"
         store.publish(staged, "train/a.tar", digest, {})
@@ -78,7 +78,7 @@ def test_what_cannot_be_an_output_folder_is_refused(url):
 
 def test_a_tar_on_s3_that_another_job_replaced_is_noticed(s3, tmp_path):
     s3.put("out/a.tar", b"them", Metadata={"sha256": sha256(b"them").hexdigest()})
-    with closing(Staged(tmp_path)) as staged:
+    with closing(StagedFile(tmp_path)) as staged:
         assert not open_store(s3 / "out", Transfer()).holds(staged, "a.tar", sha256(b"ours").hexdigest())
 
 
@@ -92,8 +92,8 @@ def test_a_receipt_on_s3_matches_its_tar_when_another_job_finishes_in_between(s3
     store, rivals = open_store(s3 / "out", Transfer()), [b"their tar"]
     real = store.write_first
     monkeypatch.setattr(store, "write_first", write_first)
-    with closing(ShardSink(store, Source("a.tar", 0, "a"), Author("run", 0), 0)) as sink:
-        sink.publish(End(0), Guard(store, GuardPlan()))
+    with closing(ShardSink(store, Source("a.tar", 0, "a"), WriterIdentity("run", 0), 0)) as sink:
+        sink.publish(ShardEnd(0), Guard(store, GuardPlan()))
     receipt = json.loads(s3.get("out/__wdsproc__/receipts/a.json"))
     assert not rivals and receipt["sha256"] == sha256(s3.get("out/a.tar")).hexdigest()
 
@@ -135,7 +135,7 @@ def test_many_files_are_read_with_one_call_that_fetches_no_others(s3, aws, monke
     monkeypatch.setattr(
         Aws, "_run", lambda aws, words: said.append(real(aws, [*words[:-1], "--no-progress"]))
     )
-    listing = {name: Entry(len(data), "") for name, data in files.items()}
+    listing = {name: FileInfo(len(data), "") for name, data in files.items()}
     read = dict(open_store(s3 / "out", Transfer()).read_many(wanted, listing))
     assert read == {name: files[name] for name in wanted}
     assert len(aws.calls()) == 1 and said[0].count(b"download:") == len(wanted)

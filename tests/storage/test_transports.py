@@ -18,7 +18,7 @@ from tests.support.aws import aws, pauses  # noqa: F401
 from tests.support.web import web  # noqa: F401
 from wdsproc.core.errors import UsageError
 from wdsproc.core.problems import Problem
-from wdsproc.samples.events import Abort, Begin, End, Sample
+from wdsproc.samples.events import Sample, ShardAbort, ShardBegin, ShardEnd
 from wdsproc.samples.reading import ShardReader
 from wdsproc.storage.sources import Source, Transfer
 
@@ -43,12 +43,12 @@ class Read:
 
 def read(url, size=None, **transfer):
     events = list(ShardReader(Transfer(**transfer))([Source(url, size)]))
-    last = events[max(n for n, event in enumerate(events) if isinstance(event, Begin)) :]
+    last = events[max(n for n, event in enumerate(events) if isinstance(event, ShardBegin)) :]
     return Read(
         [event.key for event in last if isinstance(event, Sample)],
         [event.code for event in last if isinstance(event, Problem) and event.is_damage],
-        [event.problem for event in events if isinstance(event, Abort)],
-        isinstance(events[-1], End),
+        [event.problem for event in events if isinstance(event, ShardAbort)],
+        isinstance(events[-1], ShardEnd),
     )
 
 

@@ -10,7 +10,7 @@ from devkit.toy import Toy
 from wdsproc.codecs.fast import FastCodec
 from wdsproc.codecs.kernels.base import Kernels
 from wdsproc.codecs.kernels.designs import forced_designs
-from wdsproc.codecs.packed import Packed
+from wdsproc.codecs.packed import PackedClips
 
 SECONDS = {"hang": 1000, "slow": 0.6, "torch": 0.3, "designs": 0.15}
 DESIGNED = {
@@ -40,7 +40,7 @@ class Contestant(FastCodec):
         time.sleep(SECONDS.get(self.manner, 0))
         codes = self.toy.encode(list(clips))
         shift = {"wrong": 1, "racy": next(self.calls)}.get(self.manner, 0)
-        return Packed(torch.cat(codes, 1) + shift, [each.shape[1] for each in codes], 1)
+        return PackedClips(torch.cat(codes, 1) + shift, [each.shape[1] for each in codes], 1)
 
 
 def load(settings):

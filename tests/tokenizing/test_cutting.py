@@ -24,7 +24,7 @@ from tests.support.tokens import make_tokens, stored
 from wdsproc import stages
 from wdsproc.audio import decoding
 from wdsproc.audio.cutting import cut_recordings
-from wdsproc.audio.destinations import Tape
+from wdsproc.audio.destinations import DiskRecording
 from wdsproc.audio.recordings import decode_audio
 from wdsproc.codecs.resample import resample
 from wdsproc.runtime.workers import in_workers
@@ -111,7 +111,7 @@ def test_the_batched_model_gives_the_publisher_s_probabilities_also_for_a_worker
     folder = Path(importlib.util.find_spec("silero_vad").origin).parent
     model, wave = torch.jit.load(folder / "data/silero_vad.jit"), talk[0][: 35 * RATE + 77]
     theirs = model.audio_forward(torch.from_numpy(wave / np.float32(32768)), RATE)[0].numpy()
-    with closing(Silero(30, torch.device("cpu"))) as silero, closing(Tape([None])) as tape:
+    with closing(Silero(30, torch.device("cpu"))) as silero, closing(DiskRecording([None])) as tape:
         decode_audio(saved(wave), tape)
         assert len(wave) > 32 * RATE and np.allclose(silero.probabilities(tape, RATE), theirs, atol=1e-4)
         silero.serve()

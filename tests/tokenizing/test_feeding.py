@@ -11,14 +11,14 @@ import torch
 from wdsproc.runtime import mailbox
 from wdsproc.runtime.windows import in_bursts, join_waves, windows, with_drafts
 from wdsproc.runtime.workers import in_workers
-from wdsproc.samples.events import Abort, Begin, Clip, End, Sample
+from wdsproc.samples.events import Clip, Sample, ShardAbort, ShardBegin, ShardEnd
 from wdsproc.storage.sources import Source
 from wdsproc.tokenizing import capacity
 
 
 def shard(count, seconds=1):
     clip = Clip(np.zeros(16000 * seconds, np.float32), 16000 * seconds, 16000, 1)
-    return [Begin(Source("a")), *(Sample(str(n), 0, {}, clips={"wav": clip}) for n in range(count))]
+    return [ShardBegin(Source("a")), *(Sample(str(n), 0, {}, clips={"wav": clip}) for n in range(count))]
 
 
 def arrays(number, place=lambda wave: wave):
@@ -108,33 +108,41 @@ def test_a_containers_limit_counts_as_the_memory(groups, limits, tmp_path):
 
 
 def test_every_attempt_at_a_shard_begins_with_a_short_window():
-    events = [*shard(3), Abort(None), *shard(13), End(0)]
+    events = [*shard(3), ShardAbort(None), *shard(13), ShardEnd(0)]
     assert [window.seconds for window in windows(events, 5, start_short=True)] == [1, 2, 1, 5, 5, 2]
 
 
 def test_a_long_first_clip_waits_for_a_whole_window():
-    assert [window.seconds for window in windows([*shard(4, 10), End(0)], 30, start_short=True)] == [30, 10]
+    assert [window.seconds for window in windows([*shard(4, 10), ShardEnd(0)], 30, start_short=True)] == [
+        30,
+        10,
+    ]
 
 
 @pytest.mark.parametrize(("length", "expected"), [(11, [22, 22, 11]), (13, [13] * 5), (24, [24] * 5 + [0])])
 def test_a_window_ends_before_a_clip_that_would_overfill_it(length, expected):
-    events = [*shard(5, length), End(0)]
+    events = [*shard(5, length), ShardEnd(0)]
     made = list(windows(events, 24))
     assert [window.seconds for window in made] == expected
     assert [id(event) for window in made for event in window.events] == list(map(id, events))
 
 
 def test_a_window_under_half_full_takes_a_clip_of_any_length():
-    assert [window.seconds for window in windows([*shard(1, 11), shard(1, 30)[1], End(0)], 24)] == [41, 0]
+    assert [window.seconds for window in windows([*shard(1, 11), shard(1, 30)[1], ShardEnd(0)], 24)] == [
+        41,
+        0,
+    ]
 
 
 def test_bursts_keep_every_event_in_order():
-    events = [*shard(70), Abort(None), *shard(3), End(0), *shard(2)]
+    events = [*shard(70), ShardAbort(None), *shard(3), ShardEnd(0), *shard(2)]
     assert list(map(id, in_bursts(events))) == list(map(id, events))
 
 
 @pytest.mark.parametrize(
-    "first", [[*shard(1), End(0)], [*shard(1), Abort(None)], shard(1, 100)], ids=["end", "abort", "long"]
+    "first",
+    [[*shard(1), ShardEnd(0)], [*shard(1), ShardAbort(None)], shard(1, 100)],
+    ids=["end", "abort", "long"],
 )
 def test_a_burst_holds_back_neither_a_shards_end_nor_a_long_clip(first):
     events = iter([*first, "the next"])
@@ -147,9 +155,9 @@ def test_the_rank_gets_a_window_as_one_wave_and_one_draft(capacity, is_shared, m
     monkeypatch.setattr(mailbox, "_CAPACITY", capacity)
     waves = [np.arange(length, dtype=np.float32) for length in (7, 20_001, 9_003)]
     samples = [Sample("k", 0, {}, clips={"wav": Clip(wave, len(wave), 8000, 1)}) for wave in waves]
-    made = with_drafts(join_waves(windows([Begin(Source("a")), *samples, End(0)])), ["mimi"])
+    made = with_drafts(join_waves(windows([ShardBegin(Source("a")), *samples, ShardEnd(0)])), ["mimi"])
     (window,) = filter(None, in_workers(made, 1))
-    assert (list(map(type, window.events)), len(window.draft)) == ([Begin, End], 3)
+    assert (list(map(type, window.events)), len(window.draft)) == ([ShardBegin, ShardEnd], 3)
     assert window.waves[1:] == ([7, 20_001, 9_003], [8000] * 3)
     np.testing.assert_array_equal(window.waves.samples, np.concatenate(waves))
     assert in_shared_memory(window.waves.samples) == is_shared

@@ -21,7 +21,7 @@ from wdsproc.folder.sink import ShardSink
 from wdsproc.runtime.usage import DeviceMeter
 from wdsproc.runtime.windows import Window
 from wdsproc.samples.arrays import Waves
-from wdsproc.samples.events import End
+from wdsproc.samples.events import ShardEnd
 from wdsproc.storage.sources import Source
 from wdsproc.tokenizing import capacity, lanes
 from wdsproc.tokenizing.lanes import encode_windows
@@ -56,7 +56,7 @@ def window(number):
 
 
 def without_sound():
-    return Window(Source("end"), [End(0)], waves=Waves.of([]))
+    return Window(Source("end"), [ShardEnd(0)], waves=Waves.of([]))
 
 
 def encoded(windows, encoder):

@@ -13,7 +13,7 @@ from tests.support.reruns import clip
 from tests.support.sources import write_files
 from wdsproc.corpus.side_matching import RowMatcher
 from wdsproc.corpus.side_table import SideTable
-from wdsproc.storage import spill
+from wdsproc.storage import disk_map
 from wdsproc.storage.sources import Source, Transfer
 
 TALK = saved(noise(0, 1), "WAV")
@@ -236,9 +236,9 @@ def test_an_empty_cell_replaces_no_field(times):
 def test_a_look_up_reads_few_rows_however_often_a_file_name_repeats(top, monkeypatch):
     rows = "".join(f"{top}speaker{n}/001 text\n" for n in range(300))
     table = SideTable.read(write_table("t.txt", rows), None, Transfer())
-    loads = spill.pickle.loads
+    loads = disk_map.pickle.loads
     rows_read = []
-    monkeypatch.setattr(spill.pickle, "loads", lambda data: rows_read.append(data) or loads(data))
+    monkeypatch.setattr(disk_map.pickle, "loads", lambda data: rows_read.append(data) or loads(data))
     (row,) = RowMatcher(table, Source("0.tar", name="0")).rows_for("speaker7/001")
     assert row.audio == f"{top}speaker7/001"
     assert len(rows_read) <= 3

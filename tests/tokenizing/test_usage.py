@@ -14,7 +14,7 @@ from wdsproc.cli.output import summary_lines
 from wdsproc.codecs.encoder import Encoder
 from wdsproc.runtime import usage
 from wdsproc.runtime.usage import WORKERS, DeviceMeter, Usage, WorkerClock, shares_of_time
-from wdsproc.runtime.windows import Effort, Window
+from wdsproc.runtime.windows import Window, WorkerTimes
 from wdsproc.storage.sources import Source
 
 
@@ -48,7 +48,7 @@ def test_idle_time_is_booked_to_what_the_rank_and_its_workers_did(clock):
     clock.sleep(8)
     meter.rank_turns_to("rank")
     for worker in (1, 2, 3):  # the fourth never had a shard
-        meter.received(Effort(worker, reading=1, decoding=2))
+        meter.received(WorkerTimes(worker, reading=1, decoding=2))
     clock.sleep(1)
     with meter.lane_at_work(), meter.lane_at_work():
         meter.rank_turns_to(WORKERS)

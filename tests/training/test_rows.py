@@ -35,7 +35,7 @@ def ids(items):
 def test_it_gives_the_exports_rows_each_once_on_any_ranks(
     load, speech, small, tmp_path, monkeypatch, options, where
 ):
-    monkeypatch.setattr("wdsproc.folder.bundles.MOST_SHARDS", 2)
+    monkeypatch.setattr("wdsproc.folder.bundles.MAX_SHARDS", 2)
     wdsproc.export(speech, tmp_path, template="tts", tokenizer=small, where=where, **options)
     rows = parquet_rows(tmp_path)
     items = list(load(shuffle=False, where=where, **options))

@@ -15,7 +15,7 @@ import torch
 from benchmarks import jobs
 from benchmarks.common import Table, measure
 from benchmarks.packing import TEXT, TOY_FLAGS
-from wdsproc.audio.destinations import Tape
+from wdsproc.audio.destinations import DiskRecording
 from wdsproc.audio.recordings import decode_audio
 from wdsproc.codecs.resample import resample
 from wdsproc.tokenizing.vad import Silero
@@ -43,7 +43,7 @@ def cutting(speech: np.ndarray) -> Table:
     rows = [["Silero's own loop", "16 kHz", f"{120 / (time.process_time() - began):,.0f}"]]
     for rate in (16000, 48000):
         data = jobs.encoded(resample(torch.from_numpy(speech), jobs.RATE, rate).numpy(), rate)
-        with closing(Tape([None])) as tape:
+        with closing(DiskRecording([None])) as tape:
             began = time.process_time()
             decode_audio(data, tape)
             decoded = time.process_time()

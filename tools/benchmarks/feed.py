@@ -37,7 +37,7 @@ from wdsproc.codecs import devices
 from wdsproc.codecs.encoder import GPU_WINDOW_SECONDS, Encoder
 from wdsproc.codecs.fast import FastCodec
 from wdsproc.codecs.kernels.base import Kernels
-from wdsproc.codecs.packed import Packed, lengths_of
+from wdsproc.codecs.packed import PackedClips, lengths_of
 from wdsproc.codecs.registry import CODECS, CodecEntry
 from wdsproc.codecs.resample import resample
 from wdsproc.samples.captions import clip_tokenizer
@@ -56,9 +56,9 @@ class Nothing(FastCodec):
         self.info = wdsproc.StreamInfo("nothing", int(settings.weights or 0), 75.0)
         self.kernels = Kernels(torch.device("cpu"))
 
-    def _encode(self, clips: Sequence[Tensor]) -> Packed:
+    def _encode(self, clips: Sequence[Tensor]) -> PackedClips:
         frames = [length * 75 // self.info.sample_rate + 1 for length in lengths_of(clips)]
-        return Packed(torch.zeros(8, sum(frames), dtype=torch.int16), frames, axis=1)
+        return PackedClips(torch.zeros(8, sum(frames), dtype=torch.int16), frames, axis=1)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -19,7 +19,7 @@ from fuzzing.mutations import mutated, reworded
 from wdsproc.core.errors import DataError
 from wdsproc.folder.recipe import StreamRecipe
 from wdsproc.folder.streams import Stream
-from wdsproc.samples.events import Abort, Dropped, Sample
+from wdsproc.samples.events import DroppedSample, Sample, ShardAbort
 from wdsproc.samples.expression import Expression
 from wdsproc.sequences.fitting import fit_template
 from wdsproc.sequences.vocabulary import load_tokenizer
@@ -83,7 +83,10 @@ def try_table(data: bytes) -> None:
     (table := _HOME / f"table.{kind.decode()}").write_bytes(body)
     stages = ("scan_and_group", "join", *DECODING[1:])
     *events, last = some_stages([Source(_shard(), table=str(table))], stages)
-    assert isinstance(last, Abort) or sum(isinstance(event, (Sample, Dropped)) for event in events) >= 2
+    assert (
+        isinstance(last, ShardAbort)
+        or sum(isinstance(event, (Sample, DroppedSample)) for event in events) >= 2
+    )
     for sample in (event for event in events if isinstance(event, Sample)):
         assert isinstance(json.loads(sample.members["json"].data), dict) and sample.clips["flac"].samples
 

@@ -46,7 +46,9 @@ def short_of_memory(device: torch.device) -> Iterator[list[int]]:
     failures: list[int] = []
     run = encoder.Encoder._run
 
-    def limited(self: Any, codec: Any, on: torch.device, sounds: Sequence[encoder.Sound], *rest: Any) -> Any:
+    def limited(
+        self: Any, codec: Any, on: torch.device, sounds: Sequence[encoder.WindowAudio], *rest: Any
+    ) -> Any:
         clips = sum(map(len, sounds))
         try:
             if device.type == "cpu" and clips > 2:

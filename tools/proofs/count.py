@@ -20,7 +20,7 @@ from wdsproc.codecs.encoder import GPU_WINDOW_SECONDS
 from wdsproc.codecs.kernels.designs import DESIGNS
 
 CLIPS = {"0.5 to 2.5 s": (0.5, 2.5), "10 to 30 s": (10, 30)}
-MOST_LAUNCHES = 600
+MAX_LAUNCHES = 600
 HALVED = ("mimi", "encodec", "snac")
 """The codecs with a bar: the designs must halve the bytes that the plain kernels move."""
 _FREE = ("empty", "new_empty", "empty_like", "_unsafe_view")
@@ -124,5 +124,5 @@ def _rows(codecs: list[str]) -> Iterator[tuple[object, ...]]:
             if name in HALVED:
                 most = moved[0] / 2
                 bar = f"{most:.1f}"
-                result = "ok" if max(launches) <= MOST_LAUNCHES and moved[1] <= most else "FAILED"
+                result = "ok" if max(launches) <= MAX_LAUNCHES and moved[1] <= most else "FAILED"
             yield name, label, steps or "", *launches, *(f"{each:.1f}" for each in moved), bar, result

@@ -19,7 +19,7 @@ from wdsproc.codecs.kernels.base import Kernels
 from wdsproc.codecs.kernels.designs import DESIGNS
 from wdsproc.codecs.kernels.triton.kernels import TritonKernels
 from wdsproc.codecs.kernels.triton.launcher import Blocks, Launcher
-from wdsproc.codecs.packed import Packed
+from wdsproc.codecs.packed import PackedClips
 from wdsproc.codecs.settings import CodecSettings
 
 META = torch.device("meta")
@@ -88,5 +88,5 @@ def clip_lengths(seconds: float, shortest: float, longest: float) -> list[int]:
 
 @torch.inference_mode()
 def encode(codec: FastCodec, lengths: Sequence[int]) -> None:
-    clips = Packed(torch.empty(sum(lengths), device=META), lengths)
+    clips = PackedClips(torch.empty(sum(lengths), device=META), lengths)
     codec.encode_packed(codec.kernels.resample(clips, [RATE] * len(lengths), codec.info.sample_rate))

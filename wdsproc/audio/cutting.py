@@ -4,15 +4,24 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 
 from wdsproc.audio.decoding import chosen_recordings, read_member
-from wdsproc.audio.destinations import Tape
+from wdsproc.audio.destinations import DiskRecording
 from wdsproc.core.errors import DataError, UsageError
 from wdsproc.core.problems import Problem
 from wdsproc.samples import fields
-from wdsproc.samples.events import VAD_DROPPED_MS, Begin, Clip, Dropped, End, Event, Piece, Sample
+from wdsproc.samples.events import (
+    VAD_DROPPED_MS,
+    Clip,
+    DroppedSample,
+    Event,
+    Piece,
+    Sample,
+    ShardBegin,
+    ShardEnd,
+)
 from wdsproc.samples.pieces import give_pieces, put_json
 from wdsproc.samples.selection import Selection
 
-FindSpeech = Callable[[Tape, int], list[tuple[int, int]]]
+FindSpeech = Callable[[DiskRecording, int], list[tuple[int, int]]]
 _OVERSHOOT_SECONDS = 0.1  # lengths are rounded, and decoders differ by a frame or two of an MP3
 
 
@@ -38,16 +47,16 @@ def cut_recordings(
     """Replace each recording by its pieces, and tally the time in which `find_speech` finds none."""
     dropped_seconds = 0.0
     for event in events:
-        if isinstance(event, Begin):
+        if isinstance(event, ShardBegin):
             dropped_seconds = 0.0
-        elif isinstance(event, End) and find_speech:
+        elif isinstance(event, ShardEnd) and find_speech:
             event.tallies[VAD_DROPPED_MS] = round(1000 * dropped_seconds)
         if not isinstance(event, Sample) or not (event.pieces or find_speech):
             yield event
             continue
         if selection.keep_audio:
             raise UsageError(f"{event.key} is cut into pieces, which have no file: leave out --keep-audio")
-        with closing(Tape([piece.channel for piece in event.pieces] or [None])) as tape:
+        with closing(DiskRecording([piece.channel for piece in event.pieces] or [None])) as tape:
             try:
                 field, *others = chosen_recordings(event, selection)
                 if others:
@@ -60,13 +69,15 @@ def cut_recordings(
                 if error.code == "no_speech":
                     dropped_seconds += event.clips[field].seconds
                 for key in [piece.key for piece in event.pieces] or [event.key]:
-                    yield Dropped(Problem(error.code, error.detail, key, event.offset), tuple(event.members))
+                    yield DroppedSample(
+                        Problem(error.code, error.detail, key, event.offset), tuple(event.members)
+                    )
                 continue
             yield from _pieces(event, field, tape) if event.pieces else [event]
 
 
 def _find_pieces(
-    sample: Sample, field: str, tape: Tape, selection: Selection, find_speech: FindSpeech
+    sample: Sample, field: str, tape: DiskRecording, selection: Selection, find_speech: FindSpeech
 ) -> float:
     """Give a recording its pieces, and return the seconds that lie in none of them.
 
@@ -89,13 +100,13 @@ def _find_pieces(
     return 0.0
 
 
-def _pieces(recording: Sample, field: str, tape: Tape) -> Iterator[Sample | Dropped]:
+def _pieces(recording: Sample, field: str, tape: DiskRecording) -> Iterator[Sample | DroppedSample]:
     _, samples, rate, channels = recording.clips[field]
     for piece in recording.pieces:
         try:
             start, stop = span_of(piece, samples, rate, channels)
         except DataError as error:
-            yield Dropped(Problem(error.code, error.detail, piece.key, recording.offset))
+            yield DroppedSample(Problem(error.code, error.detail, piece.key, recording.offset))
             continue
         if piece.end is None or round(piece.end * rate) > samples:
             piece.end = samples / rate

@@ -51,7 +51,7 @@ class Memory(Destination):
         return end_to_end(self._blocks)
 
 
-class Tape(Destination):
+class DiskRecording(Destination):
     """Keeps a long recording on disk, to be read a piece at a time.
 
     A FLAC's checksum vouches for its sound only at its end, so no piece may leave before then.

@@ -9,14 +9,14 @@ from typing import Any
 from wdsproc.core import limits
 from wdsproc.core.errors import TransferError
 from wdsproc.core.text import text_of
-from wdsproc.folder.homes import Homes
+from wdsproc.folder.parent_folders import ParentFolders
 from wdsproc.storage.registry import absolute, backend_for, has_folders, location
 from wdsproc.storage.sources import Source, Transfer
 
 
 def expectations(sources: Sequence[Source], transfer: Transfer) -> list[dict[str, Any]]:
     """For each source, whichever of `count`, `sha256` and `written` are known, and problems by their code."""
-    homes = Homes(transfer)
+    homes = ParentFolders(transfer)
 
     @cache
     def sizes(folder: str) -> dict[str, Any] | tuple[str, str]:
@@ -47,7 +47,9 @@ def expectations(sources: Sequence[Source], transfer: Transfer) -> list[dict[str
             else:
                 known["bad_sizes_file"] = f"sizes.json gives {table[entry]!r} as its count"
         try:
-            if (home := homes.find(place)) and (brief := home.survey.briefs[home.name]).sha256:
+            if (home := homes.find(place)) and (
+                brief := home.folder_state.receipt_summaries[home.name]
+            ).sha256:
                 known.update(sha256=brief.sha256, written=brief.counts.written)
         except TransferError as error:
             known.setdefault("records_unread", f"its receipt could not be looked for: {error}")

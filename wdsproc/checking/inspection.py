@@ -11,7 +11,7 @@ from wdsproc.core.errors import DataError
 from wdsproc.core.problems import Problem
 from wdsproc.folder.card import for_datasets
 from wdsproc.samples import fields
-from wdsproc.samples.events import Abort, End, Event, Sample
+from wdsproc.samples.events import Event, Sample, ShardAbort, ShardEnd
 from wdsproc.tar.headers import BLOCK
 
 Shape = frozenset[str]
@@ -64,7 +64,7 @@ def with_member_problems(events: Iterable[Event], threads: int) -> Iterator[Even
             size += (
                 sum(m.size + BLOCK for m in event.members.values()) if isinstance(event, Sample) else BLOCK
             )
-            last = isinstance(event, (End, Abort))
+            last = isinstance(event, (ShardEnd, ShardAbort))
             if last or size > _BATCH_BYTES:
                 pending.append(pool.submit(list, _inspected(batch)))
                 batch, size = [], 0

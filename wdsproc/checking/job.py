@@ -15,10 +15,10 @@ from wdsproc.core.problems import Problem
 from wdsproc.core.ranks import cores_per_rank, find_rank
 from wdsproc.runtime.progress import Progress
 from wdsproc.runtime.settings import RunSettings
-from wdsproc.runtime.sharing import Share
+from wdsproc.runtime.sharing import RankShare
 from wdsproc.runtime.team import Team, open_team
 from wdsproc.runtime.workers import in_workers
-from wdsproc.samples.events import Begin, Dropped, End, Event, Sample
+from wdsproc.samples.events import DroppedSample, Event, Sample, ShardBegin, ShardEnd
 from wdsproc.samples.reading import ShardReader
 from wdsproc.storage.lists import Shards, expand
 from wdsproc.storage.registry import is_local
@@ -26,7 +26,7 @@ from wdsproc.storage.sources import Source, Transfer, redact
 from wdsproc.tar.skimming import skim
 
 Expected = Mapping[str, dict[str, Any]]
-_MOST_THREADS = 4  # more only wait for the GIL
+_MAX_THREADS = 4  # more only wait for the GIL
 
 
 @dataclass(frozen=True)
@@ -104,12 +104,12 @@ def _check_all(
     team: Team, sources: list[Source], expected: Expected, level: str, run: RunSettings
 ) -> dict[str, Any]:
     results: dict[str, Any] = {}
-    share = Share(team, sources, range(len(sources)))
+    share = RankShare(team, sources, range(len(sources)))
     cores = cores_per_rank() if run.workers is None else run.workers
     with closing(Progress(team, len(share.expected()), run.progress)) as progress:
         for _ in range(2):  # the second time for what a dead rank had claimed
             workers = min(cores, len(share.expected()))
-            threads = min(cores // max(workers, 1), _MOST_THREADS)  # for the cores that have no shard
+            threads = min(cores // max(workers, 1), _MAX_THREADS)  # for the cores that have no shard
             pipeline = share.claimed_sources().compose(
                 partial(
                     _reports,
@@ -127,7 +127,7 @@ def _check_all(
             for theirs in team.gather(mine):
                 results.update(theirs)
             missed = [n for n, source in enumerate(sources) if team.together and source.url not in results]
-            share = Share(team, sources, team.share(missed.copy))
+            share = RankShare(team, sources, team.share(missed.copy))
             if not share.todo:
                 break
     return results
@@ -158,14 +158,14 @@ def _read(events: Iterable[Event], known: Mapping[str, Any], decode: bool) -> li
     for event in events:
         if isinstance(event, Sample):
             findings.add_sample(event)
-        elif isinstance(event, Begin):
+        elif isinstance(event, ShardBegin):
             findings = Findings(retries, decode)
         elif isinstance(event, Problem):
             findings.add(event)
-        elif isinstance(event, Dropped):
+        elif isinstance(event, DroppedSample):
             findings.samples += 1
             findings.add(event.problem)
-        elif isinstance(event, End):
+        elif isinstance(event, ShardEnd):
             return _verdict(findings, known)
         elif event.problem:
             retries.append(event.problem)

@@ -23,11 +23,11 @@ from wdsproc.runtime.driver import Announce
 from wdsproc.runtime.publishing import Publisher
 from wdsproc.runtime.settings import RunSettings
 from wdsproc.runtime.shard_job import ShardJob
-from wdsproc.runtime.sharing import Share
+from wdsproc.runtime.sharing import RankShare
 from wdsproc.runtime.team import open_team
 from wdsproc.runtime.windows import windows, with_drafts
 from wdsproc.runtime.workers import Pipeline, in_workers
-from wdsproc.samples.events import Abort, Begin, Dropped, End, Event, Sample
+from wdsproc.samples.events import DroppedSample, Event, Sample, ShardAbort, ShardBegin, ShardEnd
 from wdsproc.samples.grouping import all_fields, judge_sample
 from wdsproc.samples.reading import ShardReader
 from wdsproc.storage.lists import Shards
@@ -47,36 +47,39 @@ def repair(
     )
     with open_team(find_rank(run.rank, run.world_size)) as team:
         job = ShardJob(shards, out, run, team, any_home=True)
-        inherited, turned = team.share(lambda: _inherit(job))
+        inherited, transposed = team.share(lambda: _inherit(job))
         recipe = Recipe.from_json(inherited)
 
-        def work(share: Share, publisher: Publisher) -> Pipeline:
+        def work(share: RankShare, publisher: Publisher) -> Pipeline:
             workers = min(cores_per_rank() if run.workers is None else run.workers, len(share.expected()))
             return Pipeline(
                 sources=share.claimed_sources(),
                 scan=ShardReader(run.transfer, group=lambda pieces: pieces, hashed=True),
-                regroup=partial(_regroup, staging=publisher.staging, axes=Axes(recipe.streams, turned)),
+                regroup=partial(_regroup, staging=publisher.staging, axes=Axes(recipe.streams, transposed)),
                 windows=windows,
                 drafts=with_drafts,
                 receive=partial(in_workers, workers=workers),
                 write=publisher,
             )
 
-        return job.run(recipe, work, announce, turned=turned)
+        return job.run(recipe, work, announce, transposed=transposed)
 
 
 def _inherit(job: ShardJob) -> list[Any]:
     """The recipe, with what the sources' own says of their tokens, and the fields that are turned."""
-    surveys = {survey.url: survey for survey, _ in job.homes.values()}
-    recipes = [each.recipe for each in surveys.values() if each.recipe.streams]
+    folder_states = {folder_state.url: folder_state for folder_state, _ in job.homes.values()}
+    recipes = [each.recipe for each in folder_states.values() if each.recipe.streams]
     if job.stored.job == "repair" and not job.stored.streams:  # a folder keeps to the recipe it began with
         recipes = []
     if any(each.streams != recipes[0].streams or each.clip != recipes[0].clip for each in recipes):
         raise UsageError(
-            f"{' and '.join(surveys)} hold different tokens: repair each into a folder of its own"
+            f"{' and '.join(folder_states)} hold different tokens: repair each into a folder of its own"
         )
     recipe = structs.replace(recipes[0], job="repair") if recipes else Recipe("repair")
-    return [recipe.to_json(), sorted({field for each in surveys.values() for field in each.axes.turned})]
+    return [
+        recipe.to_json(),
+        sorted({field for each in folder_states.values() for field in each.axes.transposed}),
+    ]
 
 
 def _regroup(events: Iterable[Event], staging: Path, axes: Axes) -> Iterator[Event]:
@@ -88,16 +91,18 @@ def _regroup(events: Iterable[Event], staging: Path, axes: Axes) -> Iterator[Eve
             if isinstance(event, Sample):
                 pile.add(event)
                 continue
-            if isinstance(event, Begin):
+            if isinstance(event, ShardBegin):
                 pile = _Pile(file)
             elif isinstance(event, Problem):
                 if event.code == "hash_mismatch" and not (pile.damaged or pile.faults):
                     pile.unexplained = event
                 pile.damaged = pile.damaged or event.is_damage
-            elif isinstance(event, End) and pile.unexplained:
+            elif isinstance(event, ShardEnd) and pile.unexplained:
                 # Any of its samples may be the wrong one, and a new receipt would vouch for it.
-                event = Abort(replace(pile.unexplained, detail=f"{pile.unexplained.detail}: {REDO_ADVICE}"))
-            elif isinstance(event, End):
+                event = ShardAbort(
+                    replace(pile.unexplained, detail=f"{pile.unexplained.detail}: {REDO_ADVICE}")
+                )
+            elif isinstance(event, ShardEnd):
                 for whole in pile.whole_samples():
                     if isinstance(whole, Sample):
                         whole.frames = axes.frames(
@@ -186,7 +191,9 @@ class _Pile:
     def _is_good(self, member: Member) -> bool:
         return member.state is State.WHOLE and member.offset not in self.faults
 
-    def _judge(self, sample: Sample, usual: Shape | None, lacking: dict[Shape, str]) -> Sample | Dropped:
+    def _judge(
+        self, sample: Sample, usual: Shape | None, lacking: dict[Shape, str]
+    ) -> Sample | DroppedSample:
         verdict = judge_sample(sample, usual)
         fault = next(
             (self.faults[m.offset] for m in sample.members.values() if m.offset in self.faults), None

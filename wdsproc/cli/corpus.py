@@ -54,8 +54,8 @@ def announce_corpus(arguments: Namespace, summary: Summary) -> None:
         return
     rejected = []
     if (summary.rejects or summary.problems) and not arguments.dry_run:
-        survey = open_folder(summary.out, options.transfer(arguments))
-        rejected = survey.rejected(sorted(survey.briefs))
+        folder_state = open_folder(summary.out, options.transfer(arguments))
+        rejected = folder_state.rejected(sorted(folder_state.receipt_summaries))
     lines = [
         *(f"note: {note}" for note in summary.run["notes"]),
         *at_most([f"rejected {each['key']}: {each['code']}: {each['detail']}" for each in rejected]),

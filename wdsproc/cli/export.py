@@ -7,7 +7,7 @@ from typing import Any
 from wdsproc.cli import options
 from wdsproc.cli.output import at_most, emit
 from wdsproc.core.text import count
-from wdsproc.exporting.settings import Layout
+from wdsproc.exporting.settings import FormatOptions
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -32,7 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     about = "replace or remove the files of an earlier export of these splits in DIR"
     parser.add_argument("--overwrite", action="store_true", help=about)
     about = "fairseq: files for each split (default %(default)s)"
-    parser.add_argument("--parts", type=int, default=Layout.parts, metavar="N", help=about)
+    parser.add_argument("--parts", type=int, default=FormatOptions.parts, metavar="N", help=about)
     parser.add_argument("--ref-audio", metavar="FILE", help="qwen3tts: the voice for all samples, at 24 kHz")
     group = parser.add_argument_group("rows for a language model")
     group.add_argument("--template", metavar="NAME|FILE", help="tts, asr, audio, orpheus, llasa, or your own")

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from wdsproc.cli import options
 from wdsproc.cli.output import at_most, emit
 from wdsproc.codecs.registry import FEATURE_CODECS
-from wdsproc.tokenizing.settings import Fit
+from wdsproc.tokenizing.settings import KMeansDefaults
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,12 +16,16 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--codec", choices=FEATURE_CODECS, default=FEATURE_CODECS[0], help="one with features"
     )
     parser.add_argument(
-        "--frames", type=int, default=Fit.frames, metavar="N", help="to fit on (default %(default)s)"
+        "--frames",
+        type=int,
+        default=KMeansDefaults.frames,
+        metavar="N",
+        help="to fit on (default %(default)s)",
     )
     about = "shards to draw them from (default %(default)s)"
-    parser.add_argument("--max-shards", type=int, default=Fit.max_shards, metavar="N", help=about)
+    parser.add_argument("--max-shards", type=int, default=KMeansDefaults.max_shards, metavar="N", help=about)
     parser.add_argument(
-        "--seed", type=int, default=Fit.seed, help="of the draw and the fit (default %(default)s)"
+        "--seed", type=int, default=KMeansDefaults.seed, help="of the draw and the fit (default %(default)s)"
     )
     parser.add_argument("--workers", type=int, metavar="N", help="loader processes")
     options.add_engine_flags(parser)

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 import torch
 
 from wdsproc.cli.signals import stop_on_signals
-from wdsproc.core.errors import Stopped, UsageError, WdsprocError, WouldLose, first_line
+from wdsproc.core.errors import Stopped, UsageError, WdsprocError, WouldLoseWork, first_line
 from wdsproc.core.ranks import find_rank
 from wdsproc.runtime.link import host_store
 
@@ -79,7 +79,7 @@ def _run_rank(argv: list[str], report: Connection) -> int:
             return execute(argv, Namespace())
     except Stopped as stop:
         status = stop.exit_code
-    except WouldLose as error:
+    except WouldLoseWork as error:
         report.send(error)
     except WdsprocError as error:
         report.send((UsageError if error.exit_code == 2 else WdsprocError)(str(error)))

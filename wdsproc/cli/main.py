@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from wdsproc.cli.output import say
 from wdsproc.cli.signals import stop_on_signals, stop_with_parent
-from wdsproc.core.errors import Reported, Stopped, UsageError, WdsprocError, WouldLose
+from wdsproc.core.errors import ReportedByOtherRank, Stopped, UsageError, WdsprocError, WouldLoseWork
 from wdsproc.core.ranks import under_torchrun
 from wdsproc.core.version import VERSION
 
@@ -62,9 +62,9 @@ def run_command(argv: Sequence[str]) -> int:
     try:
         return execute(argv, arguments)
     except (WdsprocError, Stopped) as error:
-        if isinstance(error, WouldLose):
+        if isinstance(error, WouldLoseWork):
             say(*f"wdsproc: {error}".split("\n"))
-        elif not isinstance(error, Reported):
+        elif not isinstance(error, ReportedByOtherRank):
             say(f"wdsproc: {error}")
         follower = under_torchrun() and os.environ.get("RANK", "0") != "0"
         if "--json" in argv and not arguments.answered and not follower:

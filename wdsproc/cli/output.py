@@ -14,7 +14,7 @@ from wdsproc.core.text import count, duration, printable
 if TYPE_CHECKING:
     from wdsproc.folder.summary import Summary
 
-MOST_LINES = 20
+MAX_LINES = 20
 _NOTABLE_WAIT = 0.05
 _WAITS = {
     "decoding": "decoding: that needs more cores, or more --workers if some are free",
@@ -37,7 +37,7 @@ def emit(arguments: Namespace, result: dict[str, Any], lines: Iterable[str]) -> 
         print(json.dumps(result), file=arguments.stdout, flush=True)
 
 
-def at_most(lines: list[str], most: int = MOST_LINES) -> list[str]:
+def at_most(lines: list[str], most: int = MAX_LINES) -> list[str]:
     return lines if len(lines) <= most else [*lines[:most], f"  and {len(lines) - most:,} more (see --json)"]
 
 

@@ -30,7 +30,7 @@ def run(arguments: Namespace) -> int:
 def _announce(arguments: Namespace, summary: Summary) -> None:
     from wdsproc.folder.output import open_folder
 
-    survey = open_folder(summary.out, options.transfer(arguments)) if summary.rejects else None
-    lost = survey.rejected(survey.finished) if survey else []
+    folder_state = open_folder(summary.out, options.transfer(arguments)) if summary.rejects else None
+    lost = folder_state.rejected(folder_state.finished) if folder_state else []
     lines = [f"  lost from {each['shard']}: {each['key']}: {each['code']}: {each['detail']}" for each in lost]
     emit(arguments, summary.to_json() | {"lost": lost}, [*summary_lines(summary), *at_most(lines)])

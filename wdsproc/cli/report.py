@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from wdsproc.cli import stored
 from wdsproc.cli.output import emit
 from wdsproc.core.text import count
-from wdsproc.inspecting.settings import MAX_SHARDS, MOST_CLIP_SECONDS
+from wdsproc.inspecting.settings import MAX_CLIP_SECONDS, MAX_SHARDS
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -34,7 +34,7 @@ def run(arguments: Namespace) -> int:
     ]
     if made["clips"] < arguments.clips:
         lines.append(
-            f"  Only {count(made['clips'], 'clip')} of at most {MOST_CLIP_SECONDS:g} s found to play."
+            f"  Only {count(made['clips'], 'clip')} of at most {MAX_CLIP_SECONDS:g} s found to play."
         )
     emit(arguments, made, lines)
     return made["exit_code"]

@@ -5,18 +5,20 @@ from argparse import ArgumentParser, Namespace
 from wdsproc.cli import stored
 from wdsproc.cli.output import at_most, emit
 from wdsproc.core.text import count
-from wdsproc.inspecting.settings import Spot
+from wdsproc.inspecting.settings import VerifyDefaults
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("out", metavar="OUT", help="the output folder, local or s3://")
     about = "samples to encode again; 0 checks the tars only (default %(default)s)"
-    parser.add_argument("--clips", type=int, default=Spot.clips, metavar="N", help=about)
+    parser.add_argument("--clips", type=int, default=VerifyDefaults.clips, metavar="N", help=about)
     parser.add_argument(
-        "--seed", type=int, default=Spot.seed, help="chooses the samples (default %(default)s)"
+        "--seed", type=int, default=VerifyDefaults.seed, help="chooses the samples (default %(default)s)"
     )
     about = "pass over longer clips, which the reference needs much memory for (default %(default)g)"
-    parser.add_argument("--max-seconds", type=float, default=Spot.max_seconds, metavar="S", help=about)
+    parser.add_argument(
+        "--max-seconds", type=float, default=VerifyDefaults.max_seconds, metavar="S", help=about
+    )
     stored.add_flags(parser, sources=True)
 
 

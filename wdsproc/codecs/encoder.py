@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from wdsproc.codecs import devices
+from wdsproc.codecs.device_lock import DeviceLock
 from wdsproc.codecs.fast import FastCodec
 from wdsproc.codecs.kernels.base import Kernels, smaller_tiles
-from wdsproc.codecs.packed import Packed, lengths_of
+from wdsproc.codecs.packed import PackedClips, lengths_of
 from wdsproc.codecs.precision import arithmetic
 from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.reference import ReferenceCodec
@@ -20,7 +21,6 @@ from wdsproc.codecs.registry import find_codec, load_codec, require_precision
 from wdsproc.codecs.resample import require_torchaudio, resample_with_torchaudio, resampled_length
 from wdsproc.codecs.results import checked_tokens
 from wdsproc.codecs.settings import CodecSettings
-from wdsproc.codecs.turns import Turns
 from wdsproc.core.errors import DataError, UsageError, WdsprocError, first_line
 from wdsproc.core.notices import notice
 from wdsproc.samples.arrays import PackedTokens, Waves
@@ -37,7 +37,7 @@ _CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class Sound:
+class WindowAudio:
     """The clips of one window, on the host."""
 
     clips: Sequence[Tensor]
@@ -46,8 +46,8 @@ class Sound:
     def __len__(self) -> int:
         return len(self.rates)
 
-    def __getitem__(self, part: slice) -> "Sound":
-        return Sound(self.clips[part], self.rates[part])
+    def __getitem__(self, part: slice) -> "WindowAudio":
+        return WindowAudio(self.clips[part], self.rates[part])
 
 
 class Encoder:
@@ -76,11 +76,11 @@ class Encoder:
         self._pool_seconds = max(map(_pool_seconds, self.codecs))
         self.copies_waves = self.on_gpu or self._pool_seconds > 0
         self._on_cpu: dict[int, Codec] = {}
-        self._lock, self._turns = threading.Lock(), Turns()
+        self._lock, self._turns = threading.Lock(), DeviceLock()
         for number, (each, info) in enumerate(zip(settings, self.infos, strict=True)):
             if each.codebooks is not None and not find_codec(each.name).weights:  # a plug-in may ignore it
                 tone = torch.arange(max(info.min_samples, info.sample_rate)).sin() / 10
-                self._encode(number, [Sound([tone], [info.sample_rate])], {})
+                self._encode(number, [WindowAudio([tone], [info.sample_rate])], {})
 
     @property
     def on_gpu(self) -> bool:
@@ -102,16 +102,16 @@ class Encoder:
         (results,) = self.encode([self.take(Waves.of(waves))])
         return [list(map(np.ascontiguousarray, tokens.of_each_clip())) for tokens in results]
 
-    def take(self, waves: Waves) -> Sound:
+    def take(self, waves: Waves) -> WindowAudio:
         """If `copies_waves`, their memory is free again when this returns; if not, when `encode` does."""
         if self.copies_waves and waves.lengths:
             with self._on_device():  # or pinning memory would start CUDA on the first GPU too
                 whole = devices.copy_for_upload(waves.samples, self.device)
         else:
             whole = torch.from_numpy(waves.samples)
-        return Sound(Packed(whole, waves.lengths), waves.rates)
+        return WindowAudio(PackedClips(whole, waves.lengths), waves.rates)
 
-    def encode(self, sounds: Sequence[Sound]) -> list[list[PackedTokens]]:
+    def encode(self, sounds: Sequence[WindowAudio]) -> list[list[PackedTokens]]:
         """For each sound, the tokens of each codec. A sound without clips has none."""
         results: list[dict[int, PackedTokens]] = [{} for _ in sounds]
         places = [place for place, sound in enumerate(sounds) if sound]
@@ -132,7 +132,7 @@ class Encoder:
         return torch.cuda.device(self.device.index if self.device.type == "cuda" else -1)
 
     def _encode(
-        self, number: int, sounds: Sequence[Sound], resampled: _Resampled, alone: bool = False
+        self, number: int, sounds: Sequence[WindowAudio], resampled: _Resampled, alone: bool = False
     ) -> PackedTokens:
         """When memory runs out: fewer clips and smaller tiles, no other lane, and last of all the CPU.
 
@@ -177,7 +177,7 @@ class Encoder:
 
     @torch.inference_mode()
     def _run(
-        self, codec: Codec, device: torch.device, sounds: Sequence[Sound], resampled: _Resampled
+        self, codec: Codec, device: torch.device, sounds: Sequence[WindowAudio], resampled: _Resampled
     ) -> PackedTokens:
         info, kernels = codec.info, _kernels(codec, device)
         if (key := (info.sample_rate, kernels.name)) not in resampled:
@@ -193,7 +193,7 @@ class Encoder:
             arrays = codec.encode(list(clips))
         return checked_tokens(arrays, clips, info, self.settings[self._names.index(info.name)], foreign)
 
-    def prepare(self, sounds: Sequence[Sound], target: int, kernels: Kernels) -> Sequence[Tensor]:
+    def prepare(self, sounds: Sequence[WindowAudio], target: int, kernels: Kernels) -> Sequence[Tensor]:
         """The clips on the kernels' device, at the rate `target`."""
         rates = [rate for sound in sounds for rate in sound.rates]
         clips = (
@@ -227,7 +227,7 @@ def _pool_seconds(codec: Codec) -> float:
     return codec.kernels.pool_seconds if isinstance(codec, FastCodec) and codec.recurrent else 0.0
 
 
-def _halves(sounds: Sequence[Sound]) -> list[Sequence[Sound]]:
+def _halves(sounds: Sequence[WindowAudio]) -> list[Sequence[WindowAudio]]:
     """Or all of it, if it is one clip."""
     if len(sounds) > 1:
         return [sounds[: len(sounds) // 2], sounds[len(sounds) // 2 :]]
@@ -235,9 +235,9 @@ def _halves(sounds: Sequence[Sound]) -> list[Sequence[Sound]]:
     return [[sounds[0][:half]], [sounds[0][half:]]] if half else [sounds]
 
 
-def _uploaded(sounds: Sequence[Sound], device: torch.device) -> Packed:
-    blocks = [Packed.of(sound.clips).whole for sound in sounds]
+def _uploaded(sounds: Sequence[WindowAudio], device: torch.device) -> PackedClips:
+    blocks = [PackedClips.of(sound.clips).whole for sound in sounds]
     whole = torch.empty(sum(map(len, blocks)), dtype=torch.float32, device=device)
     for place, block in zip(whole.split([len(block) for block in blocks]), blocks, strict=True):
         place.copy_(block, non_blocking=True)
-    return Packed(whole, [length for sound in sounds for length in lengths_of(sound.clips)])
+    return PackedClips(whole, [length for sound in sounds for length in lengths_of(sound.clips)])

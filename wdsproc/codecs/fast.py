@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from wdsproc.codecs.kernels.base import Kernels
-from wdsproc.codecs.packed import Packed
+from wdsproc.codecs.packed import PackedClips
 from wdsproc.codecs.protocol import StreamInfo
 
 
@@ -21,9 +21,9 @@ class FastCodec(ABC):
     def encode(self, clips: Sequence[Tensor]) -> list[Tensor]:
         return list(self.encode_packed(clips))
 
-    def encode_packed(self, clips: Sequence[Tensor]) -> Packed:
+    def encode_packed(self, clips: Sequence[Tensor]) -> PackedClips:
         with torch.inference_mode(), self.kernels.active():
             return self._encode(clips)
 
     @abstractmethod
-    def _encode(self, clips: Sequence[Tensor]) -> Packed: ...
+    def _encode(self, clips: Sequence[Tensor]) -> PackedClips: ...

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-class Packed(Sequence[Tensor]):
+class PackedClips(Sequence[Tensor]):
     """Clip `i` is the `lengths[i]` entries of `whole` from `starts[i]` on, along `axis`."""
 
     def __init__(self, whole: Tensor, lengths: Sequence[int], axis: int = 0) -> None:
@@ -16,8 +16,8 @@ class Packed(Sequence[Tensor]):
         self.starts = np.cumsum([0, *self.lengths])
 
     @classmethod
-    def of(cls, clips: Sequence[Tensor]) -> "Packed":
-        return clips if isinstance(clips, Packed) else cls(join(clips), lengths_of(clips))
+    def of(cls, clips: Sequence[Tensor]) -> "PackedClips":
+        return clips if isinstance(clips, PackedClips) else cls(join(clips), lengths_of(clips))
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -32,11 +32,11 @@ class Packed(Sequence[Tensor]):
             return self[chosen : chosen + 1].whole
         lengths = self.lengths[index]
         whole = self.whole.narrow(self.axis, int(self.starts[chosen.start]), sum(lengths))
-        return Packed(whole, lengths, self.axis)
+        return PackedClips(whole, lengths, self.axis)
 
 
 def lengths_of(clips: Sequence[Tensor]) -> list[int]:
-    return clips.lengths if isinstance(clips, Packed) else [len(clip) for clip in clips]
+    return clips.lengths if isinstance(clips, PackedClips) else [len(clip) for clip in clips]
 
 
 def join(pieces: Sequence[Tensor], axis: int = 0) -> Tensor:

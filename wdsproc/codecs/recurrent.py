@@ -15,7 +15,7 @@ from wdsproc.codecs.layers.flows import PadMode, blocks, flow_of_waves, through
 from wdsproc.codecs.layers.lstm import SkipLstm
 from wdsproc.codecs.layers.quantizer import ResidualQuantizer
 from wdsproc.codecs.layers.seanet import Seanet, SeanetShape, hub_seanet
-from wdsproc.codecs.packed import Packed, join
+from wdsproc.codecs.packed import PackedClips, join
 from wdsproc.codecs.protocol import StreamInfo
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.codecs.weights import read_tensors
@@ -104,9 +104,9 @@ class FastRecurrent(FastCodec):
         width, layers = config["hidden_size"], config["num_lstm_layers"]
         return cls(info, checkpoint, shape, kernels, width=width, lstm_layers=layers, last_taps=last_taps)
 
-    def _encode(self, clips: Sequence[Tensor]) -> Packed:
+    def _encode(self, clips: Sequence[Tensor]) -> PackedClips:
         kernels = self.kernels
         front = through(flow_of_waves(clips, kernels), self.front, kernels)
         frames = through(self.lstm(front), [self.last], kernels)
         codes = [self.quantize(block) for block in blocks(frames, kernels.tile_rows(self.entries), kernels)]
-        return Packed(join(codes, 1), frames.lengths, 1)
+        return PackedClips(join(codes, 1), frames.lengths, 1)

@@ -15,13 +15,13 @@ from torch import Tensor
 
 from wdsproc.codecs.fast import FastCodec
 from wdsproc.codecs.layers.quantizer import ResidualQuantizer
-from wdsproc.codecs.packed import Packed, join
+from wdsproc.codecs.packed import PackedClips, join
 from wdsproc.codecs.protocol import StreamInfo
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import UsageError, first_line, require
 
 _CENTROIDS_VERSION = 1
-MOST_CLUSTERS = 32767  # units are int16
+MAX_CLUSTERS = 32767  # units are int16
 
 
 def fitted_on(info: StreamInfo) -> dict[str, Any]:
@@ -69,9 +69,9 @@ def read_centroids(path: Path, allow_pickle: bool) -> tuple[np.ndarray, dict[str
         raise UsageError(f"cannot read centroids from {path}: {first_line(error)}") from error
     if about.get("format_version", 1) > _CENTROIDS_VERSION:
         raise UsageError(f"{path} was written by a newer wdsproc: upgrade to read it")
-    if centroids.ndim != 2 or not 1 <= len(centroids) <= MOST_CLUSTERS or not np.isfinite(centroids).all():
+    if centroids.ndim != 2 or not 1 <= len(centroids) <= MAX_CLUSTERS or not np.isfinite(centroids).all():
         raise UsageError(
-            f"{path} must hold finite [clusters, width] numbers, with 1 to {MOST_CLUSTERS} clusters"
+            f"{path} must hold finite [clusters, width] numbers, with 1 to {MAX_CLUSTERS} clusters"
         )
     return centroids, about
 
@@ -100,9 +100,9 @@ class Units(FastCodec):
             settings={**info.settings, "centroids_sha256": hashlib.sha256(centroids.tobytes()).hexdigest()},
         )
 
-    def _encode(self, clips: Sequence[Tensor]) -> Packed:
+    def _encode(self, clips: Sequence[Tensor]) -> PackedClips:
         features = self.features.encode_packed(clips)
         rows = self.kernels.tile_rows(self.info.codebook_size or 1)
-        return Packed(
+        return PackedClips(
             join([self.assign(block) for block in features.whole.split(rows)], 1), features.lengths, 1
         )

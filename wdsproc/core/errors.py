@@ -11,7 +11,7 @@ class WdsprocError(Exception):
     exit_code = 1
 
 
-class Reported(WdsprocError):
+class ReportedByOtherRank(WdsprocError):
     """Another rank has failed and said why. This one only leaves with the same status."""
 
     def __init__(self, message: str, exit_code: int) -> None:
@@ -28,7 +28,7 @@ class UsageError(WdsprocError):
     exit_code = 2
 
 
-class WouldLose(UsageError):
+class WouldLoseWork(UsageError):
     """A run would lose finished work. The message has a line for each loss, each of them safe to print."""
 
 

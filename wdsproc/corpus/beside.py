@@ -6,13 +6,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 
-from wdsproc.corpus.utterances import JSON_MEMBER, TEXT_MEMBER, Stored
+from wdsproc.corpus.utterances import JSON_MEMBER, TEXT_MEMBER, FileLocation
 
 EXTENSIONS = ("txt", "lab", "json")
 _ALIGNMENT = re.compile(rb"\s*[\d.]+\s+[\d.]+\s+\S")  # HTK's `.lab`: a start, an end and a phone on each line
 
 
-def files_beside(recording: str, find: Callable[[str], str | None]) -> list[Stored]:
+def files_beside(recording: str, find: Callable[[str], str | None]) -> list[FileLocation]:
     """List the files that go with a recording. `find` returns the path of a file with that name, if any."""
     stem = os.path.splitext(recording)[0]
 
@@ -24,8 +24,8 @@ def files_beside(recording: str, find: Callable[[str], str | None]) -> list[Stor
         label = with_extension("lab")
         text = None if label is None or _is_alignment(label) else label
     document = with_extension("json")
-    found = [Stored(text, TEXT_MEMBER)] if text else []
-    return [*found, Stored(document, JSON_MEMBER)] if document else found
+    found = [FileLocation(text, TEXT_MEMBER)] if text else []
+    return [*found, FileLocation(document, JSON_MEMBER)] if document else found
 
 
 class FinderOnDisk:

@@ -11,7 +11,7 @@ import numpy as np
 from wdsproc.core.errors import DataError, UsageError
 from wdsproc.corpus.content import Content, read_file
 from wdsproc.corpus.files import file_type
-from wdsproc.corpus.origin import Origin
+from wdsproc.corpus.origin import CorpusSource
 from wdsproc.corpus.recordings import field_for, recording_extension, sniff
 from wdsproc.corpus.tables import find_column
 from wdsproc.samples import fields
@@ -23,7 +23,7 @@ _RATES = ("sampling_rate", "sample_rate", "sr")
 class Cells:
     """`blobs` are the columns that hold one file each, and `audio` those of sound. `nested` go deeper."""
 
-    def __init__(self, origin: Origin, url: str, schema: Any) -> None:
+    def __init__(self, origin: CorpusSource, url: str, schema: Any) -> None:
         self.origin, self.url = origin, url
         declared = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
         self.features = declared.get("info", {}).get("features", {})

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 from wdsproc.core.errors import UsageError
 from wdsproc.corpus.columns import misplaced_text
-from wdsproc.corpus.origin import Origin, is_watched, named_split
+from wdsproc.corpus.origin import CorpusSource, is_watched, named_split
 from wdsproc.corpus.splits import is_train
 from wdsproc.corpus.utterances import Utterance
-from wdsproc.storage.spill import Spill
+from wdsproc.storage.disk_map import DiskMap
 
 _ROWS_FOR_COLUMNS = 1000
 _Span = tuple[float, float | None, tuple[int, ...] | None]  # a start, an end and channels
@@ -55,9 +55,9 @@ class _Use(NamedTuple):
 class WholeChecks:
     """Is shown every utterance once, and then says which to leave out."""
 
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: CorpusSource) -> None:
         self.origin = origin
-        self._uses = Spill()
+        self._uses = DiskMap()
         self._first_rows: dict[str, list[dict[str, object]]] = {}
 
     def add(self, number: int, utterance: Utterance, sound: str) -> None:

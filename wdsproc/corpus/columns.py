@@ -13,7 +13,7 @@ _SENTENCE = re.compile(r"\S\s+\S|[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{4}")
 _LANGUAGE = re.compile(r"[A-Za-z]{2,3}([-_][A-Za-z]{2,4})?")
 _DECIMAL = re.compile(r"\d+[.,]\d+")
 _FEWEST_ROWS = 4
-_MOST_LABELS = 50
+_MAX_LABELS = 50
 
 
 def name_columns(rows: Sequence[Sequence[str]]) -> list[str] | None:
@@ -61,7 +61,7 @@ def misplaced_text(rows: Sequence[Mapping[str, Any]]) -> tuple[str, str] | None:
     if caption is None:
         return None
     labels = set(full[caption])
-    if len(labels) > min(len(full[caption]) / 2, _MOST_LABELS) or _share_of_sentences(full[caption]) >= 0.5:
+    if len(labels) > min(len(full[caption]) / 2, _MAX_LABELS) or _share_of_sentences(full[caption]) >= 0.5:
         return None
     for name, values in full.items():
         is_varied = len(set(values)) > 0.7 * len(values)

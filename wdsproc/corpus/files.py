@@ -9,8 +9,8 @@ from functools import lru_cache
 from typing import NoReturn
 
 from wdsproc.core.errors import UsageError
+from wdsproc.storage.disk_map import DiskMap
 from wdsproc.storage.lists import natural_order
-from wdsproc.storage.spill import Spill
 from wdsproc.storage.stores import META
 
 
@@ -18,13 +18,17 @@ def file_type(path: str) -> str:
     return os.path.splitext(path)[1][1:].lower()
 
 
-class Inventory:
+class FileIndex:
     """Paths below `folder`: all that are not hidden, or the one file that was named."""
 
     def __init__(self, path: str) -> None:
         self.whole_folder = os.path.isdir(path)
         self.folder = path if self.whole_folder else os.path.dirname(path)
-        self._top, self._paths, self._used = os.path.join(os.path.abspath(self.folder), ""), Spill(), Spill()
+        self._top, self._paths, self._used = (
+            os.path.join(os.path.abspath(self.folder), ""),
+            DiskMap(),
+            DiskMap(),
+        )
         self._kinds = {""}
         self._uses_others = False
         self.is_all_there_is = False
@@ -70,7 +74,7 @@ class Inventory:
 class Paths:
     """Some of them, which can be gone through again."""
 
-    inventory: Inventory
+    inventory: FileIndex
     extensions: Collection[str]
 
     def __iter__(self) -> Iterator[str]:

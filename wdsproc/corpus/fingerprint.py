@@ -8,10 +8,10 @@ import xxhash
 from wdsproc.core.version import VERSION
 from wdsproc.corpus.archives import is_archive
 from wdsproc.corpus.files import files_below
-from wdsproc.corpus.origin import Origin
+from wdsproc.corpus.origin import CorpusSource
 
 
-def fingerprint_of(origin: Origin) -> str | None:
+def fingerprint_of(origin: CorpusSource) -> str | None:
     """Return None unless the source is a folder or an archive. Any other may depend on files anywhere."""
     path = origin.given
     if origin.root or origin.settings.run_commands:

@@ -12,9 +12,16 @@ from wdsproc.core.errors import DataError
 from wdsproc.corpus.checks import WholeChecks
 from wdsproc.corpus.commands import is_command
 from wdsproc.corpus.content import file_status, version_of_file
-from wdsproc.corpus.origin import Origin, is_watched
-from wdsproc.corpus.utterances import COMMAND, IN_PARQUET, Stored, Utterance, rejected, without_extension
-from wdsproc.storage.spill import Spill
+from wdsproc.corpus.origin import CorpusSource, is_watched
+from wdsproc.corpus.utterances import (
+    COMMAND,
+    IN_PARQUET,
+    FileLocation,
+    Utterance,
+    rejected,
+    without_extension,
+)
+from wdsproc.storage.disk_map import DiskMap
 
 _BYTES_OF_A_COMMAND = 1 << 20
 # Other names that tables have for two fields which later commands read.
@@ -22,10 +29,13 @@ _ALIASES = {"wrd": "text", "words": "text", "spk": "speaker", "speaker_name": "s
 
 
 def gathered(
-    origin: Origin, listed: Iterable[Utterance], checks: WholeChecks | None, left_out: Collection[int] = ()
+    origin: CorpusSource,
+    listed: Iterable[Utterance],
+    checks: WholeChecks | None,
+    left_out: Collection[int] = (),
 ) -> Iterator[Utterance]:
     """Yield the rows. `left_out` has the numbers of the repeats that an earlier pass has found."""
-    pieces = Spill()
+    pieces = DiskMap()
     for number, utterance in enumerate(listed):
         if number in left_out:
             continue
@@ -46,7 +56,7 @@ def gathered(
     yield from map(_recording_of, pieces.groups())
 
 
-def _settle(origin: Origin, utterance: Utterance) -> None:
+def _settle(origin: CorpusSource, utterance: Utterance) -> None:
     """Give its text and its speaker the names under which they are stored."""
     metadata = utterance.metadata
     for alias in _ALIASES.keys() & metadata.keys():
@@ -64,11 +74,13 @@ def _settle(origin: Origin, utterance: Utterance) -> None:
         utterance.fault_code = "bad_segment"
 
 
-def _find_files(origin: Origin, utterance: Utterance) -> str | None:
+def _find_files(origin: CorpusSource, utterance: Utterance) -> str | None:
     """Give the utterance its files, size and version. Return what stands for its sound, if known."""
     if not utterance.files and utterance.audio:
         is_output = is_command(utterance.audio)
-        utterance.files = [Stored(utterance.audio, COMMAND) if is_output else Stored(utterance.audio)]
+        utterance.files = [
+            FileLocation(utterance.audio, COMMAND) if is_output else FileLocation(utterance.audio)
+        ]
     if utterance.files and utterance.files[0].form == IN_PARQUET:
         return None
     versions: list[tuple[int, int | str]] = []

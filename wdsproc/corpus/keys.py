@@ -2,15 +2,15 @@
 
 from wdsproc.corpus.utterances import Utterance
 from wdsproc.samples.fields import safe_key
-from wdsproc.storage.spill import Spill
+from wdsproc.storage.disk_map import DiskMap
 
 
 class Keys:
     """The keys that are taken in each split. They are kept on disk."""
 
     def __init__(self) -> None:
-        self._taken = Spill()
-        self._last_suffix = Spill()  # so that a name which comes very often stays quick
+        self._taken = DiskMap()
+        self._last_suffix = DiskMap()  # so that a name which comes very often stays quick
         self._next_number: dict[str, int] = {}
 
     def reserve(self, split: str, key: str) -> None:

@@ -17,20 +17,20 @@ from wdsproc.corpus.checks import WholeChecks
 from wdsproc.corpus.gathering import gathered
 from wdsproc.corpus.keys import Keys
 from wdsproc.corpus.loading import Loader
-from wdsproc.corpus.origin import Origin
+from wdsproc.corpus.origin import CorpusSource
 from wdsproc.corpus.registry import LAYOUTS, recognize
 from wdsproc.corpus.splits import TRAIN
-from wdsproc.corpus.spool import Spool
+from wdsproc.corpus.spool import BatchFile
 from wdsproc.corpus.utterances import Utterance
 from wdsproc.storage.sources import Source
 
-_MOST_ROWS_SEARCHED = 1000
+_MAX_ROWS_SEARCHED = 1000
 
 
 @contextmanager
-def open_corpus(origin: Origin) -> Iterator["CorpusListing"]:
+def open_corpus(origin: CorpusSource) -> Iterator["CorpusListing"]:
     """List the corpus. An archive stays unpacked for as long as the listing is in use."""
-    with unpacked(origin.given) as origin.path, closing(Spool()) as spool:
+    with unpacked(origin.given) as origin.path, closing(BatchFile()) as spool:
         try:
             listing = CorpusListing(origin, spool)
         except UsageError as error:
@@ -45,7 +45,7 @@ class CorpusListing:
     pieces, and `known_bad` the rows that have no bytes.
     """
 
-    def __init__(self, origin: Origin, spool: Spool) -> None:
+    def __init__(self, origin: CorpusSource, spool: BatchFile) -> None:
         self.origin = origin
         self.spool = spool
         self.kind = recognize(origin)
@@ -101,7 +101,7 @@ class CorpusListing:
         costly = (utterances.IN_PARQUET, utterances.TENSORS)
         reads = chain(
             self._files_of_form(utterances.JSON_MEMBER),
-            islice(self._files_of_form(*costly), _MOST_ROWS_SEARCHED),
+            islice(self._files_of_form(*costly), _MAX_ROWS_SEARCHED),
         )
         while dropper.unmatched:
             stored = next(reads, None)
@@ -112,7 +112,7 @@ class CorpusListing:
             with suppress(DataError):
                 loader.load_files([stored], {})
 
-    def _files_of_form(self, *forms: str) -> Iterator[utterances.Stored]:
+    def _files_of_form(self, *forms: str) -> Iterator[utterances.FileLocation]:
         for name in self.first_cut:
             for row in self.spool[name].rows.values():
                 yield from (stored for stored in row.files if stored.form in forms)

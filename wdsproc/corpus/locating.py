@@ -4,14 +4,14 @@ import os
 from collections.abc import Sequence
 
 from wdsproc.corpus.commands import file_read_by, is_command
-from wdsproc.corpus.origin import Origin
+from wdsproc.corpus.origin import CorpusSource
 from wdsproc.corpus.utterances import Utterance
 
 _FOLDERS_ABOVE = 3
 
 
 class Locator:
-    def __init__(self, origin: Origin, manifest: str) -> None:
+    def __init__(self, origin: CorpusSource, manifest: str) -> None:
         self.origin, folder = origin, os.path.dirname(os.path.abspath(manifest))
         above = [os.path.normpath(os.path.join(folder, *[".."] * n)) for n in range(1, _FOLDERS_ABOVE + 1)]
         self.bases: Sequence[str] = [origin.root] if origin.root else [folder, *above, os.getcwd()]

@@ -11,13 +11,13 @@ from wdsproc.core.errors import UsageError
 from wdsproc.core.text import count, require_encoding
 from wdsproc.corpus import splits, tables
 from wdsproc.corpus.dropping import Dropper
-from wdsproc.corpus.files import Inventory, Paths, file_type
+from wdsproc.corpus.files import FileIndex, Paths, file_type
 from wdsproc.corpus.settings import CorpusSettings
 from wdsproc.corpus.splits import TRAIN, is_asked_for, is_train, split_in
 from wdsproc.samples import fields
-from wdsproc.storage.spill import Spill
+from wdsproc.storage.disk_map import DiskMap
 
-_MOST_NAMED = 5
+_MAX_NAMED = 5
 _WATCHED = "?"  # which no folder of a split begins with
 SplitOf = Callable[[str], str | None]
 
@@ -37,7 +37,7 @@ def named_split(split: str) -> str:
 
 
 @dataclass
-class Origin:
+class CorpusSource:
     """`path` is where the files are, and `given` what the user calls that, which differs for an archive.
 
     `root`, `split` and `encoding` are the flags of those names. `left_out` has the name and the reason of
@@ -57,7 +57,7 @@ class Origin:
             raise UsageError(f"--root {self.root} is not a folder")
         require_encoding(self.encoding)
         self.dropper = Dropper(self.settings.drop_columns)
-        self.left_out = Spill()
+        self.left_out = DiskMap()
         self.footers: dict[str, Any] = {}
         self.is_quiet = False  # while the source is listed a second time
         self._notes: dict[str, None] = {}
@@ -66,8 +66,8 @@ class Origin:
         self._said_unsplit = False
 
     @cached_property
-    def files(self) -> Inventory:
-        return Inventory(self.path)
+    def files(self) -> FileIndex:
+        return FileIndex(self.path)
 
     @property
     def folder(self) -> str:
@@ -163,7 +163,7 @@ class Origin:
         if noun == "file":
             self._pass_over(name)
         number, first = self._left.get((noun, why), (0, []))
-        self._left[noun, why] = number + 1, [*first, name][:_MOST_NAMED]
+        self._left[noun, why] = number + 1, [*first, name][:_MAX_NAMED]
         self.left_out.add("", {noun: self.shown(name), "why": why})
 
     def _pass_over(self, name: str) -> None:

@@ -9,18 +9,18 @@ from wdsproc.core.errors import DataError, TransferError, WdsprocError, first_li
 from wdsproc.corpus.cells import Cells, nested_names
 from wdsproc.corpus.content import Content
 from wdsproc.corpus.files import file_type
-from wdsproc.corpus.origin import Origin
+from wdsproc.corpus.origin import CorpusSource
 from wdsproc.corpus.tables import find_column
 
 _BATCH_ROWS = 32
 _BUFFER_BYTES = 8 << 20
-_MOST_FOOTERS = 256
+_MAX_FOOTERS = 256
 
 
 class ParquetRows:
     """Keeps its place in a row group. `groups` has the rows and the bytes of each. Raises DataError."""
 
-    def __init__(self, origin: Origin, url: str) -> None:
+    def __init__(self, origin: CorpusSource, url: str) -> None:
         self.origin = origin
         self.url = url
         self.is_arrow = file_type(url) == "arrow"
@@ -34,7 +34,7 @@ class ParquetRows:
                 self._footer = file.metadata
                 groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
                 self.groups = [(group.num_rows, group.total_byte_size) for group in groups]
-        if not self.is_arrow and len(origin.footers) < _MOST_FOOTERS:
+        if not self.is_arrow and len(origin.footers) < _MAX_FOOTERS:
             origin.footers[url] = self._footer
         for names in nested_names(schema):  # so that the dropper knows which of its patterns match
             origin.dropper.drops(*names)

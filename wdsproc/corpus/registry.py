@@ -22,15 +22,15 @@ from wdsproc.corpus.layouts import (
     table,
     tree,
 )
-from wdsproc.corpus.origin import Origin
+from wdsproc.corpus.origin import CorpusSource
 from wdsproc.corpus.utterances import Utterance
 
 
 class CorpusLayout(Protocol):
-    def files(self, origin: Origin) -> Iterable[str]:
+    def files(self, origin: CorpusSource) -> Iterable[str]:
         """What it would read there, which is false if the source is of another kind."""
 
-    def utterances(self, origin: Origin) -> Iterator[Utterance]:
+    def utterances(self, origin: CorpusSource) -> Iterator[Utterance]:
         """Yield the same utterances in the same order in every run."""
 
 
@@ -53,7 +53,7 @@ ARRAY_KINDS = ("table", "codes")
 _TABLES = ("tsv", "csv", "jsonl")
 
 
-def recognize(origin: Origin) -> str:
+def recognize(origin: CorpusSource) -> str:
     """Return the source's kind. Raise UsageError if it has none, or if a flag does not apply to it."""
     kind = origin.settings.kind
     if kind is not None and kind not in LAYOUTS:

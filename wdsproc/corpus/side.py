@@ -21,7 +21,17 @@ from wdsproc.corpus.side_table import SideTable
 from wdsproc.corpus.side_times import with_times
 from wdsproc.corpus.utterances import Utterance, without_extension
 from wdsproc.samples import fields
-from wdsproc.samples.events import ROWS_UNUSED, ROWS_USED, Abort, Begin, Dropped, End, Event, Piece, Sample
+from wdsproc.samples.events import (
+    ROWS_UNUSED,
+    ROWS_USED,
+    DroppedSample,
+    Event,
+    Piece,
+    Sample,
+    ShardAbort,
+    ShardBegin,
+    ShardEnd,
+)
 from wdsproc.samples.pieces import give_pieces, put_json, without_captions
 from wdsproc.samples.selection import Selection
 from wdsproc.storage.sources import Source, Transfer, redact
@@ -42,20 +52,20 @@ def join_table(
     join = None
     failure = None
     for event in events:
-        if isinstance(event, Begin):
+        if isinstance(event, ShardBegin):
             join, failure = _begin(event.source, shared_rows, selection, transfer)
             yield event
         elif failure:
-            if isinstance(event, End):
-                yield Abort(failure)
-            elif isinstance(event, Abort):
+            if isinstance(event, ShardEnd):
+                yield ShardAbort(failure)
+            elif isinstance(event, ShardAbort):
                 yield event
         elif join and isinstance(event, Sample):
             try:
                 yield from join.joined(event)
             except UnsureRow as error:
                 failure = Problem("bad_table", str(error))
-        elif join and isinstance(event, End):
+        elif join and isinstance(event, ShardEnd):
             event.tallies[ROWS_USED] = join.rows_used
             if shared_rows is None:
                 yield from join.unused_rows(event)
@@ -97,7 +107,7 @@ class _ShardJoin:
             else:
                 yield from self._join_recording(part)
 
-    def unused_rows(self, end: End) -> Iterator[Problem]:
+    def unused_rows(self, end: ShardEnd) -> Iterator[Problem]:
         """Yield a warning for each row that no sample took, and count it in the tallies of `end`."""
         for row in self._table:
             if row_identity(row) not in self._taken_by:
@@ -139,9 +149,9 @@ class _ShardJoin:
         for piece in sample.pieces:
             rows = self._take_rows(piece.json.get(fields.ORIGINAL_KEY, piece.key))
             if not rows and not about_all:
-                yield Dropped(Problem("no_metadata", _NO_ROW, piece.key, sample.offset))
+                yield DroppedSample(Problem("no_metadata", _NO_ROW, piece.key, sample.offset))
             elif any(map(_is_skipped, _utterances(rows or about_all))):
-                yield Dropped(Problem("skipped_row", _SKIPPED, piece.key, sample.offset))
+                yield DroppedSample(Problem("skipped_row", _SKIPPED, piece.key, sample.offset))
             else:
                 self._add_fields(piece, about_all, rows)
                 kept.append(piece)
@@ -179,7 +189,7 @@ class _ShardJoin:
         for each in listed:
             if _is_skipped(each):
                 key = sample.key if len(listed) == 1 else fields.safe_key(each.name)
-                yield Dropped(Problem("skipped_row", _SKIPPED, key, sample.offset))
+                yield DroppedSample(Problem("skipped_row", _SKIPPED, key, sample.offset))
             else:
                 wanted.append(each)
         if not wanted:
@@ -207,7 +217,7 @@ class _ShardJoin:
         for each in utterances:
             key = fields.safe_key(each.name)
             if each.fault:
-                yield Dropped(Problem("bad_row", f"{place}: {each.fault}", key, sample.offset))
+                yield DroppedSample(Problem("bad_row", f"{place}: {each.fault}", key, sample.offset))
                 continue
             if key in pieces:
                 key = f"{key}~{len(pieces) + 1}"

@@ -17,9 +17,9 @@ from wdsproc.corpus.side_table import SideTable
 from wdsproc.samples import fields
 from wdsproc.samples.events import Sample
 from wdsproc.samples.reading import ShardReader
+from wdsproc.storage.disk_map import DiskMap
 from wdsproc.storage.registry import can_reread, is_local
 from wdsproc.storage.sources import Source, Transfer
-from wdsproc.storage.spill import Spill
 
 _MANY_REMOTE_SHARDS = 32  # with fewer, a look would add noticeably to the job's transfers
 _FIRST_LOOK_SHARDS = 8
@@ -65,7 +65,7 @@ class _Preview:
         self.rows_lack_folders = False
         self._table = table
         self._transfer = transfer
-        self._takers = Spill()
+        self._takers = DiskMap()
         self._compared: set[str] = set()  # the shards of which a recording has been read
 
     def look_at(self, source: Source, whole: bool) -> None:

@@ -14,15 +14,15 @@ from pathlib import Path
 
 from wdsproc.corpus.side_rows import SideRow, side_rows
 from wdsproc.samples.selection import Selection
+from wdsproc.storage.disk_map import DiskMap
 from wdsproc.storage.scratch import scratch_folder, scratch_path, sweep, temporary_home
 from wdsproc.storage.sources import Source, Transfer
-from wdsproc.storage.spill import Spill
 
 
 class SideTable:
     """The rows of one table, by the name of the recording that they are about."""
 
-    def __init__(self, rows: Spill) -> None:
+    def __init__(self, rows: DiskMap) -> None:
         self._rows = rows
 
     @classmethod
@@ -30,7 +30,7 @@ class SideTable:
         cls, url: str, encoding: str | None, transfer: Transfer, path: Path | None = None
     ) -> "SideTable":
         """Read a table into the file at `path`, or else into a temporary one."""
-        rows = Spill(path)
+        rows = DiskMap(path)
         for row in side_rows(url, encoding, transfer):
             rows.add(_key(row.audio, shard_id_of(row)), row)
         rows.finish()
@@ -39,7 +39,7 @@ class SideTable:
     @classmethod
     def open(cls, path: Path) -> "SideTable":
         """Open a file that `read` has filled."""
-        return cls(Spill(path, finished=True))
+        return cls(DiskMap(path, finished=True))
 
     def __len__(self) -> int:
         return len(self._rows)

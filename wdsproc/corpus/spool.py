@@ -9,7 +9,7 @@ from wdsproc.corpus.batches import Batch
 from wdsproc.storage.scratch import temporary_home
 
 
-class Spool:
+class BatchFile:
     """Batches by name. A batch that is added under a name takes the place of an earlier one.
 
     The file has no name and is read by position, so forked workers can share it.

@@ -15,7 +15,7 @@ from wdsproc.corpus.beside import FinderOnDisk, files_beside
 from wdsproc.corpus.files import file_type
 from wdsproc.corpus.loading import Loader
 from wdsproc.corpus.locating import Locator
-from wdsproc.corpus.origin import Origin
+from wdsproc.corpus.origin import CorpusSource
 from wdsproc.corpus.recordings import RECORDINGS
 from wdsproc.corpus.rows import from_nemo, is_nemo, piece_name
 from wdsproc.corpus.splits import split_of_file, stated_split
@@ -26,7 +26,7 @@ from wdsproc.corpus.utterances import (
     IN_ZIP,
     JSON_MEMBER,
     TEXT_FIELD,
-    Stored,
+    FileLocation,
     Utterance,
     rejected,
 )
@@ -44,7 +44,7 @@ _SPLIT_COLUMNS = ("split", "set", "subset", "partition")
 class TableRows:
     """One table, whose `path` is below the source's folder. Its own paths start from `base`."""
 
-    def __init__(self, origin: Origin, path: str) -> None:
+    def __init__(self, origin: CorpusSource, path: str) -> None:
         self.origin = origin
         self.path = path
         whole = os.path.join(origin.folder, path)
@@ -101,7 +101,7 @@ class TableRows:
         kept = {key: _typed(key, value) for key, value in values.items() if key not in columns}
         kept = dropper.without_dropped(kept)
         recordings = [
-            Stored(entry.path, entry.form, _stem(column) if len(columns) > 1 else "", entry.at)
+            FileLocation(entry.path, entry.form, _stem(column) if len(columns) > 1 else "", entry.at)
             for column, entry in entries.items()
             if not dropper.drops(column)
         ]
@@ -220,22 +220,22 @@ class TableRows:
         if text and not self.origin.dropper.drops("text"):
             piece.metadata["text"] = text
 
-    def _name_piece(self, piece: Utterance, values: dict[str, Any], entries: dict[str, Stored]) -> None:
+    def _name_piece(self, piece: Utterance, values: dict[str, Any], entries: dict[str, FileLocation]) -> None:
         piece.metadata.setdefault("recording", self._name({}, entries))
         identity = self._name(values, {})
         piece.name = identity or piece_name(piece)
 
-    def _texts_of(self, utterance: Utterance, is_one_file: bool) -> list[Stored]:
+    def _texts_of(self, utterance: Utterance, is_one_file: bool) -> list[FileLocation]:
         """List the text that NeMo's `text_filepath` names, and the files beside the recording."""
         found = []
         named = utterance.metadata.get("text_filepath")
         if isinstance(named, str) and utterance.text is None:
-            found.append(Stored(self._locator.find(named) or named, TEXT_FIELD, "text"))
+            found.append(FileLocation(self._locator.find(named) or named, TEXT_FIELD, "text"))
         if is_one_file and self._beside.may_find(utterance.audio):
             found += files_beside(utterance.audio, self._beside)
         return found
 
-    def _entries(self, values: dict[str, Any]) -> tuple[list[str], dict[str, Stored]]:
+    def _entries(self, values: dict[str, Any]) -> tuple[list[str], dict[str, FileLocation]]:
         """Return a row's audio columns, and by column the recordings that they name."""
         columns = self._audio_columns(tuple(values))
         if len(columns) > 1 and not self.origin.settings.audio_columns:  # `tgt_audio` may hold units
@@ -243,7 +243,7 @@ class TableRows:
         entries = {column: self._entry(values[column]) for column in columns}
         return columns, {column: entry for column, entry in entries.items() if entry}
 
-    def _entry(self, cell: Any) -> Stored | None:
+    def _entry(self, cell: Any) -> FileLocation | None:
         cell = cell.get("path") if isinstance(cell, dict) else cell
         if not isinstance(cell, str) or not cell.strip():
             return None
@@ -255,7 +255,9 @@ class TableRows:
             spellings = [unicodedata.normalize(form, text.replace("\\", "/")) for form in ("NFC", "NFD")]
             paths = [os.path.join(self.base, spelling) for spelling in spellings]
             path = next(filter(os.path.exists, paths), None) or self._elsewhere(spellings[0]) or paths[0]
-        return Stored(path, IN_ZIP, at=(int(sliced[2]), int(sliced[3]))) if sliced else Stored(path)
+        return (
+            FileLocation(path, IN_ZIP, at=(int(sliced[2]), int(sliced[3]))) if sliced else FileLocation(path)
+        )
 
     def _elsewhere(self, path: str) -> str | None:
         """A recipe's paths start wherever it was run. A table in a folder of its own names its own files."""
@@ -269,7 +271,7 @@ class TableRows:
             or os.path.isfile(os.path.join(self.base, cell))
         )
 
-    def _name(self, values: dict[str, Any], entries: dict[str, Stored]) -> str | None:
+    def _name(self, values: dict[str, Any], entries: dict[str, FileLocation]) -> str | None:
         """A `file_name` names its sample, as in a folder without a table. Otherwise an id comes first."""
         given = values.get(find_column(values, "id") or "")
         identity = str(given).strip() if isinstance(given, (str, int)) else None

@@ -7,7 +7,7 @@ from itertools import count
 
 from wdsproc.core.errors import UsageError
 from wdsproc.corpus.files import file_type
-from wdsproc.corpus.origin import Origin, watched
+from wdsproc.corpus.origin import CorpusSource, watched
 from wdsproc.corpus.splits import TRAIN, is_train, split_in, split_of_file
 from wdsproc.corpus.table_rows import TableRows
 from wdsproc.corpus.tables import Record
@@ -15,7 +15,7 @@ from wdsproc.corpus.utterances import Utterance
 
 
 def utterances_of(
-    origin: Origin, paths: Sequence[str], read: Callable[[Origin, str], TableRows]
+    origin: CorpusSource, paths: Sequence[str], read: Callable[[CorpusSource, str], TableRows]
 ) -> Iterator[Utterance]:
     """Yield the utterances of the tables at these `paths`, each with the folder that it is written to."""
     yield from _in_their_splits(origin, paths, read)
@@ -24,7 +24,7 @@ def utterances_of(
 
 
 def _held_out_beside(
-    origin: Origin, path: str, read: Callable[[Origin, str], TableRows]
+    origin: CorpusSource, path: str, read: Callable[[CorpusSource, str], TableRows]
 ) -> Iterator[Utterance]:
     """Yield the rows of a `val.txt` beside the given `train.txt`, to keep their sound out of training."""
     for name in sorted(os.listdir(origin.folder or ".")):
@@ -40,7 +40,7 @@ def _held_out_beside(
 
 
 def _in_their_splits(
-    origin: Origin, paths: Sequence[str], read: Callable[[Origin, str], TableRows]
+    origin: CorpusSource, paths: Sequence[str], read: Callable[[CorpusSource, str], TableRows]
 ) -> Iterator[Utterance]:
     for path in paths:
         origin.files.use(os.path.join(origin.folder, path))
@@ -95,7 +95,7 @@ def _by_folder(rows: TableRows) -> Iterator[Utterance]:
             yield from rows.utterance(record, number, splits.get(folder, first))
 
 
-def _splits_of_folders(origin: Origin, table: str, folders: Sequence[str]) -> dict[str, str]:
+def _splits_of_folders(origin: CorpusSource, table: str, folders: Sequence[str]) -> dict[str, str]:
     """Return the folder to write to, by that of a table's recordings. It is empty if they all go to one.
 
     A table that is named as the source is one split if `--split` says so, wherever its recordings lie.

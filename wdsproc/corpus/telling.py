@@ -14,7 +14,7 @@ from wdsproc.core.notices import notice
 from wdsproc.core.text import text_stream
 from wdsproc.corpus.files import file_type
 from wdsproc.corpus.layouts import hub
-from wdsproc.corpus.origin import Origin
+from wdsproc.corpus.origin import CorpusSource
 from wdsproc.corpus.settings import CorpusSettings
 from wdsproc.samples import fields
 from wdsproc.storage.lists import Shards, expand
@@ -31,8 +31,8 @@ _OF_A_CORPUS = re.compile(
     r"|(^|/)(metadata\.(csv|tsv|jsonl)|wav\.scp|transcripts\.txt|(train|dev|test|validated)\.tsv)$"
     r"|^(cv-corpus|LJSpeech-|VCTK-Corpus|mls_)[^/]*/"
 )
-_MOST_MEMBERS_SEEN = 200
-_MOST_BYTES_SEEN = 16 << 20
+_MAX_MEMBERS_SEEN = 200
+_MAX_BYTES_SEEN = 16 << 20
 _LINE_LENGTH = 4096
 
 
@@ -52,7 +52,7 @@ def find_corpus(given: Shards, settings: CorpusSettings, transfer: Transfer) -> 
         return None
     if os.path.isfile(path):
         return path if _is_corpus_file(path) else None
-    if not os.path.isdir(path) and not hub.files(Origin(path, path)):
+    if not os.path.isdir(path) and not hub.files(CorpusSource(path, path)):
         return None
     try:
         shards = expand(path, transfer)
@@ -74,7 +74,7 @@ def only_path(given: Shards) -> str | None:
 
 def _is_corpus_file(path: str) -> bool:
     if TAR_SUFFIX.search(path):
-        return any(map(_OF_A_CORPUS.search, islice(_first_members(path), _MOST_MEMBERS_SEEN)))
+        return any(map(_OF_A_CORPUS.search, islice(_first_members(path), _MAX_MEMBERS_SEEN)))
     kind = file_type(path.removesuffix(".gz"))
     if kind in _WHOLE_FILES or (path.endswith(".gz") and kind in _TABLES):
         return True
@@ -99,7 +99,7 @@ def _first_members(path: str) -> Iterator[str]:
     with suppress(*unreadable), tarfile.open(path, "r|*") as archive:
         for member in archive:
             yield member.name.removeprefix("./")
-            if member.offset_data + member.size > _MOST_BYTES_SEEN:
+            if member.offset_data + member.size > _MAX_BYTES_SEEN:
                 return
 
 
@@ -108,7 +108,7 @@ def _mind_loose_recordings(folder: str, shards: Sequence[str]) -> None:
     recording = next(_recordings_below(folder), None)
     if recording is None:
         return
-    archive = next(filter(_is_corpus_file, shards[:_MOST_MEMBERS_SEEN]), None)
+    archive = next(filter(_is_corpus_file, shards[:_MAX_MEMBERS_SEEN]), None)
     if archive:
         raise UsageError(
             f"{folder} has both a corpus's archive, {archive}, and recordings such as {recording}: "

@@ -8,12 +8,12 @@ from typing import Any
 
 from wdsproc.core.errors import DataError, first_line
 from wdsproc.corpus.content import Content, read_file
-from wdsproc.corpus.origin import Origin
+from wdsproc.corpus.origin import CorpusSource
 from wdsproc.corpus.recordings import field_for
 from wdsproc.tar.writer import npy_bytes
 
 
-def load_tensors(path: str, origin: Origin) -> Content:
+def load_tensors(path: str, origin: CorpusSource) -> Content:
     import torch
 
     content = Content({})

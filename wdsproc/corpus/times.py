@@ -29,7 +29,7 @@ _LIKE_AN_END = re.compile(r"(dur|end|len|stop|until)", re.IGNORECASE)
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d+(?:[.,]\d+)?)")
 _SLACK_SECONDS = 0.1
 _SHORTEST_SECONDS = 0.05
-_MOST_ROWS = 0.8  # a few bad rows must not change how a table is read
+_MAX_ROWS = 0.8  # a few bad rows must not change how a table is read
 
 
 class RecordingShape(NamedTuple):
@@ -181,7 +181,7 @@ def _unit_of(columns: TimeColumns, spans: _Evidence, units: Sequence[str]) -> st
     """Return the unit in which the spans cut their recordings, or None if they lie in other ones."""
 
     def most(holds: Any, unit: str) -> bool:
-        return sum(holds(unit, *each) for each in spans) >= _MOST_ROWS * len(spans)
+        return sum(holds(unit, *each) for each in spans) >= _MAX_ROWS * len(spans)
 
     fitting = [unit for unit in units if most(_fits, unit)]
     if len(units) == 1:

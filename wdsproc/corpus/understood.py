@@ -16,7 +16,7 @@ from wdsproc.samples.captions import find_captions, main_caption
 from wdsproc.samples.metadata import speaker_of
 from wdsproc.samples.selection import Selection
 
-_MOST_SHOWN = 3
+_MAX_SHOWN = 3
 _LONGEST_TEXT = 80
 
 
@@ -30,10 +30,10 @@ def what_was_understood(listing: CorpusListing) -> Iterator[str]:
     for name in listing.first_cut:
         first_shards.setdefault(posixpath.dirname(name) or TRAIN, name)
     loader = Loader(origin)
-    for split, name in islice(first_shards.items(), _MOST_SHOWN):
+    for split, name in islice(first_shards.items(), _MAX_SHOWN):
         rows = (row for row in listing.spool[name].rows.values() if not row.fault)
         pairs = ((row, piece) for row in rows for piece in row.pieces or [row])
-        for row, utterance in islice(pairs, max(1, _MOST_SHOWN // len(first_shards))):
+        for row, utterance in islice(pairs, max(1, _MAX_SHOWN // len(first_shards))):
             yield origin.shown(f"  {split}: {_described(row, utterance, loader)}")
 
 

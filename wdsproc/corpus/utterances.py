@@ -20,7 +20,7 @@ SOUND, IN_ZIP, COMMAND, IN_PARQUET, TENSORS = "sound", "zip", "command", "parque
 TEXT_MEMBER, JSON_MEMBER, TEXT_FIELD = "txt", "json", "field"
 
 
-class Stored(Struct, frozen=True, omit_defaults=True, gc=False):
+class FileLocation(Struct, frozen=True, omit_defaults=True, gc=False):
     """Where some of an utterance's bytes lie. The `path` of a command is the command itself.
 
     `name` tells several recordings apart, or is the JSON field that a text file becomes. `at` is the offset
@@ -63,7 +63,7 @@ class Utterance(Struct, omit_defaults=True):
     place: str = ""
     split: str = ""
     is_numbered: bool = False
-    files: list[Stored] = []
+    files: list[FileLocation] = []
     size: int = 0
     version: str = ""
     pieces: list["Utterance"] = []

@@ -27,7 +27,7 @@ from wdsproc.storage.scratch import scratch_folder, sweep
 from wdsproc.storage.sources import Transfer
 from wdsproc.storage.stores import Store
 
-_MOST_SYNCED = 16  # files of a task; one for each sample would wait for the disk most of the time
+_MAX_SYNCED = 16  # files of a task; one for each sample would wait for the disk most of the time
 
 
 class PartFiles:
@@ -175,7 +175,7 @@ class _Local(Delivery):
         moves = [(files.whole / name, Path(self.work.url, "files", name)) for name in names]
         moves += [(files.work / name, Path(self.work.url, name)) for name in _names(files.work)]
         for source, target in moves:
-            if len(moves) <= _MOST_SYNCED:
+            if len(moves) <= _MAX_SYNCED:
                 with source.open("rb") as file:
                     os.fsync(file.fileno())
             os.replace(source, _made(target))

@@ -17,13 +17,13 @@ from wdsproc.core.errors import UsageError, WdsprocError
 from wdsproc.core.notices import notice
 from wdsproc.exporting.record import RECORDS_FOLDER, md5_of_blocks, md5_of_file
 from wdsproc.sequences.template import TEMPLATE_FILE
-from wdsproc.storage.scratch import Staged, locked_folder
+from wdsproc.storage.scratch import StagedFile, locked_folder
 from wdsproc.storage.stores import Listing, Store
 
 STAGING = ".wdsproc-export"
 _DESCRIBING = ("README.md", TEMPLATE_FILE)
 _TURN = "turn"
-_MOST_WAITING_SECONDS = 300
+_MAX_WAITING_SECONDS = 300
 
 
 class Destination(ABC):
@@ -124,7 +124,7 @@ class LocalDestination(Destination):
         return Path(self.locate(name)).read_bytes()
 
     def write(self, name: str, data: bytes) -> None:
-        with contextlib.closing(Staged(self._staged.parent, data)) as file:
+        with contextlib.closing(StagedFile(self._staged.parent, data)) as file:
             file.move_to(Path(self.locate(name)))
 
     def move_in(self, names: Sequence[str]) -> None:
@@ -176,7 +176,7 @@ class RemoteDestination(Destination):
     def turn(self) -> Iterator[None]:
         """There are no locks, so an export leaves a mark, and goes on only if it then sees no other's."""
         mark = f"{self._work}/{_TURN}"
-        deadline = time.monotonic() + _MOST_WAITING_SECONDS
+        deadline = time.monotonic() + _MAX_WAITING_SECONDS
         has_waited = False
         while True:
             self._store.write(mark, b"")

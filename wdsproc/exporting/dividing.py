@@ -13,9 +13,9 @@ from wdsproc.core.text import count
 from wdsproc.corpus.splits import is_train
 from wdsproc.exporting.formats.base import Format
 from wdsproc.exporting.holdout import GroupCounts, Holdout
-from wdsproc.exporting.tokens import Part, Tokens, as_marks
+from wdsproc.exporting.tokens import Part, TokenFolder, as_marks
 from wdsproc.folder.bundles import bundles_of
-from wdsproc.folder.choosing import Chooser, require_fields
+from wdsproc.folder.choosing import StoredSampleFilter, require_fields
 from wdsproc.folder.members import StoredSample
 from wdsproc.folder.stored import IndexRow
 
@@ -26,12 +26,12 @@ _Marked = dict[str, tuple[int, str | None]]
 class Divider:
     """With a condition or a holdout, workers `look` at each of `bundles` before the leader can `divide`."""
 
-    def __init__(self, tokens: Tokens, form: Format, where: str | None, holdout: Holdout | None) -> None:
-        self.tokens, self.form, self.holdout, survey = tokens, form, holdout, tokens.survey
+    def __init__(self, tokens: TokenFolder, form: Format, where: str | None, holdout: Holdout | None) -> None:
+        self.tokens, self.form, self.holdout, folder_state = tokens, form, holdout, tokens.folder_state
         self.where = where
-        self.chooser = None if where is None else Chooser(survey, where)
-        self.sizes = {name: survey.briefs[name].counts.written for name in tokens.shards}
-        self.bundles = bundles_of(survey, self.sizes) if self.chooser or holdout else []
+        self.chooser = None if where is None else StoredSampleFilter(folder_state, where)
+        self.sizes = {name: folder_state.receipt_summaries[name].counts.written for name in tokens.shards}
+        self.bundles = bundles_of(folder_state, self.sizes) if self.chooser or holdout else []
         splits = set(map(tokens.split_of, tokens.shards))
         if holdout and not any(map(is_train, splits)):
             raise UsageError(
@@ -39,26 +39,29 @@ class Divider:
             )
         if holdout and form.VALIDATION in splits:
             raise UsageError(
-                f"{survey.url} has a split {form.VALIDATION} already, so --holdout cannot make one: "
+                f"{folder_state.url} has a split {form.VALIDATION} already, so --holdout cannot make one: "
                 "add --split train"
             )
 
     def digest(self) -> str:
         """Hash all that decides which samples the export has, and in which split."""
         tokens = self.tokens
-        shards = [(tokens.split_of(name), tokens.survey.briefs[name].sha256) for name in tokens.shards]
+        shards = [
+            (tokens.split_of(name), tokens.folder_state.receipt_summaries[name].sha256)
+            for name in tokens.shards
+        ]
         return hashlib.sha256(ascii((shards, self.where, self.holdout)).encode()).hexdigest()[:16]
 
     def look(self, number: int) -> dict[str, Any]:
         """Find which samples of one bundle stay in their split, and which are held out."""
-        survey = self.tokens.survey
+        folder_state = self.tokens.folder_state
         kept: _Marked = {}
         held: _Marked = {}
         counts = GroupCounts()
-        for name, rows in survey.indexes(self.bundles[number], IndexRow):
+        for name, rows in folder_state.indexes(self.bundles[number], IndexRow):
             holdout = self.holdout if is_train(self.tokens.split_of(name)) else None
             groups: list[object] = []
-            samples = survey.samples(name)
+            samples = folder_state.samples(name)
             if holdout:
                 samples = _noting_groups(samples, holdout, groups)
             chosen = np.ones(len(rows), bool)
@@ -91,7 +94,7 @@ class Divider:
         if self.chooser:
             require_fields([(self.chooser, self.tokens.shards)])
             if not exported:
-                raise UsageError(f"--where keeps no sample of {self.tokens.survey.url}")
+                raise UsageError(f"--where keeps no sample of {self.tokens.folder_state.url}")
             self.tokens.note(f"{count(filtered, 'sample')} filtered by --where")
         if self.holdout:
             self.holdout.require_both_sides(counts)
@@ -125,7 +128,7 @@ class Divider:
         splits: dict[str, list[tuple[_Marked, Sequence[str]]]] = {}
         for chosen in (kept, held):
             sizes = {name: size for name, (size, _) in chosen.items()}
-            for names in bundles_of(self.tokens.survey, sizes, any_number=chosen is held):
+            for names in bundles_of(self.tokens.folder_state, sizes, any_number=chosen is held):
                 split = self.form.VALIDATION if chosen is held else self.tokens.split_of(names[0])
                 splits.setdefault(split, []).append((chosen, names))
         listed = [(split, *bundle) for split, bundles in splits.items() for bundle in bundles]

@@ -20,9 +20,9 @@ from wdsproc.exporting.holdout import Holdout
 from wdsproc.exporting.hub import check_repository, push_to_hub
 from wdsproc.exporting.registry import FORMATS, WITH_A_TEMPLATE
 from wdsproc.exporting.replacing import DeliveryRefused
-from wdsproc.exporting.settings import Layout
+from wdsproc.exporting.settings import FormatOptions
 from wdsproc.exporting.steps import Steps
-from wdsproc.exporting.tokens import Tokens
+from wdsproc.exporting.tokens import TokenFolder
 from wdsproc.folder.output import open_folder
 from wdsproc.runtime.progress import Progress
 from wdsproc.runtime.tasks import as_leader
@@ -41,8 +41,8 @@ def export(
     format: str | None = None,
     split: str | None = None,
     streams: Sequence[str] = (),
-    parts: int = Layout.parts,
-    codebook_first: bool = Layout.codebook_first,
+    parts: int = FormatOptions.parts,
+    codebook_first: bool = FormatOptions.codebook_first,
     overwrite: bool = False,
     push: str | None = None,
     subset: str | None = None,
@@ -68,7 +68,7 @@ def export(
     """
     with open_team(find_rank() if all_ranks and under_torchrun() else Rank()) as team, ExitStack() as held:
         format = format or ("parquet" if template else "")
-        layout = Layout(parts, codebook_first, template, tokenizer, length, pack, ref_audio)
+        layout = FormatOptions(parts, codebook_first, template, tokenizer, length, pack, ref_audio)
         kind, share = _format_for(format, layout), None if holdout is None else Holdout.parse(holdout)
         if split is not None and not re.fullmatch(r"\w[\w.-]*", split):
             raise UsageError(f"--split {split!r} cannot name a file: use letters, digits, - and _")
@@ -78,7 +78,7 @@ def export(
             )
         repository = as_leader(team, lambda: check_repository(push, private) if push else None)
         delivery = delivery_for(os.fspath(out), overwrite, transfer)
-        source = Tokens(
+        source = TokenFolder(
             open_folder(tokens, transfer), split, (streams,) if isinstance(streams, str) else streams
         )
         form = kind(source, layout)
@@ -103,7 +103,7 @@ def export(
             work, leaders = as_leader(team, lambda: (delivery.begin(digest, split, held), digest))
             if leaders != digest:
                 raise UsageError(
-                    f"the ranks see different shards in {source.survey.url}, or different settings"
+                    f"the ranks see different shards in {source.folder_state.url}, or different settings"
                 )
             delivery.join(work)
             try:
@@ -111,7 +111,7 @@ def export(
                     finish = Steps(form, divider, delivery, team, workers, bar)()
                 return as_leader(team, lambda: conclude(finish))
             except (UsageError, DataError) as error:  # which the same command would meet again
-                size = sum(source.survey.briefs[name].size or 0 for name in source.shards)
+                size = sum(source.folder_state.receipt_summaries[name].size or 0 for name in source.shards)
                 if team.rank.world_size == 1 and not (
                     isinstance(error, DeliveryRefused) and size > _WORTH_KEEPING
                 ):
@@ -119,12 +119,12 @@ def export(
                 raise
 
 
-def _format_for(name: str, layout: Layout) -> type[Format]:
+def _format_for(name: str, layout: FormatOptions) -> type[Format]:
     if name not in FORMATS:
         raise UsageError(f"--format must be one of {', '.join(FORMATS)}")
     kind = (WITH_A_TEMPLATE if layout.template else FORMATS)[name]
     for option in (field.name for field in fields(layout)):
-        if getattr(layout, option) != getattr(Layout, option) and option not in kind.OPTIONS:
+        if getattr(layout, option) != getattr(FormatOptions, option) and option not in kind.OPTIONS:
             flag, possible = f"--{option.replace('_', '-')}", option in WITH_A_TEMPLATE[name].OPTIONS
             how = " with a template" * (option in FORMATS[name].OPTIONS)
             raise UsageError(
@@ -137,14 +137,16 @@ def _format_for(name: str, layout: Layout) -> type[Format]:
 
 def _digest(form: Format, *settings: Any) -> str:
     """Of all that decides the export's bytes."""
-    source, briefs = form.tokens, form.tokens.survey.briefs
-    shards = [(name, source.split_of(name), briefs[name].sha256) for name in source.shards]
+    source, receipt_summaries = form.tokens, form.tokens.folder_state.receipt_summaries
+    shards = [(name, source.split_of(name), receipt_summaries[name].sha256) for name in source.shards]
     facts = (VERSION, settings, form.settings(), shards, source.missing, source.streams)
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
 
 
-def _state_of(source: Tokens) -> dict[str, Any]:
-    if damaged := [name for name in source.shards if source.survey.briefs[name].status == "damaged"]:
+def _state_of(source: TokenFolder) -> dict[str, Any]:
+    if damaged := [
+        name for name in source.shards if source.folder_state.receipt_summaries[name].status == "damaged"
+    ]:
         source.note(f"{count(len(damaged), 'shard')} came from damaged sources, such as {damaged[0]}")
     return {
         "complete": not source.missing,

@@ -13,7 +13,7 @@ from wdsproc.core.text import count, printable
 from wdsproc.exporting.destination import Destination
 from wdsproc.exporting.record import ExportRecord, decode_record, is_record
 
-_MOST_NAMED = 4
+_MAX_NAMED = 4
 
 
 class DeliveryRefused(UsageError):
@@ -175,7 +175,7 @@ def _refuse_losses(changes: FileChanges, url: str) -> None:
 
 def _listed(names: list[str]) -> str:
     """Count the files for a message, and name the first few."""
-    shown = [printable(name) for name in sorted(names)[:_MOST_NAMED]]
-    if len(names) > _MOST_NAMED:
+    shown = [printable(name) for name in sorted(names)[:_MAX_NAMED]]
+    if len(names) > _MAX_NAMED:
         shown.append("...")
     return f"{count(len(names), 'file')} ({', '.join(shown)})"

@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Layout:
+class FormatOptions:
     parts: int = 1
     codebook_first: bool = False
     template: Any = None

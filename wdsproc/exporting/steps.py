@@ -10,7 +10,7 @@ from wdsproc.core.errors import UsageError
 from wdsproc.core.text import count
 from wdsproc.exporting.delivery import Delivery, PartFiles
 from wdsproc.exporting.dividing import Divider
-from wdsproc.exporting.formats.base import LEFT_OUT_FILE, Format, Made
+from wdsproc.exporting.formats.base import LEFT_OUT_FILE, Format, PartResult
 from wdsproc.exporting.record import ExportRecord
 from wdsproc.exporting.replacing import NewExport
 from wdsproc.exporting.tokens import Part
@@ -70,9 +70,9 @@ class Steps:
             yield record["result"]
 
     def _finish(self, parts: list[Part]) -> dict[str, Any]:
-        delivery, made = self.delivery, [Made(*each) for each in self._results("write", len(parts))]
+        delivery, made = self.delivery, [PartResult(*each) for each in self._results("write", len(parts))]
         left_out = dict(sum((Counter(each.left_out) for each in made), Counter()))
-        by_split: dict[str, list[tuple[Part, Made]]] = {}
+        by_split: dict[str, list[tuple[Part, PartResult]]] = {}
         for part, each in zip(parts, made, strict=True):
             if each.samples:
                 by_split.setdefault(part.split, []).append((part, each))
@@ -102,7 +102,9 @@ class Steps:
         tokens = self.form.tokens
         splits = {tokens.split_of(name) for name in tokens.shards} | {part.split for part in parts}
         folders = {posixpath.dirname(name) for name in tokens.shards if "/" in name}
-        shard_hashes = {tokens.survey.briefs[name].sha256 for name in tokens.shards if "/" not in name}
+        shard_hashes = {
+            tokens.folder_state.receipt_summaries[name].sha256 for name in tokens.shards if "/" not in name
+        }
         record = ExportRecord(
             splits=sorted(splits),
             shard_folders=sorted(folders),

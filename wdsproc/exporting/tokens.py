@@ -13,8 +13,8 @@ from wdsproc.core.notices import notice
 from wdsproc.core.ranks import find_rank
 from wdsproc.corpus.splits import TRAIN, is_asked_for
 from wdsproc.folder.members import StoredSample
+from wdsproc.folder.state import FolderState
 from wdsproc.folder.streams import Stream
-from wdsproc.folder.survey import Survey
 from wdsproc.samples.fields import ORIGINAL_KEY, json_field
 from wdsproc.samples.ids import id_of
 
@@ -49,31 +49,31 @@ def marked(items: Iterable[T], marks: str | None) -> Iterator[T]:
     return iter(items) if marks is None else compress(items, bits_of(marks).tolist())
 
 
-class Tokens:
+class TokenFolder:
     """`shards` are the finished ones of the chosen splits, and `missing` those that are not finished.
 
     `notes` gathers, each once, what the user should know about the export.
     """
 
-    def __init__(self, survey: Survey, split: str | None, wanted: Sequence[str]) -> None:
-        self.survey = survey
+    def __init__(self, folder_state: FolderState, split: str | None, wanted: Sequence[str]) -> None:
+        self.folder_state = folder_state
         self.has_all_splits = split is None
         self.notes: dict[str, None] = {}
-        _refuse_training_data_as(split, survey)
-        self.shards, self.missing = survey.choose(split)
+        _refuse_training_data_as(split, folder_state)
+        self.shards, self.missing = folder_state.choose(split)
         # --split can name a folder, such as a language's, and must not merge the splits inside it.
-        is_one_split = len(set(map(survey.split_of, self.shards))) == 1
+        is_one_split = len(set(map(folder_state.split_of, self.shards))) == 1
         self._split = split if is_one_split or (split or "").lower() == TRAIN else None
-        self.all_streams = survey.streams(self.shards)
+        self.all_streams = folder_state.streams(self.shards)
         self.streams = self._choose(wanted)
 
     def split_of(self, shard: str) -> str:
-        return self._split or self.survey.split_of(shard)
+        return self._split or self.folder_state.split_of(shard)
 
     def samples(self, part: Part) -> Iterator[tuple[str, StoredSample]]:
         """Each with its shard's name, in order. A folder whose index is wrong is not to be trusted."""
-        for name, _ in self.survey.indexes(part.shards, KeyRow):
-            yield from zip(repeat(name), marked(self.survey.samples(name), part.shards[name]))
+        for name, _ in self.folder_state.indexes(part.shards, KeyRow):
+            yield from zip(repeat(name), marked(self.folder_state.samples(name), part.shards[name]))
 
     def index_rows(self, parts: Sequence[Part], kind: type[T]) -> Iterator[tuple[Part, str, list[T]]]:
         """For each part of each shard, in the order of the shards."""
@@ -81,7 +81,7 @@ class Tokens:
         for part in parts:
             for name in part.shards:
                 by_shard.setdefault(name, []).append(part)
-        for name, rows in self.survey.indexes(by_shard, kind):
+        for name, rows in self.folder_state.indexes(by_shard, kind):
             yield from ((part, name, list(marked(rows, part.shards[name]))) for part in by_shard[name])
 
     def note(self, text: str) -> None:
@@ -99,18 +99,18 @@ class Tokens:
             matches = [s for s in self.all_streams if name in (s.name, s.kind, s.recording, s.field)]
             if not matches:
                 known = ", ".join(stream.name for stream in self.all_streams)
-                raise UsageError(f"{self.survey.url} has no stream {name}, only {known}")
+                raise UsageError(f"{self.folder_state.url} has no stream {name}, only {known}")
             chosen += [stream for stream in matches if stream not in chosen]
         return chosen
 
 
-def _refuse_training_data_as(split: str | None, survey: Survey) -> None:
+def _refuse_training_data_as(split: str | None, folder_state: FolderState) -> None:
     """Stop if another split is asked of a folder whose shards are all training data."""
-    if set(map(survey.split_of, survey.planned)) != {TRAIN}:
+    if set(map(folder_state.split_of, folder_state.planned)) != {TRAIN}:
         return
-    if not any(is_asked_for(split, TRAIN, name) for name in survey.planned):
+    if not any(is_asked_for(split, TRAIN, name) for name in folder_state.planned):
         raise UsageError(
-            f"{survey.url} has no split {split!r}, only train: shards in no split are training data. "
+            f"{folder_state.url} has no split {split!r}, only train: shards in no split are training data. "
             f"If they are the {split} set, tokenize or pack them with --split {split} into a new folder. "
             "To set a part of them aside, use --holdout"
         )

@@ -2,31 +2,33 @@
 
 from collections.abc import Mapping
 
-from wdsproc.folder.survey import Survey
+from wdsproc.folder.state import FolderState
 
-LEAST_BYTES, _MOST_BYTES = 32 << 20, 128 << 20
-MOST_SHARDS = 64  # which a reader has open at once
+LEAST_BYTES, _MAX_BYTES = 32 << 20, 128 << 20
+MAX_SHARDS = 64  # which a reader has open at once
 _AIM = 2048  # bundles of a split
 
 
-def bundles_of(survey: Survey, kept: Mapping[str, int], any_number: bool = False) -> list[list[str]]:
+def bundles_of(
+    folder_state: FolderState, kept: Mapping[str, int], any_number: bool = False
+) -> list[list[str]]:
     """`kept` is how many samples of each shard are wanted. What is left at the end joins the last bundle."""
     splits: dict[str, dict[str, float]] = {}
     for name, samples in kept.items():
         if samples:
-            brief = survey.briefs[name]
-            splits.setdefault(survey.split_of(name), {})[name] = (
+            brief = folder_state.receipt_summaries[name]
+            splits.setdefault(folder_state.split_of(name), {})[name] = (
                 (brief.size or 0) * samples / brief.counts.written
             )
     found = []
     for sizes in splits.values():
-        enough = max(min(sum(sizes.values()) / _AIM, _MOST_BYTES), LEAST_BYTES)
+        enough = max(min(sum(sizes.values()) / _AIM, _MAX_BYTES), LEAST_BYTES)
         bundles: list[list[str]] = [[]]
         held = 0.0
         for name, size in sizes.items():
             bundles[-1].append(name)
             held += size
-            if held >= enough or (len(bundles[-1]) == MOST_SHARDS and not any_number):
+            if held >= enough or (len(bundles[-1]) == MAX_SHARDS and not any_number):
                 bundles.append([])
                 held = 0.0
         if len(bundles) > 1:

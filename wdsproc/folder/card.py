@@ -14,7 +14,7 @@ import numpy as np
 from wdsproc.core.problems import Problem
 from wdsproc.core.text import count, duration, is_unicode
 from wdsproc.corpus.splits import SPLIT_WORDS, TRAIN, is_train
-from wdsproc.folder.survey import Survey
+from wdsproc.folder.state import FolderState
 from wdsproc.samples import fields
 from wdsproc.tar.scanner import Member
 
@@ -104,19 +104,19 @@ def _escaped(path: str) -> str:
     return glob.escape(path).replace(":", "[:]")  # or it is taken for a URL
 
 
-def front_matter(survey: Survey) -> dict[str, Any]:
+def front_matter(folder_state: FolderState) -> dict[str, Any]:
     patterns: dict[str, set[str]] = defaultdict(set)
     types: dict[str, str] = {}
     splits_in: dict[str, set[str]] = defaultdict(set)
-    for name in survey.planned:
-        splits_in[posixpath.dirname(name)].add(survey.split_of(name))
-    for name, brief in sorted(survey.finished.items()):
+    for name in folder_state.planned:
+        splits_in[posixpath.dirname(name)].add(folder_state.split_of(name))
+    for name, brief in sorted(folder_state.finished.items()):
         merge_types(types, brief.fields)
         if brief.counts.written:  # `datasets` refuses a split without samples
             folder = posixpath.dirname(name)
             is_mixed = len(splits_in[folder]) > 1
             pattern = f"{_escaped(name)}.tar" if is_mixed else posixpath.join(_escaped(folder), "*.tar")
-            patterns[survey.split_of(name)].add(pattern)
+            patterns[folder_state.split_of(name)].add(pattern)
     columns = {"__key__": "string", "__url__": "string", **dict(sorted(types.items()))}
     return {
         "configs": [{"config_name": "default", "data_files": data_files(patterns)}],
@@ -125,15 +125,16 @@ def front_matter(survey: Survey) -> dict[str, Any]:
     }
 
 
-def card_text(survey: Survey) -> str:
-    recipe, briefs = survey.recipe, survey.finished
-    samples = sum(brief.counts.written for brief in briefs.values())
-    seconds = sum(briefs[name].audio_seconds for name in sorted(briefs))
+def card_text(folder_state: FolderState) -> str:
+    recipe, receipt_summaries = folder_state.recipe, folder_state.finished
+    samples = sum(brief.counts.written for brief in receipt_summaries.values())
+    seconds = sum(receipt_summaries[name].audio_seconds for name in sorted(receipt_summaries))
     audio = f", from {duration(seconds)} of audio" if seconds else ""
     lines = [
         "# Token shards" if recipe.streams else "# WebDataset shards",
         "",
-        f"{count(samples, 'sample')} in {count(len(briefs), 'shard')}{audio}, by `wdsproc {recipe.job}`.",
+        f"{count(samples, 'sample')} in {count(len(receipt_summaries), 'shard')}{audio}, "
+        f"by `wdsproc {recipe.job}`.",
         "",
     ]
     if recipe.streams:

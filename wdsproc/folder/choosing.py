@@ -10,20 +10,22 @@ from wdsproc.core.errors import DataError, UsageError
 from wdsproc.corpus.splits import is_train
 from wdsproc.folder.contents import SILENCE_DB
 from wdsproc.folder.members import StoredSample
+from wdsproc.folder.state import FolderState
 from wdsproc.folder.stored import IndexRow
-from wdsproc.folder.survey import Survey
 from wdsproc.samples.captions import captions_of, main_caption, recording_name
 from wdsproc.samples.choosing import chars_per_second
 from wdsproc.samples.expression import LEVEL_MEASURES, Expression, absent_fields_error
 
 
-def find_repeats(survey: Survey) -> dict[str, list[tuple[int, str, int]]]:
+def find_repeats(folder_state: FolderState) -> dict[str, list[tuple[int, str, int]]]:
     """By shard: the number of each sample whose sound another has, and that one's shard and number.
 
     The one that counts as the original is held out if any is, and else the first. It takes 24 bytes a sample.
     """
-    names = sorted(survey.finished, key=lambda name: is_train(survey.split_of(name)))
-    parts = [np.array(list(map(_sound, rows)), np.uint64) for _, rows in survey.indexes(names, IndexRow)]
+    names = sorted(folder_state.finished, key=lambda name: is_train(folder_state.split_of(name)))
+    parts = [
+        np.array(list(map(_sound, rows)), np.uint64) for _, rows in folder_state.indexes(names, IndexRow)
+    ]
     edges, hashes = np.cumsum([0, *map(len, parts)]), np.concatenate([np.empty(0, np.uint64), *parts])
     order = np.argsort(hashes, kind="stable")
     hashes = hashes[order]
@@ -46,14 +48,14 @@ def _sound(row: IndexRow) -> int:
     return hash(hashes) % (1 << 64) if any(hashes) else 0
 
 
-class Chooser:
+class StoredSampleFilter:
     """Applies a condition to one folder. `absent` has the fields that no sample so far has had."""
 
-    def __init__(self, survey: Survey, text: str) -> None:
-        self.survey, self.where = survey, Expression(text)
+    def __init__(self, folder_state: FolderState, text: str) -> None:
+        self.folder_state, self.where = folder_state, Expression(text)
         self.absent = set(self.where.fields)
         self.reads_samples = bool(self.where.fields) or "chars_per_second" in self.where.measures
-        self._repeats = find_repeats(survey) if "repeated_sound" in self.where.measures else {}
+        self._repeats = find_repeats(folder_state) if "repeated_sound" in self.where.measures else {}
 
     def passing(self, name: str, rows: list[IndexRow], samples: Iterable[StoredSample]) -> list[bool]:
         """For each sample of that shard. `samples` is not touched unless `reads_samples`."""
@@ -63,20 +65,20 @@ class Chooser:
 
     def look_elsewhere(self, seen: Collection[str]) -> None:
         """Look for the absent fields outside the shards `seen`, as it is legal for a split to lack one."""
-        for name in sorted(self.survey.finished.keys() - seen):
+        for name in sorted(self.folder_state.finished.keys() - seen):
             if not self.absent:
                 return
-            for sample in self.survey.samples(name):
+            for sample in self.folder_state.samples(name):
                 self.absent.difference_update(self.where.present(sample.metadata()))
 
     def _holds(self, row: IndexRow, metadata: Any, measures: dict[str, Any]) -> bool:
         try:
             return bool(self.where(metadata, measures))
         except DataError as error:
-            raise UsageError(f"{row.key} in {self.survey.url}: {error.detail}") from error
+            raise UsageError(f"{row.key} in {self.folder_state.url}: {error.detail}") from error
 
     def _passes(self, row: IndexRow, sample: StoredSample | None, repeated: bool) -> bool:
-        where, names = self.where, self.survey.recipe.caption_fields
+        where, names = self.where, self.folder_state.recipe.caption_fields
         metadata = sample.metadata() if sample else None
         self.absent.difference_update(where.present(metadata) if self.absent else ())
         if not where.measures:
@@ -84,7 +86,7 @@ class Chooser:
         levels = where.measures & (LEVEL_MEASURES | {"repeated_sound"})
         if not row.source or (levels and any(clip.xxh3 is None for clip in row.source.values())):
             raise UsageError(
-                f"{self.survey.url} has no record of the {min(levels or where.measures)} of {row.key}: "
+                f"{self.folder_state.url} has no record of the {min(levels or where.measures)} of {row.key}: "
                 "only `tokenize` measures it, and 0.1.0 did not; tokenize again with --redo all"
             )
         documents = sample.documents(names) if sample else {}
@@ -98,11 +100,11 @@ class Chooser:
         return True
 
 
-def require_fields(choosers: Sequence[tuple[Chooser, Collection[str]]]) -> None:
+def require_fields(choosers: Sequence[tuple[StoredSampleFilter, Collection[str]]]) -> None:
     """Refuse a field that no sample of any of these folders has. Each comes with the shards it has seen."""
     absent = set.intersection(*(chooser.absent for chooser, _ in choosers))
     for chooser, seen in choosers:
         chooser.absent = absent
         chooser.look_elsewhere(seen)
     if absent:
-        raise absent_fields_error(absent, " or ".join(chooser.survey.url for chooser, _ in choosers))
+        raise absent_fields_error(absent, " or ".join(chooser.folder_state.url for chooser, _ in choosers))

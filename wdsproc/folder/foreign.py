@@ -7,25 +7,25 @@ from wdsproc.folder.contents import HeldSample, is_foreign, read_contents
 from wdsproc.folder.readme import README
 from wdsproc.folder.receipts import FINISHED
 from wdsproc.folder.records import sizes_path, tar_path
-from wdsproc.folder.survey import Survey
+from wdsproc.folder.state import FolderState
 from wdsproc.storage.retrying import retried
 from wdsproc.storage.sources import Source
 from wdsproc.storage.stores import Store
 
 
-def refuse_foreign_files(survey: Survey, todo: Collection[str]) -> None:
+def refuse_foreign_files(folder_state: FolderState, todo: Collection[str]) -> None:
     """Raise UsageError if writing these shards would overwrite a file of the user's."""
     ours = set()
-    if survey.recipe.job:
-        ours = {README, *map(sizes_path, survey.known), *map(tar_path, survey.with_tars)}
+    if folder_state.recipe.job:
+        ours = {README, *map(sizes_path, folder_state.known), *map(tar_path, folder_state.with_tars)}
     wanted = {README, *map(sizes_path, todo), *map(tar_path, todo)}
-    in_the_way = (wanted - ours).intersection(survey.listing)
+    in_the_way = (wanted - ours).intersection(folder_state.listing)
     if in_the_way:
-        raise _not_ours(survey.store, min(in_the_way))
+        raise _not_ours(folder_state.store, min(in_the_way))
     for name in todo:
-        is_doubtful = name in survey.with_tars and name not in survey.finished
-        if is_doubtful and _has_foreign_header(survey, name):
-            raise _not_ours(survey.store, tar_path(name))
+        is_doubtful = name in folder_state.with_tars and name not in folder_state.finished
+        if is_doubtful and _has_foreign_header(folder_state, name):
+            raise _not_ours(folder_state.store, tar_path(name))
 
 
 def own_contents(store: Store, name: str) -> list[HeldSample]:
@@ -36,11 +36,13 @@ def own_contents(store: Store, name: str) -> list[HeldSample]:
     return held
 
 
-def _has_foreign_header(survey: Survey, name: str) -> bool:
-    backend = survey.store.backend
-    entry = survey.listing[tar_path(name)]
-    source = Source(survey.store.locate(tar_path(name)), entry.size, stamp=entry.stamp)
-    has_receipt = name in survey.briefs and survey.briefs[name].status in FINISHED
+def _has_foreign_header(folder_state: FolderState, name: str) -> bool:
+    backend = folder_state.store.backend
+    entry = folder_state.listing[tar_path(name)]
+    source = Source(folder_state.store.locate(tar_path(name)), entry.size, stamp=entry.stamp)
+    has_receipt = (
+        name in folder_state.receipt_summaries and folder_state.receipt_summaries[name].status in FINISHED
+    )
 
     def attempt() -> bool:
         with backend.open(source) as incoming:

@@ -20,10 +20,10 @@ from wdsproc.folder import migration
 from wdsproc.folder.matching import Match, Matcher
 from wdsproc.folder.packed_rows import read_packed_rows
 from wdsproc.folder.receipts import FINISHED
-from wdsproc.folder.survey import Survey
+from wdsproc.folder.state import FolderState
+from wdsproc.storage.disk_map import DiskMap
 from wdsproc.storage.lists import natural_order
 from wdsproc.storage.sources import Source
-from wdsproc.storage.spill import Spill
 
 # A source with nothing but `train/` is packed without a folder, so the two are one split.
 _SAME_SPLIT = {"": TRAIN, TRAIN: ""}
@@ -44,38 +44,42 @@ class ShardLayout:
     retired: set[str] = field(default_factory=set)
 
 
-def lay_out(survey: Survey, listing: CorpusListing, afresh: bool) -> ShardLayout:
+def lay_out(folder_state: FolderState, listing: CorpusListing, afresh: bool) -> ShardLayout:
     """Decide on the shards, whose rows are then in the `listing`. `afresh` disregards where rows are now."""
-    folders = _folders_of_splits(survey, listing)
-    known = [name for name in survey.known if posixpath.dirname(name) in folders.values()]
-    finished = {name for name in known if name in survey.briefs and survey.briefs[name].status in FINISHED}
-    earlier = finished | survey.with_tars.intersection(known)
+    folders = _folders_of_splits(folder_state, listing)
+    known = [name for name in folder_state.known if posixpath.dirname(name) in folders.values()]
+    finished = {
+        name
+        for name in known
+        if name in folder_state.receipt_summaries and folder_state.receipt_summaries[name].status in FINISHED
+    }
+    earlier = finished | folder_state.with_tars.intersection(known)
     if afresh:
         layout = ShardLayout(list(listing.first_cut.values()))
-        layout.removed = survey.with_tars.intersection(known) - listing.first_cut.keys()
+        layout.removed = folder_state.with_tars.intersection(known) - listing.first_cut.keys()
     else:
-        layout = _Growth(survey, listing, folders, earlier).lay_out()
+        layout = _Growth(folder_state, listing, folders, earlier).lay_out()
     names = {shard.name for shard in layout.shards}
     layout.removed |= set(known) - earlier - names  # they were planned, but never written
     layout.removed -= names
-    layout.retired = _deleted_shards(survey, listing, earlier) - names - layout.removed
+    layout.retired = _deleted_shards(folder_state, listing, earlier) - names - layout.removed
     layout.shards.sort(key=lambda shard: natural_order(shard.name))
     return layout
 
 
-def _deleted_shards(survey: Survey, listing: CorpusListing, earlier: set[str]) -> set[str]:
+def _deleted_shards(folder_state: FolderState, listing: CorpusListing, earlier: set[str]) -> set[str]:
     """Name the shards without a tar that were finished once, of these splits or of this very source."""
     this = (listing.origin.known_as, listing.origin.split)
-    own = {shard.name for run in survey.runs if (run.source, run.split) == this for shard in run.shards}
-    finished = {name for name, brief in survey.briefs.items() if brief.status in FINISHED}
-    return (finished & (own | earlier)) - survey.with_tars
+    own = {shard.name for run in folder_state.runs if (run.source, run.split) == this for shard in run.shards}
+    finished = {name for name, brief in folder_state.receipt_summaries.items() if brief.status in FINISHED}
+    return (finished & (own | earlier)) - folder_state.with_tars
 
 
-def _folders_of_splits(survey: Survey, listing: CorpusListing) -> dict[str, str]:
+def _folders_of_splits(folder_state: FolderState, listing: CorpusListing) -> dict[str, str]:
     """Find the folder that holds the earlier shards of each split."""
     splits = set(map(posixpath.dirname, listing.first_cut))
-    in_use = set(map(posixpath.dirname, survey.known))
-    own_runs = (run for run in survey.runs if run.source == listing.origin.known_as)
+    in_use = set(map(posixpath.dirname, folder_state.known))
+    own_runs = (run for run in folder_state.runs if run.source == listing.origin.known_as)
     own_folders = {posixpath.dirname(shard.name) for run in own_runs for shard in run.shards}
     folders = {}
     for split in splits:
@@ -93,9 +97,9 @@ class _Growth:
     """
 
     def __init__(
-        self, survey: Survey, listing: CorpusListing, folders: dict[str, str], earlier: set[str]
+        self, folder_state: FolderState, listing: CorpusListing, folders: dict[str, str], earlier: set[str]
     ) -> None:
-        self.survey = survey
+        self.folder_state = folder_state
         self.listing = listing
         self.folders = folders
         self.earlier = earlier
@@ -103,7 +107,7 @@ class _Growth:
         self.matcher = Matcher(listing)
         self.stored = {
             name: listing.source(receipt.source.url, receipt.source.size, name)
-            for name, receipt in survey.receipts(earlier)
+            for name, receipt in folder_state.receipts(earlier)
             if receipt.status in FINISHED
         }
 
@@ -116,7 +120,7 @@ class _Growth:
         settled |= {
             name
             for name, shard in first_cut.items()
-            if migration.stands_for(self.survey.listing, self.stored.get(name), shard)
+            if migration.stands_for(self.folder_state.listing, self.stored.get(name), shard)
         }
         unsettled = sorted(self.earlier - settled, key=natural_order)
         if not unsettled:
@@ -147,19 +151,19 @@ class _Growth:
 
     def _planned_sizes(self) -> dict[str, int | None]:
         """Return the sizes of the shards that earlier runs have planned, and none has written so far."""
-        planned = (shard for run in reversed(self.survey.runs) for shard in run.shards)
+        planned = (shard for run in reversed(self.folder_state.runs) for shard in run.shards)
         return {shard.name: shard.size for shard in planned if shard.name not in self.earlier}
 
     def _add_places(self, names: list[str]) -> None:
         """A row that was packed again after its tar was deleted belongs where it was packed last."""
-        with_tars = [name for name in names if name in self.survey.with_tars]
-        without = [name for name in reversed(names) if name not in self.survey.with_tars]
-        rows = Spill()
-        for name, packed in read_packed_rows(self.survey, names):
+        with_tars = [name for name in names if name in self.folder_state.with_tars]
+        without = [name for name in reversed(names) if name not in self.folder_state.with_tars]
+        rows = DiskMap()
+        for name, packed in read_packed_rows(self.folder_state, names):
             rows.add(name, packed)
         for name in with_tars + without:
             self.matcher.add_shard(
-                posixpath.dirname(name), name, rows.get(name)[0], name in self.survey.with_tars
+                posixpath.dirname(name), name, rows.get(name)[0], name in self.folder_state.with_tars
             )
 
     def _rows_of(self, names: Iterable[str]) -> Iterator[Utterance]:
@@ -177,7 +181,7 @@ class _Growth:
 
     def _is_retired(self, name: str) -> bool:
         """A deleted tar is written again only with all its samples, as its tokens stand for those."""
-        if name in self.survey.with_tars:
+        if name in self.folder_state.with_tars:
             return False
         present = {match.place.position for match in self.matcher.matches(name) if match.row.size}
         written = {n for n, packed in enumerate(self.matcher.packed_rows(name)) if packed.sound}

@@ -21,15 +21,15 @@ from wdsproc.folder.losses import FIELD, REPEATS, SAMPLES, Loss, loss_of, pair_u
 from wdsproc.folder.receipts import FINISHED, finished_receipt
 from wdsproc.folder.records import receipt_path, tar_path
 from wdsproc.folder.repeats import OtherShard, RepeatFinder, describe_others
+from wdsproc.folder.state import FolderState
 from wdsproc.folder.stored import IndexRow
-from wdsproc.folder.survey import Survey
 from wdsproc.storage.registry import is_local
 from wdsproc.storage.stores import Store
 
 CONSENT = ("changed", "all")
 
 
-class Refused(WdsprocError):
+class ShardRefused(WdsprocError):
     """The guard did not admit a shard. The job gathers the `losses`, and stops."""
 
     def __init__(self, losses: list[Loss]) -> None:
@@ -86,7 +86,7 @@ class GuardPlan(Struct, frozen=True):
 
 
 def plan_guard(
-    survey: Survey,
+    folder_state: FolderState,
     todo: Collection[str],
     standing: Collection[str],
     redo: str | None,
@@ -98,13 +98,13 @@ def plan_guard(
     moved into those sources, unless it is among the names that `with_sources` finds to have theirs still.
     Raises UsageError if a file of the user's is in the way.
     """
-    refuse_foreign_files(survey, todo)
+    refuse_foreign_files(folder_state, todo)
     if not todo:
         return GuardPlan()
-    finished = {name for name, brief in survey.briefs.items() if brief.status in FINISHED}
-    existing = [name for name in todo if tar_path(name) in survey.listing or name in finished]
-    names = sorted(survey.with_tars.difference(standing, todo))
-    others = describe_others(survey, names, with_sources(names)) if names else {}
+    finished = {name for name, brief in folder_state.receipt_summaries.items() if brief.status in FINISHED}
+    existing = [name for name in todo if tar_path(name) in folder_state.listing or name in finished]
+    names = sorted(folder_state.with_tars.difference(standing, todo))
+    others = describe_others(folder_state, names, with_sources(names)) if names else {}
     return GuardPlan(consent=redo in CONSENT, existing=existing, others=others)
 
 
@@ -160,7 +160,7 @@ class Guard:
         if self.plan.consent:
             losses = [loss for loss in losses if loss.kind == REPEATS]
         if losses:
-            raise Refused(losses)
+            raise ShardRefused(losses)
 
     def _mends_damage(self, attempt: Attempt) -> bool:
         """Tell whether the old shard was made from a corrupt copy of this very source."""

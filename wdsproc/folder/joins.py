@@ -18,7 +18,7 @@ from wdsproc.storage.registry import absolute
 from wdsproc.storage.sources import Source, redact
 
 if TYPE_CHECKING:
-    from wdsproc.folder.survey import Survey
+    from wdsproc.folder.state import FolderState
 
 _OWN_TABLES = "one for each shard"
 _SILENCE_DB = -200
@@ -52,55 +52,61 @@ def recorded_table(source: Source, is_shared: bool) -> str | None:
     return redact(absolute(source.table)) if is_shared else _OWN_TABLES
 
 
-def find_row_clash(survey: "Survey") -> RowClash | None:
+def find_row_clash(folder_state: "FolderState") -> RowClash | None:
     """Return the first clash among the finished shards, if there is any."""
-    tables = joined_shards(survey)
-    if len(tables) < 2 or _is_confirmed(survey, tables):
+    tables = joined_shards(folder_state)
+    if len(tables) < 2 or _is_confirmed(folder_state, tables):
         return None
-    return _search(survey, tables)
+    return _search(folder_state, tables)
 
 
-def confirm_joins(survey: "Survey", awaited: Collection[str]) -> None:
+def confirm_joins(folder_state: "FolderState", awaited: Collection[str]) -> None:
     """Raise UsageError if there is a clash, and otherwise note in the folder that there is none.
 
     While any shard in `awaited` is unfinished, this is left to the job that finishes it.
     """
-    tables = joined_shards(survey)
-    if len(tables) < 2 or any(name not in survey.finished or name in survey.pending for name in awaited):
+    tables = joined_shards(folder_state)
+    if len(tables) < 2 or any(
+        name not in folder_state.finished or name in folder_state.pending for name in awaited
+    ):
         return
-    if _is_confirmed(survey, tables):
+    if _is_confirmed(folder_state, tables):
         return
-    clash = _search(survey, tables)
+    clash = _search(folder_state, tables)
     if clash:
-        raise UsageError(f"{survey.url} is not complete: {clash.cause}")
-    survey.store.write(JOINS, _confirmation(survey, tables))
+        raise UsageError(f"{folder_state.url} is not complete: {clash.cause}")
+    folder_state.store.write(JOINS, _confirmation(folder_state, tables))
 
 
-def joined_shards(survey: "Survey") -> dict[str, str]:
+def joined_shards(folder_state: "FolderState") -> dict[str, str]:
     """Return, by finished shard, the table of the latest run that lists it and has recorded one."""
     tables = {}
-    for run in reversed(survey.runs):
+    for run in reversed(folder_state.runs):
         if run.table:
             tables.update({shard.name: run.table for shard in run.shards})
-    return {name: tables[name] for name in survey.finished if name in tables}
+    return {name: tables[name] for name in folder_state.finished if name in tables}
 
 
-def _is_confirmed(survey: "Survey", tables: Mapping[str, str]) -> bool:
-    return JOINS in survey.listing and survey.store.read(JOINS) == _confirmation(survey, tables)
+def _is_confirmed(folder_state: "FolderState", tables: Mapping[str, str]) -> bool:
+    return JOINS in folder_state.listing and folder_state.store.read(JOINS) == _confirmation(
+        folder_state, tables
+    )
 
 
-def _confirmation(survey: "Survey", tables: Mapping[str, str]) -> bytes:
-    checked = [(name, table, survey.briefs[name].index_xxh3) for name, table in tables.items()]
+def _confirmation(folder_state: "FolderState", tables: Mapping[str, str]) -> bytes:
+    checked = [
+        (name, table, folder_state.receipt_summaries[name].index_xxh3) for name, table in tables.items()
+    ]
     return dump_record({"checked": hashlib.sha256(dump_record(checked, None)).hexdigest()})
 
 
-def _search(survey: "Survey", tables: Mapping[str, str]) -> RowClash | None:
+def _search(folder_state: "FolderState", tables: Mapping[str, str]) -> RowClash | None:
     """Compare the samples that claim what a sample of another shard claims too."""
-    contested = _contested(survey, tables)
+    contested = _contested(folder_state, tables)
     if not contested:
         return None
     first_claims: dict[Hashable, _Claim] = {}
-    for shard, index in survey.indexes(tables, IndexRow):
+    for shard, index in folder_state.indexes(tables, IndexRow):
         for subject, claim in _claims(shard, tables[shard], index):
             if hash(subject) not in contested:
                 continue
@@ -113,10 +119,10 @@ def _search(survey: "Survey", tables: Mapping[str, str]) -> RowClash | None:
     return None
 
 
-def _contested(survey: "Survey", tables: Mapping[str, str]) -> set[int]:
+def _contested(folder_state: "FolderState", tables: Mapping[str, str]) -> set[int]:
     """Return the hashes of what is claimed in several shards. This holds 8 bytes for each claim."""
     parts = []
-    for shard, index in survey.indexes(tables, IndexRow):
+    for shard, index in folder_state.indexes(tables, IndexRow):
         hashes = {hash(subject) for subject, _ in _claims(shard, tables[shard], index)}
         parts.append(np.fromiter(hashes, np.int64))
     marks = np.concatenate(parts)

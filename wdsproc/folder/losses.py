@@ -5,12 +5,12 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
-from wdsproc.core.errors import WouldLose
+from wdsproc.core.errors import WouldLoseWork
 from wdsproc.core.text import count, printable
 from wdsproc.folder.contents import HeldSample
 
 SAMPLES, SOUND, FIELD, REPEATS = "samples", "sound", "field", "repeats"
-_MOST_KEYS = 20
+_MAX_KEYS = 20
 _KEYS_SHOWN = 3
 _LOSSES_SHOWN = 20
 
@@ -56,14 +56,14 @@ def loss_of(
     field: str | None = None,
     cause: str | None = None,
 ) -> Loss:
-    named = samples if kind == REPEATS else samples[:_MOST_KEYS]
+    named = samples if kind == REPEATS else samples[:_MAX_KEYS]
     keys = [sample.key for sample in named]
     return Loss(shard, kind, len(samples), keys, source=source, field=field, cause=cause)
 
 
 def refusal(
     url: str, losses: Sequence[Loss], outcome: str, advice: Sequence[str] = (), has_consent: bool = False
-) -> WouldLose:
+) -> WouldLoseWork:
     """Make the error that says what would go. `outcome` says what the run has done before it stopped."""
     lines = [f"this run would lose or repeat finished work in {url}, so {outcome}:"]
     lines += [f"  {loss}" for loss in losses[:_LOSSES_SHOWN]]
@@ -78,7 +78,7 @@ def refusal(
         lines.append("To take those samples out of their earlier shards instead, pass --redo changed.")
     else:
         lines.append("To give it up, pass --redo changed.")
-    return WouldLose("\n".join(map(printable, lines)))
+    return WouldLoseWork("\n".join(map(printable, lines)))
 
 
 def pair_up(

@@ -17,7 +17,7 @@ from wdsproc.corpus.utterances import Utterance
 from wdsproc.folder.contents import stored_hash
 from wdsproc.samples.events import PackedRow
 from wdsproc.samples.fields import safe_key
-from wdsproc.storage.spill import Spill
+from wdsproc.storage.disk_map import DiskMap
 
 
 class Place(NamedTuple):
@@ -44,11 +44,11 @@ class Matcher:
     def __init__(self, listing: CorpusListing) -> None:
         self._loader = Loader(listing.origin)
         self._version_of = listing.version_of
-        self._places = Spill()
+        self._places = DiskMap()
         self._is_filled: dict[str, bytearray] = {}
         self._unfound: Counter[str] = Counter()  # by split, the samples in tars that no row has matched
-        self._matches = Spill()
-        self._packed_rows = Spill()
+        self._matches = DiskMap()
+        self._packed_rows = DiskMap()
 
     def add_shard(self, split: str, shard: str, rows: list[PackedRow], has_tar: bool) -> None:
         self._is_filled[shard] = bytearray(len(rows))
@@ -72,7 +72,7 @@ class Matcher:
     def match(self, rows: Iterable[Utterance]) -> Iterator[Utterance]:
         """Give each row its place if it has one, and return the rest, which are new, in their order."""
         for find in (self._by_version, self._by_key_and_sound, self._by_sound, self._by_key):
-            rest = Spill()
+            rest = DiskMap()
             for row in rows:
                 place = find(row)
                 if place:

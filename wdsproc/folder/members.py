@@ -13,7 +13,7 @@ from wdsproc.tar.headers import BLOCK, decode_name, parse_pax
 
 # Parsing an .npy header costs more than all the rest of a short sample, and few are distinct.
 _layouts: dict[bytes, tuple[np.dtype, tuple[int, ...], str, int]] = {}
-_MOST_LAYOUTS = 20_000
+_MAX_LAYOUTS = 20_000
 _DOCUMENTS = fields.JSON | fields.TEXT
 # `pack` and `tokenize` write UTF-8. Only `repair`, which copies bytes, can have stored other text.
 _CONVERT_ADVICE = "convert the source's text to UTF-8 and repair it again, or tokenize it with --encoding"
@@ -81,7 +81,7 @@ def _view_array(data: bytes) -> np.ndarray:
     layout = _layouts.get(head)
     if layout is None or layout[3] != len(data):
         dtype, shape = fields.npy_layout(data)
-        if len(_layouts) > _MOST_LAYOUTS:
+        if len(_layouts) > _MAX_LAYOUTS:
             _layouts.clear()
         layout = _layouts[head] = dtype, shape, "F" if b"'fortran_order': True" in head else "C", len(data)
     dtype, shape, order, size = layout

@@ -20,10 +20,10 @@ from wdsproc.codecs.registry import CODECS, installed_plugins
 from wdsproc.core.errors import DataError
 from wdsproc.core.text import count
 from wdsproc.corpus.splits import TRAIN, split_of_shard
-from wdsproc.folder.receipts import Brief
+from wdsproc.folder.receipts import ReceiptSummary
 from wdsproc.folder.recipe import Recipe, StreamRecipe
 from wdsproc.folder.records import rows_path, tar_path
-from wdsproc.folder.runs import Planned, Run
+from wdsproc.folder.runs import PlannedShard, Run
 from wdsproc.folder.stored import IndexRow
 from wdsproc.storage.sources import Source
 
@@ -123,14 +123,14 @@ def _option_flags(stored: StreamRecipe, wanted: StreamRecipe, name_the_codec: bo
 
 
 def outdated_by_size(
-    briefs: Mapping[str, Brief], latest: Mapping[str, tuple[Run, Planned]]
+    receipt_summaries: Mapping[str, ReceiptSummary], latest: Mapping[str, tuple[Run, PlannedShard]]
 ) -> Iterator[tuple[str, str]]:
     """Yield the name and run of each shard whose source an earlier release then found to have another size.
 
     0.1.0 stored no comparison. The only trace is the size in `latest`, the last run that listed each shard.
     """
     for name, (run, planned) in latest.items():
-        brief = briefs.get(name)
+        brief = receipt_summaries.get(name)
         if brief is None or run.versions.get("wdsproc") != "0.1.0":
             continue
         if brief.started < run.started and planned.size not in (None, brief.source_size):
@@ -158,7 +158,7 @@ def stands_for(files: Container[str], stored: Source | None, today: Source) -> b
     return stored is not None and not has_more_to_go_by and stored.size == today.size
 
 
-def index_lacks_frames(recipe: Recipe, brief: Brief) -> bool:
+def index_lacks_frames(recipe: Recipe, brief: ReceiptSummary) -> bool:
     """Tell whether a shard has arrays and comes from 0.1.0's `repair`, which did not count their frames."""
     if recipe.job != "repair" or brief.index_xxh3:
         return False

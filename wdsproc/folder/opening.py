@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 from msgspec import Struct
 
-from wdsproc.core.errors import WouldLose
+from wdsproc.core.errors import WouldLoseWork
 from wdsproc.core.notices import notice
 from wdsproc.core.ranks import Rank
 from wdsproc.core.text import count
@@ -15,8 +15,8 @@ from wdsproc.folder.leases import clear_dead_leases, leased
 from wdsproc.folder.losses import REPEATS, Loss, refusal
 from wdsproc.folder.output import OutputFolder
 from wdsproc.folder.runs import Comparison, Run
-from wdsproc.folder.sink import Author
-from wdsproc.folder.survey import Survey
+from wdsproc.folder.sink import WriterIdentity
+from wdsproc.folder.state import FolderState
 from wdsproc.folder.trimming import trim_shard
 from wdsproc.storage.sources import Source
 
@@ -31,46 +31,52 @@ class Changes(Struct, frozen=True):
 @contextmanager
 def open_run(
     folder: OutputFolder,
-    survey: Survey,
+    folder_state: FolderState,
     run: Run,
     rank: Rank,
     todo: Sequence[Source],
     changes: Changes,
     losses: Sequence[Loss],
-) -> Iterator[Survey]:
+) -> Iterator[FolderState]:
     """Lease the shards in `todo`, remove what the user has consented to, and record the run.
 
-    Yields the `survey` itself, or a new one if this or another job has changed the folder since.
+    Yields the `folder_state` itself, or a new one if this or another job has changed the folder since.
     """
     with ExitStack() as held:
         if rank.index == 0:
-            clear_dead_leases(folder.store, survey.listing)
+            clear_dead_leases(folder.store, folder_state.listing)
         if todo:
-            others_came = held.enter_context(leased(folder.store, run, todo, survey.listing))
-            survey = folder.survey() if others_came else survey
-        survey = give_up(folder, survey, changes.removed, losses, Author(run.id, rank.index))
+            others_came = held.enter_context(leased(folder.store, run, todo, folder_state.listing))
+            folder_state = folder.read_state() if others_came else folder_state
+        folder_state = give_up(
+            folder, folder_state, changes.removed, losses, WriterIdentity(run.id, rank.index)
+        )
         # The tasks of a job array need not each store the same long list.
-        folder.record_run(run, unless_in=survey.listing if rank.index else None)
+        folder.record_run(run, unless_in=folder_state.listing if rank.index else None)
         folder.record_comparison(run, changes.comparison)
-        yield survey
+        yield folder_state
 
 
 def refuse_midway(
-    folder: OutputFolder, survey: Survey, run: str, losses: Sequence[Loss], redo: str | None
-) -> WouldLose:
+    folder: OutputFolder, folder_state: FolderState, run: str, losses: Sequence[Loss], redo: str | None
+) -> WouldLoseWork:
     """Make the error for shards that the guard refused when they were about to be published."""
-    outcome = "nothing was changed" if folder.retract(survey, run) else "these shards were not written"
+    outcome = "nothing was changed" if folder.retract(folder_state, run) else "these shards were not written"
     folder.describe()
     advice = ["The run may have stopped before it came to further such shards. --dry-run lists them all."]
     return refusal(folder.url, losses, outcome, advice, has_consent=redo in CONSENT)
 
 
 def give_up(
-    folder: OutputFolder, survey: Survey, removed: Iterable[str], losses: Iterable[Loss], author: Author
-) -> Survey:
+    folder: OutputFolder,
+    folder_state: FolderState,
+    removed: Iterable[str],
+    losses: Iterable[Loss],
+    author: WriterIdentity,
+) -> FolderState:
     """With the user's consent, remove these shards, and take repeats out of their earlier shards.
 
-    Returns the `survey` itself if there was nothing to do, and else a new one.
+    Returns the `folder_state` itself if there was nothing to do, and else a new one.
     """
     moved: dict[str, set[str]] = defaultdict(set)
     for loss in losses:
@@ -78,11 +84,11 @@ def give_up(
             moved[loss.shard].update(loss.keys)
     names = set(removed)
     for name, keys in moved.items():
-        if name not in survey.finished or not trim_shard(survey, name, keys, author):
+        if name not in folder_state.finished or not trim_shard(folder_state, name, keys, author):
             names.add(name)
-    with_tars = sorted(names & survey.with_tars)
+    with_tars = sorted(names & folder_state.with_tars)
     if with_tars:
         notice(f"removing {count(len(with_tars), 'shard')}, such as {with_tars[0]}.tar")
     if names:
-        folder.withdraw(survey, names)
-    return folder.survey() if names or moved else survey
+        folder.withdraw(folder_state, names)
+    return folder.read_state() if names or moved else folder_state

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from wdsproc.core.errors import UsageError
 from wdsproc.folder import migration, records
 from wdsproc.folder.readme import README, card_files, has_untouched_card
-from wdsproc.folder.receipts import Brief
+from wdsproc.folder.receipts import ReceiptSummary
 from wdsproc.folder.recipe import Recipe, differences
 from wdsproc.folder.records import (
     dump_record,
@@ -24,23 +24,23 @@ from wdsproc.folder.records import (
 )
 from wdsproc.folder.replacing import complete_replacements, find_replacements
 from wdsproc.folder.runs import Comparison, Run, list_digest
-from wdsproc.folder.survey import Survey, read_receipts
+from wdsproc.folder.state import FolderState, read_receipts
 from wdsproc.storage.lists import natural_order
 from wdsproc.storage.registry import is_local, location, open_store
-from wdsproc.storage.scratch import Staged
+from wdsproc.storage.scratch import StagedFile
 from wdsproc.storage.sources import Source, Transfer
 from wdsproc.storage.stores import Listing
 
 T = TypeVar("T")
-_MOST_LOOKS = 8
+_MAX_LOOKS = 8
 
 
-def open_folder(url: str | os.PathLike[str], transfer: Transfer) -> Survey:
+def open_folder(url: str | os.PathLike[str], transfer: Transfer) -> FolderState:
     """For whatever reads a folder."""
-    survey = OutputFolder(url, transfer).survey()
-    if not survey.recipe.job:
-        raise UsageError(f"{survey.url} is not a wdsproc output folder: it has no {records.RECIPE}")
-    return survey
+    folder_state = OutputFolder(url, transfer).read_state()
+    if not folder_state.recipe.job:
+        raise UsageError(f"{folder_state.url} is not a wdsproc output folder: it has no {records.RECIPE}")
+    return folder_state
 
 
 class OutputFolder:
@@ -48,10 +48,10 @@ class OutputFolder:
         self.store = open_store(url, transfer)
         self.url = self.store.url
         self._recipe: Recipe | None = None
-        self._known: dict[str, tuple[str, Brief]] | None = None  # with the stamp of each receipt
+        self._known: dict[str, tuple[str, ReceiptSummary]] | None = None  # with the stamp of each receipt
         self._records: dict[str, Any] = {}  # runs and comparisons, by path
 
-    def survey(self) -> Survey:
+    def read_state(self) -> FolderState:
         """Reads only the receipts that changed since the last look, ours or the one in `summary.json`."""
         listing = self.store.list()
         if not self._recipe and records.RECIPE in listing:
@@ -64,29 +64,29 @@ class OutputFolder:
         }
         current = {name: known[name] for name in stamps if name in known and known[name][0] == stamps[name]}
         for name, receipt in read_receipts(self.store, stamps.keys() - current.keys(), listing):
-            current[name] = (stamps[name], Brief.of(receipt))
+            current[name] = (stamps[name], ReceiptSummary.of(receipt))
         self._known, paths = current, sorted(p for p in {*listing, *self._records} if p.endswith(".json"))
         latest = {list_digest(path): path for path in paths if path.startswith(records.RUNS)}
         comparisons = [path for path in paths if path.startswith(records.COMPARISONS)]
         replacements = find_replacements(self.store, listing)
-        briefs = {name: brief for name, (_, brief) in current.items()}
-        briefs |= {name: Brief.of(each.receipt) for name, each in replacements.items()}
-        return Survey(
+        receipt_summaries = {name: brief for name, (_, brief) in current.items()}
+        receipt_summaries |= {name: ReceiptSummary.of(each.receipt) for name, each in replacements.items()}
+        return FolderState(
             store=self.store,
             listing=listing,
             recipe=self._recipe or Recipe(""),
-            briefs=briefs,
+            receipt_summaries=receipt_summaries,
             runs=sorted(self._read(latest.values(), Run, listing), key=lambda run: -run.started),
             comparisons=self._read(comparisons, Comparison, listing),
             replacements=replacements,
         )
 
-    def survey_to_write(self) -> Survey:
+    def read_state_for_writing(self) -> FolderState:
         """Look at the folder, after completing any replacement in the middle of which a job was stopped."""
-        survey = self.survey()
-        if complete_replacements(self.store, survey.listing, survey.replacements):
-            return self.survey()
-        return survey
+        folder_state = self.read_state()
+        if complete_replacements(self.store, folder_state.listing, folder_state.replacements):
+            return self.read_state()
+        return folder_state
 
     def check_recipe(self, recipe: Recipe, create: bool) -> None:
         if create and not self._recipe:
@@ -126,75 +126,84 @@ class OutputFolder:
     def record_left_out(self, source: str, items: Iterable[Any]) -> str:
         """One list for each source, which takes the place of an earlier one. Returns its address."""
         path = f"{records.LEFT_OUT}{hashlib.sha256(ascii(source).encode()).hexdigest()[:8]}.jsonl"
-        with closing(Staged(self.store.staging)) as staged:
+        with closing(StagedFile(self.store.staging)) as staged:
             staged.file.writelines(dump_record(item, None) for item in items)
             self.store.put(staged, path)
         return self.store.locate(path)
 
-    def withdraw(self, survey: Survey, names: Collection[str]) -> None:
+    def withdraw(self, folder_state: FolderState, names: Collection[str]) -> None:
         """Remove these shards, and take them off the runs' lists. The caller has asked the guard."""
         paths = [of(name) for name in sorted(names) for of in (receipt_path, tar_path, index_path, rows_path)]
-        emptied = set(map(sizes_path, names)) - set(map(sizes_path, survey.known.keys() - names))
-        self.store.delete_many([path for path in [*paths, *sorted(emptied)] if path in survey.listing])
-        for run in survey.runs:
+        emptied = set(map(sizes_path, names)) - set(map(sizes_path, folder_state.known.keys() - names))
+        self.store.delete_many([path for path in [*paths, *sorted(emptied)] if path in folder_state.listing])
+        for run in folder_state.runs:
             kept = [shard for shard in run.shards if shard.name not in names]
             if len(kept) < len(run.shards):
                 run.shards = kept
                 self.record_run(run)
 
-    def start_over(self, survey: Survey) -> None:
+    def start_over(self, folder_state: FolderState) -> None:
         """Take back the shards, runs and recipe of a folder that holds no sample, so any job may fill it."""
-        self.withdraw(survey, survey.known.keys())
+        self.withdraw(folder_state, folder_state.known.keys())
         own_records = (records.RUNS, records.COMPARISONS, records.BRIEFS, records.CARD)
         paths = [path for path in self.store.list() if path.startswith(own_records)]
-        if has_untouched_card(survey):
+        if has_untouched_card(folder_state):
             paths.append(README)
         self.store.delete_many(paths)
         self.store.delete(records.RECIPE)
 
-    def retract(self, survey: Survey, run: str) -> bool:
+    def retract(self, folder_state: FolderState, run: str) -> bool:
         """Delete the records of a refused run, and return True. If it has published a shard, return False.
 
         Its list then loses the shards that it has not come to, which the user may well call off.
         """
-        own = {name: brief for name, brief in survey.briefs.items() if brief.run == run}
+        own = {name: brief for name, brief in folder_state.receipt_summaries.items() if brief.run == run}
         if any(brief.status != "failed" for brief in own.values()):
-            for record in survey.runs:
+            for record in folder_state.runs:
                 if record.id == run:
-                    record.shards = [shard for shard in record.shards if shard.name in survey.briefs]
+                    record.shards = [
+                        shard for shard in record.shards if shard.name in folder_state.receipt_summaries
+                    ]
                     self.record_run(record)
             return False
         paths = [*map(receipt_path, own), f"{records.COMPARISONS}{run}.json", f"{records.RUNS}{run}.json"]
-        for path in filter(survey.listing.__contains__, paths):
+        for path in filter(folder_state.listing.__contains__, paths):
             self.store.delete(path)
             self._records.pop(path, None)
         return True
 
-    def describe(self, names: Iterable[str] = ()) -> Survey:
+    def describe(self, names: Iterable[str] = ()) -> FolderState:
         """Bring `sizes.json`, the card and the summary up to date, and return the look they describe.
 
         It looks again after writing, so the last of several writers cannot leave an older view behind.
         While any of the shards in `names` has no receipt, a later writer will follow, so twice is enough.
         """
-        survey, awaited = self.survey(), set(names)
-        for attempt in range(_MOST_LOOKS):
+        folder_state, awaited = self.read_state(), set(names)
+        for attempt in range(_MAX_LOOKS):
             sizes: dict[str, dict[str, int]] = defaultdict(dict)
-            for name in sorted(survey.briefs, key=lambda name: natural_order(tar_path(name))):
+            for name in sorted(
+                folder_state.receipt_summaries, key=lambda name: natural_order(tar_path(name))
+            ):
                 counts = sizes[sizes_path(name)]
-                if brief := survey.finished.get(name):
+                if brief := folder_state.finished.get(name):
                     counts[tar_path(posixpath.basename(name))] = brief.counts.written
             files = {
-                path: dump_record(each) for path, each in sizes.items() if each or path in survey.listing
+                path: dump_record(each)
+                for path, each in sizes.items()
+                if each or path in folder_state.listing
             }
-            files |= card_files(survey)
+            files |= card_files(folder_state)
             files[records.BRIEFS] = dump_record(dict(sorted((self._known or {}).items())), None)
-            if not self.store.update(files, survey.listing):
+            if not self.store.update(files, folder_state.listing):
                 break
-            described, survey = survey, self.survey()
-            unchanged = (survey.briefs, survey.finished) == (described.briefs, described.finished)
-            if unchanged or (attempt and awaited - survey.briefs.keys()):
+            described, folder_state = folder_state, self.read_state()
+            unchanged = (folder_state.receipt_summaries, folder_state.finished) == (
+                described.receipt_summaries,
+                described.finished,
+            )
+            if unchanged or (attempt and awaited - folder_state.receipt_summaries.keys()):
                 break
-        return survey
+        return folder_state
 
     def _take_recipe(self, data: bytes | None) -> None:
         if data is not None:
@@ -213,10 +222,10 @@ class OutputFolder:
                 raise UsageError(f"{self.store.locate(path)} is damaged ({error}): delete it") from error
         return [self._records[path] for path in paths if path in self._records]
 
-    def _stored_briefs(self, listing: Listing) -> dict[str, tuple[str, Brief]]:
+    def _stored_briefs(self, listing: Listing) -> dict[str, tuple[str, ReceiptSummary]]:
         try:
             data = records.BRIEFS in listing and self.store.read(records.BRIEFS)
-            return parse_record(data or b"{}", dict[str, tuple[str, Brief]])
+            return parse_record(data or b"{}", dict[str, tuple[str, ReceiptSummary]])
         except ValueError:
             return {}  # it only saves reading the receipts
 

@@ -15,7 +15,7 @@ from wdsproc.core.notices import notice
 from wdsproc.folder import migration
 from wdsproc.folder.card import card_text, front_matter
 from wdsproc.folder.records import CARD
-from wdsproc.folder.survey import Survey
+from wdsproc.folder.state import FolderState
 
 README = "README.md"
 _OPENING = "# wdsproc keeps these lines up to date, unless you edit them. Add your own keys outside them.\n"
@@ -24,32 +24,33 @@ _SEALED_TEXT = re.compile(r"(.*)\n<!-- wdsproc \w+ -->\n", re.DOTALL)
 _PARTS = re.compile(r"---\r?\n(.*?\n)---\r?\n(.*)", re.DOTALL)
 
 
-def card_files(survey: Survey) -> dict[str, bytes]:
+def card_files(folder_state: FolderState) -> dict[str, bytes]:
     """Return the card by its path. If the user's README.md cannot be kept true, ours goes beside it."""
-    keys = front_matter(survey)
+    keys = front_matter(folder_state)
     front = _sealed_front(yaml.safe_dump(keys, sort_keys=False))
-    text = _sealed_text(f"\n{card_text(survey)}")
+    text = _sealed_text(f"\n{card_text(folder_state)}")
     card = f"---\n{front}---\n{text}"
-    stored = survey.store.read(README) if README in survey.listing else None
+    stored = folder_state.store.read(README) if README in folder_state.listing else None
     if stored is None:
         return {README: card.encode()}
     readme = _updated(stored.decode(errors="surrogateescape"), front, text)
     files = {README: readme.encode(errors="surrogateescape")}
     theirs = _front_keys(readme)
     is_true = all(theirs.get(key) == keys[key] for key in ("configs", "dataset_info"))
-    if not is_true or CARD in survey.listing:
+    if not is_true or CARD in folder_state.listing:
         files[CARD] = card.encode()
-    if not is_true and survey.store.read(CARD) != files[CARD]:
+    if not is_true and folder_state.store.read(CARD) != files[CARD]:
         notice(
-            f"{survey.store.locate(README)} has your edits and is kept, but `datasets` needs other `configs` "
+            f"{folder_state.store.locate(README)} has your edits and is kept, "
+            "but `datasets` needs other `configs` "
             f"or `dataset_info` to load all of the folder: copy them from {CARD}"
         )
     return files
 
 
-def has_untouched_card(survey: Survey) -> bool:
+def has_untouched_card(folder_state: FolderState) -> bool:
     """Say whether the folder's README.md is wholly ours, with no edit of the user's."""
-    readme = (survey.store.read(README) or b"").decode(errors="surrogateescape")
+    readme = (folder_state.store.read(README) or b"").decode(errors="surrogateescape")
     return _updated(readme, front="", text="") == "---\n---\n"
 
 

@@ -18,7 +18,7 @@ class Counts(Struct):
     rejected: int
 
 
-class Noted(Struct, omit_defaults=True):
+class RecordedProblem(Struct, omit_defaults=True):
     """A problem. `outcome` is `rejected` or `filtered` where it cost a sample."""
 
     code: str
@@ -29,7 +29,7 @@ class Noted(Struct, omit_defaults=True):
     outcome: str | None = None
 
     @classmethod
-    def of(cls, problem: Problem, outcome: str | None = None) -> "Noted":
+    def of(cls, problem: Problem, outcome: str | None = None) -> "RecordedProblem":
         return cls(**problem.to_json(), outcome=outcome)
 
 
@@ -69,7 +69,7 @@ class Receipt(Struct, omit_defaults=True):
     run: str
     rank: int
     timing: Timing
-    problems: list[Noted]
+    problems: list[RecordedProblem]
     index_size: int | None = None
     index_xxh3: str | None = None
     text: dict[str, int] = {}
@@ -85,7 +85,7 @@ def finished_receipt(data: bytes | None) -> Receipt | None:
     return None
 
 
-class Brief(Struct, frozen=True):
+class ReceiptSummary(Struct, frozen=True):
     """A receipt without its list of problems."""
 
     status: str
@@ -111,7 +111,7 @@ class Brief(Struct, frozen=True):
     tallies: dict[str, int] = {}
 
     @classmethod
-    def of(cls, receipt: Receipt) -> "Brief":
+    def of(cls, receipt: Receipt) -> "ReceiptSummary":
         same = {name: getattr(receipt, name) for name in cls.__struct_fields__ if hasattr(receipt, name)}
         source = {
             f"source_{n}": getattr(receipt.source, n)

@@ -45,7 +45,7 @@ class StreamRecipe(Struct, frozen=True, omit_defaults=True):
         return self.settings.get("codebooks", 1 if "centroids_sha256" in self.settings else None)
 
 
-class Chosen(Struct, frozen=True, omit_defaults=True):
+class StoredSelection(Struct, frozen=True, omit_defaults=True):
     """The fields of a `Selection`."""
 
     audio: tuple[str, ...] | None
@@ -59,7 +59,7 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
 
     job: str
     filters: dict[str, int | float | None] | None = None
-    fields: Chosen | None = None
+    fields: StoredSelection | None = None
     clip: dict[str, Any] | None = None
     streams: dict[str, StreamRecipe] = {}
     shard: dict[str, int | None] | None = None
@@ -73,7 +73,7 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
         return cls(
             "tokenize",
             {"min_seconds": selection.min_seconds, "max_seconds": selection.max_seconds},
-            Chosen(
+            StoredSelection(
                 selection.audio_fields, selection.caption_fields, selection.keep_audio, selection.encoding
             ),
             _CLIP if selection.clip else None,

@@ -19,9 +19,9 @@ from msgspec import Struct
 from wdsproc.folder.contents import HeldSample, from_index, index_rows, read_contents
 from wdsproc.folder.losses import REPEATS, SAMPLES, Loss, Pair, field_losses, loss_of, pair_up
 from wdsproc.folder.records import index_path
+from wdsproc.folder.state import FolderState
 from wdsproc.folder.stored import IndexRow
-from wdsproc.folder.survey import Survey
-from wdsproc.storage.spill import Spill
+from wdsproc.storage.disk_map import DiskMap
 from wdsproc.storage.stores import Store
 
 
@@ -37,17 +37,17 @@ class OtherShard(Struct, frozen=True):
 
 
 def describe_others(
-    survey: Survey, names: Iterable[str], with_source: Collection[str]
+    folder_state: FolderState, names: Iterable[str], with_source: Collection[str]
 ) -> dict[str, OtherShard]:
     by_path = {index_path(name): name for name in names}
     others = {}
-    for path, index in survey.store.read_many(by_path, survey.listing):
+    for path, index in folder_state.store.read_many(by_path, folder_state.listing):
         name = by_path[path]
         marks = [_mark(sample) for sample in map(from_index, index_rows(index)) if not sample.is_silent]
         if marks:
             others[name] = OtherShard(
                 marks=base64.b64encode(np.array(marks, np.uint64).data).decode(),
-                is_finished=name in survey.finished,
+                is_finished=name in folder_state.finished,
                 has_source=name in with_source,
             )
     return others
@@ -60,7 +60,7 @@ class RepeatFinder:
         self._store = store
         self._others = others
         self._lock = threading.Lock()
-        self._by_sound = Spill()
+        self._by_sound = DiskMap()
         self._different_sounds: dict[str, int] = {}  # of each shard that has been read
 
     def suspects(self, rows: Iterable[IndexRow]) -> list[str]:

@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from wdsproc.corpus.origin import Origin
+from wdsproc.corpus.origin import CorpusSource
 from wdsproc.corpus.settings import CorpusSettings
 from wdsproc.corpus.splits import TRAIN
 from wdsproc.folder.records import dump_record
 from wdsproc.storage.sources import Source
 
 
-class Planned(Struct, omit_defaults=True, gc=False):
+class PlannedShard(Struct, omit_defaults=True, gc=False):
     """The `split` is settled here, for all later commands. See `migration` for a record that has none."""
 
     name: str
@@ -35,22 +35,24 @@ class CorpusRecord(Struct, omit_defaults=True):
     encoding: str | None = None
 
     @classmethod
-    def of(cls, origin: Origin) -> "CorpusRecord":
+    def of(cls, origin: CorpusSource) -> "CorpusRecord":
         path = os.path.abspath(origin.given) if os.path.exists(origin.given) else origin.given
         return cls(path, origin.settings, origin.root and os.path.abspath(origin.root), origin.encoding)
 
-    def origin(self, moved: str | None, split: str | None) -> Origin:
+    def origin(self, moved: str | None, split: str | None) -> CorpusSource:
         """Commands in the corpus are not run: a folder must not decide what we run."""
         path = moved or self.path
-        return Origin(path, path, replace(self.settings, run_commands=False), self.root, split, self.encoding)
+        return CorpusSource(
+            path, path, replace(self.settings, run_commands=False), self.root, split, self.encoding
+        )
 
 
 class Run(Struct, omit_defaults=True, kw_only=True):
     """`source` and `split` are a corpus and its `--split`. `splits` is read only by `migration`.
 
-    `turned` are the fields whose time is on the other axis than is usual for their type. `retired` are the
-    shards of a corpus whose tars and files the user has both deleted. `table` is the address of the one table
-    of `--metadata`, or says that each shard had its own.
+    `transposed` are the fields whose time is on the other axis than is usual for their type. `retired` are
+    the shards of a corpus whose tars and files the user has both deleted. `table` is the address of the one
+    table of `--metadata`, or says that each shard had its own.
     """
 
     id: str = ""
@@ -61,7 +63,7 @@ class Run(Struct, omit_defaults=True, kw_only=True):
     split: str | None = None
     corpus: CorpusRecord | None = None
     splits: list[str] | None = None
-    turned: list[str] = []
+    transposed: list[str] = field(default_factory=list, name="turned")  # the key of format version 1
     retired: list[str] = []
     table: str | None = None
     codecs: dict[str, dict[str, Any]] = {}
@@ -73,13 +75,13 @@ class Run(Struct, omit_defaults=True, kw_only=True):
     launcher: str = ""
     world_size: int = 0
     versions: dict[str, str] = {}
-    shards: list[Planned] = []
+    shards: list[PlannedShard] = []
 
     def begin(self, sources: Sequence[Source]) -> None:
         """The id sorts by time, and ends alike for runs with the same shards."""
-        self.shards = [Planned(s.name, s.shown, s.size, s.split or TRAIN) for s in sources]
+        self.shards = [PlannedShard(s.name, s.shown, s.size, s.split or TRAIN) for s in sources]
         self.started = time.time()
-        listed = [Planned(shard.name, shard.url, shard.size) for shard in self.shards]
+        listed = [PlannedShard(shard.name, shard.url, shard.size) for shard in self.shards]
         digest = hashlib.sha256(dump_record([listed, self.root], None).rstrip()).hexdigest()[:12]
         stamp = time.strftime("%Y%m%dT%H%M%S", time.gmtime(self.started)) + f"{self.started % 1:.3f}"[1:]
         self.id = f"{stamp}-{uuid.uuid4().hex[:6]}-{digest}"

@@ -5,7 +5,7 @@ from contextlib import suppress
 from msgspec import Struct
 
 from wdsproc.folder.records import SEAL, dump_record, parse_record
-from wdsproc.folder.survey import Survey
+from wdsproc.folder.state import FolderState
 from wdsproc.storage.stores import Store
 
 
@@ -24,11 +24,13 @@ class CorpusSeal(Struct, frozen=True):
     run: str
     facts: CorpusFacts
 
-    def holds_for(self, survey: Survey) -> bool:
+    def holds_for(self, folder_state: FolderState) -> bool:
         """Tell whether the folder is still as that run left it."""
-        if not survey.runs or survey.runs[0].id != self.run:
+        if not folder_state.runs or folder_state.runs[0].id != self.run:
             return False
-        return {shard.name for shard in survey.runs[0].shards} <= survey.finished.keys() - survey.pending
+        return {
+            shard.name for shard in folder_state.runs[0].shards
+        } <= folder_state.finished.keys() - folder_state.pending
 
 
 def write_seal(store: Store, seal: CorpusSeal) -> None:

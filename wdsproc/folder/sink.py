@@ -14,15 +14,15 @@ from wdsproc.folder.contents import HeldSample, describe_tar, index_rows
 from wdsproc.folder.drafts import Draft, draft_of, warnings_of
 from wdsproc.folder.guard import Attempt, Guard
 from wdsproc.folder.packed_rows import rows_record
-from wdsproc.folder.receipts import Counts, Noted, Provenance, Receipt, Timing, finished_receipt
+from wdsproc.folder.receipts import Counts, Provenance, Receipt, RecordedProblem, Timing, finished_receipt
 from wdsproc.folder.recipe import FORMAT_VERSION
 from wdsproc.folder.records import dump_record, index_path, receipt_path, tar_path
 from wdsproc.folder.replacing import journal
 from wdsproc.folder.stored import IndexRow, index_hash
 from wdsproc.samples.arrays import PackedTokens
-from wdsproc.samples.events import WARNED, Dropped, End, Sample
+from wdsproc.samples.events import WARNED, DroppedSample, Sample, ShardEnd
 from wdsproc.storage.registry import is_local
-from wdsproc.storage.scratch import Staged
+from wdsproc.storage.scratch import StagedFile
 from wdsproc.storage.sources import Source
 from wdsproc.storage.stores import Store
 from wdsproc.tar.writer import ShardWriter
@@ -39,7 +39,7 @@ def is_too_many(rejected: int, samples: int) -> bool:
 
 
 @dataclass(frozen=True)
-class Author:
+class WriterIdentity:
     """Who is writing."""
 
     run: str
@@ -50,15 +50,20 @@ class ShardSink:
     """Its tar grows in the store's staging folder, or in `staging` if that is given."""
 
     def __init__(
-        self, store: Store, source: Source, author: Author, started: float, staging: Path | None = None
+        self,
+        store: Store,
+        source: Source,
+        author: WriterIdentity,
+        started: float,
+        staging: Path | None = None,
     ) -> None:
         self.store, self.source, self.author, self.started = store, source, author, started
         self.source_name = source.corpus or source.shown  # as the guard's messages call it
-        self.staged = Staged(staging or store.staging)
+        self.staged = StagedFile(staging or store.staging)
         self.writer = ShardWriter(self.staged.file)
         self.index: list[str] = []  # the lines of each draft
         self.written = 0
-        self.problems: list[Noted] = []
+        self.problems: list[RecordedProblem] = []
         self.damage: Problem | None = None
         self.filtered = self.rejected = 0
         self.bad: Counter[str] = Counter()  # rejects that are not due to damage, by code
@@ -69,16 +74,16 @@ class ShardSink:
         self.seconds = 0.0
         self.more_pieces = 0  # those beyond the first of each recording that is stored whole
 
-    def add(self, event: Sample | Dropped | Problem) -> None:
+    def add(self, event: Sample | DroppedSample | Problem) -> None:
         if isinstance(event, Sample):
             self.add_all(warnings_of(event), draft_of([event]))
             return
         problem, outcome = event, None
-        if isinstance(problem, Dropped):
+        if isinstance(problem, DroppedSample):
             outcome = "filtered" if problem.filtered else "rejected"
             self.fields_seen.update(dict.fromkeys(problem.fields))
             problem = problem.problem
-        self.problems.append(Noted.of(problem, outcome))
+        self.problems.append(RecordedProblem.of(problem, outcome))
         self.filtered += outcome == "filtered"
         self.rejected += outcome == "rejected"
         if problem.is_damage:
@@ -88,7 +93,7 @@ class ShardSink:
             self.first_bad.setdefault(problem.code, problem)
 
     def add_all(
-        self, problems: Iterable[Dropped | Problem], draft: Draft, tokens: Sequence[PackedTokens] = ()
+        self, problems: Iterable[DroppedSample | Problem], draft: Draft, tokens: Sequence[PackedTokens] = ()
     ) -> None:
         """Note the problems of a window, and write its samples."""
         for problem in problems:
@@ -150,7 +155,7 @@ class ShardSink:
             why_gone=why_gone,
         )
 
-    def publish(self, end: End, guard: Guard) -> None:
+    def publish(self, end: ShardEnd, guard: Guard) -> None:
         """Store the tar, its index and the record of any rows, and last the receipt.
 
         Raises Refused if that would lose finished work.
@@ -169,8 +174,8 @@ class ShardSink:
 
     def fail(self, problem: Problem) -> None:
         """Record why there is no tar, unless an earlier run or another job has finished the shard."""
-        self.problems.append(Noted.of(problem))
-        data = dump_record(self._receipt("failed", problem, End(self.source.size), None))
+        self.problems.append(RecordedProblem.of(problem))
+        data = dump_record(self._receipt("failed", problem, ShardEnd(self.source.size), None))
         path = receipt_path(self.source.name)
         there = self.store.create(path, data)
         if there != data and not finished_receipt(there):
@@ -187,7 +192,7 @@ class ShardSink:
                 return f"in {self.source_name}, {key} is now {noted.outcome}: {noted.code}: {noted.detail}"
         return f"{self.source_name} fails: {failure}" if failure else f"not in {self.source_name} any more"
 
-    def _store(self, end: End, replaces: bool) -> None:
+    def _store(self, end: ShardEnd, replaces: bool) -> None:
         store = self.store
         name = self.source.name
         index = "".join(self.index).encode()
@@ -217,7 +222,7 @@ class ShardSink:
         store.delete(receipt_path(name))
         raise TransferError(f"something keeps replacing {store.locate(tar_path(name))}")
 
-    def _receipt(self, status: str, cause: Problem | None, end: End, sha256: str | None) -> Receipt:
+    def _receipt(self, status: str, cause: Problem | None, end: ShardEnd, sha256: str | None) -> Receipt:
         written, source = self.written, self.source
         provenance = Provenance(
             source.shown, end.size, end.stamp, end.xxh3, table_version=source.table_version

@@ -76,10 +76,10 @@ class Stream:
 @dataclass(frozen=True)
 class Axes:
     """A recipe states the axes of its streams. In a folder without any, codes are `[frames]` or
-    `[codebooks, frames]` and features `[frames, width]`, unless `turned` names their field."""
+    `[codebooks, frames]` and features `[frames, width]`, unless `transposed` names their field."""
 
     described: Mapping[str, StreamRecipe]
-    turned: Collection[str] = ()
+    transposed: Collection[str] = ()
 
     def stream(self, field: str, is_codes: bool) -> Stream:
         stem = field.removesuffix("npy").removesuffix(".")
@@ -89,7 +89,7 @@ class Axes:
         else:
             recording, kind = "", stem or ("codes" if is_codes else "features")
             axes = ("codebooks", "frames") if is_codes else ("frames", "width")
-            axes = axes[::-1] if field in self.turned else axes
+            axes = axes[::-1] if field in self.transposed else axes
         place = {axis: number - len(axes) for number, axis in enumerate(axes)}
         return Stream(field, recording, kind, is_codes, place["frames"], place.get("codebooks"), facts)
 
@@ -103,7 +103,7 @@ class Axes:
         return found
 
 
-def find_turned(samples: Iterable[Mapping[str, bytes]]) -> list[str]:
+def find_transposed(samples: Iterable[Mapping[str, bytes]]) -> list[str]:
     """The fields that keep their size on the usual axis of time, while it varies on the other."""
     sizes: dict[str, set[tuple[int, ...]]] = {}
     for members in samples:

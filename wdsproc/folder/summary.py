@@ -11,8 +11,8 @@ from msgspec import structs
 from wdsproc.core.text import count
 from wdsproc.folder import migration
 from wdsproc.folder.joins import find_row_clash
-from wdsproc.folder.receipts import Brief
-from wdsproc.folder.survey import Survey
+from wdsproc.folder.receipts import ReceiptSummary
+from wdsproc.folder.state import FolderState
 from wdsproc.samples.events import PIECES_LISTED, ROWS_UNUSED, VAD_DROPPED_MS, WARNED, WITH_FIELD
 
 _GRACE_SECONDS = 300
@@ -49,25 +49,26 @@ class Summary:
         return asdict(self)
 
 
-def folder_summary(survey: Survey, accept_damaged: bool = False) -> Summary:
+def folder_summary(folder_state: FolderState, accept_damaged: bool = False) -> Summary:
     """Of the shards of all runs."""
-    accept_damaged = accept_damaged or survey.recipe.job == "repair"
-    summary = summarize(survey, survey.planned, accept_damaged, {})
-    clash = find_row_clash(survey) if summary.complete else None
+    accept_damaged = accept_damaged or folder_state.recipe.job == "repair"
+    summary = summarize(folder_state, folder_state.planned, accept_damaged, {})
+    clash = find_row_clash(folder_state) if summary.complete else None
     if clash:
         failures = dict.fromkeys(clash.shards, f"bad_table: {clash.cause}")
-        summary = summarize(survey, survey.planned, accept_damaged, failures)
-    if survey.retired:
-        gone = (
-            f"{count(len(survey.retired), 'shard')} deleted with their files, such as {min(survey.retired)}"
-        )
+        summary = summarize(folder_state, folder_state.planned, accept_damaged, failures)
+    if folder_state.retired:
+        retired = folder_state.retired
+        gone = f"{count(len(retired), 'shard')} deleted with their files, such as {min(retired)}"
         summary = replace(summary, notes=[*summary.notes, f"not counted: {gone}"])
     # A job writes its recipe before its list of shards, and may be seen, or killed, in between.
-    return summary if survey.planned else replace(summary, complete=False, exit_code=1, seconds_left=None)
+    return (
+        summary if folder_state.planned else replace(summary, complete=False, exit_code=1, seconds_left=None)
+    )
 
 
 def summarize(
-    survey: Survey, urls: Mapping[str, str], accept_damaged: bool, failures: Mapping[str, str]
+    folder_state: FolderState, urls: Mapping[str, str], accept_damaged: bool, failures: Mapping[str, str]
 ) -> Summary:
     """Both are by name. `failures` are the causes of attempts that may have left no receipt."""
     shards = Counter(dict.fromkeys(("done", "damaged", "failed", "left"), 0))
@@ -77,8 +78,8 @@ def summarize(
     tallies: Counter[str] = Counter()
     problems, finished = [], []
     for name, url in urls.items():
-        brief, cause = survey.briefs.get(name), failures.get(name)
-        if cause is None and brief and name in survey.finished and name not in survey.pending:
+        brief, cause = folder_state.receipt_summaries.get(name), failures.get(name)
+        if cause is None and brief and name in folder_state.finished and name not in folder_state.pending:
             status, cause = brief.status, brief.cause
             finished.append(brief)
             samples.update(structs.asdict(brief.counts))
@@ -88,7 +89,7 @@ def summarize(
         elif cause is None and brief and brief.status == "failed":
             status, cause = "failed", brief.cause
         else:
-            status, cause = "failed" if cause else "left", cause or survey.harm(name)
+            status, cause = "failed" if cause else "left", cause or folder_state.find_damage(name)
         shards[status] += 1
         if cause:
             problems.append({"name": name, "url": url, "status": status, "cause": cause})
@@ -99,7 +100,7 @@ def summarize(
     live = [rank for rank in ranks if time.time() - rank["last_finished"] < overdue]
     pace = sum(rank["shards"] / rank["seconds"] for rank in live)
     return Summary(
-        survey.url,
+        folder_state.url,
         complete,
         1 if not complete else 3 if shards["damaged"] and not accept_damaged else 0,
         {"total": len(urls), **shards},
@@ -128,10 +129,10 @@ def _notes(tallies: Counter[str]) -> Iterator[str]:
         yield f"the recordings hold {count(pieces, 'piece')}, which `tokenize` will cut"
 
 
-def rank_speeds(briefs: Sequence[Brief]) -> list[dict[str, Any]]:
+def rank_speeds(receipt_summaries: Sequence[ReceiptSummary]) -> list[dict[str, Any]]:
     """For each rank, its seconds of audio per second in the latest run that it finished a shard in."""
-    workers: dict[tuple[str, int], list[Brief]] = defaultdict(list)
-    for brief in briefs:
+    workers: dict[tuple[str, int], list[ReceiptSummary]] = defaultdict(list)
+    for brief in receipt_summaries:
         workers[brief.run, brief.rank].append(brief)
     rows: dict[int, dict[str, Any]] = {}
     for (_, rank), done in sorted(workers.items()):  # run ids sort by time, so a rank's latest run wins

@@ -11,47 +11,47 @@ import msgspec
 from wdsproc.core.problems import Problem
 from wdsproc.folder.guard import Guard, GuardPlan
 from wdsproc.folder.members import StoredSample
-from wdsproc.folder.sink import Author, ShardSink
+from wdsproc.folder.sink import ShardSink, WriterIdentity
+from wdsproc.folder.state import FolderState
 from wdsproc.folder.stored import IndexRow
-from wdsproc.folder.survey import Survey
 from wdsproc.samples import fields
-from wdsproc.samples.events import PIECES_LISTED, WARNED, Clip, Dropped, End, Sample
+from wdsproc.samples.events import PIECES_LISTED, WARNED, Clip, DroppedSample, Sample, ShardEnd
 from wdsproc.samples.pieces import PIECES
 from wdsproc.storage.sources import Source
 from wdsproc.tar.scanner import Member
 
 
-def trim_shard(survey: Survey, name: str, moved: Collection[str], author: Author) -> bool:
+def trim_shard(folder_state: FolderState, name: str, moved: Collection[str], author: WriterIdentity) -> bool:
     """Write the shard again without the samples and pieces whose keys are in `moved`.
 
     Return False, and write nothing, if no sample would be left.
     """
-    ((_, receipt),) = survey.receipts([name])
-    ((_, rows),) = survey.indexes([name], IndexRow)
+    ((_, receipt),) = folder_state.receipts([name])
+    ((_, rows),) = folder_state.indexes([name], IndexRow)
     read = receipt.source
     # The shard no longer stands for all of its source. Without a size or a hash, that counts as changed.
     source = Source(read.url, name=name, table_version=read.table_version)
     tallies = {tally: number for tally, number in receipt.tallies.items() if not tally.startswith(WARNED)}
-    with closing(ShardSink(survey.store, source, author, time.time())) as sink:
+    with closing(ShardSink(folder_state.store, source, author, time.time())) as sink:
         for noted in receipt.problems:
             problem = Problem.from_json(msgspec.to_builtins(noted))
             if noted.outcome:
-                sink.add(Dropped(problem))
+                sink.add(DroppedSample(problem))
             elif noted.code != "not_for_datasets":  # which the sink finds again by itself
                 sink.add(problem)
-        for row, stored in zip(rows, survey.samples(name), strict=True):
+        for row, stored in zip(rows, folder_state.samples(name), strict=True):
             pieces_moved, pieces_left = _drop_pieces(stored, moved)
             if pieces_moved:
                 tallies[PIECES_LISTED] = tallies.get(PIECES_LISTED, pieces_moved) - pieces_moved
             if pieces_left or not (pieces_moved or row.key in moved):
                 sink.add(_as_sample(row, stored))
             else:
-                sink.add(Dropped(Problem("moved", "a later run wrote it to another shard", row.key)))
+                sink.add(DroppedSample(Problem("moved", "a later run wrote it to another shard", row.key)))
         if not sink.written:
             return False
         sink.remarks = Counter(receipt.text)
-        guard = Guard(survey.store, GuardPlan(consent=True, existing=[name]))
-        sink.publish(End(None, tallies=tallies), guard)
+        guard = Guard(folder_state.store, GuardPlan(consent=True, existing=[name]))
+        sink.publish(ShardEnd(None, tallies=tallies), guard)
     return True
 
 

@@ -37,38 +37,38 @@ def listen(
     `shard` chooses among samples with the same key, and `field` (`mimi`, `en.mimi`) among its streams.
     """
     require_writable(path)
-    require_codecs(survey := open_folder(out, transfer))
-    names = [name for name in survey.finished if shard is None or name == TAR_SUFFIX.sub("", shard)]
+    require_codecs(folder_state := open_folder(out, transfer))
+    names = [name for name in folder_state.finished if shard is None or name == TAR_SUFFIX.sub("", shard)]
     rows = {
         name: row
-        for name, index in survey.indexes(names, IndexRow)
+        for name, index in folder_state.indexes(names, IndexRow)
         for row in index
         if row.key in (key, f"./{key}")
     }
     if not rows:
-        survey.refuse_harm(survey.planned)
+        folder_state.require_intact(folder_state.planned)
         raise UsageError(
-            f"{survey.url} has no sample with the key {key!r}" + (f" in {shard}" if shard else "")
+            f"{folder_state.url} has no sample with the key {key!r}" + (f" in {shard}" if shard else "")
         )
     if len(rows) > 1:
         raise UsageError(
             f"{key!r} is in {len(rows)} shards ({', '.join(list(rows)[:5])}): choose with --shard"
         )
     ((name, row),) = rows.items()
-    choices = [survey.axes.stream(each, True) for each in row.frames]
+    choices = [folder_state.axes.stream(each, True) for each in row.frames]
     wanted = [
         stream for stream in choices if stream.is_named([field.removesuffix(".npy")] if field else None)
     ]
-    audible = [stream for stream in wanted if may_decode(survey, stream.kind)] or wanted[:1]
+    audible = [stream for stream in wanted if may_decode(folder_state, stream.kind)] or wanted[:1]
     if len(audible) != 1:
         raise UsageError(f"{key!r} has {', '.join(each.name for each in choices)}: choose one with --field")
     (stream,) = audible
-    if not (vocoder := Vocoder(survey, stream.kind, codecs, device)):
+    if not (vocoder := Vocoder(folder_state, stream.kind, codecs, device)):
         raise UsageError(f"{stream.kind} has no decoder: it cannot be turned back into sound")
     source = next(
         each for audio, each in row.source.items() if token_field(audio, stream.kind) == stream.field
     )
-    wave = vocoder(stream.array(survey.samples_by_key(name, [row.key])[row.key]), source)
+    wave = vocoder(stream.array(folder_state.samples_by_key(name, [row.key])[row.key]), source)
     write_atomically(Path(path), wav_bytes(wave, vocoder.rate))
     facts = {"shard": name, "key": row.key, "field": stream.name, "rate": vocoder.rate}
     return {"path": os.fspath(path), **facts, "seconds": len(wave) / vocoder.rate}

@@ -16,27 +16,27 @@ from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import UsageError
 from wdsproc.folder import migration
 from wdsproc.folder.recipe import StreamRecipe, differences
+from wdsproc.folder.state import FolderState
 from wdsproc.folder.stored import Recording
-from wdsproc.folder.survey import Survey
 
 
-def require_codecs(survey: Survey) -> None:
-    if (job := survey.recipe.job) != "tokenize":
+def require_codecs(folder_state: FolderState) -> None:
+    if (job := folder_state.recipe.job) != "tokenize":
         raise UsageError(
-            f"{survey.url} was written by `wdsproc {job}`, so it has no record of a codec to load"
+            f"{folder_state.url} was written by `wdsproc {job}`, so it has no record of a codec to load"
         )
 
 
 def reference_settings(
-    survey: Survey, stream: str, codecs: Sequence[CodecSettings], device: str | None
+    folder_state: FolderState, stream: str, codecs: Sequence[CodecSettings], device: str | None
 ) -> CodecSettings:
     """The reference engine in fp32, set as the folder's runs were. `codecs` can say where files are now."""
     stored, given = (
-        next((run.codecs[stream] for run in survey.runs if stream in run.codecs), None),
+        next((run.codecs[stream] for run in folder_state.runs if stream in run.codecs), None),
         {c.name: c for c in codecs},
     )
     if stored is None:
-        raise UsageError(f"{survey.url} has no run record that says how {stream} was made")
+        raise UsageError(f"{folder_state.url} has no run record that says how {stream} was made")
     settings = CodecSettings(
         **{each.name: stored[each.name] for each in fields(CodecSettings) if each.name in stored}
     )
@@ -44,7 +44,7 @@ def reference_settings(
         raise UsageError(
             f"{stream} was made by {settings.name}: if you trust it, pass --codec {settings.name}"
         )
-    recorded = survey.recipe.streams[stream]
+    recorded = folder_state.recipe.streams[stream]
     for name in given:
         recorded = migration.under_todays_name(recorded, name)
     if recorded.codec in given:
@@ -63,8 +63,8 @@ def reference_settings(
     )
 
 
-def require_same_model(survey: Survey, info: StreamInfo, settings: CodecSettings) -> None:
-    stored = survey.recipe.streams.get(info.name)
+def require_same_model(folder_state: FolderState, info: StreamInfo, settings: CodecSettings) -> None:
+    stored = folder_state.recipe.streams.get(info.name)
     if stored:
         stored = migration.under_todays_name(stored, settings.name)
     ours = StreamRecipe.of(info, replace(settings, precision=stored.precision if stored else "fp32"))
@@ -72,21 +72,21 @@ def require_same_model(survey: Survey, info: StreamInfo, settings: CodecSettings
         raise UsageError(f"{settings.weights} is not what made {info.name}: {found[0]}; see --weights")
 
 
-def may_decode(survey: Survey, stream: str) -> bool:
-    return survey.recipe.streams[stream].codec not in FEATURE_CODECS
+def may_decode(folder_state: FolderState, stream: str) -> bool:
+    return folder_state.recipe.streams[stream].codec not in FEATURE_CODECS
 
 
 class Vocoder:
     """The publisher's decoder for one stream of a folder. It is false if the codec has none."""
 
     def __init__(
-        self, survey: Survey, stream: str, codecs: Sequence[CodecSettings], device: str | None
+        self, folder_state: FolderState, stream: str, codecs: Sequence[CodecSettings], device: str | None
     ) -> None:
         self._codec = None
-        if may_decode(survey, stream):
-            settings = reference_settings(survey, stream, codecs, device)
+        if may_decode(folder_state, stream):
+            settings = reference_settings(folder_state, stream, codecs, device)
             self._codec = load_codec(settings)
-            require_same_model(survey, self._codec.info, settings)
+            require_same_model(folder_state, self._codec.info, settings)
             self.rate, self.device = decoded_rate(self._codec), choose(device)
 
     def __bool__(self) -> bool:

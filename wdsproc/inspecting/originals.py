@@ -7,16 +7,16 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
 from wdsproc.audio.decoding import read_member
-from wdsproc.audio.destinations import Tape
+from wdsproc.audio.destinations import DiskRecording
 from wdsproc.core.errors import DataError, TransferError, UsageError
 from wdsproc.corpus.listing import CorpusListing, open_corpus
 from wdsproc.corpus.telling import only_path
 from wdsproc.folder.growth import lay_out
 from wdsproc.folder.receipts import Receipt
+from wdsproc.folder.state import FolderState
 from wdsproc.folder.stored import IndexRow
-from wdsproc.folder.survey import Survey
 from wdsproc.runtime.corpus_reader import CorpusReader
-from wdsproc.samples.events import Abort, Clip, Event, Sample
+from wdsproc.samples.events import Clip, Event, Sample, ShardAbort
 from wdsproc.samples.reading import ShardReader
 from wdsproc.storage.lists import Shards, expand
 from wdsproc.storage.registry import has_folders, location
@@ -25,16 +25,16 @@ from wdsproc.storage.sources import TAR_SUFFIX, Source, Transfer
 ChosenRows = Mapping[str, IndexRow]
 """Lines of one shard's index, by key."""
 
-_MOST_SHARDS = 8
+_MAX_SHARDS = 8
 
 
 def choose_samples(
-    survey: Survey, names: Sequence[str], samples: int, seed: int, max_seconds: float
+    folder_state: FolderState, names: Sequence[str], samples: int, seed: int, max_seconds: float
 ) -> dict[str, ChosenRows]:
     """By shard. They come from few shards, as each must be fetched whole."""
     draw = random.Random(seed)
-    names = [name for name in names if survey.briefs[name].counts.written]
-    indexes = dict(survey.indexes(draw.sample(names, min(len(names), _MOST_SHARDS)), IndexRow))
+    names = [name for name in names if folder_state.receipt_summaries[name].counts.written]
+    indexes = dict(folder_state.indexes(draw.sample(names, min(len(names), _MAX_SHARDS)), IndexRow))
     rows = [
         (name, row)
         for name in sorted(indexes)
@@ -53,11 +53,11 @@ class Originals:
     `moved` says where those are now, if not where the job read them.
     """
 
-    def __init__(self, survey: Survey, moved: Shards | None, transfer: Transfer) -> None:
-        self._survey = survey
+    def __init__(self, folder_state: FolderState, moved: Shards | None, transfer: Transfer) -> None:
+        self._folder_state = folder_state
         self._moved = moved
         self._transfer = transfer
-        self._is_corpus = survey.recipe.shard is not None
+        self._is_corpus = folder_state.recipe.shard is not None
         self._moved_shards = None if moved is None or self._is_corpus else expand(moved, transfer)
         self._corpora: dict[str, tuple[CorpusListing, dict[str, Source]]] = {}
         self._open = ExitStack()
@@ -80,7 +80,7 @@ class Originals:
 
     def _corpus_of(self, name: str) -> tuple[CorpusListing, dict[str, Source]]:
         """List the corpus that this shard came from, and find its rows as a rerun would."""
-        runs = (run for run in self._survey.runs if any(shard.name == name for shard in run.shards))
+        runs = (run for run in self._folder_state.runs if any(shard.name == name for shard in run.shards))
         run = next(runs, None)
         if run is None or run.corpus is None:
             raise TransferError(f"no run records the corpus of {name}")
@@ -90,7 +90,7 @@ class Originals:
                 listing = self._open.enter_context(open_corpus(origin))
             except UsageError as error:
                 raise TransferError(str(error)) from error
-            layout = lay_out(self._survey, listing, afresh=False)
+            layout = lay_out(self._folder_state, listing, afresh=False)
             self._corpora[run.id] = listing, {source.name: source for source in layout.shards}
         return self._corpora[run.id]
 
@@ -117,7 +117,7 @@ def _wanted_clips(
     for row in wanted.values():
         left[row.piece.key if row.piece else row.key].append(row)
     for event in events:
-        if isinstance(event, Abort) and event.problem and event.final:
+        if isinstance(event, ShardAbort) and event.problem and event.final:
             raise TransferError(f"{source.shown}: {event.problem.detail}")
         if isinstance(event, Sample) and event.key in left:
             with suppress(DataError, KeyError):  # a later copy of the key may be the one that was kept
@@ -133,7 +133,7 @@ def _clips(sample: Sample, rows: list[IndexRow]) -> list[tuple[str, str, Clip]]:
     pairs = [(row.piece and row.piece.field or audio, audio, row) for row in rows for audio in row.source]
     for field in dict.fromkeys(field for field, _, _ in pairs):
         wanted = [(audio, row) for each, audio, row in pairs if each == field]
-        with closing(Tape(row.piece.channel if row.piece else None for _, row in wanted)) as tape:
+        with closing(DiskRecording(row.piece.channel if row.piece else None for _, row in wanted)) as tape:
             read_member(sample, field, as_audio=True, into=tape)
             for audio, row in wanted:
                 clip, piece = sample.clips[field], row.piece

@@ -16,12 +16,12 @@ from wdsproc.folder.receipts import FINISHED
 from wdsproc.folder.streams import token_field
 from wdsproc.inspecting.models import reference_settings, require_same_model
 from wdsproc.inspecting.originals import Originals, choose_samples
-from wdsproc.inspecting.settings import Spot
+from wdsproc.inspecting.settings import VerifyDefaults
 from wdsproc.storage.lists import Shards
 from wdsproc.storage.sources import Transfer
 
 LEAST_AGREEMENT = 0.999
-MOST_RELATIVE_ERROR = 1e-3
+MAX_RELATIVE_ERROR = 1e-3
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Agreement:
         if not self.clips or self.wrong_shapes:
             return False
         if self.relative_error is not None:
-            return self.relative_error <= MOST_RELATIVE_ERROR
+            return self.relative_error <= MAX_RELATIVE_ERROR
         # A fault in padding touches only last frames, which are too few to move the total.
         # One may be a near-tie, which changes that frame in all later codebooks too.
         allowed = 1 + (1 - LEAST_AGREEMENT) * self.clips
@@ -89,9 +89,9 @@ class VerifyReport:
 def verify(
     out: str | os.PathLike[str],
     *,
-    clips: int = Spot.clips,
-    seed: int = Spot.seed,
-    max_seconds: float = Spot.max_seconds,
+    clips: int = VerifyDefaults.clips,
+    seed: int = VerifyDefaults.seed,
+    max_seconds: float = VerifyDefaults.max_seconds,
     sources: Shards | None = None,
     codecs: Sequence[CodecSettings] = (),
     device: str | None = None,
@@ -105,28 +105,38 @@ def verify(
     """
     if clips < 0 or not max_seconds >= 0:
         raise UsageError("--clips and --max-seconds must be 0 or more")
-    survey = open_folder(out, transfer)
-    names = sorted(name for name, brief in survey.briefs.items() if brief.status in FINISHED)
-    faults = survey.faults(names)
-    errors = [str(fault) for fault in faults.values()] if names else [f"{survey.url} has no finished shard"]
-    tars = (path.removesuffix(".tar") for path in survey.listing if path.endswith(".tar"))
-    errors += [f"{survey.store.locate(name)}.tar has no receipt" for name in sorted(set(tars) - set(names))]
-    if not clips or not names or survey.recipe.job != "tokenize":
+    folder_state = open_folder(out, transfer)
+    names = sorted(name for name, brief in folder_state.receipt_summaries.items() if brief.status in FINISHED)
+    faults = folder_state.faults(names)
+    errors = (
+        [str(fault) for fault in faults.values()] if names else [f"{folder_state.url} has no finished shard"]
+    )
+    tars = (path.removesuffix(".tar") for path in folder_state.listing if path.endswith(".tar"))
+    errors += [
+        f"{folder_state.store.locate(name)}.tar has no receipt" for name in sorted(set(tars) - set(names))
+    ]
+    if not clips or not names or folder_state.recipe.job != "tokenize":
         return VerifyReport(len(names), errors, {})
-    encoder = Encoder([reference_settings(survey, name, codecs, device) for name in survey.recipe.streams])
+    encoder = Encoder(
+        [reference_settings(folder_state, name, codecs, device) for name in folder_state.recipe.streams]
+    )
     for info, settings in zip(encoder.infos, encoder.settings, strict=True):
-        require_same_model(survey, info, settings)
+        require_same_model(folder_state, info, settings)
     streams = {info.name: Agreement() for info in encoder.infos}
-    chosen = choose_samples(survey, [name for name in names if name not in faults], clips, seed, max_seconds)
+    chosen = choose_samples(
+        folder_state, [name for name in names if name not in faults], clips, seed, max_seconds
+    )
     if not chosen:
         errors.append(f"no sound tar has a sample of at most {max_seconds:g} s to compare: see --max-seconds")
-    with closing(Originals(survey, sources, transfer)) as originals:
-        for name, receipt in survey.receipts(chosen):
+    with closing(Originals(folder_state, sources, transfer)) as originals:
+        for name, receipt in folder_state.receipts(chosen):
             try:
-                samples = survey.samples_by_key(name, chosen[name])
+                samples = folder_state.samples_by_key(name, chosen[name])
                 for key, audio, clip in originals.clips(receipt, chosen[name]):
                     for info, (array,) in zip(encoder.infos, encoder([(clip.wave, clip.rate)]), strict=True):
-                        stream = survey.axes.stream(token_field(audio, info.name), array.dtype.kind != "f")
+                        stream = folder_state.axes.stream(
+                            token_field(audio, info.name), array.dtype.kind != "f"
+                        )
                         streams[info.name].add(stream.array(samples[key]), array, stream.frame_axis)
             except (TransferError, DataError) as error:
                 errors.append(f"{error} (if the source has moved, see --sources)")

@@ -9,19 +9,19 @@ from itertools import islice
 from wdsproc.core.errors import DataError
 from wdsproc.core.ranks import cores_per_rank, find_rank
 from wdsproc.corpus.loading import Loader
-from wdsproc.corpus.origin import Origin
+from wdsproc.corpus.origin import CorpusSource
 from wdsproc.corpus.registry import ARRAY_KINDS
 from wdsproc.corpus.settings import CorpusSettings
 from wdsproc.folder.recipe import Recipe
-from wdsproc.folder.streams import Axes, find_turned
+from wdsproc.folder.streams import Axes, find_transposed
 from wdsproc.folder.summary import Summary
 from wdsproc.runtime.corpus_job import CorpusJob
 from wdsproc.runtime.corpus_reader import CorpusReader
 from wdsproc.runtime.driver import Announce, FolderJob
-from wdsproc.runtime.publishing import Outcome, Publisher
+from wdsproc.runtime.publishing import Publisher, ShardOutcome
 from wdsproc.runtime.sealed_job import open_corpus_job
 from wdsproc.runtime.settings import RunSettings
-from wdsproc.runtime.sharing import Share
+from wdsproc.runtime.sharing import RankShare
 from wdsproc.runtime.team import open_team
 from wdsproc.runtime.windows import windows, with_drafts
 
@@ -64,19 +64,19 @@ def pack(
         shard_bytes=shard_bytes,
     )
     path = os.path.expanduser(source)
-    origin = Origin(path, path, settings, run.root, split, encoding)
+    origin = CorpusSource(path, path, settings, run.root, split, encoding)
     recipe = Recipe("pack", shard=asdict(settings.shard_size), drop_columns=sorted(settings.drop_columns))
     rank = find_rank(run.rank, run.world_size)
     with open_team(rank) as team, open_corpus_job(origin, out, run, team) as job:
-        turned = _turned_fields(job)
+        transposed = _transposed_fields(job)
 
-        def work(share: Share, publisher: Publisher) -> Iterable[tuple[str, Outcome]]:
+        def work(share: RankShare, publisher: Publisher) -> Iterable[tuple[str, ShardOutcome]]:
             assert isinstance(job, CorpusJob)  # any other has no shard to write
-            reader = CorpusReader(job.listing, Axes({}, turned))
+            reader = CorpusReader(job.listing, Axes({}, transposed))
             read = share.claimed_sources().compose(reader, windows, with_drafts)
             return publisher.in_workers(read, _workers(run, job.listing.kind, len(share.expected())))
 
-        return job.run(recipe, work, announce, turned=turned)
+        return job.run(recipe, work, announce, transposed=transposed)
 
 
 def _workers(run: RunSettings, kind: str, shards: int) -> int:
@@ -89,23 +89,23 @@ def _workers(run: RunSettings, kind: str, shards: int) -> int:
     return 0 if workers < 2 or run.handler else workers
 
 
-def _turned_fields(job: FolderJob) -> list[str]:
+def _transposed_fields(job: FolderJob) -> list[str]:
     """Shards that stay have settled which axis is time. Without any, the first rows show it."""
     if not isinstance(job, CorpusJob):
-        return job.team.share(lambda: sorted(job.survey.axes.turned))
-    survey = job.survey
+        return job.team.share(lambda: sorted(job.folder_state.axes.transposed))
+    folder_state = job.folder_state
     replaced = job.layout.changed | job.layout.removed
     if job.settings.redo == "all":
         replaced |= {source.name for source in job.sources}
-    if job.listing.kind not in ARRAY_KINDS or survey.finished.keys() - replaced:
-        return sorted(survey.axes.turned)
+    if job.listing.kind not in ARRAY_KINDS or folder_state.finished.keys() - replaced:
+        return sorted(folder_state.axes.transposed)
     with suppress(DataError):
-        turned = find_turned(_first_arrays(job))
-        for field in turned:
+        transposed = find_transposed(_first_arrays(job))
+        for field in transposed:
             job.origin.note(
                 f"time is taken to be the axis of {field} that varies, which is not the usual one"
             )
-        return turned
+        return transposed
     return []
 
 

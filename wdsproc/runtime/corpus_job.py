@@ -23,7 +23,7 @@ from wdsproc.runtime.corpus_plan import CorpusPlanner
 from wdsproc.runtime.corpus_reader import CorpusReader
 from wdsproc.runtime.driver import FolderJob, ReadingStage
 from wdsproc.runtime.job_plan import JobPlan
-from wdsproc.runtime.publishing import Outcome
+from wdsproc.runtime.publishing import ShardOutcome
 from wdsproc.runtime.rejects import CorpusRejectLimit
 from wdsproc.runtime.settings import RunSettings
 from wdsproc.runtime.table_pairing import one_table
@@ -72,14 +72,14 @@ class CorpusJob(FolderJob):
     def _look(self, table: Shards | None) -> list[str | None]:
         """The leader's first look, which also finishes what a killed job has left half done."""
         # Every source of one folder must be given the same columns to drop, whether it has them or not.
-        if all(run.source == self.origin.known_as for run in self.survey.runs):
+        if all(run.source == self.origin.known_as for run in self.folder_state.runs):
             self.listing.require_dropped_columns()
         return [None, None] if table is None else list(one_table(table, self.settings.transfer))
 
     def _lay_out(self) -> ShardLayout:
         if not self.team.leads:
-            self.survey = self.folder.survey()
-        layout = lay_out(self.survey, self.listing, afresh=self.settings.redo == "all")
+            self.folder_state = self.folder.read_state()
+        layout = lay_out(self.folder_state, self.listing, afresh=self.settings.redo == "all")
         if layout.retired:
             shards = count(len(layout.retired), "shard")
             gone = f"{shards} and their files are gone, such as {min(layout.retired)}.tar"
@@ -105,7 +105,9 @@ class CorpusJob(FolderJob):
     @cached_property
     def _planner(self) -> CorpusPlanner:
         ours = self.team.answers_for(self.sources)
-        return CorpusPlanner(self.survey, self.sources, ours, {}, self.settings, self.origin, self.layout)
+        return CorpusPlanner(
+            self.folder_state, self.sources, ours, {}, self.settings, self.origin, self.layout
+        )
 
     def _say_what_was_understood(self) -> None:
         sys.stderr.writelines(printable(line) + "\n" for line in what_was_understood(self.listing))
@@ -121,7 +123,7 @@ class CorpusJob(FolderJob):
             facts["corpus"] = CorpusRecord.of(origin)
         return facts
 
-    def _record(self, plan: JobPlan, rehearsed: Mapping[str, Outcome]) -> None:
+    def _record(self, plan: JobPlan, rehearsed: Mapping[str, ShardOutcome]) -> None:
         """Store what was left out, and the new versions of the rows whose shards stay as they are."""
         origin = self.origin
         if len(origin.left_out):
@@ -130,8 +132,10 @@ class CorpusJob(FolderJob):
             )
         records: dict[str, bytes] = {}
         for name in plan.changes.comparison.same:
-            records |= rows_record(name, self.survey.briefs[name].sha256 or "", rehearsed[name].rows)
-        self.folder.store.update(records, self.survey.listing)
+            records |= rows_record(
+                name, self.folder_state.receipt_summaries[name].sha256 or "", rehearsed[name].rows
+            )
+        self.folder.store.update(records, self.folder_state.listing)
 
     def _completed(self, summary: Summary, run: str) -> Summary:
         facts = CorpusFacts(self.listing.kind, self._samples, self.origin.notes(self._left_out_list))

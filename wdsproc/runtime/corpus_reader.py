@@ -19,14 +19,14 @@ from wdsproc.folder.streams import Axes
 from wdsproc.samples import fields
 from wdsproc.samples.events import (
     PIECES_LISTED,
-    Abort,
-    Begin,
-    Dropped,
-    End,
+    DroppedSample,
     Event,
     PackedRow,
     Piece,
     Sample,
+    ShardAbort,
+    ShardBegin,
+    ShardEnd,
 )
 from wdsproc.samples.pieces import PIECES, without_captions
 from wdsproc.storage.sources import Source
@@ -51,7 +51,7 @@ class CorpusReader:
             yield from self._read(source, loader)
 
     def _read(self, source: Source, loader: Loader) -> Iterator[Event]:
-        yield Begin(source)
+        yield ShardBegin(source)
         batch = self.listing.spool[source.name]
         rows = []
         pieces = 0
@@ -59,7 +59,7 @@ class CorpusReader:
         for key, row in batch.rows.items():
             if time.monotonic() - asked > 1:
                 if not self.wanted(source):
-                    yield Abort(None)
+                    yield ShardAbort(None)
                     return
                 asked = time.monotonic()
             packed = PackedRow(key, self.listing.version_of(row), pieces=batch.piece_keys.get(key, []))
@@ -67,9 +67,9 @@ class CorpusReader:
             for event in self._samples(packed, row, loader):
                 pieces += len(event.pieces) if isinstance(event, Sample) else 0
                 yield event
-        yield End(source.size, tallies={PIECES_LISTED: pieces} if pieces else {}, rows=rows)
+        yield ShardEnd(source.size, tallies={PIECES_LISTED: pieces} if pieces else {}, rows=rows)
 
-    def _samples(self, packed: PackedRow, row: Utterance, loader: Loader) -> Iterator[Sample | Dropped]:
+    def _samples(self, packed: PackedRow, row: Utterance, loader: Loader) -> Iterator[Sample | DroppedSample]:
         """Yield what comes of one row, and note the hash of its sound in `packed`."""
         key = packed.key
         pieces = [each.piece(own) for each, own in zip(row.pieces, packed.pieces, strict=True)]
@@ -101,8 +101,10 @@ class CorpusReader:
             return Sample(key, 0, stored)
         return Sample(key, 0, stored, frames=self.axes.frames(members), pieces=pieces)
 
-    def _dropped(self, row: Utterance, key: str, error: DataError) -> Dropped:
-        return Dropped(Problem(error.code, self.listing.origin.shown(f"{row.place}: {error.detail}"), key))
+    def _dropped(self, row: Utterance, key: str, error: DataError) -> DroppedSample:
+        return DroppedSample(
+            Problem(error.code, self.listing.origin.shown(f"{row.place}: {error.detail}"), key)
+        )
 
 
 def _faults_of(pieces: Sequence[Piece], sound: bytes) -> dict[str, DataError]:

@@ -9,13 +9,13 @@ from msgspec import Struct, structs
 
 from wdsproc.folder.changes import compare_sources, dropped_sources, may_have_changed, with_sources
 from wdsproc.folder.guard import CONSENT, GuardPlan, plan_guard, removal_losses
-from wdsproc.folder.homes import Home
 from wdsproc.folder.losses import Loss
 from wdsproc.folder.opening import Changes
+from wdsproc.folder.parent_folders import ParentFolder
 from wdsproc.folder.runs import Comparison, SameResult
-from wdsproc.folder.survey import Survey
+from wdsproc.folder.state import FolderState
 from wdsproc.runtime.planning import find_corrupt, receipts_of
-from wdsproc.runtime.publishing import Outcome
+from wdsproc.runtime.publishing import ShardOutcome
 from wdsproc.runtime.settings import RunSettings
 from wdsproc.storage.registry import can_reread, has_folders
 from wdsproc.storage.sources import Source
@@ -35,50 +35,54 @@ class JobPlan(Struct, frozen=True):
 class JobPlanner:
     """`ours` are the `sources` that this leader answers for: all, unless it is a task of a job array."""
 
-    survey: Survey
+    folder_state: FolderState
     sources: Sequence[Source]
     ours: Sequence[Source]
-    homes: Mapping[str, Home]
+    homes: Mapping[str, ParentFolder]
     settings: RunSettings
 
     def plan(self) -> JobPlan:
         """Find what is left to do. Nothing is written."""
         redo = self.settings.redo
         changes = Changes(self._compare(), self._dropped())
-        survey = self.survey_after(changes)
-        kept = {name for name, brief in survey.finished.items() if redo not in ("all", brief.status)}
-        kept -= survey.pending
+        folder_state = self.state_after(changes)
+        kept = {name for name, brief in folder_state.finished.items() if redo not in ("all", brief.status)}
+        kept -= folder_state.pending
         todo = [number for number, source in enumerate(self.sources) if source.name not in kept]
         names = [source.name for source in self.ours if source.name not in kept]
-        guard = self.guard(survey, names, changes.removed)
+        guard = self.guard(folder_state, names, changes.removed)
         rehearsed = set(guard.to_rehearse(names, redo, self.settings.dry_run))
         to_rehearse = [n for n in todo if self.sources[n].name in rehearsed and can_reread(self.sources[n])]
         return JobPlan(todo=todo, to_rehearse=to_rehearse, guard=guard, changes=changes)
 
-    def after_rehearsal(self, plan: JobPlan, outcomes: Mapping[str, Outcome]) -> JobPlan:
+    def after_rehearsal(self, plan: JobPlan, outcomes: Mapping[str, ShardOutcome]) -> JobPlan:
         """Take the shards off the plan whose sources have changed, but would give what is stored already."""
         found = plan.changes.comparison
         same = {}
         for source in self.ours:
             outcome = outcomes.get(source.name)
             if outcome and outcome.is_same and found.pending.get(source.name):
-                brief = self.survey.briefs[source.name]
+                brief = self.folder_state.receipt_summaries[source.name]
                 if brief.status == "done" and outcome.left_out == brief.counts.read - brief.counts.written:
                     same[source.name] = SameResult.of(brief.run, source)
         found = structs.replace(found, same=same, pending=found.pending | dict.fromkeys(same))
         todo = [number for number in plan.todo if self.sources[number].name not in same]
         return structs.replace(plan, todo=todo, changes=Changes(found, plan.changes.removed))
 
-    def survey_after(self, changes: Changes) -> Survey:
+    def state_after(self, changes: Changes) -> FolderState:
         """Return the folder as it looks once the run's comparison is known."""
-        return replace(self.survey, comparisons=[*self.survey.comparisons, changes.comparison])
+        return replace(self.folder_state, comparisons=[*self.folder_state.comparisons, changes.comparison])
 
-    def guard(self, survey: Survey, todo: Collection[str], removed: Iterable[str] = ()) -> GuardPlan:
-        have_sources = partial(with_sources, survey, transfer=self.settings.transfer)
-        return plan_guard(survey, todo, self._standing().union(removed), self.settings.redo, have_sources)
+    def guard(
+        self, folder_state: FolderState, todo: Collection[str], removed: Iterable[str] = ()
+    ) -> GuardPlan:
+        have_sources = partial(with_sources, folder_state, transfer=self.settings.transfer)
+        return plan_guard(
+            folder_state, todo, self._standing().union(removed), self.settings.redo, have_sources
+        )
 
     def losses_by_removal(self, names: Iterable[str]) -> Iterable[Loss]:
-        return removal_losses(self.survey.store, names, "`pack` has removed its source")
+        return removal_losses(self.folder_state.store, names, "`pack` has removed its source")
 
     def advice(self, losses: Sequence[Loss]) -> list[str]:
         """Return what a refusal of these losses should say, beyond the usual."""
@@ -87,21 +91,21 @@ class JobPlanner:
     def _compare(self) -> Comparison:
         """Find the finished shards that must be made again."""
         compared = [] if self.settings.redo == "all" else self.ours
-        found = compare_sources(self.survey, compared, receipts_of(self.homes), self.settings.transfer)
+        found = compare_sources(self.folder_state, compared, receipts_of(self.homes), self.settings.transfer)
         if self.settings.redo == "corrupt":
-            found.outdated.update(find_corrupt(self.survey, [source.name for source in self.ours]))
+            found.outdated.update(find_corrupt(self.folder_state, [source.name for source in self.ours]))
         not_compared = {source.name for source in self.sources} - {source.name for source in compared}
-        for name in self.survey.pending - not_compared:  # its source is as it was again, or is gone
+        for name in self.folder_state.pending - not_compared:  # its source is as it was again, or is gone
             found.pending.setdefault(name, None)
         return found
 
     def _dropped(self) -> list[str]:
         """Name the shards whose source `pack` has removed, unless this run leaves their whole split aside."""
-        homes = {home.survey.url: home.survey for home in self.homes.values()}.values()
+        homes = {home.folder_state.url: home.folder_state for home in self.homes.values()}.values()
         packed = {posixpath.dirname(f"{home.url}/{name}") for home in homes for name in home.known}
         aside = packed - {posixpath.dirname(source.url) for source in self.sources}
-        dropped = dropped_sources(self.survey, homes)
-        return [name for name in dropped if posixpath.dirname(self.survey.planned[name]) not in aside]
+        dropped = dropped_sources(self.folder_state, homes)
+        return [name for name in dropped if posixpath.dirname(self.folder_state.planned[name]) not in aside]
 
     def _standing(self) -> set[str]:
         """Name the shards that this run's sources account for.
@@ -114,4 +118,4 @@ class JobPlanner:
             return names
         ours = {source.name for source in self.ours}
         theirs = (source for source in self.sources if source.name not in ours)
-        return names - {source.name for source in theirs if may_have_changed(self.survey, source)}
+        return names - {source.name for source in theirs if may_have_changed(self.folder_state, source)}

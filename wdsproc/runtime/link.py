@@ -37,11 +37,11 @@ def host_store(host: str, port: int, **options: Any) -> Any:
     return TCPStore(host, port, is_master=True, **{"wait_for_workers": False, **options})
 
 
-class LinkLost(Exception):
+class ConnectionLost(Exception):
     """The store or rank 0 does not answer. It never will again, as far as this process is concerned."""
 
 
-class Link:
+class StoreConnection:
     """A host that vanishes sends no reset, and a call to it then blocks whatever its timeout.
     So calls are made on a thread that can be abandoned. A forked process gets its own connection."""
 
@@ -52,7 +52,7 @@ class Link:
 
     def call(self, method: str, *arguments: Any) -> Any:
         if self.lost:
-            raise LinkLost
+            raise ConnectionLost
         if self._pid != os.getpid():
             self._start(host_it=False)
         answer: Future[Any] = Future()
@@ -62,9 +62,9 @@ class Link:
         except (TimedOut, RuntimeError, OSError) as error:
             why = first_line(error) if answer.done() else f"it was silent for {patience():g} s"
             place = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
-            raise LinkLost(f"torchrun's store at {place} is lost ({why})") from error
+            raise ConnectionLost(f"torchrun's store at {place} is lost ({why})") from error
 
-    def give_up(self, cause: LinkLost, quietly: bool) -> None:
+    def give_up(self, cause: ConnectionLost, quietly: bool) -> None:
         """Only the first cause is told, and only by the rank: its workers lose the same store.
 
         Once the work is over it is no news, as the store's host may leave first.

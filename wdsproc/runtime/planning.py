@@ -15,10 +15,10 @@ from wdsproc.core.errors import DataError
 from wdsproc.core.ranks import Rank
 from wdsproc.core.version import VERSION
 from wdsproc.corpus.splits import TRAIN
-from wdsproc.folder.homes import Home, Homes
-from wdsproc.folder.receipts import Brief
+from wdsproc.folder.parent_folders import ParentFolder, ParentFolders
+from wdsproc.folder.receipts import ReceiptSummary
 from wdsproc.folder.runs import Run
-from wdsproc.folder.survey import Survey
+from wdsproc.folder.state import FolderState
 from wdsproc.runtime.settings import RunSettings
 from wdsproc.storage.lists import Shards, expand
 from wdsproc.storage.names import name_sources
@@ -30,15 +30,15 @@ _PACKED = re.compile(r"/\d{6}\.tar$")
 
 
 def find_inputs(
-    shards: Shards, survey: Survey, settings: RunSettings, split: str | None
+    shards: Shards, folder_state: FolderState, settings: RunSettings, split: str | None
 ) -> tuple[list[Source], str | None]:
     """List and name the sources, and return their root. A new `split` may come from another place."""
     found = expand(
-        shards, settings.transfer, earlier=[each.url for run in survey.runs for each in run.shards]
+        shards, settings.transfer, earlier=[each.url for run in folder_state.runs for each in run.shards]
     )
     # A source keeps the name that it was given before, although a later run may have had a wider root.
     first = redact(absolute(found[0].url))
-    runs = sorted(survey.runs, key=lambda run: all(shard.url != first for shard in run.shards))
+    runs = sorted(folder_state.runs, key=lambda run: all(shard.url != first for shard in run.shards))
     if split is not None:
         runs = [run for run in runs if _has_named(run, first, split)]
     roots = [run.root for run in runs if run.root]
@@ -61,29 +61,33 @@ def _packed_root(shards: Shards, sources: Sequence[Source], transfer: Transfer) 
     folder = posixpath.dirname(sources[0].url)
     split = posixpath.basename(folder)
     inside = has_folders(top) and folder == posixpath.join(top, split) and _PACKED.search(sources[0].url)
-    if inside and split != TRAIN and Homes(transfer).find(sources[0].url):
+    if inside and split != TRAIN and ParentFolders(transfer).find(sources[0].url):
         return [(location(top) or top).rstrip("/") + "/"]
     return []
 
 
-def find_homes(sources: Sequence[Source], transfer: Transfer, always: bool) -> dict[str, Home]:
+def find_parent_folders(
+    sources: Sequence[Source], transfer: Transfer, always: bool
+) -> dict[str, ParentFolder]:
     """By name. A remote look takes seconds, so unless `always` it is only for names like `pack`'s."""
-    homes = Homes(transfer)
+    homes = ParentFolders(transfer)
     asked = (source for source in sources if always or is_local(source.url) or _PACKED.search(source.url))
     return {source.name: home for source in asked if (home := homes.find(source.url))}
 
 
-def receipts_of(homes: Mapping[str, Home]) -> dict[str, Brief]:
+def receipts_of(homes: Mapping[str, ParentFolder]) -> dict[str, ReceiptSummary]:
     """Of the sources that are finished shards there."""
-    return {name: brief for name, home in homes.items() if (brief := home.survey.finished.get(home.name))}
+    return {
+        name: brief for name, home in homes.items() if (brief := home.folder_state.finished.get(home.name))
+    }
 
 
-def find_corrupt(survey: Survey, names: Sequence[str]) -> dict[str, str]:
+def find_corrupt(folder_state: FolderState, names: Sequence[str]) -> dict[str, str]:
     """Read these shards whole, and return the run that wrote each corrupt one, by name."""
-    faults = survey.faults(filter(survey.finished.__contains__, names))
+    faults = folder_state.faults(filter(folder_state.finished.__contains__, names))
     if unread := next((error for error in faults.values() if not isinstance(error, DataError)), None):
         raise unread
-    return {name: survey.briefs[name].run for name in faults}
+    return {name: folder_state.receipt_summaries[name].run for name in faults}
 
 
 def new_run(job: str, root: str | None, rank: Rank, sources: Sequence[Source], **facts: Any) -> Run:

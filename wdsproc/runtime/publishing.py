@@ -13,23 +13,31 @@ from msgspec import Struct
 from wdsproc.core.errors import TransferError, WdsprocError
 from wdsproc.core.notices import notice
 from wdsproc.core.problems import Problem
-from wdsproc.folder.guard import Guard, Refused
+from wdsproc.folder.guard import Guard, ShardRefused
 from wdsproc.folder.losses import Loss
-from wdsproc.folder.sink import Author, ShardSink
+from wdsproc.folder.sink import ShardSink, WriterIdentity
 from wdsproc.runtime.progress import Progress
 from wdsproc.runtime.rejects import RejectLimit
 from wdsproc.runtime.settings import Handler, RunSettings
 from wdsproc.runtime.windows import Window
 from wdsproc.runtime.workers import in_workers
-from wdsproc.samples.events import Abort, Begin, Dropped, End, Event, PackedRow, problem_of
+from wdsproc.samples.events import (
+    DroppedSample,
+    Event,
+    PackedRow,
+    ShardAbort,
+    ShardBegin,
+    ShardEnd,
+    problem_of,
+)
 from wdsproc.storage.scratch import sweep, temporary_home
 from wdsproc.storage.sources import Source
 
 _LEAST_UPLOADS = 2
-_MOST_UNWRITTEN = 4  # windows
+_MAX_UNWRITTEN = 4  # windows
 
 
-class Outcome(Struct, frozen=True):
+class ShardOutcome(Struct, frozen=True):
     """What has come of one shard. It has `losses` if the guard refused it, or would.
 
     If the output folder could not be written to, `write_error` is the cause.
@@ -92,7 +100,12 @@ class Publisher:
     needs_tokens = True
 
     def __init__(
-        self, guard: Guard, author: Author, settings: RunSettings, limit: RejectLimit, progress: Progress
+        self,
+        guard: Guard,
+        author: WriterIdentity,
+        settings: RunSettings,
+        limit: RejectLimit,
+        progress: Progress,
     ) -> None:
         self.guard = guard
         self.limit = limit
@@ -105,19 +118,19 @@ class Publisher:
         self._read: dict[str, float] = {}  # the share of each open shard
         self._retries: dict[str, list[Problem]] = {}
         self._unwritten: deque[Future[None]] = deque()
-        self._pending: deque[tuple[ShardSink, Future[Outcome]]] = deque()
+        self._pending: deque[tuple[ShardSink, Future[ShardOutcome]]] = deque()
         self._uploads = _LEAST_UPLOADS
         self._failed_in_a_row = 0
         self.gave_up: str | None = None
 
-    def __call__(self, incoming: Iterable[Window | None]) -> Iterator[tuple[str, Outcome]]:
+    def __call__(self, incoming: Iterable[Window | None]) -> Iterator[tuple[str, ShardOutcome]]:
         """Each shard's name and outcome, once it is in the folder."""
         try:
             for window in incoming:
                 if window:
                     self._take(window)
                 self.progress.advance(open_share=sum(self._read.values()) + len(self._pending))
-                yield from self._collect(_MOST_UNWRITTEN, self._uploads)
+                yield from self._collect(_MAX_UNWRITTEN, self._uploads)
                 if self.gave_up:
                     break
             yield from self._collect(0, 0)
@@ -125,14 +138,14 @@ class Publisher:
             for writer in self._open.values():
                 writer.abandon()
 
-    def in_workers(self, incoming: Iterable[Window], workers: int) -> Iterator[tuple[str, Outcome]]:
+    def in_workers(self, incoming: Iterable[Window], workers: int) -> Iterator[tuple[str, ShardOutcome]]:
         """Have each worker publish its own windows, for a job in which nothing stands between those two."""
         if not workers:
             yield from self(incoming)
             return
         progress = self.progress
 
-        def published() -> Iterator[tuple[str, Outcome, str | None]]:
+        def published() -> Iterator[tuple[str, ShardOutcome, str | None]]:
             self.progress = Progress(progress.team, 0, enabled=False)  # the rank shows it for all workers
             for name, outcome in self(incoming):
                 yield name, outcome, self.gave_up
@@ -153,8 +166,8 @@ class Publisher:
         source, name, events = window.source, window.source.name, window.events
         if self.settings.handler:
             self._ask_handler(window)
-        problems = [event for event in events if isinstance(event, (Dropped, Problem))]
-        if events and isinstance(events[0], Begin):
+        problems = [event for event in events if isinstance(event, (DroppedSample, Problem))]
+        if events and isinstance(events[0], ShardBegin):
             started = window.started or time.time()
             self._open[name] = _WriterThread(
                 ShardSink(self.store, source, self.author, started, self.staging)
@@ -170,9 +183,9 @@ class Publisher:
         if window.offset is not None:
             self._read[name] = min(window.offset / source.size, 0.99) if source.size else 0.0
         last = events[-1] if events else None
-        if not isinstance(last, (End, Abort)):
+        if not isinstance(last, (ShardEnd, ShardAbort)):
             return
-        if isinstance(last, End) or (last.problem and last.final):
+        if isinstance(last, ShardEnd) or (last.problem and last.final):
             self._pending.append((writer.sink, writer.then(partial(self._finish, writer.sink, last))))
         else:
             writer.then(writer.sink.close).result()
@@ -190,39 +203,39 @@ class Publisher:
                     f"the handler stopped the job in {window.source.shown}: {problem_of(event)}"
                 )
 
-    def _finish(self, sink: ShardSink, event: End | Abort) -> Outcome:
+    def _finish(self, sink: ShardSink, event: ShardEnd | ShardAbort) -> ShardOutcome:
         try:
-            if isinstance(event, Abort):
+            if isinstance(event, ShardAbort):
                 assert event.problem
                 return self._conclude(sink, event.problem)
             return self._conclude(sink, self.limit.failure(sink) or event)
         finally:
             sink.close()
 
-    def _conclude(self, sink: ShardSink, ending: End | Problem) -> Outcome:
+    def _conclude(self, sink: ShardSink, ending: ShardEnd | Problem) -> ShardOutcome:
         try:
             if isinstance(ending, Problem):
                 sink.fail(ending)
-                return Outcome(failure=str(ending))
+                return ShardOutcome(failure=str(ending))
             return self._publish(sink, ending)
         except TransferError as error:
             failure = f"transfer_failed: cannot write to {self.store.url}: {error}"
-            return Outcome(failure=failure, write_error=str(error))
+            return ShardOutcome(failure=failure, write_error=str(error))
 
-    def _publish(self, sink: ShardSink, end: End) -> Outcome:
+    def _publish(self, sink: ShardSink, end: ShardEnd) -> ShardOutcome:
         """If the guard refuses the shard, that is its failure."""
         try:
             sink.publish(end, self.guard)
-        except Refused as refused:
+        except ShardRefused as refused:
             problem = Problem("would_lose", str(refused))
             sink.fail(problem)
-            return Outcome(failure=str(problem), losses=refused.losses)
-        return Outcome(audio_seconds=sink.seconds)
+            return ShardOutcome(failure=str(problem), losses=refused.losses)
+        return ShardOutcome(audio_seconds=sink.seconds)
 
-    def _collect(self, most_unwritten: int, most_pending: int) -> Iterator[tuple[str, Outcome]]:
-        while self._unwritten and (self._unwritten[0].done() or len(self._unwritten) > most_unwritten):
+    def _collect(self, max_unwritten: int, max_pending: int) -> Iterator[tuple[str, ShardOutcome]]:
+        while self._unwritten and (self._unwritten[0].done() or len(self._unwritten) > max_unwritten):
             self._unwritten.popleft().result()
-        while self._pending and (self._pending[0][1].done() or len(self._pending) > most_pending):
+        while self._pending and (self._pending[0][1].done() or len(self._pending) > max_pending):
             sink, future = self._pending[0]
             outcome = future.result()
             self._pending.popleft()
@@ -230,7 +243,7 @@ class Publisher:
             self._report(sink, outcome)
             yield sink.source.name, outcome
 
-    def _report(self, sink: ShardSink, outcome: Outcome) -> None:
+    def _report(self, sink: ShardSink, outcome: ShardOutcome) -> None:
         if outcome.failure or sink.damage:
             status = "failed" if outcome.failure else "damaged"
             self.progress.say(f"{sink.source.shown}: {status}: {outcome.failure or sink.damage}")
@@ -248,21 +261,21 @@ class Publisher:
             notice(self.gave_up)
 
 
-class Rehearsal(Publisher):
+class DryRun(Publisher):
     """Takes the publisher's place in a pipeline without a codec, and finds what each shard would lose."""
 
     needs_tokens = False
 
-    def _conclude(self, sink: ShardSink, ending: End | Problem) -> Outcome:
+    def _conclude(self, sink: ShardSink, ending: ShardEnd | Problem) -> ShardOutcome:
         failure = ending if isinstance(ending, Problem) else None
         if failure and failure.code == "transfer_failed":  # which says nothing about the source's samples
-            return Outcome()
+            return ShardOutcome()
         verdict = self.guard.judge(sink.attempt(failure))
         is_same = verdict.is_same and not sink.damage
-        rows = list(ending.rows) if is_same and isinstance(ending, End) else []
-        return Outcome(
+        rows = list(ending.rows) if is_same and isinstance(ending, ShardEnd) else []
+        return ShardOutcome(
             losses=verdict.losses, is_same=is_same, left_out=sink.filtered + sink.rejected, rows=rows
         )
 
-    def _report(self, sink: ShardSink, outcome: Outcome) -> None:
+    def _report(self, sink: ShardSink, outcome: ShardOutcome) -> None:
         """Say nothing, and go on to the end: the job lists all losses together."""

@@ -11,7 +11,7 @@ import msgspec
 from wdsproc.core.errors import UsageError
 from wdsproc.corpus.fingerprint import fingerprint_of
 from wdsproc.corpus.listing import open_corpus
-from wdsproc.corpus.origin import Origin
+from wdsproc.corpus.origin import CorpusSource
 from wdsproc.folder.guard import GuardPlan
 from wdsproc.folder.opening import Changes
 from wdsproc.folder.output import OutputFolder
@@ -31,7 +31,7 @@ from wdsproc.storage.sources import Source
 
 @contextmanager
 def open_corpus_job(
-    origin: Origin,
+    origin: CorpusSource,
     out: str | os.PathLike[str],
     settings: RunSettings,
     team: Team,
@@ -47,9 +47,9 @@ def open_corpus_job(
         fingerprint = None if table or needs_rows else fingerprint_of(origin)
         seal = read_seal(folder.store) if fingerprint and settings.redo is None else None
         if seal and seal.fingerprint == fingerprint:
-            survey = folder.survey()
-            if seal.holds_for(survey):
-                return [fingerprint, msgspec.to_builtins((seal, survey.runs[0]))]
+            folder_state = folder.read_state()
+            if seal.holds_for(folder_state):
+                return [fingerprint, msgspec.to_builtins((seal, folder_state.runs[0]))]
         return [fingerprint, None]
 
     with disk_errors(folder.url):
@@ -77,7 +77,9 @@ class SealedJob(FolderJob):
 
     @cached_property
     def _planner(self) -> JobPlanner:
-        return _IdlePlanner(self.survey, self.sources, self.team.answers_for(self.sources), {}, self.settings)
+        return _IdlePlanner(
+            self.folder_state, self.sources, self.team.answers_for(self.sources), {}, self.settings
+        )
 
     def _say_what_was_understood(self) -> None:
         """The run that did the work has said that."""

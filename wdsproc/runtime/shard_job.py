@@ -11,7 +11,7 @@ from typing import Any
 from wdsproc.core.collector import no_collection
 from wdsproc.core.text import count, printable
 from wdsproc.corpus.splits import TRAIN
-from wdsproc.folder.homes import Home
+from wdsproc.folder.parent_folders import ParentFolder
 from wdsproc.folder.recipe import Recipe
 from wdsproc.runtime import planning
 from wdsproc.runtime.driver import FolderJob, ReadingStage
@@ -47,9 +47,9 @@ class ShardJob(FolderJob):
 
         def look() -> list[Any]:
             with disk_errors(self.folder.url), no_collection():
-                found, root = planning.find_inputs(shards, self.survey, settings, split)
-                homes = planning.find_homes(found, settings.transfer, always=any_home)
-                sources = with_splits(found, root, homes, self.survey, split)
+                found, root = planning.find_inputs(shards, self.folder_state, settings, split)
+                homes = planning.find_parent_folders(found, settings.transfer, always=any_home)
+                sources = with_splits(found, root, homes, self.folder_state, split)
                 self.folder.refuse_overwriting_inputs(sources)
                 names = {source.url: source.name for source in sources}
                 self.homes = {
@@ -59,7 +59,7 @@ class ShardJob(FolderJob):
                 }
                 hashes = {name: brief.sha256 for name, brief in planning.receipts_of(self.homes).items()}
                 renamed = [replace(each, name=names.get(each.url, each.name)) for each in found]
-                paired, one = pair_tables(renamed, shards, tables, self.survey, settings)
+                paired, one = pair_tables(renamed, shards, tables, self.folder_state, settings)
             rows = [
                 (
                     s.url,
@@ -72,15 +72,15 @@ class ShardJob(FolderJob):
                 )
                 for s in sources
             ]
-            return [rows, root, self.survey.recipe.to_json(), one]
+            return [rows, root, self.folder_state.recipe.to_json(), one]
 
         rows, self.root, stored, self.one_table = team.share(look)
         self.sources = [Source(*row) for row in rows]
         self.stored = Recipe.from_json(stored)
 
     @cached_property
-    def homes(self) -> dict[str, Home]:
-        return planning.find_homes(self.sources, self.settings.transfer, always=self._any_home)
+    def homes(self) -> dict[str, ParentFolder]:
+        return planning.find_parent_folders(self.sources, self.settings.transfer, always=self._any_home)
 
     def reader(self, wanted: Callable[[Source], bool] | None = None) -> ReadingStage:
         if wanted is None:
@@ -90,7 +90,7 @@ class ShardJob(FolderJob):
     @cached_property
     def _planner(self) -> JobPlanner:
         ours = self.team.answers_for(self.sources)
-        return JobPlanner(self.survey, self.sources, ours, self.homes, self.settings)
+        return JobPlanner(self.folder_state, self.sources, ours, self.homes, self.settings)
 
     def _say_what_was_understood(self) -> None:
         counts = Counter(source.split or TRAIN for source in self.sources)

@@ -11,7 +11,7 @@ from wdsproc.storage.registry import can_reread
 from wdsproc.storage.sources import Source
 
 
-class Share:
+class RankShare:
     """Every rank splits the same whole list, and only then leaves out what is not in `todo`."""
 
     def __init__(self, team: Team, sources: Sequence[Source], todo: Collection[int]) -> None:

@@ -10,8 +10,8 @@ from wdsproc.core.text import count
 from wdsproc.corpus.side_rows import side_rows
 from wdsproc.folder.changes import content_hash
 from wdsproc.folder.guard import CONSENT
+from wdsproc.folder.state import FolderState
 from wdsproc.folder.stored import IndexRow
-from wdsproc.folder.survey import Survey
 from wdsproc.runtime.settings import RunSettings
 from wdsproc.storage.lists import Shards, expand, natural_order
 from wdsproc.storage.registry import absolute, can_reread, is_local
@@ -23,7 +23,11 @@ _Label = tuple[str, ...]
 
 
 def pair_tables(
-    sources: Sequence[Source], shards: Shards, tables: Shards | None, survey: Survey, settings: RunSettings
+    sources: Sequence[Source],
+    shards: Shards,
+    tables: Shards | None,
+    folder_state: FolderState,
+    settings: RunSettings,
 ) -> tuple[TablePairs, bool]:
     """Pair the `sources`, which were given as `shards`, with their tables. Also tell whether one serves all.
 
@@ -47,11 +51,11 @@ def pair_tables(
     by_name = names.pairs()
     contradiction = names.contradiction()
     if not contradiction:
-        return by_name or _keep_stored_order(typed, sources, survey, settings), False
+        return by_name or _keep_stored_order(typed, sources, folder_state, settings), False
     has_no_order = _is_listing(shards, urls) or _is_listing(tables, [table.url for table in found])
-    if by_name and (has_no_order or _made_with(by_name, sources, survey)):
+    if by_name and (has_no_order or _made_with(by_name, sources, folder_state)):
         return by_name, False
-    if not by_name and _made_with(_sorted_pairs(typed), sources, survey):
+    if not by_name and _made_with(_sorted_pairs(typed), sources, folder_state):
         return _sorted_pairs(typed), False
     raise UsageError(
         f"--metadata is paired with the shards in the order given, but {contradiction}: "
@@ -133,10 +137,10 @@ def _moved(sources: Sequence[Source], one: TablePairs, other: TablePairs) -> lis
     return [source for source in sources if one[source.url][1] != other[source.url][1]]
 
 
-def _made_with(pairs: TablePairs, sources: Sequence[Source], survey: Survey) -> list[Source]:
+def _made_with(pairs: TablePairs, sources: Sequence[Source], folder_state: FolderState) -> list[Source]:
     """Select the finished shards that were made with the table that `pairs` gives them."""
-    finished = [source for source in sources if source.name in survey.finished]
-    versions = {source.url: survey.finished[source.name].source_table_version for source in finished}
+    finished = [source for source in sources if source.name in folder_state.finished]
+    versions = {source.url: folder_state.finished[source.name].source_table_version for source in finished}
     return [source for source in finished if versions[source.url] == pairs[source.url][1]]
 
 
@@ -147,7 +151,7 @@ def _sorted_pairs(typed: TablePairs) -> TablePairs:
 
 
 def _keep_stored_order(
-    typed: TablePairs, sources: Sequence[Source], survey: Survey, settings: RunSettings
+    typed: TablePairs, sources: Sequence[Source], folder_state: FolderState, settings: RunSettings
 ) -> TablePairs:
     """Return the typed pairing, unless the folder was rightly made with both lists sorted.
 
@@ -155,12 +159,12 @@ def _keep_stored_order(
     the user knows which is right.
     """
     in_order = _sorted_pairs(typed)
-    disputed = _made_with(in_order, _moved(sources, typed, in_order), survey)
+    disputed = _made_with(in_order, _moved(sources, typed, in_order), folder_state)
     if not disputed:
         return typed
     shard = disputed[0]
     typed_table = typed[shard.url][0]
-    if not _names_samples(typed_table, shard.name, survey, settings.transfer):
+    if not _names_samples(typed_table, shard.name, folder_state, settings.transfer):
         return in_order
     if settings.redo in CONSENT:
         return typed
@@ -170,11 +174,11 @@ def _keep_stored_order(
     )
 
 
-def _names_samples(table: str, shard: str, survey: Survey, transfer: Transfer) -> bool:
+def _names_samples(table: str, shard: str, folder_state: FolderState, transfer: Transfer) -> bool:
     """Tell whether a table has a row for any sample of a finished shard. In doubt, say that it has."""
     if not can_reread(Source(table)):
         return True
-    ((_, index),) = survey.indexes([shard], IndexRow)
+    ((_, index),) = folder_state.indexes([shard], IndexRow)
     keys = {line.key for line in index} | {line.piece.key for line in index if line.piece}
     stems = set(map(_stem, keys))
     try:

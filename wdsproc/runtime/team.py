@@ -13,9 +13,9 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from wdsproc.core.errors import Reported, UsageError, WdsprocError
+from wdsproc.core.errors import ReportedByOtherRank, UsageError, WdsprocError
 from wdsproc.core.ranks import Rank
-from wdsproc.runtime.link import Link, LinkLost, patience
+from wdsproc.runtime.link import ConnectionLost, StoreConnection, patience
 from wdsproc.storage.failures import expect_credentials
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class Team:
     def __init__(self, rank: Rank) -> None:
         self.rank = rank
         self.tally: list[float] = []  # this rank's progress, which its heartbeat carries
-        self._link: Link | None = None
+        self._link: StoreConnection | None = None
         self._job = f"wdsproc/{os.environ.get('TORCHELASTIC_RUN_ID')}"
         self._session = ""
         self._name = f"{rank.index} {uuid.uuid4().hex}"  # a restarted rank is somebody else
@@ -41,7 +41,7 @@ class Team:
         self._heart = threading.Thread(target=self._beat, daemon=True)
         if rank.launcher == "torchrun" and rank.world_size > 1:
             agent_hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-            self._link = Link(host_it=rank.index == 0 and not agent_hosts)
+            self._link = StoreConnection(host_it=rank.index == 0 and not agent_hosts)
             with self._or_alone():
                 self._join()
                 self._heart.start()
@@ -66,9 +66,9 @@ class Team:
             with self._or_alone():
                 message = self._receive(key, sender=0)
                 if message is None:
-                    raise LinkLost(f"rank 0 was silent for {patience():g} s")
+                    raise ConnectionLost(f"rank 0 was silent for {patience():g} s")
                 if "error" in message:
-                    raise Reported(*message["error"])
+                    raise ReportedByOtherRank(*message["error"])
                 return message["value"]
         try:
             value = make()
@@ -145,7 +145,7 @@ class Team:
             self._call("add", f"{self._job}/hellos", 1)
             while (answer := self._peek(f"{self._job}/welcome/{self._name}")) is None:
                 if time.monotonic() - began > 5 * patience():  # imports from a shared disk can be that slow
-                    raise LinkLost(f"rank 0 did not answer within {5 * patience():g} s")
+                    raise ConnectionLost(f"rank 0 did not answer within {5 * patience():g} s")
                 time.sleep(0.05)
             self._session = answer.decode()
             self._call("add", f"{self._session}/joined", 1)
@@ -233,7 +233,7 @@ class Team:
 
     def _call(self, method: str, *arguments: Any) -> Any:
         if self._link is None:
-            raise LinkLost
+            raise ConnectionLost
         return self._link.call(method, *arguments)
 
     def _peek(self, key: str) -> bytes | None:
@@ -243,7 +243,7 @@ class Team:
     def _or_alone(self) -> Iterator[None]:
         try:
             yield
-        except LinkLost as cause:
+        except ConnectionLost as cause:
             if self._link:
                 self._link.give_up(cause, quietly=self._leaving or self._closing.is_set())
 
@@ -256,12 +256,12 @@ def open_team(rank: Rank) -> Iterator[Team]:
     try:
         yield team
         team.leave()
-    except (Reported, UsageError) as error:
-        speaks = not isinstance(error, Reported) and team.first_to_say(str(error))
+    except (ReportedByOtherRank, UsageError) as error:
+        speaks = not isinstance(error, ReportedByOtherRank) and team.first_to_say(str(error))
         team.leave()
         if speaks:
             raise
         time.sleep(2)  # for the other rank to say why, before our exit has torchrun end it
-        raise Reported(str(error), error.exit_code) from None
+        raise ReportedByOtherRank(str(error), error.exit_code) from None
     finally:
         team.close()

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from wdsproc.runtime.windows import Effort, Window
+from wdsproc.runtime.windows import Window, WorkerTimes
 
 T = TypeVar("T")
 CAUSES = ("decoding", "reading", "shards", "writing", "rank")
@@ -68,7 +68,7 @@ class WorkerClock:
             seconds = time.perf_counter() - began
             off_the_processor = max(seconds - (time.thread_time() - computed), 0.0)
             reading = min(self._reading, off_the_processor)
-            window.effort = Effort(worker=os.getpid(), reading=reading, decoding=seconds - reading)
+            window.effort = WorkerTimes(worker=os.getpid(), reading=reading, decoding=seconds - reading)
             self._reading = 0.0
             yield window
             began = time.perf_counter()
@@ -101,7 +101,7 @@ class DeviceMeter:
             self._tick()
             self._cause = cause
 
-    def received(self, effort: Effort) -> None:
+    def received(self, effort: WorkerTimes) -> None:
         """Note that a worker has sent a window, and so had work until now."""
         self._efforts["reading"] += effort.reading
         self._efforts["decoding"] += effort.decoding

@@ -8,20 +8,20 @@ from typing import NamedTuple
 from wdsproc.folder.drafts import Draft, draft_of, warnings_of
 from wdsproc.folder.streams import token_field
 from wdsproc.runtime.mailbox import joined, shared
-from wdsproc.runtime.sharing import Share
+from wdsproc.runtime.sharing import RankShare
 from wdsproc.samples.arrays import PackedTokens, Waves
-from wdsproc.samples.events import Abort, Begin, Clip, End, Event, Sample
+from wdsproc.samples.events import Clip, Event, Sample, ShardAbort, ShardBegin, ShardEnd
 from wdsproc.storage.sources import Source
 
-_MOST_BYTES = 32 << 20
-_MOST_EVENTS = 4096
+_MAX_BYTES = 32 << 20
+_MAX_EVENTS = 4096
 _FIRST_SECONDS = 6
 _BURST_BYTES = 1 << 20  # of members; also the most that waits here while a stream stalls
 _BURST_WAVE_BYTES = 4 << 20
 _BURST_EVENTS = 32
 
 
-class Effort(NamedTuple):
+class WorkerTimes(NamedTuple):
     """The seconds that the process `worker` spent on a window: waiting for its input, and on all else."""
 
     worker: int = 0
@@ -45,7 +45,7 @@ class Window:
     waves: Waves | None = None
     draft: Draft | None = None
     tokens: Sequence[PackedTokens] = ()
-    effort: Effort = Effort()
+    effort: WorkerTimes = WorkerTimes()
 
 
 def windows(events: Iterable[Event], seconds: float = inf, start_short: bool = False) -> Iterator[Window]:
@@ -57,7 +57,7 @@ def windows(events: Iterable[Event], seconds: float = inf, start_short: bool = F
     """
     window, first = Window(Source("")), False
     for event in events:
-        if isinstance(event, Begin):
+        if isinstance(event, ShardBegin):
             window, first = Window(event.source), start_short
         if isinstance(event, Sample):
             length = sum(clip.seconds for clip in event.clips.values() if clip.wave is not None)
@@ -71,8 +71,12 @@ def windows(events: Iterable[Event], seconds: float = inf, start_short: bool = F
                 if wave is not None:  # now, while it is still in the processor's caches
                     event.clips[name] = Clip(shared(wave), *about)
         window.events.append(event)
-        full = window.seconds >= seconds or window.size >= _MOST_BYTES or len(window.events) >= _MOST_EVENTS
-        if full or (first and 0 < window.seconds <= _FIRST_SECONDS) or isinstance(event, (End, Abort)):
+        full = window.seconds >= seconds or window.size >= _MAX_BYTES or len(window.events) >= _MAX_EVENTS
+        if (
+            full
+            or (first and 0 < window.seconds <= _FIRST_SECONDS)
+            or isinstance(event, (ShardEnd, ShardAbort))
+        ):
             yield window
             window, first = Window(window.source), False
 
@@ -123,14 +127,14 @@ def in_bursts(events: Iterable[Event]) -> Iterator[Event]:
             size += sum(member.size for member in event.members.values())
             wave_size += sum(clip.wave.nbytes for clip in event.clips.values())
         full = size >= _BURST_BYTES or wave_size >= _BURST_WAVE_BYTES or len(burst) >= _BURST_EVENTS
-        if full or isinstance(event, (End, Abort)):
+        if full or isinstance(event, (ShardEnd, ShardAbort)):
             yield from burst
             burst = []
             size = wave_size = 0
     yield from burst
 
 
-def claimed(incoming: Iterable[Window | None], share: Share) -> Iterator[Window | None]:
+def claimed(incoming: Iterable[Window | None], share: RankShare) -> Iterator[Window | None]:
     """Claim each shard as its first window is taken up, and drop the shards that others got first."""
     ours: dict[str, bool] = {}
     for window in incoming:

@@ -20,7 +20,7 @@ from wdsproc.tar.writer import npy_bytes
 CLIP_FIELD = "clip.npy"
 CONTEXT_LENGTH = 77
 _START_TOKEN, END_TOKEN = 49406, 49407
-_MOST_CACHED_WORDS = 200_000
+_MAX_CACHED_WORDS = 200_000
 _ENOUGH_CHARACTERS = 4000  # 75 tokens of the longest kind are 2,400
 
 
@@ -139,7 +139,7 @@ def clip_rows(captions: Sequence[str]) -> tuple[np.ndarray, list[str]]:
     if not captions:
         return np.zeros((0, CONTEXT_LENGTH), np.int32), []
     tokenizer = clip_tokenizer()
-    if len(tokenizer.cache) > _MOST_CACHED_WORDS:  # it never forgets; special tokens map to themselves
+    if len(tokenizer.cache) > _MAX_CACHED_WORDS:  # it never forgets; special tokens map to themselves
         tokenizer.cache = {word: bpe for word, bpe in tokenizer.cache.items() if word == bpe}
     ids, room, cut = np.zeros((len(captions), CONTEXT_LENGTH), np.int32), CONTEXT_LENGTH - 2, []
     for row, caption in enumerate(captions):

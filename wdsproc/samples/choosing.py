@@ -13,7 +13,7 @@ from wdsproc.core.errors import DataError
 from wdsproc.core.problems import Problem
 from wdsproc.samples import fields
 from wdsproc.samples.captions import captions_of, main_caption, recording_name
-from wdsproc.samples.events import WITH_FIELD, Begin, Dropped, End, Event, Sample, each_sample
+from wdsproc.samples.events import WITH_FIELD, DroppedSample, Event, Sample, ShardBegin, ShardEnd, each_sample
 from wdsproc.samples.expression import Expression
 from wdsproc.samples.selection import Selection
 
@@ -64,9 +64,9 @@ def choose_by_metadata(events: Iterable[Event], selection: Selection) -> Iterato
     where = Expression(selection.where)
     present: Counter[str] = Counter()
     for event in events:
-        if isinstance(event, Begin):
+        if isinstance(event, ShardBegin):
             present.clear()
-        elif isinstance(event, End):
+        elif isinstance(event, ShardEnd):
             event.tallies.update({WITH_FIELD + name: present[name] for name in sorted(where.fields)})
         if not isinstance(event, Sample):
             yield event
@@ -84,7 +84,7 @@ def _choose_pieces(recording: Sample, where: Expression) -> Iterator[Event]:
     for piece in recording.pieces:
         reason = _why_left_out(where, piece.described())
         if reason:
-            yield Dropped(Problem(reason.code, reason.detail, piece.key, recording.offset))
+            yield DroppedSample(Problem(reason.code, reason.detail, piece.key, recording.offset))
         else:
             kept.append(piece)
     recording.pieces = kept

@@ -1,7 +1,8 @@
 """What flows through a pipeline.
 
 A bad transfer or checksum shows only after samples have flowed. So each attempt at a shard is
-`Begin`, then samples, dropped samples and problems, then `End` or `Abort`, and only `End` publishes.
+`ShardBegin`, then samples, dropped samples and problems, then `ShardEnd` or `ShardAbort`.
+Only `ShardEnd` publishes.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -90,15 +91,15 @@ class Sample:
         """Several times quicker to load than a slot at a time, by name."""
         return Sample, _SLOTS(self)
 
-    def drop(self, code: str, detail: str) -> "Dropped":
-        return Dropped(Problem(code, detail, self.key, self.offset), tuple(self.members))
+    def drop(self, code: str, detail: str) -> "DroppedSample":
+        return DroppedSample(Problem(code, detail, self.key, self.offset), tuple(self.members))
 
 
 _SLOTS = attrgetter(*Sample.__slots__)
 
 
 @dataclass(frozen=True)
-class Dropped:
+class DroppedSample:
     """A sample that is left out, and why."""
 
     problem: Problem
@@ -110,12 +111,12 @@ class Dropped:
 
 
 @dataclass(frozen=True)
-class Begin:
+class ShardBegin:
     source: Source
 
 
 @dataclass(frozen=True)
-class End:
+class ShardEnd:
     """What was read. `xxh3` is its hash, if that was asked for. Stages add to the `tallies`.
 
     A shard of a corpus has the `rows` that it stands for.
@@ -129,18 +130,18 @@ class End:
 
 
 @dataclass(frozen=True)
-class Abort:
+class ShardAbort:
     """Forget this attempt. Without a `problem`, another rank has taken the shard."""
 
     problem: Problem | None
     final: bool = True
 
 
-Event = Begin | Sample | Dropped | Problem | End | Abort
+Event = ShardBegin | Sample | DroppedSample | Problem | ShardEnd | ShardAbort
 
 
 def problem_of(event: Event) -> Problem | None:
-    problem = event.problem if isinstance(event, (Dropped, Abort)) else event
+    problem = event.problem if isinstance(event, (DroppedSample, ShardAbort)) else event
     return problem if isinstance(problem, Problem) else None
 
 

@@ -23,7 +23,7 @@ _ORDERS: dict[type, Relation] = {
     ast.GtE: operator.ge,
 }
 _QUOTED = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|`([^`]+)`""")
-_MOST_CHARACTERS = 1 << 20
+_MAX_CHARACTERS = 1 << 20
 _NOT_YET = object()
 
 Node = tuple[Any, ...]
@@ -37,8 +37,8 @@ class Expression:
     def __init__(self, text: str) -> None:
         self.text, self.fields, self.measures = text, set[str](), set[str]()
         self._quoted: dict[str, str] = {}
-        if len(text) > _MOST_CHARACTERS:
-            raise UsageError(f"--where is longer than {_MOST_CHARACTERS:,} characters")
+        if len(text) > _MAX_CHARACTERS:
+            raise UsageError(f"--where is longer than {_MAX_CHARACTERS:,} characters")
         try:
             source = _QUOTED.sub(self._as_name, text)
             self._tree = self._condition(ast.parse(f"({source}\n)", mode="eval").body)

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 from wdsproc.core.problems import Problem
-from wdsproc.samples.events import Begin, Dropped, Event, Sample
+from wdsproc.samples.events import DroppedSample, Event, Sample, ShardBegin
 from wdsproc.tar.keys import DOCUMENT_NAME, split_name
 from wdsproc.tar.scanner import Member, State
 
@@ -63,7 +63,7 @@ def adjacent_members(items: Iterable[Member | Problem]) -> Iterator[Sample | Pro
         yield from map(_junk, document.members.values())
 
 
-def whole_samples(items: Iterable[Sample | Problem]) -> Iterator[Sample | Dropped | Problem]:
+def whole_samples(items: Iterable[Sample | Problem]) -> Iterator[Sample | DroppedSample | Problem]:
     """Drop the samples that damage has left incomplete, and report keys that come back."""
     seen: dict[int, frozenset[str]] = {}
     shapes: dict[frozenset[str], frozenset[str]] = {}  # one copy of each set of fields
@@ -97,7 +97,7 @@ def whole_samples(items: Iterable[Sample | Problem]) -> Iterator[Sample | Droppe
     yield from (judge_sample(sample, all_fields(waiting)) for sample in waiting)
 
 
-def judge_sample(sample: Sample, usual: frozenset[str] | None) -> Sample | Dropped:
+def judge_sample(sample: Sample, usual: frozenset[str] | None) -> Sample | DroppedSample:
     """The sample if it is whole. `usual` is its neighbours' fields, or None if nothing shows them."""
     for member in sample.members.values():
         if member.state in (State.BROKEN, State.OVERSIZED):
@@ -118,7 +118,7 @@ def first_copies(events: Iterable[Event]) -> Iterator[Event]:
     """Of the samples that share a key, keep the first that got this far."""
     kept: set[int] = set()
     for event in events:
-        if isinstance(event, Begin):
+        if isinstance(event, ShardBegin):
             kept = set()
         elif isinstance(event, Sample) and hash(event.key) in kept:
             event = event.drop("repeated_key", "an earlier sample with this key was kept")

@@ -12,9 +12,9 @@ import xxhash
 
 from wdsproc.core.errors import TransferError
 from wdsproc.core.problems import Problem
-from wdsproc.samples.events import Abort, Begin, End, Event, Sample
+from wdsproc.samples.events import Event, Sample, ShardAbort, ShardBegin, ShardEnd
 from wdsproc.samples.grouping import adjacent_members, whole_samples
-from wdsproc.storage.backend import Incoming
+from wdsproc.storage.backend import Download
 from wdsproc.storage.prefetch import Prefetcher
 from wdsproc.storage.registry import can_reread, open_source
 from wdsproc.storage.retrying import retried_stream
@@ -33,7 +33,7 @@ class ShardReader:
     """Turns sources into events, retrying a transfer that fails.
 
     A source's `sha256` is checked. `content=False` skips over members' bytes where the source allows it.
-    `hashed` has `End` carry a quick hash. `wanted` is asked now and then whether to go on with a shard.
+    `hashed` has `ShardEnd` carry a quick hash. `wanted` is asked now and then whether to go on with a shard.
     `prefetch` takes the next source early, so it does not suit a stage before this one that claims shards.
     """
 
@@ -55,7 +55,7 @@ class ShardReader:
         short_lengths: list[int] | None = [] if retries else None
 
         def attempt(number: int) -> Iterator[Event]:
-            yield Begin(source)
+            yield ShardBegin(source)
             # The object may have been replaced since it was listed, so a retry asks for its size anew.
             fresh = replace(source, size=None) if number > spare else source
             with closing(self._attempt(fresh, short_lengths, queue)) as events:
@@ -63,7 +63,7 @@ class ShardReader:
                 for event in events:
                     if time.monotonic() - asked > 1:
                         if not self.wanted(source):
-                            yield Abort(None)
+                            yield ShardAbort(None)
                             return
                         asked = time.monotonic()
                     yield event
@@ -99,7 +99,7 @@ class ShardReader:
         queue.note_end(incoming)
         if source.sha256 and (found := sha256.hexdigest()) != source.sha256:
             yield Problem("hash_mismatch", f"its SHA-256 is {found}; its receipt says {source.sha256}")
-        yield End(size, incoming.stamp, quick.hexdigest() if self.hashed else None)
+        yield ShardEnd(size, incoming.stamp, quick.hexdigest() if self.hashed else None)
 
     def _read_again(self, source: Source, position: int, size: int) -> bytes | None:
         """The target of a hard link that the stream has long passed."""
@@ -112,10 +112,10 @@ class ShardReader:
 
 
 def _aborted(error: TransferError, final: bool) -> list[Event]:
-    return [Abort(Problem("transfer_failed" if final else "transfer_retried", str(error)), final)]
+    return [ShardAbort(Problem("transfer_failed" if final else "transfer_retried", str(error)), final)]
 
 
-def _hash_as_read(incoming: Incoming, digests: list[Any]) -> None:
+def _hash_as_read(incoming: Download, digests: list[Any]) -> None:
     read = incoming.read_some
 
     def read_and_hash(size: int) -> bytes:

@@ -10,10 +10,10 @@ from wdsproc.core.collector import no_collection
 from wdsproc.core.errors import UsageError
 from wdsproc.folder.streams import Stream
 from wdsproc.sequences.layout import RowLayout, TemplateRecord
-from wdsproc.sequences.spec import AUDIO_PART, BOS, EOS, PLACEHOLDER, TEXT_PART, Spec, read_spec
+from wdsproc.sequences.spec import AUDIO_PART, BOS, EOS, PLACEHOLDER, TEXT_PART, TemplateSpec, read_spec
 from wdsproc.sequences.vocabulary import load_tokenizer, opening_ids, placed
 
-_MOST_IDS = 1 << 21
+_MAX_IDS = 1 << 21
 
 
 @no_collection()
@@ -89,8 +89,8 @@ def fit_template(
 
 
 def require_length(length: int | None, pack: bool) -> None:
-    if length is not None and not (isinstance(length, Integral) and 1 <= length <= _MOST_IDS):
-        raise UsageError(f"--length must be a whole number from 1 to {_MOST_IDS:,}, not {length!r}")
+    if length is not None and not (isinstance(length, Integral) and 1 <= length <= _MAX_IDS):
+        raise UsageError(f"--length must be a whole number from 1 to {_MAX_IDS:,}, not {length!r}")
     if pack and length is None:
         raise UsageError("--pack needs --length: that of the rows to fill")
 
@@ -107,7 +107,7 @@ def choose_stream(streams: Sequence[Stream], codecs: Sequence[str], user: str) -
     return fitting[0]
 
 
-def _shape(name: str, spec: Spec, stream: Stream) -> tuple[int, int]:
+def _shape(name: str, spec: TemplateSpec, stream: Stream) -> tuple[int, int]:
     """The number and size of the codebooks. A template may state those that the recipe does not."""
     stored = (stream.facts.codebooks if stream.facts else None), stream.codebook_size
     books, size = stored[0] or spec.codebooks, stored[1] or spec.codebook_size
@@ -132,7 +132,7 @@ def _code_names(pattern: str, books: int, size: int, before: int) -> list[str]:
     return [name(book=n // size, code=n % size, n=before + n) for n in range(books * size)]
 
 
-def _unexpected(spec: Spec, vocabulary: dict[str, int], first: int) -> str:
+def _unexpected(spec: TemplateSpec, vocabulary: dict[str, int], first: int) -> str:
     if spec.first_id not in (None, first):
         return (
             f"its markers begin at {first}, after that tokenizer's ids, where the trainer has {spec.first_id}"

@@ -22,7 +22,7 @@ _Size = Annotated[int, Meta(ge=1)]
 _Token = Annotated[str, Meta(min_length=1)]
 
 
-class Spec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class TemplateSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """docs/templates.md describes each field."""
 
     row: list[_Id | _Token]
@@ -48,10 +48,10 @@ class Spec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return [name for name in dict.fromkeys(named) if name not in (TEXT_PART, AUDIO_PART, BOS, EOS)]
 
 
-def read_spec(name: str | os.PathLike[str]) -> Spec:
+def read_spec(name: str | os.PathLike[str]) -> TemplateSpec:
     given = _fields(os.fspath(name))
     try:
-        spec = msgspec.convert(given, Spec, strict=False)
+        spec = msgspec.convert(given, TemplateSpec, strict=False)
     except msgspec.ValidationError as error:
         raise UsageError(f"the template {name} is wrong: {error}") from error
     faults = {

@@ -13,7 +13,7 @@ from wdsproc.storage.sources import Source, Transfer, redact
 BLOCK_BYTES = 1 << 20
 
 
-class Entry(NamedTuple):
+class FileInfo(NamedTuple):
     """A stored file. Its `stamp` changes whenever it is written again."""
 
     size: int
@@ -21,7 +21,7 @@ class Entry(NamedTuple):
 
 
 @dataclass
-class Incoming:
+class Download:
     """A transfer in progress. Reading reports its end only once the transfer is known to be whole."""
 
     read_some: Callable[[int], bytes]
@@ -67,7 +67,7 @@ def require_size(size: int, max_bytes: int | None) -> None:
 
 
 def reader_of(next_chunk: Callable[[], bytes]) -> Callable[[int], bytes]:
-    """An `Incoming`'s `read_some`, for a client that chooses the sizes of its chunks. The last is empty."""
+    """An `Download`'s `read_some`, for a client that chooses the sizes of its chunks. The last is empty."""
     rest = memoryview(b"")
 
     def read(size: int) -> bytes:
@@ -89,7 +89,7 @@ class Backend(ABC):
         self.transfer = transfer
 
     @abstractmethod
-    def open(self, source: Source) -> AbstractContextManager[Incoming]:
+    def open(self, source: Source) -> AbstractContextManager[Download]:
         """One attempt."""
 
     def size(self, url: str) -> tuple[int | None, str | None]:
@@ -134,7 +134,7 @@ class FolderBackend(Backend):
         return "/".join(url.split("/")[:3])
 
     @abstractmethod
-    def list(self, prefix: str, recursive: bool = True) -> dict[str, Entry]:
+    def list(self, prefix: str, recursive: bool = True) -> dict[str, FileInfo]:
         """By URL, the files whose URLs start with `prefix`."""
 
     @abstractmethod

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 
 from wdsproc.core.errors import TransferError
-from wdsproc.storage.backend import Incoming
+from wdsproc.storage.backend import Download
 from wdsproc.storage.failures import PLAIN_AWS, failure_of
 from wdsproc.storage.sources import redact
 
@@ -17,7 +17,7 @@ from wdsproc.storage.sources import redact
 _GUARD = 'read group || exit; read _; kill -s KILL -- "-$group" 2>/dev/null'
 
 
-class Child:
+class ChildProcess:
     """A command in a process group of its own, whose standard output we read."""
 
     def __init__(
@@ -59,10 +59,10 @@ class Child:
         return os.read(self._output.fileno(), min(size, 1 << 16))
 
     @contextlib.contextmanager
-    def incoming(self, tool: str, size: int | None = None, stamp: str | None = None) -> Iterator[Incoming]:
+    def incoming(self, tool: str, size: int | None = None, stamp: str | None = None) -> Iterator[Download]:
         """Its output, which ends only if the command succeeds."""
         with contextlib.closing(self):
-            yield Incoming(self.read, size, stamp, lambda: self._check_exit(tool))
+            yield Download(self.read, size, stamp, lambda: self._check_exit(tool))
 
     def wait(self) -> tuple[int, str]:
         """The exit status, and the end of what the command said on standard error."""

@@ -16,7 +16,7 @@ from braceexpand import braceexpand
 from wdsproc.core import limits
 from wdsproc.core.errors import NoShards, OverLimitError, TransferError, UsageError
 from wdsproc.core.text import UNDECODED, NotTextError, text_of, text_stream
-from wdsproc.storage.backend import Entry, FolderBackend
+from wdsproc.storage.backend import FileInfo, FolderBackend
 from wdsproc.storage.failures import NoCredentials
 from wdsproc.storage.outputs import holds_sources
 from wdsproc.storage.registry import BACKENDS, absolute, backend_for, has_folders, is_local, location, top_of
@@ -30,7 +30,7 @@ _EXACT = "exact:"
 _MISREAD = re.compile(r"[{}]|::|\s#|\s$")
 # Not inside an IPv6 address, nor before the account in the ARN of a multi-region access point.
 _JOINED = re.compile(r"::(?![^\[]*\]|\d{12}:accesspoint)")
-_MOST_LISTINGS = 4
+_MAX_LISTINGS = 4
 
 
 def expand(
@@ -272,13 +272,13 @@ def _sized(paths: Iterable[str]) -> Iterator[Source]:
         yield Source(path, size, stamp=stamp)
 
 
-def _listing(prefix: str, transfer: Transfer, recursive: bool = True) -> dict[str, Entry]:
+def _listing(prefix: str, transfer: Transfer, recursive: bool = True) -> dict[str, FileInfo]:
     backend = backend_for(prefix, transfer)
     assert isinstance(backend, FolderBackend)
     return backend.list(prefix, recursive)
 
 
-def _listed(url: str, entry: Entry) -> Source:
+def _listed(url: str, entry: FileInfo) -> Source:
     return Source(url, entry.size, stamp=entry.stamp)
 
 
@@ -296,9 +296,9 @@ def _with_listed_sizes(sources: list[Source], transfer: Transfer) -> list[Source
     for source in sources:
         if source.size is None and (top := top_of(source.url)):
             buckets[top][os.path.dirname(source.url)].append(source.url)
-    entries: dict[str, Entry] = {}
+    entries: dict[str, FileInfo] = {}
     for folders in buckets.values():
-        together = len(folders) > _MOST_LISTINGS
+        together = len(folders) > _MAX_LISTINGS
         for urls in [list(chain(*folders.values()))] if together else folders.values():
             try:
                 entries |= _listing(os.path.commonprefix(urls), transfer, recursive=together)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
-from wdsproc.storage.backend import Incoming
+from wdsproc.storage.backend import Download
 from wdsproc.storage.registry import backend_for, open_source
 from wdsproc.storage.sources import Source, Transfer
 
@@ -22,11 +22,11 @@ class _Opening:
 
     def __init__(self, source: Source, transfer: Transfer) -> None:
         self.began, self._stack = time.monotonic(), ExitStack()
-        self._incoming: Future[Incoming] = Future()
+        self._incoming: Future[Download] = Future()
         threading.Thread(target=self._open, args=(source, transfer), daemon=True).start()
 
     @contextmanager
-    def use(self) -> Iterator[Incoming]:
+    def use(self) -> Iterator[Download]:
         try:
             yield self._incoming.result()
         finally:
@@ -68,18 +68,18 @@ class Prefetcher:
         """Whether the present source has been open for so long that a failure says nothing about it."""
         return self._ready is not None and time.monotonic() - self._ready.began > _STALE_SECONDS
 
-    def open(self, source: Source) -> AbstractContextManager[Incoming]:
+    def open(self, source: Source) -> AbstractContextManager[Download]:
         ready, self._ready = self._ready, None
         return ready.use() if ready else open_source(source, self.transfer)
 
-    def note(self, incoming: Incoming) -> None:
+    def note(self, incoming: Download) -> None:
         """Open the next source if this one will soon end. One without a size is taken to be like the last."""
         if self.enabled and not self._next and (size := incoming.size or self._last_size):
             pace = (self._bytes + incoming.received) / (time.monotonic() - self._began)
             if size - incoming.received <= _LEAD_SECONDS * pace:
                 self._open_next()
 
-    def note_end(self, incoming: Incoming) -> None:
+    def note_end(self, incoming: Download) -> None:
         self._bytes, self._last_size = self._bytes + incoming.received, incoming.received
         if self.enabled and not self._next:
             self._open_next()

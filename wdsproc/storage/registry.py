@@ -5,7 +5,7 @@ import re
 from contextlib import AbstractContextManager
 
 from wdsproc.core.errors import UsageError
-from wdsproc.storage.backend import Backend, FolderBackend, Incoming
+from wdsproc.storage.backend import Backend, Download, FolderBackend
 from wdsproc.storage.backends import cloud, file, http, hub, pipe, s3
 from wdsproc.storage.sources import TAR_SUFFIX, Source, Transfer, for_output, redact
 from wdsproc.storage.stores import Store
@@ -65,7 +65,7 @@ def can_reread(source: Source) -> bool:
     return backend_for(source.url).rereads(source.url)
 
 
-def open_source(source: Source, transfer: Transfer) -> AbstractContextManager[Incoming]:
+def open_source(source: Source, transfer: Transfer) -> AbstractContextManager[Download]:
     return backend_for(source.url, transfer).open(source)
 
 

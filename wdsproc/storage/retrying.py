@@ -9,7 +9,7 @@ from wdsproc.core.errors import TransferError
 from wdsproc.core.notices import notice
 
 T = TypeVar("T")
-_MOST_WAITS, _LONGEST_WAIT_SECONDS = 12, 900
+_MAX_WAITS, _LONGEST_WAIT_SECONDS = 12, 900
 _NOTED_WAIT_SECONDS = 30
 
 
@@ -43,7 +43,7 @@ def retried_stream(
             yield from attempt(number)
             return
         except TransferError as error:
-            asked = error.wait if waits < _MOST_WAITS else None
+            asked = error.wait if waits < _MAX_WAITS else None
             final = error.permanent or (number == retries and asked is None)
             yield from failed(error, final)
             if final:

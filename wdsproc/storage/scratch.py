@@ -45,7 +45,7 @@ def scratch_path(folder: Path, name: str) -> Path:
     return folder / f".{_HOST}-{name}.tmp"
 
 
-class Staged:
+class StagedFile:
     """A file under a unique, hidden name."""
 
     def __init__(self, folder: Path, data: bytes = b"") -> None:
@@ -110,7 +110,7 @@ def _live(pid: int) -> set[Path]:
 @contextlib.contextmanager
 def scratch_folder(home: Path | None = None) -> Iterator[Path]:
     """A staged file of the same name vouches for it."""
-    with contextlib.closing(Staged(home or temporary_home())) as staged:
+    with contextlib.closing(StagedFile(home or temporary_home())) as staged:
         scratch = staged.path.with_suffix(".d")
         try:
             scratch.mkdir()
@@ -134,7 +134,7 @@ def locked_folder(path: str) -> Iterator[None]:
 
 
 def write_atomically(target: Path, data: bytes) -> None:
-    with disk_errors(str(target)), contextlib.closing(Staged(target.parent, data)) as staged:
+    with disk_errors(str(target)), contextlib.closing(StagedFile(target.parent, data)) as staged:
         staged.move_to(target)
 
 

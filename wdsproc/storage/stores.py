@@ -7,14 +7,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-from wdsproc.storage.backend import Entry, FolderBackend
+from wdsproc.storage.backend import FileInfo, FolderBackend
 from wdsproc.storage.retrying import retried
-from wdsproc.storage.scratch import Staged, temporary_home
+from wdsproc.storage.scratch import StagedFile, temporary_home
 from wdsproc.storage.sources import Source
 
 T = TypeVar("T")
 META = "__wdsproc__"
-Listing = Mapping[str, Entry]
+Listing = Mapping[str, FileInfo]
 
 
 class Store:
@@ -63,7 +63,7 @@ class Store:
         return ((name, data) for name in names if (data := self.read(name)) is not None)
 
     def write(self, name: str, data: bytes) -> None:
-        with closing(Staged(self.staging, data)) as staged:
+        with closing(StagedFile(self.staging, data)) as staged:
             self.put(staged, name)
 
     def update(self, files: Mapping[str, bytes], listing: Listing) -> bool:
@@ -93,7 +93,7 @@ class Store:
         A store may copy the rest of `folder` too, so that must equal what is at the top already.
         """
         for name in sorted(names, key=lambda name: name in last):
-            with closing(Staged(self.staging)) as staged:
+            with closing(StagedFile(self.staging)) as staged:
                 self.download(f"{folder}/{name}", staged.file)
                 self.put(staged, name)
 
@@ -106,7 +106,7 @@ class Store:
         for path in sorted(filter(Path.is_file, folder.rglob("*"))):
             self.backend.put(str(path), self.locate(path.relative_to(folder).as_posix()))
 
-    def publish(self, staged: Staged, name: str, sha256: str, others: Mapping[str, bytes]) -> None:
+    def publish(self, staged: StagedFile, name: str, sha256: str, others: Mapping[str, bytes]) -> None:
         """With some small files. Until this returns, any of them may be there without the rest."""
         for other, data in others.items():
             self.write(other, data)
@@ -116,7 +116,7 @@ class Store:
         """Keep the other jobs that ask for this lock waiting. Only a local folder can."""
         return nullcontext()
 
-    def holds(self, staged: Staged, name: str, sha256: str) -> bool:
+    def holds(self, staged: StagedFile, name: str, sha256: str) -> bool:
         """Whether `name` still is what we published, rather than another job's file."""
         return hashlib.sha256(self.read(name) or b"").hexdigest() == sha256
 
@@ -124,6 +124,6 @@ class Store:
         """True if this made the file, and surely nobody had before. Only a store whose calls cost tries."""
         return False
 
-    def put(self, staged: Staged, name: str) -> None:
+    def put(self, staged: StagedFile, name: str) -> None:
         staged.file.flush()
         self.backend.put(str(staged.path), self.locate(name))

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from wdsproc.core.errors import TransferError
 from wdsproc.core.problems import Problem
-from wdsproc.storage.backend import Incoming
+from wdsproc.storage.backend import Download
 from wdsproc.tar.headers import BLOCK, parse_header
 
 CHUNK = 1 << 20
@@ -44,7 +44,7 @@ class Cursor(Protocol):
     def recall(self, position: int, size: int) -> bytes | None: ...
 
 
-def open_cursor(incoming: Incoming, reopen: Callable[[int, int], bytes | None]) -> Cursor:
+def open_cursor(incoming: Download, reopen: Callable[[int, int], bytes | None]) -> Cursor:
     """`reopen` reads a range from a fresh transfer."""
     if incoming.descriptor is not None and incoming.size is not None:
         cursor = FileCursor(incoming.descriptor, incoming.size)
@@ -96,7 +96,7 @@ class FileCursor:
 class StreamCursor:
     seekable = False
 
-    def __init__(self, incoming: Incoming, reopen: Callable[[int, int], bytes | None]) -> None:
+    def __init__(self, incoming: Download, reopen: Callable[[int, int], bytes | None]) -> None:
         self.position, self.reopen = 0, reopen
         self.problems: list[Problem] = []
         start = b""
@@ -160,7 +160,7 @@ class _Decompressed:
     _STEP = 1 << 14
 
     def __init__(
-        self, incoming: Incoming, start: bytes, name: str, begin: Callable[[], Any], problems: list[Problem]
+        self, incoming: Download, start: bytes, name: str, begin: Callable[[], Any], problems: list[Problem]
     ) -> None:
         self.incoming, self.name, self.begin, self.problems = incoming, name, begin, problems
         self.pending, self.used, self.made = start, 0, 0

@@ -21,7 +21,7 @@ from wdsproc.tar.headers import (
 _FILES = (b"0", b"\0", b"7")
 _EXTENSIONS = (b"x", b"X", b"g", b"L", b"K")  # headers that describe the header after them
 _WITHOUT_CONTENT = (b"1", b"2", b"3", b"4", b"5", b"6")
-_MOST_BLOCKS_PER_RECORD = 8192
+_MAX_BLOCKS_PER_RECORD = 8192
 _NAME_BYTES = 100
 _SIZES = limits.MEMBER_BYTES + 1
 
@@ -272,7 +272,7 @@ class _Scanner:
         if filler < RECORD:
             return None
         detail = f"the tar ends in {zeros} zero bytes"
-        factors: Iterable[int] = range(filler // BLOCK + 1, _MOST_BLOCKS_PER_RECORD + 1)
+        factors: Iterable[int] = range(filler // BLOCK + 1, _MAX_BLOCKS_PER_RECORD + 1)
         if total % RECORD == 0:
             # A plain tar with its end zeroed has this length too, so only a factor that people choose counts.
             factors = (factor for factor in factors if factor <= 256 or factor % 100 == 0 or factor % 64 == 0)

@@ -11,13 +11,13 @@ _SHARE_OF_MEMORY = 0.5
 _POOL_SHARE = 1 / 16  # three pools are pinned at once, and torch may round each window up to twice its size
 _POOL_BYTES = 2 << 30  # 11,000 s at 48 kHz
 _RANK_CORES = 2
-_MOST_WORKERS = 64  # they decode more than a GPU can encode, and a kill loses a shard for each
+_MAX_WORKERS = 64  # they decode more than a GPU can encode, and a kill loses a shard for each
 
 
 def workers_for_gpu(gpus: int) -> int:
     """All the cores that the rank can spare, as far as its part of the memory goes."""
     fit = int(_rank_memory(gpus) * _SHARE_OF_MEMORY // _WORKER_BYTES)
-    return max(1, min(cores_per_rank() - _RANK_CORES, fit, _MOST_WORKERS))
+    return max(1, min(cores_per_rank() - _RANK_CORES, fit, _MAX_WORKERS))
 
 
 def pool_bytes(gpus: int) -> float:

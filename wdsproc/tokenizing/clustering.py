@@ -15,19 +15,19 @@ import numpy as np
 from wdsproc.codecs.encoder import Encoder
 from wdsproc.codecs.registry import FEATURE_CODECS, find_codec
 from wdsproc.codecs.settings import CodecSettings
-from wdsproc.codecs.units import MOST_CLUSTERS, dump_centroids, fitted_on
+from wdsproc.codecs.units import MAX_CLUSTERS, dump_centroids, fitted_on
 from wdsproc.core.errors import UsageError, WdsprocError, require
 from wdsproc.core.problems import Problem
 from wdsproc.core.ranks import cores_per_rank
 from wdsproc.runtime.settings import RunSettings
 from wdsproc.runtime.windows import Window
-from wdsproc.samples.events import Begin, Clip, End, Event, Sample, problem_of
+from wdsproc.samples.events import Clip, Event, Sample, ShardBegin, ShardEnd, problem_of
 from wdsproc.samples.selection import Selection
 from wdsproc.storage.lists import Shards, expand
 from wdsproc.storage.scratch import write_atomically
 from wdsproc.storage.sources import Source
 from wdsproc.tokenizing.pipeline import DECODING, pipeline, with_tokens
-from wdsproc.tokenizing.settings import Fit
+from wdsproc.tokenizing.settings import KMeansDefaults
 from wdsproc.tokenizing.vad import finder_for
 
 _PIECE_SECONDS = 100  # fairseq's chunk: a longer clip is drawn from in pieces
@@ -39,9 +39,9 @@ def kmeans(
     clusters: int,
     *,
     codec: CodecSettings = CodecSettings(FEATURE_CODECS[0]),
-    frames: int = Fit.frames,
-    max_shards: int = Fit.max_shards,
-    seed: int = Fit.seed,
+    frames: int = KMeansDefaults.frames,
+    max_shards: int = KMeansDefaults.max_shards,
+    seed: int = KMeansDefaults.seed,
     selection: Selection = Selection(),
     run: RunSettings = RunSettings(),
 ) -> dict[str, Any]:
@@ -49,9 +49,9 @@ def kmeans(
 
     Returns what is stored with them, the `problems` met on the way and an `exit_code`.
     """
-    if not 1 <= clusters <= min(MOST_CLUSTERS, frames) or max_shards < 1 or seed < 0:
+    if not 1 <= clusters <= min(MAX_CLUSTERS, frames) or max_shards < 1 or seed < 0:
         raise UsageError(
-            f"--clusters must be 1 to {MOST_CLUSTERS} and at most --frames, --max-shards at least 1, "
+            f"--clusters must be 1 to {MAX_CLUSTERS} and at most --frames, --max-shards at least 1, "
             "and --seed at least 0"
         )
     if codec.name not in FEATURE_CODECS or codec.kmeans:
@@ -73,7 +73,9 @@ def kmeans(
     for window in filter(None, stages.only(named, *loading)):
         draw.consider(window)
     drawn = (Sample("", 0, {}, clips={"wav": clip}) for clip in draw.clips())
-    features = _features(with_tokens(chain([Begin(Source(""))], drawn, [End(None)]), encoder), frames)
+    features = _features(
+        with_tokens(chain([ShardBegin(Source(""))], drawn, [ShardEnd(None)]), encoder), frames
+    )
     problems = [(url, problem) for url, found in sorted(draw.problems.items()) for problem in found]
     if len(features) < clusters:
         why = f"; {problems[0][0]}: {problems[0][1]}" if problems else ""
@@ -110,7 +112,7 @@ class _Draw:
     def consider(self, window: Window) -> None:
         for event in window.events:
             problem = problem_of(event)
-            if isinstance(event, Begin):
+            if isinstance(event, ShardBegin):
                 self.problems[window.source.shown] = []
             elif problem and problem.severity == "error":
                 self.problems[window.source.shown].append(problem)

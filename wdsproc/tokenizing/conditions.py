@@ -10,10 +10,10 @@ from wdsproc.core.errors import DataError, UsageError
 from wdsproc.core.notices import notice
 from wdsproc.core.text import count
 from wdsproc.folder.output import OutputFolder
-from wdsproc.folder.survey import Survey
+from wdsproc.folder.state import FolderState
 from wdsproc.runtime.driver import FolderJob
 from wdsproc.samples.choosing import fields_present
-from wdsproc.samples.events import WITH_FIELD, Abort, Sample
+from wdsproc.samples.events import WITH_FIELD, Sample, ShardAbort
 from wdsproc.samples.expression import INCOMPARABLE, Expression, absent_fields_error
 from wdsproc.samples.selection import Selection
 from wdsproc.storage.registry import can_reread
@@ -29,7 +29,7 @@ def find_fields_first(job: FolderJob, selection: Selection, table: Callable[[], 
     if selection.where is None or not all(map(can_reread, sources)):
         return
     where = Expression(selection.where)
-    absent = _never_counted(where, job.survey)
+    absent = _never_counted(where, job.folder_state)
     if not absent:
         return
     stages = pipeline(selection, job.settings.transfer, table=table(), reader=job.reader())
@@ -41,7 +41,7 @@ def find_fields_first(job: FolderJob, selection: Selection, table: Callable[[], 
             notice(f"--where asks about {min(absent)}, which one shard lacks: looking for it in {others}")
         with closing(stages.only([source], *READING).iterator()) as events:  # type: ignore[type-var]
             for event in events:
-                if isinstance(event, Abort) and event.final:
+                if isinstance(event, ShardAbort) and event.final:
                     return  # the job reports why this shard cannot be read
                 if isinstance(event, Sample):
                     has_samples = True
@@ -53,35 +53,37 @@ def find_fields_first(job: FolderJob, selection: Selection, table: Callable[[], 
         raise absent_fields_error(absent, "the input")
 
 
-def check_outcome(folder: OutputFolder, survey: Survey, selection: Selection) -> None:
+def check_outcome(folder: OutputFolder, folder_state: FolderState, selection: Selection) -> None:
     """Refuse a condition that has proved unfit now that every shard was tried.
 
     If the folder has no sample, its recipe is taken back, so that the corrected command can use it.
     """
-    if selection.where is None or survey.planned.keys() - survey.briefs.keys():
+    if selection.where is None or folder_state.planned.keys() - folder_state.receipt_summaries.keys():
         return
-    briefs = survey.briefs.values()
-    is_empty = survey.with_tars <= survey.briefs.keys() and not any(
-        brief.counts.written for brief in briefs if brief.status != "failed"
+    receipt_summaries = folder_state.receipt_summaries.values()
+    is_empty = folder_state.with_tars <= folder_state.receipt_summaries.keys() and not any(
+        brief.counts.written for brief in receipt_summaries if brief.status != "failed"
     )
-    is_complete = survey.planned.keys() <= survey.finished.keys()
-    absent = _never_counted(Expression(selection.where), survey)
-    causes = [brief.cause for brief in briefs if brief.cause and INCOMPARABLE in brief.rejects]
-    if absent and is_complete and any(brief.counts.read for brief in briefs):
+    is_complete = folder_state.planned.keys() <= folder_state.finished.keys()
+    absent = _never_counted(Expression(selection.where), folder_state)
+    causes = [brief.cause for brief in receipt_summaries if brief.cause and INCOMPARABLE in brief.rejects]
+    if absent and is_complete and any(brief.counts.read for brief in receipt_summaries):
         error = absent_fields_error(absent, "the input")
     elif causes and is_empty:
         error = UsageError(f"no sample was written: {causes[0]}")
     else:
         return
     if not is_empty:
-        raise UsageError(f"{error}. The samples in {survey.url} were chosen without it: use another folder")
-    folder.start_over(survey)
+        raise UsageError(
+            f"{error}. The samples in {folder_state.url} were chosen without it: use another folder"
+        )
+    folder.start_over(folder_state)
     raise error
 
 
-def _never_counted(where: Expression, survey: Survey) -> set[str]:
+def _never_counted(where: Expression, folder_state: FolderState) -> set[str]:
     """Name the condition's fields that no sample of a finished shard has had."""
     tallies: Counter[str] = Counter()
-    for brief in survey.finished.values():
+    for brief in folder_state.finished.values():
         tallies.update(brief.tallies)
     return {name for name in where.fields if not tallies[WITH_FIELD + name]}

@@ -15,7 +15,7 @@ from wdsproc.codecs.encoder import Encoder
 from wdsproc.codecs.registry import find_codec
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.ranks import find_rank
-from wdsproc.corpus.origin import Origin
+from wdsproc.corpus.origin import CorpusSource
 from wdsproc.corpus.settings import CorpusSettings
 from wdsproc.corpus.side_preview import preview_join
 from wdsproc.corpus.side_table import SideTable, shared_table
@@ -29,7 +29,7 @@ from wdsproc.runtime.publishing import Publisher
 from wdsproc.runtime.sealed_job import open_corpus_job
 from wdsproc.runtime.settings import RunSettings
 from wdsproc.runtime.shard_job import ShardJob
-from wdsproc.runtime.sharing import Share
+from wdsproc.runtime.sharing import RankShare
 from wdsproc.runtime.team import open_team
 from wdsproc.runtime.usage import DeviceMeter
 from wdsproc.runtime.workers import Pipeline
@@ -73,7 +73,7 @@ def tokenize(
         if path is None:
             job = ShardJob(shards, out, run, team, tables=metadata, split=split)
         else:
-            origin = Origin(path, path, corpus, run.root, split, selection.encoding)
+            origin = CorpusSource(path, path, corpus, run.root, split, selection.encoding)
             needs_rows = selection.where is not None  # to look for its fields
             job = stack.enter_context(open_corpus_job(origin, out, run, team, metadata, needs_rows))
         encoder = Encoder(settings)
@@ -100,7 +100,7 @@ def tokenize(
                 stack.enter_context(shared_table(first, selection, run.transfer)) if job.one_table else None
             )
 
-        def work(share: Share, publisher: Publisher) -> Pipeline:
+        def work(share: RankShare, publisher: Publisher) -> Pipeline:
             workers = min(most, len(share.expected()))
             reader = job.reader(share.wanted)
             return pipeline(
@@ -123,7 +123,7 @@ def tokenize(
 
         def conclude(summary: Summary) -> None:
             if not run.dry_run:
-                check_outcome(job.folder, job.survey, selection)
+                check_outcome(job.folder, job.folder_state, selection)
             if announce:
                 announce(summary)
 
@@ -140,7 +140,7 @@ def _corpus_to_read(
     """Return the path of the corpus, or None for shards. A folder that was begun from shards stays so."""
     path = find_corpus(shards, settings, run.transfer)
     if path and TAR_SUFFIX.search(path) and settings == CorpusSettings():
-        stored = OutputFolder(out, run.transfer).survey().recipe
+        stored = OutputFolder(out, run.transfer).read_state().recipe
         if stored.job and stored.shard is None:
             return None
     return path

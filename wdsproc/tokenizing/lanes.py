@@ -14,7 +14,7 @@ from contextlib import closing
 import torch
 
 from wdsproc.codecs.devices import keep_freed_memory
-from wdsproc.codecs.encoder import Encoder, Sound
+from wdsproc.codecs.encoder import Encoder, WindowAudio
 from wdsproc.runtime.usage import WORKERS, DeviceMeter
 from wdsproc.runtime.windows import Window
 from wdsproc.tokenizing.capacity import pool_bytes
@@ -34,7 +34,7 @@ class _Load:
         self.seconds = 0.0
         self._clips = 0
         self._bytes = 0
-        self._sounds: list[Sound] = []
+        self._sounds: list[WindowAudio] = []
 
     def add(self, window: Window) -> None:
         """Take the window's sound from it."""
@@ -48,8 +48,8 @@ class _Load:
         self._bytes += _EVENT_BYTES * (len(window.events) + len(window.draft or ()))
         window.waves = None
 
-    def wants_more(self, most_bytes: float) -> bool:
-        has_room = self._clips > 0 and self._bytes < most_bytes
+    def wants_more(self, max_bytes: float) -> bool:
+        has_room = self._clips > 0 and self._bytes < max_bytes
         return has_room and self.encoder.wants_more(self._clips, self.seconds)
 
     def encode(self, meter: DeviceMeter) -> None:
@@ -69,14 +69,14 @@ def encode_windows(
     None also says that the input has stalled, so a pool that is not full goes to a lane if one is free.
     """
     with closing(_Lanes(encoder, meter)) as lanes:
-        most_bytes = pool_bytes(torch.cuda.device_count() if encoder.on_gpu else 1)
+        max_bytes = pool_bytes(torch.cuda.device_count() if encoder.on_gpu else 1)
         load = _Load(encoder)
         for window in incoming:
             meter.rank_turns_to("rank")
             if window:
                 meter.received(window.effort)
                 load.add(window)
-                due = not load.wants_more(most_bytes)
+                due = not load.wants_more(max_bytes)
             else:
                 meter.rank_turns_to("writing")
                 yield None

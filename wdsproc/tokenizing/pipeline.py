@@ -16,13 +16,13 @@ from wdsproc.corpus.side import join_table
 from wdsproc.folder.streams import token_field
 from wdsproc.runtime.driver import ReadingStage
 from wdsproc.runtime.publishing import Publisher
-from wdsproc.runtime.sharing import Share
+from wdsproc.runtime.sharing import RankShare
 from wdsproc.runtime.usage import DeviceMeter, WorkerClock
 from wdsproc.runtime.windows import claimed, hand_out_tokens, in_bursts, join_waves, windows, with_drafts
 from wdsproc.runtime.workers import Pipeline, in_workers
 from wdsproc.samples.captions import add_captions
 from wdsproc.samples.choosing import choose_by_metadata, measure_and_choose
-from wdsproc.samples.events import Abort, Begin, End, Event, Sample, each_sample
+from wdsproc.samples.events import Event, Sample, ShardAbort, ShardBegin, ShardEnd, each_sample
 from wdsproc.samples.grouping import first_copies
 from wdsproc.samples.pieces import listed_pieces
 from wdsproc.samples.reading import ShardReader
@@ -40,7 +40,7 @@ def pipeline(
     transfer: Transfer = Transfer(),
     encoder: Encoder | None = None,
     workers: int = 0,
-    share: Share | None = None,
+    share: RankShare | None = None,
     publisher: Publisher | None = None,
     table: Path | None = None,
     find_speech: FindSpeech | None = None,
@@ -104,14 +104,14 @@ def refuse_scattered(events: Iterable[Event]) -> Iterator[Event]:
     """Samples that went by before this shows may be halves, so none of the shard may be published."""
     found: Problem | None = None
     for event in events:
-        if isinstance(event, Begin):
+        if isinstance(event, ShardBegin):
             found = None
         elif isinstance(event, Problem) and event.code == "scattered_sample" and not found:
             detail = f"{event.detail}; regroup the shard with `wdsproc repair`"
             found = Problem(event.code, detail, event.key, event.offset)
-        if found and isinstance(event, End):
-            yield Abort(found)
-        elif not found or isinstance(event, Abort):
+        if found and isinstance(event, ShardEnd):
+            yield ShardAbort(found)
+        elif not found or isinstance(event, ShardAbort):
             yield event
 
 

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from wdsproc.audio.destinations import Tape
+from wdsproc.audio.destinations import DiskRecording
 from wdsproc.codecs.resample import resample
 from wdsproc.core.errors import UsageError, WdsprocError, first_line
 from wdsproc.samples.selection import Selection
@@ -55,11 +55,11 @@ class Silero:
         if device.type != "cpu":
             self.serve()
 
-    def __call__(self, tape: Tape, rate: int) -> list[tuple[int, int]]:
+    def __call__(self, tape: DiskRecording, rate: int) -> list[tuple[int, int]]:
         return speech_spans(self.probabilities(tape, rate), tape.samples, rate, self.longest)
 
     @torch.inference_mode()
-    def probabilities(self, tape: Tape, rate: int) -> np.ndarray:
+    def probabilities(self, tape: DiskRecording, rate: int) -> np.ndarray:
         """Of speech, for each frame."""
         parts, state = [], None
         for start in range(0, tape.samples, _BLOCK_SECONDS * rate):

@@ -12,13 +12,13 @@ import numpy as np
 
 from wdsproc.core.errors import UsageError
 from wdsproc.core.text import count
-from wdsproc.folder.choosing import Chooser, require_fields
+from wdsproc.folder.choosing import StoredSampleFilter, require_fields
 from wdsproc.folder.members import StoredSample
 from wdsproc.folder.output import open_folder
 from wdsproc.folder.recipe import Recipe, differences
+from wdsproc.folder.state import FolderState
 from wdsproc.folder.stored import IndexRow
 from wdsproc.folder.streams import Stream
-from wdsproc.folder.survey import Survey
 from wdsproc.samples import fields
 from wdsproc.storage.registry import absolute
 from wdsproc.storage.scratch import sweep, temporary_home
@@ -26,7 +26,7 @@ from wdsproc.storage.sources import Transfer, for_output
 from wdsproc.training.files import OpenShards
 from wdsproc.training.id_rows import IdRows, RowRequest
 from wdsproc.training.lengths import Lengths
-from wdsproc.training.listed import Listed
+from wdsproc.training.listed import CatalogShard
 
 Predicate = Callable[[Any], object]
 _FETCHED_AHEAD = 4
@@ -51,41 +51,51 @@ class Catalog:
         self.rows: IdRows | None = None
         sweep(temporary_home())
         self.transfer, self.lengths = for_output(transfer), Lengths()
-        self.shards: list[Listed] = []
+        self.shards: list[CatalogShard] = []
         self.folders: list[list[int]] = []
         self.left_out: set[str] = set()
-        surveys = [open_folder(url, transfer) for url in urls]
+        folder_states = [open_folder(url, transfer) for url in urls]
         self.urls, self.recipes = (
-            [absolute(each.url) for each in surveys],
-            [s.recipe for s in surveys],
+            [absolute(each.url) for each in folder_states],
+            [s.recipe for s in folder_states],
         )
         layouts = []
-        for survey in surveys:
+        for folder_state in folder_states:
             _require_match(
-                _deciding(self.recipes[0], streams), _deciding(survey.recipe, streams), urls[0], survey
+                _deciding(self.recipes[0], streams),
+                _deciding(folder_state.recipe, streams),
+                urls[0],
+                folder_state,
             )
         names_by_folder = []
-        for survey in surveys:
-            names = _shards_of(survey, split)
+        for folder_state in folder_states:
+            names = _shards_of(folder_state, split)
             names_by_folder.append(names)
-            self.streams = self._choose(survey, names, streams)
-            types = {field: kind for name in names for field, kind in survey.briefs[name].fields.items()}
+            self.streams = self._choose(folder_state, names, streams)
+            types = {
+                field: kind
+                for name in names
+                for field, kind in folder_state.receipt_summaries[name].fields.items()
+            }
             layouts.append(
                 {
                     s.field: f"{types[s.field].count('[]')}-dimensional, time on axis {s.frame_axis}"
                     for s in self.streams
                 }
             )
-            _require_match(layouts[0], layouts[-1], urls[0], survey)
-        chosen = self._chosen_shards(surveys, names_by_folder, where)
-        for survey, shards in zip(surveys, chosen, strict=True):
+            _require_match(layouts[0], layouts[-1], urls[0], folder_state)
+        chosen = self._chosen_shards(folder_states, names_by_folder, where)
+        for folder_state, shards in zip(folder_states, chosen, strict=True):
             if rows:
                 self.rows = self.rows or IdRows(rows, self.streams)
-                self.streams, shards = [self.rows.stream], self.rows.listed(survey, shards, self.lengths)
+                self.streams, shards = (
+                    [self.rows.stream],
+                    self.rows.listed(folder_state, shards, self.lengths),
+                )
             self.folders.append(list(range(len(self.shards), len(self.shards) + len(shards))))
-            self.shards += self._measured(survey, shards) if by_length and not rows else shards
+            self.shards += self._measured(folder_state, shards) if by_length and not rows else shards
 
-    def frames(self, shard: Listed) -> np.ndarray:
+    def frames(self, shard: CatalogShard) -> np.ndarray:
         return self.lengths.read(shard.first, shard.count)
 
     @cached_property
@@ -104,12 +114,14 @@ class Catalog:
                 shard = shards[name]
                 yield shard.file.sha256, [rows[number] for number in shard.numbers()]
 
-    def _choose(self, survey: Survey, names: Sequence[str], wanted: Sequence[str] | None) -> list[Stream]:
-        found = survey.streams(names)
+    def _choose(
+        self, folder_state: FolderState, names: Sequence[str], wanted: Sequence[str] | None
+    ) -> list[Stream]:
+        found = folder_state.streams(names)
         for name in wanted or ():
             if not any(stream.is_named([name]) for stream in found):
                 known = ", ".join(stream.field.removesuffix(".npy") for stream in found)
-                raise UsageError(f"{survey.url} has no stream {name!r}, only {known}")
+                raise UsageError(f"{folder_state.url} has no stream {name!r}, only {known}")
         self.left_out.update(stream.field for stream in found if not stream.is_named(wanted))
         return sorted(
             (stream for stream in found if stream.is_named(wanted)), key=lambda stream: stream.field
@@ -119,44 +131,54 @@ class Catalog:
     def fields(self) -> list[str]:
         return [stream.field for stream in self.streams]
 
-    def _measured(self, survey: Survey, shards: list[Listed]) -> Iterator[Listed]:
+    def _measured(self, folder_state: FolderState, shards: list[CatalogShard]) -> Iterator[CatalogShard]:
         by_name = {shard.name: shard for shard in shards}
-        if wrong := survey.misjudged(list(by_name)).intersection(self.fields):
+        if wrong := folder_state.misjudged(list(by_name)).intersection(self.fields):
             raise UsageError(
-                f"the index of {survey.url} has not counted {min(wrong)} along time: "
+                f"the index of {folder_state.url} has not counted {min(wrong)} along time: "
                 "use batch_size, or pack it again into a folder of its own"
             )
-        for name, frames in survey.lengths(by_name, self.fields):
+        for name, frames in folder_state.lengths(by_name, self.fields):
             yield replace(by_name[name], first=len(self.lengths))
             self.lengths.append(frames[by_name[name].numbers()])
 
     def _chosen_shards(
-        self, surveys: list[Survey], names_by_folder: list[list[str]], where: Predicate | str | None
-    ) -> list[list[Listed]]:
+        self,
+        folder_states: list[FolderState],
+        names_by_folder: list[list[str]],
+        where: Predicate | str | None,
+    ) -> list[list[CatalogShard]]:
         """List each folder's shards, with just the samples that meet the condition."""
         chosen = []
         choosers = []
-        for survey, names in zip(surveys, names_by_folder, strict=True):
-            shards = [Listed(name, survey.shard(name), survey.briefs[name].counts.written) for name in names]
+        for folder_state, names in zip(folder_states, names_by_folder, strict=True):
+            shards = [
+                CatalogShard(
+                    name, folder_state.shard(name), folder_state.receipt_summaries[name].counts.written
+                )
+                for name in names
+            ]
             if isinstance(where, str):
-                chooser = Chooser(survey, where)
+                chooser = StoredSampleFilter(folder_state, where)
                 choosers.append((chooser, names))
-                shards = self._filter(survey, shards, chooser)
+                shards = self._filter(folder_state, shards, chooser)
             elif where is not None:
-                shards = self._filter(survey, shards, where)
+                shards = self._filter(folder_state, shards, where)
             chosen.append(shards)
         if choosers:
             require_fields(choosers)
-        for survey, shards in zip(surveys, chosen, strict=True):
+        for folder_state, shards in zip(folder_states, chosen, strict=True):
             if not shards:
-                raise UsageError(f"`where` keeps no sample of {survey.url}")
+                raise UsageError(f"`where` keeps no sample of {folder_state.url}")
         return chosen
 
-    def _filter(self, survey: Survey, shards: list[Listed], where: Predicate | Chooser) -> list[Listed]:
+    def _filter(
+        self, folder_state: FolderState, shards: list[CatalogShard], where: Predicate | StoredSampleFilter
+    ) -> list[CatalogShard]:
         """Done before any epoch, as ranks can agree on their batch counts only if they know what is left."""
         kept = []
-        chooser = where if isinstance(where, Chooser) else None
-        indexes = survey.indexes([shard.name for shard in shards], IndexRow)
+        chooser = where if isinstance(where, StoredSampleFilter) else None
+        indexes = folder_state.indexes([shard.name for shard in shards], IndexRow)
         with closing(OpenShards(self.transfer)) as files:
             for number, shard in enumerate(shards):
                 if not chooser or chooser.reads_samples:
@@ -171,11 +193,11 @@ class Catalog:
         return kept
 
 
-def _shards_of(survey: Survey, split: str | None) -> list[str]:
-    names, missing = survey.choose(split)
+def _shards_of(folder_state: FolderState, split: str | None) -> list[str]:
+    names, missing = folder_state.choose(split)
     if missing:
         left = f"{count(len(missing), 'unfinished shard')}, such as {min(missing)}"
-        warnings.warn(f"{survey.url} is read without {left}: see `wdsproc status`", stacklevel=4)
+        warnings.warn(f"{folder_state.url} is read without {left}: see `wdsproc status`", stacklevel=4)
     return names
 
 
@@ -196,6 +218,6 @@ def _deciding(recipe: Recipe, streams: Sequence[str] | None) -> dict[str, Any]:
     }
 
 
-def _require_match(first: Any, other: Any, first_url: str, survey: Survey) -> None:
-    if found := differences(first, other, (f"in {first_url}", f"in {survey.url}")):
+def _require_match(first: Any, other: Any, first_url: str, folder_state: FolderState) -> None:
+    if found := differences(first, other, (f"in {first_url}", f"in {folder_state.url}")):
         raise UsageError(f"folders can be mixed only if their recipes match: {'; '.join(found[:4])}")

@@ -12,11 +12,11 @@ from wdsproc.training.batches import as_tensor, collate
 from wdsproc.training.catalog import Catalog
 from wdsproc.training.files import OpenShards
 from wdsproc.training.id_rows import rows_of_bundle, stacked_rows
-from wdsproc.training.listed import Listed
+from wdsproc.training.listed import CatalogShard
 from wdsproc.training.plan import Group, Plan, quotas_of
 from wdsproc.training.position import Pass, Position
 from wdsproc.training.samples import Sampler
-from wdsproc.training.settings import Order, Request
+from wdsproc.training.settings import OrderSettings, SampleSettings
 
 
 class Feed:
@@ -30,8 +30,8 @@ class Feed:
         self,
         catalog: Catalog,
         weights: Sequence[float] | None,
-        order: Order,
-        content: Request,
+        order: OrderSettings,
+        content: SampleSettings,
         rank: int,
         pad: int,
     ) -> None:
@@ -87,7 +87,7 @@ class Feed:
                     yield item
             first += count
 
-    def _places(self, shard: Listed) -> Any:
+    def _places(self, shard: CatalogShard) -> Any:
         return rows_of_bundle(shard, self.catalog.lengths) if shard.members else shard.numbers()
 
     def _read(self, group: Group, item: int, files: OpenShards, numbers: dict[int, Any]) -> dict[str, Any]:

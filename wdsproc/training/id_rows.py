@@ -19,9 +19,9 @@ from wdsproc.core.errors import DataError, UsageError, WdsprocError
 from wdsproc.core.version import VERSION
 from wdsproc.folder.bundles import bundles_of
 from wdsproc.folder.members import StoredSample
+from wdsproc.folder.state import FolderState
 from wdsproc.folder.stored import IndexRow, StoredShard
 from wdsproc.folder.streams import Stream
-from wdsproc.folder.survey import Survey
 from wdsproc.sequences.filling import fill_rows
 from wdsproc.sequences.fitting import fit_template, require_length
 from wdsproc.sequences.rows import IGNORED, REASONS, ids_of_samples, in_chunks, left_out_in_words, row_arrays
@@ -30,7 +30,7 @@ from wdsproc.storage.scratch import cache_home, write_atomically
 from wdsproc.storage.sources import Transfer
 from wdsproc.training.batches import as_tensor
 from wdsproc.training.lengths import Lengths
-from wdsproc.training.listed import Listed
+from wdsproc.training.listed import CatalogShard
 
 _CODES = {reason: -number for number, reason in enumerate(REASONS, 1)}
 
@@ -62,14 +62,16 @@ class IdRows:
     def digest(self) -> str:
         return ascii((self.layout.digest, self.length, self.pack))
 
-    def listed(self, survey: Survey, shards: list[Listed], lengths: Lengths) -> list[Listed]:
+    def listed(
+        self, folder_state: FolderState, shards: list[CatalogShard], lengths: Lengths
+    ) -> list[CatalogShard]:
         """Those shards less the samples that make no row. With `pack`, bundles of them, counted in rows."""
         first = int(self._turn * len(shards))  # so that ranks which share the cache share the work
         for shard in shards[first:] if first else ():
-            self._sizes(survey, shard)
+            self._sizes(folder_state, shard)
         usable, before = {}, len(self.left_out)
         for shard in shards:
-            sizes, numbers = self._sizes(survey, shard), shard.numbers()
+            sizes, numbers = self._sizes(folder_state, shard), shard.numbers()
             sizes = np.where(sizes > (self.length or np.inf), _CODES["too_long"], sizes)
             self.left_out += [
                 (shard.file, n, list(REASONS)[-sizes[n] - 1]) for n in numbers[sizes[numbers] < 0].tolist()
@@ -79,10 +81,10 @@ class IdRows:
                 shard, count=int(kept.sum()), kept=np.packbits(kept).tobytes(), first=len(lengths)
             )
             lengths.append(sizes[kept])
-        self._report(survey, usable, self.left_out[before:])
+        self._report(folder_state, usable, self.left_out[before:])
         if not self.pack:
             return [shard for shard in usable.values() if shard.count]
-        bundles = bundles_of(survey, {shard.name: shard.count for shard in shards})
+        bundles = bundles_of(folder_state, {shard.name: shard.count for shard in shards})
         members = ([usable[name] for name in names if usable[name].count] for names in bundles)
         return [self._bundle(each, lengths) for each in members if each]
 
@@ -109,19 +111,19 @@ class IdRows:
             named += [{"shard": file.url, "key": rows[number].key, "reason": why} for _, number, why in some]
         return named
 
-    def _sizes(self, survey: Survey, shard: Listed) -> np.ndarray:
+    def _sizes(self, folder_state: FolderState, shard: CatalogShard) -> np.ndarray:
         """Each sample's number of ids, or the code of the reason why it has none."""
-        captions = survey.recipe.caption_fields
+        captions = folder_state.recipe.caption_fields
 
         def sizes() -> Iterator[int]:
-            for chunk in in_chunks(survey.samples(shard.name)):
+            for chunk in in_chunks(folder_state.samples(shard.name)):
                 for ids in ids_of_samples(self.layout, self.stream, chunk, captions):
                     yield _CODES[ids] if isinstance(ids, str) else len(ids)
 
         key = (self.layout.digest, self.stream.field, tuple(captions), shard.file.sha256)
         return _cached(ascii(key).encode(), lambda: np.fromiter(sizes(), np.int32))
 
-    def _bundle(self, members: list[Listed], lengths: Lengths) -> Listed:
+    def _bundle(self, members: list[CatalogShard], lengths: Lengths) -> CatalogShard:
         """Its place in `lengths` has each row's end, and then the numbers of all rows' samples."""
         sizes = np.concatenate([lengths.read(each.first, each.count) for each in members])
 
@@ -136,13 +138,13 @@ class IdRows:
         )
 
     def _report(
-        self, survey: Survey, usable: dict[str, Listed], left_out: list[tuple[Any, int, str]]
+        self, folder_state: FolderState, usable: dict[str, CatalogShard], left_out: list[tuple[Any, int, str]]
     ) -> None:
         said = left_out_in_words(Counter(reason for *_, reason in left_out)).replace("--length", "length")
         if not any(shard.count for shard in usable.values()):
-            raise UsageError(f"no sample of {survey.url} makes a row: {said}")
+            raise UsageError(f"no sample of {folder_state.url} makes a row: {said}")
         if left_out:
-            _warn(f"{survey.url} is read without {said}: the reader's `left_out` names them")
+            _warn(f"{folder_state.url} is read without {said}: the reader's `left_out` names them")
 
 
 def stacked_rows(
@@ -158,7 +160,7 @@ def stacked_rows(
     }
 
 
-def rows_of_bundle(bundle: Listed, lengths: Lengths) -> list[list[tuple[Listed, int]]]:
+def rows_of_bundle(bundle: CatalogShard, lengths: Lengths) -> list[list[tuple[CatalogShard, int]]]:
     """For each row, each of its samples' shard and number in that."""
     samples = [(shard, number) for shard in bundle.members for number in shard.numbers().tolist()]
     table = lengths.read(bundle.first, bundle.count + len(samples))

@@ -8,7 +8,7 @@ from wdsproc.folder.stored import StoredShard
 
 
 @dataclass(frozen=True, slots=True)
-class Listed:
+class CatalogShard:
     """`count` of its samples are read, and their lengths begin at `first`. `kept` has a bit for each.
 
     With `members`, it stands for a bundle of those shards, and counts the rows that they fill.
@@ -19,7 +19,7 @@ class Listed:
     count: int
     kept: bytes | None = None
     first: int = 0
-    members: tuple["Listed", ...] = ()
+    members: tuple["CatalogShard", ...] = ()
 
     @property
     def files(self) -> list[StoredShard]:

@@ -17,7 +17,7 @@ import numpy as np
 from wdsproc.core.errors import UsageError
 from wdsproc.training.batches import by_length, with_more_batches
 from wdsproc.training.catalog import Catalog
-from wdsproc.training.settings import Order
+from wdsproc.training.settings import OrderSettings
 
 _SHARDS, _ROWS, _GROUP, _DRAWS = range(4)  # what a stream of random numbers is for
 
@@ -73,7 +73,9 @@ def quotas_of(catalog: Catalog, weights: Sequence[float] | None) -> list[int]:
 class Plan:
     """What one rank reads in one epoch. `counts` has the number of batches in each of its groups."""
 
-    def __init__(self, catalog: Catalog, quotas: Sequence[int], order: Order, rank: int, epoch: int) -> None:
+    def __init__(
+        self, catalog: Catalog, quotas: Sequence[int], order: OrderSettings, rank: int, epoch: int
+    ) -> None:
         self.catalog, self.order, self.rank, self.epoch = catalog, order, rank, epoch
         self._lines = [self._line(folder, quota) for folder, quota in enumerate(quotas)]
         self.groups = self._groups(rank)

@@ -9,7 +9,7 @@ from torch.utils.data import get_worker_info
 from wdsproc.core.errors import UsageError
 
 _EPOCH, _START, _MOVES, _BEGAN, _WORKERS, _FINISHERS, _STRIDE, _FINISHED = range(8)
-_MOST_WORKERS = 1024
+_MAX_WORKERS = 1024
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Position:
     """The epoch and the starting point are in shared memory, so that persistent workers follow them."""
 
     def __init__(self) -> None:
-        self._shared = torch.zeros(_FINISHED + _MOST_WORKERS, dtype=torch.int64).share_memory_()
+        self._shared = torch.zeros(_FINISHED + _MAX_WORKERS, dtype=torch.int64).share_memory_()
         self._cursor: Pass | None = None
         # The epoch, item and stride that torchdata's StatefulDataLoader has given back to a worker.
         self._restored: tuple[int, int, int | None] | None = None

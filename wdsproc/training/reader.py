@@ -25,7 +25,7 @@ from wdsproc.training.feed import Feed
 from wdsproc.training.id_rows import IdRows, RowRequest, stacked_rows
 from wdsproc.training.loaders import Caller, calling_loader
 from wdsproc.training.samples import Reading
-from wdsproc.training.settings import Caption, Codebooks, Order, Request, require_whole
+from wdsproc.training.settings import Caption, Codebooks, OrderSettings, SampleSettings, require_whole
 
 Folder = str | os.PathLike[str]
 _NOT_UNDER_ACCELERATE = (
@@ -257,8 +257,10 @@ def load(
         raise UsageError(f"weights must be one number above 0 for each of the folders, not {weights!r}")
     chosen_rank = rank is not None
     rank, world_size = _rank(rank, world_size)
-    order = Order(shuffle, seed, interleave, batch_size, batch_frames, equal_batches, crop_frames, world_size)
-    content = Request(
+    order = OrderSettings(
+        shuffle, seed, interleave, batch_size, batch_frames, equal_batches, crop_frames, world_size
+    )
+    content = SampleSettings(
         [streams] if isinstance(streams, str) else streams, codebooks, caption, crop_frames, crop
     )
     if template is None and (tokenizer is not None or length is not None or pack):

@@ -22,7 +22,7 @@ from wdsproc.samples.captions import (
     find_captions,
     main_caption,
 )
-from wdsproc.training.settings import Codebooks, Request, require_whole
+from wdsproc.training.settings import Codebooks, SampleSettings, require_whole
 
 _RESERVED = ("json", "text", "__key__", "__url__")
 # What CLIP's tokenizer gives for an empty string: its start and end tokens.
@@ -46,7 +46,7 @@ class Reading:
 
 class Sampler:
     def __init__(
-        self, recipe: Recipe, streams: Sequence[Stream], left_out: set[str], content: Request
+        self, recipe: Recipe, streams: Sequence[Stream], left_out: set[str], content: SampleSettings
     ) -> None:
         self.content, self.left_out = content, left_out
         self.has_clip = bool(recipe.clip)
@@ -155,7 +155,7 @@ def _name(field: str) -> str:
     return field if field[:-4] in _RESERVED else field[:-4]
 
 
-def _reading(stream: Stream, content: Request) -> Reading:
+def _reading(stream: Stream, content: SampleSettings) -> Reading:
     bare, asked = stream.field.removesuffix(".npy"), content.codebooks
     if isinstance(asked, Mapping):
         asked = asked.get(bare, asked.get(fields.extension(bare)))

@@ -17,7 +17,7 @@ def require_whole(name: str, value: Any, least: int) -> None:
 
 
 @dataclass(frozen=True)
-class Order:
+class OrderSettings:
     """All that decides which samples a rank gets, and when."""
 
     shuffle: bool
@@ -42,7 +42,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Request:
+class SampleSettings:
     """All that decides what is in a sample."""
 
     streams: Sequence[str] | None

@@ -11,7 +11,7 @@ from wdsproc.audio.containers.parts import AudioPart, is_placeholder
 from wdsproc.audio.decoders import DecoderError, check_flac_frames
 from wdsproc.core.errors import DataError
 
-_MOST_TRIES = 32
+_MAX_TRIES = 32
 _RATE_CODES = (None, 88200, 176400, 192000, 8000, 16000, 22050, 24000, 32000, 44100, 48000, 96000)
 
 
@@ -60,7 +60,7 @@ def flac_part(data: bytes, start: int) -> AudioPart:
         pass
     end = len(data) if end < 0 else end
     longest = 64 + (info.block_samples or 65535) * info.channels * (info.bits + 1) // 8
-    near = islice(_syncs(data, first, max(first, end - longest), end), _MOST_TRIES)
+    near = islice(_syncs(data, first, max(first, end - longest), end), _MAX_TRIES)
     last = next((at for at in near if _has_its_crc(data[at:end])), None)
     # With an MD5, which takes one depth, that is damage.
     if last and not info.md5 and len({_depth(data, first), _depth(data, last)} - {0}) > 1:
@@ -105,8 +105,8 @@ def _end_of_frames(data: bytes, streaminfo: bytes, first: int, end: int, longest
         return int.from_bytes(data[at + 2 : at + 4], "big") & 0x0F0F
 
     alike = (at for at in _syncs(data, first, first, end) if kind(at) == kind(first))
-    for at in islice(alike, _MOST_TRIES):
-        for stop in islice(_crc_ends(data, at, min(at + longest, end)), _MOST_TRIES):
+    for at in islice(alike, _MAX_TRIES):
+        for stop in islice(_crc_ends(data, at, min(at + longest, end)), _MAX_TRIES):
             with suppress(DecoderError):
                 check_flac_frames(streaminfo, memoryview(data)[at:stop])
                 if stop < end and data.startswith(data[stop : min(stop + 2, end)], first):

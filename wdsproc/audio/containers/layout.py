@@ -16,7 +16,7 @@ from wdsproc.core.errors import DataError
 _PartAt = Callable[[bytes, int], AudioPart]
 _SEARCHED_BYTES = 1 << 20
 _STRAY_BYTES = 1024  # fewer, outside a file that marks its own bounds, are hardly a lost recording
-_MOST_PADDING_IN_WAV = 4096
+_MAX_PADDING_IN_WAV = 4096
 _NO_DECODER = {
     b"#!SILK": "SILK",
     b"\2#!SILK": "SILK",
@@ -79,7 +79,7 @@ def parts_of(data: bytes, wrapped: bool = False) -> Parts:
         most = _STRAY_BYTES if part.closed else 3
         at, other = (part.end < len(data) and _next_file(data, part.end)) or (len(data), None)
         if other is not read or read in _NOT_JOINED or not part.data:
-            if wrapped and len(data) - part.end > _MOST_PADDING_IN_WAV and not other:
+            if wrapped and len(data) - part.end > _MAX_PADDING_IN_WAV and not other:
                 raise DataError("undecodable_audio", f"its frames stop {len(data) - part.end} bytes early")
             joined = [unread(at, len(data), "hold further sound")] if other else []
             return Parts(parts, doubts + _stray(data, part.end, at, most) + joined)

@@ -17,7 +17,7 @@ _KBPS = {
     2: (32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384),
 }
 _SURE_FRAMES = 5  # in a row, which no other bytes give by chance
-_MOST_TRIMMED_FRAMES = 5  # the Xing header's, and the delay and padding that it states
+_MAX_TRIMMED_FRAMES = 5  # the Xing header's, and the delay and padding that it states
 _NONE = (0, 0.0)
 
 
@@ -69,7 +69,7 @@ def mpeg_part(data: bytes, start: int, wrapped: bool = False) -> AudioPart:
     if frames < declared or (frames == declared and len(whole) < size):
         raise DataError("truncated_audio", f"the MP3 declares {declared} frames but holds {frames - 1}")
     counted = 0 < declared >= frames - 1  # or libsndfile would guess the length, and stop there
-    seconds *= max(frames - _MOST_TRIMMED_FRAMES * bool(declared), 0) / frames
+    seconds *= max(frames - _MAX_TRIMMED_FRAMES * bool(declared), 0) / frames
     return AudioPart(whole, end, counted, tuple(doubts), not counted, seconds)
 
 

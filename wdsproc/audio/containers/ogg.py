@@ -10,7 +10,7 @@ from wdsproc.core.errors import DataError
 
 _HEAD = struct.Struct("<5xBqIIIB")
 _FIRST, _LAST = 2, 4
-_MOST_TRIMMED_PACKETS = 16  # short ones, which make up one long
+_MAX_TRIMMED_PACKETS = 16  # short ones, which make up one long
 _LONGEST_OPUS_PACKET = 5760
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
@@ -88,7 +88,7 @@ def _understates_vorbis(pages: list[bytes]) -> bool:
     if not head.startswith(b"\1vorbis") or len(head) < 29:
         return False
     packets = sum(page[26] - _lacing(page).count(255) for page in pages)
-    least = (packets - 3 - _MOST_TRIMMED_PACKETS) * (1 << (head[28] & 15)) // 2
+    least = (packets - 3 - _MAX_TRIMMED_PACKETS) * (1 << (head[28] & 15)) // 2
     return _position(pages[-1]) < max(least, *map(_position, pages))
 
 

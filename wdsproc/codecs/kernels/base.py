@@ -17,7 +17,7 @@ from torch.nn import functional
 from wdsproc.codecs.devices import upload
 from wdsproc.codecs.kernels.attention import SpanAttention
 from wdsproc.codecs.kernels.runs import Runs
-from wdsproc.codecs.packed import Packed
+from wdsproc.codecs.packed import PackedClips
 from wdsproc.codecs.precision import arithmetic
 from wdsproc.codecs.resample import resample, resample_by_rate
 
@@ -31,7 +31,7 @@ Direction = Callable[[Tensor, np.ndarray, Tensor, Tensor], Tensor]
 Lstm = Callable[[Tensor, Tensor, np.ndarray, Tensor], Sequence[Tensor]]
 """`[all rows, in]`, the `[directions, rows]` of those to visit, the batch size of each step, and
 `[directions, 2, clips, width]` hidden and cell to update. Gives `[rows, width]` for each direction."""
-GroupedConv = Callable[[Packed], Tensor]
+GroupedConv = Callable[[PackedClips], Tensor]
 """Clips of `[rows, width]`, each with `taps // 2` rows of zeros around it, to as many rows, joined."""
 Blockwise = Callable[[Tensor, Tensor, Tensor], Tensor]
 """`[blocks, rows, in]`, and `[blocks, out]` scales and biases for its products, to `[blocks * rows, out]`."""
@@ -270,7 +270,7 @@ class Kernels:
     def grouped_conv(self, weight: Tensor, bias: Tensor, groups: int) -> GroupedConv:
         weight, bias = self.put(weight), self.put(bias)
 
-        def run(clips: Packed) -> Tensor:
+        def run(clips: PackedClips) -> Tensor:
             x, gap = clips.whole, weight.shape[2] // 2  # a gap pads the clips on both its sides
             places = np.arange(len(x)) + gap * np.repeat(np.arange(len(clips)), clips.lengths)
             rows = upload(places, self.device)

@@ -27,7 +27,7 @@ from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import TransferError
 from wdsproc.core.notices import notice
 from wdsproc.core.ranks import local_rank
-from wdsproc.storage.children import Child
+from wdsproc.storage.children import ChildProcess
 from wdsproc.storage.scratch import cache_home
 
 PASSED = "passed"
@@ -104,7 +104,7 @@ def _hold(settings: CodecSettings) -> str:
 def _run_child(command: list[str], said: bytearray) -> str | None:
     """Gather its output in `said`. Return how it ended, unless that was well."""
     try:
-        with closing(Child(command, _STALL_SECONDS)) as child:
+        with closing(ChildProcess(command, _STALL_SECONDS)) as child:
             for chunk in iter(lambda: child.read(1 << 16), b""):
                 said += chunk
             status, errors = child.wait()

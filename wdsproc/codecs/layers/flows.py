@@ -25,7 +25,7 @@ from torch.nn.functional import pad
 
 from wdsproc.codecs.kernels.base import Kernels
 from wdsproc.codecs.kernels.runs import ZEROS, Runs
-from wdsproc.codecs.packed import Packed, lengths_of
+from wdsproc.codecs.packed import PackedClips, lengths_of
 
 PadMode = Literal["zeros", "reflect", "replicate", "none"]
 
@@ -81,7 +81,7 @@ def flow_of_waves(clips: Sequence[Tensor], kernels: Kernels, multiple: int = 1) 
     """
     lengths = [length + -length % multiple for length in lengths_of(clips)]
     if kernels.on_gpu:
-        packed = Packed.of(clips)
+        packed = PackedClips.of(clips)
         whole = packed.whole.to(kernels.dtype)[:, None]
         return flow_of(
             whole if lengths == packed.lengths else _filled(whole, packed, lengths, kernels), lengths
@@ -94,7 +94,7 @@ def flow_of_waves(clips: Sequence[Tensor], kernels: Kernels, multiple: int = 1) 
     return clip_by_clip(lengths, compute, 1 << 20)
 
 
-def _filled(whole: Tensor, clips: Packed, lengths: Sequence[int], kernels: Kernels) -> Tensor:
+def _filled(whole: Tensor, clips: PackedClips, lengths: Sequence[int], kernels: Kernels) -> Tensor:
     missing = np.subtract(lengths, clips.lengths)
     offsets = np.stack([clips.starts[:-1], np.full_like(missing, len(whole))], 1).ravel()
     counts = np.stack([clips.lengths, missing], 1).ravel()

@@ -12,7 +12,7 @@ from wdsproc.codecs.kernels.base import Kernels, Lstm, LstmWeights
 from wdsproc.codecs.layers.flows import Flow, collect
 from wdsproc.codecs.packed import join
 
-_MOST_STEPS = 1 << 15  # cuDNN refuses sequences of 65,536 steps
+_MAX_STEPS = 1 << 15  # cuDNN refuses sequences of 65,536 steps
 
 
 class Schedule:
@@ -29,7 +29,7 @@ class Schedule:
         step = np.repeat(np.arange(len(self.batches)), self.batches)
         clip, stops = longest_first[np.arange(len(step)) - self.row_of_step[step]], np.cumsum(sizes)
         self.orders = upload(np.stack([(stops - sizes)[clip] + step, stops[clip] - 1 - step]), kernels.device)
-        block_of_step = self.row_of_step[:-1] // min(rows_per_block, _MOST_STEPS)
+        block_of_step = self.row_of_step[:-1] // min(rows_per_block, _MAX_STEPS)
         self.cuts = [0, *(np.flatnonzero(np.diff(block_of_step)) + 1), len(self.batches)]
 
     def run(self, lstm: Lstm, x: Tensor, width: int, directions: int) -> Iterator[tuple[int, Tensor, Tensor]]:

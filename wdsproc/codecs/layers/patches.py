@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from wdsproc.codecs.devices import upload
-from wdsproc.codecs.packed import Packed, in_blocks
+from wdsproc.codecs.packed import PackedClips, in_blocks
 
 PATCH_BLOCK = 256
 
@@ -16,7 +16,7 @@ class Patches:
     A block belongs to one clip, `clip_of_block`, whose last patch is repeated to fill it.
     """
 
-    def __init__(self, clips: Packed, taps: int, stride: int) -> None:
+    def __init__(self, clips: PackedClips, taps: int, stride: int) -> None:
         device = clips.whole.device
         self.counts = (np.array(clips.lengths) - taps) // stride + 1
         self.blocks = -(-self.counts // PATCH_BLOCK)
@@ -41,10 +41,10 @@ class Patches:
         return mean, average(x.mT @ x).unflatten(1, (x.shape[2], -1))
 
 
-def normalized(clips: Packed, eps: float) -> Packed:
+def normalized(clips: PackedClips, eps: float) -> PackedClips:
     """Each waveform with a mean of 0 and a variance of 1."""
     mean, variance = Patches(clips, 1, 1).moments()
     both = torch.cat([mean, (variance[:, 0] + eps).rsqrt()], 1).float()
     lengths = upload(np.array(clips.lengths), both.device)
     shift, scale = both.repeat_interleave(lengths, 0, output_size=len(clips.whole)).T
-    return Packed((clips.whole - shift) * scale, clips.lengths)
+    return PackedClips((clips.whole - shift) * scale, clips.lengths)

@@ -17,7 +17,7 @@ from wdsproc.codecs.kernels.choice import choose_kernels
 from wdsproc.codecs.layers.flows import blocks, flow_of_waves, through
 from wdsproc.codecs.layers.quantizer import CosineQuantizer
 from wdsproc.codecs.layers.snakenet import Snakenet
-from wdsproc.codecs.packed import Packed, join
+from wdsproc.codecs.packed import PackedClips, join
 from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.reference import ReferenceCodec, from_tensors
 from wdsproc.codecs.settings import CodecSettings
@@ -150,9 +150,9 @@ class FastDac(FastCodec):
         later = "|".join(str(n) for n in range(kept, config["n_codebooks"])) or "none"
         checkpoint.finish(rf"decoder\.|quantizer\.quantizers\.({later})\.")
 
-    def _encode(self, clips: Sequence[Tensor]) -> Packed:
+    def _encode(self, clips: Sequence[Tensor]) -> PackedClips:
         kernels = self.kernels
         latent = through(flow_of_waves(clips, kernels, self.hop), self.layers, kernels)
         rows = kernels.tile_rows(self.info.codebook_size or 1)
         codes = [torch.stack(self.quantize(block)) for block in blocks(latent, rows, kernels)]
-        return Packed(join(codes, 1), latent.lengths, 1)
+        return PackedClips(join(codes, 1), latent.lengths, 1)

@@ -16,7 +16,7 @@ from wdsproc.codecs.kernels.base import Kernels
 from wdsproc.codecs.kernels.choice import choose_kernels
 from wdsproc.codecs.layers.patches import normalized
 from wdsproc.codecs.models.hubert_fast import FastHubert
-from wdsproc.codecs.packed import Packed, lengths_of
+from wdsproc.codecs.packed import PackedClips, lengths_of
 from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.reference import ReferenceCodec, from_pretrained
 from wdsproc.codecs.settings import DEFAULT_LAYER, DEFAULT_MAX_CHUNK, CodecSettings
@@ -84,10 +84,10 @@ class Chunked(FastCodec):
     ) -> None:
         self.info, self.model, self.kernels = info, model, kernels
 
-    def _encode(self, clips: Sequence[Tensor]) -> Packed:
+    def _encode(self, clips: Sequence[Tensor]) -> PackedClips:
         eps, size = self.info.settings["normalize_eps"], self.info.settings["max_chunk"]
         if eps is not None and self.kernels.on_gpu:
-            clips = normalized(Packed.of(clips), eps)
+            clips = normalized(PackedClips.of(clips), eps)
         elif eps is not None:
             clips = [torch.nn.functional.layer_norm(clip, clip.shape, eps=eps) for clip in clips]
         # A tail shorter than one frame has no features; fairseq crashes on it.
@@ -97,9 +97,9 @@ class Chunked(FastCodec):
             raise UsageError(f"{self.info.name} needs clips of at least {self.info.min_samples} samples")
         if max(lengths) > size:
             clips = [part for clip, n in zip(clips, counts, strict=True) for part in clip.split(size)[:n]]
-        features = Packed.of(self.model(clips))
+        features = PackedClips.of(self.model(clips))
         frames = iter(features.lengths)
-        return Packed(
+        return PackedClips(
             features.whole.to(getattr(torch, self.info.dtype)), [sum(islice(frames, n)) for n in counts]
         )
 

@@ -14,7 +14,7 @@ from wdsproc.codecs.kernels.base import Conv, Kernels
 from wdsproc.codecs.layers.flows import Flow, Layer, clip_by_clip, collect, flow_of_waves, through
 from wdsproc.codecs.layers.patches import PATCH_BLOCK, Patches
 from wdsproc.codecs.layers.transformer import Block, Norm, Transformer, make_norm
-from wdsproc.codecs.packed import Packed, join, lengths_of
+from wdsproc.codecs.packed import PackedClips, join, lengths_of
 from wdsproc.codecs.weights import read_tensors
 
 _HEADS = r"lm_head|final_proj|label_embs\w*|quantizer|project(_q|_hid|or)|classifier|layer_weights|adapter"
@@ -38,34 +38,36 @@ class FastHubert:
         later = "|".join(str(n) for n in range(layer, config["num_hidden_layers"])) or "none"
         checkpoint.finish(rf"masked_spec_embed|({_HEADS})\b|encoder\.layers\.({later})\.")
 
-    def __call__(self, clips: Sequence[Tensor]) -> Packed:
+    def __call__(self, clips: Sequence[Tensor]) -> PackedClips:
         """`[samples]` to `[frames, width]`, some clips at a time so that memory stays bounded."""
         budget = 1024 * self.kernels.tile_rows(4 * self.width)
-        parts: list[Packed] = []
+        parts: list[PackedClips] = []
         start = samples = 0
         for stop, length in enumerate(lengths_of(clips), 1):
             samples += length
             if samples >= budget or stop == len(clips):
                 parts.append(self._encode(clips[start:stop]))
                 start, samples = stop, 0
-        return Packed(join([part.whole for part in parts]), [n for part in parts for n in part.lengths])
+        return PackedClips(join([part.whole for part in parts]), [n for part in parts for n in part.lengths])
 
-    def _encode(self, clips: Sequence[Tensor]) -> Packed:
+    def _encode(self, clips: Sequence[Tensor]) -> PackedClips:
         kernels = self.kernels
         if not self.first:
             source = flow_of_waves(clips, kernels)
         else:
-            source = self._first_of_all(Packed.of(clips)) if kernels.on_gpu else self._first_of_each(clips)
+            source = (
+                self._first_of_all(PackedClips.of(clips)) if kernels.on_gpu else self._first_of_each(clips)
+            )
         front = through(source, self.layers, kernels)
         lengths = front.lengths
         x = collect(front, self.width, kernels)
-        x += kernels.activate(self.position(Packed(x, lengths)), "gelu")
-        return Packed(self.transformer(x if self.stable else self.encoder_norm(x), lengths), lengths)
+        x += kernels.activate(self.position(PackedClips(x, lengths)), "gelu")
+        return PackedClips(self.transformer(x if self.stable else self.encoder_norm(x), lengths), lengths)
 
-    def _first_of_all(self, clips: Packed) -> Flow:
+    def _first_of_all(self, clips: PackedClips) -> Flow:
         """`_first_of_each` in a few calls, however many the clips."""
         weight, gain, shift = self.first
-        waves = Packed(clips.whole.to(self.kernels.dtype), clips.lengths)
+        waves = PackedClips(clips.whole.to(self.kernels.dtype), clips.lengths)
         patches = Patches(waves, self.config["conv_kernel"][0], self.config["conv_stride"][0])
         mean, covariance = patches.moments()
         scales = gain * ((weight @ covariance * weight).sum(2) + _CONV_NORM_EPS).rsqrt()

@@ -16,7 +16,7 @@ from wdsproc.codecs.layers.flows import Layer, blocks, collect, flow_of, flow_of
 from wdsproc.codecs.layers.quantizer import ResidualQuantizer
 from wdsproc.codecs.layers.seanet import Seanet, hub_seanet
 from wdsproc.codecs.layers.transformer import Block, Transformer, make_norm
-from wdsproc.codecs.packed import Packed, join
+from wdsproc.codecs.packed import PackedClips, join
 from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.reference import ReferenceCodec, from_pretrained
 from wdsproc.codecs.settings import CodecSettings
@@ -130,7 +130,7 @@ class FastMimi(FastCodec):
                 self.quantizers.append(ResidualQuantizer(entries, kernels, project))
         checkpoint.finish(_UNUSED)
 
-    def _encode(self, clips: Sequence[Tensor]) -> Packed:
+    def _encode(self, clips: Sequence[Tensor]) -> PackedClips:
         kernels = self.kernels
         front = through(flow_of_waves(clips, kernels), self.front, kernels)
         latent = self.transformer(collect(front, self.width, kernels), front.lengths)
@@ -139,7 +139,7 @@ class FastMimi(FastCodec):
             torch.cat([quantize(block) for quantize in self.quantizers])
             for block in blocks(frames, kernels.tile_rows(self.info.codebook_size or 1), kernels)
         ]
-        return Packed(join(codes, 1), frames.lengths, 1)
+        return PackedClips(join(codes, 1), frames.lengths, 1)
 
 
 def _block(checkpoint: Checkpoint, number: int, config: dict[str, Any], kernels: Kernels) -> Block:

@@ -18,7 +18,7 @@ from wdsproc.codecs.layers.flows import Layer, blocks, flow_of_waves, through
 from wdsproc.codecs.layers.quantizer import CosineQuantizer
 from wdsproc.codecs.layers.snakenet import Snakenet
 from wdsproc.codecs.layers.transformer import make_norm, rotation
-from wdsproc.codecs.packed import Packed, join
+from wdsproc.codecs.packed import PackedClips, join
 from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.reference import ReferenceCodec, load_state
 from wdsproc.codecs.settings import CodecSettings
@@ -134,12 +134,12 @@ class FastSnac(FastCodec):
         self.quantize = CosineQuantizer(checkpoint, self.strides, width, book, kernels)
         checkpoint.finish(r"decoder\.")
 
-    def _encode(self, clips: Sequence[Tensor]) -> Packed:
+    def _encode(self, clips: Sequence[Tensor]) -> PackedClips:
         kernels, coarsest = self.kernels, self.strides[0]
         latent = through(flow_of_waves(clips, kernels, self.multiple), self.layers, kernels)
         rows = -(-kernels.tile_rows(self.info.codebook_size or 1) // coarsest) * coarsest
         codes = [_folded(self.quantize(block), self.strides) for block in blocks(latent, rows, kernels)]
-        return Packed(join(codes, 1), [length // coarsest for length in latent.lengths], 1)
+        return PackedClips(join(codes, 1), [length // coarsest for length in latent.lengths], 1)
 
 
 def _attention(checkpoint: Checkpoint, name: str, width: int, window: int, kernels: Kernels) -> Layer:

@@ -13,7 +13,7 @@ from torch import Tensor
 from wdsproc.codecs.checkpoint import Checkpoint, require_model_type
 from wdsproc.codecs.devices import upload
 from wdsproc.codecs.kernels.choice import choose_kernels
-from wdsproc.codecs.packed import Packed
+from wdsproc.codecs.packed import PackedClips
 from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.recurrent import HUB_ENCODEC, FastRecurrent, hub_config
 from wdsproc.codecs.reference import ReferenceCodec, from_pretrained
@@ -75,17 +75,17 @@ def _peak_db(settings: CodecSettings, files: WeightFiles) -> float | None:
 def _at_peak(clips: Sequence[Tensor], decibels: float | None) -> Sequence[Tensor]:
     if decibels is None:
         return clips
-    packed = Packed.of(clips)
+    packed = PackedClips.of(clips)
     lengths = upload(np.array(packed.lengths), packed.whole.device)
     peaks = torch.segment_reduce(packed.whole.abs(), "max", lengths=lengths, unsafe=True)
     gains = (10 ** (decibels / 20) / peaks.double().clamp(min=1e-10)).float()
-    return Packed(
+    return PackedClips(
         packed.whole * gains.repeat_interleave(lengths, output_size=len(packed.whole)), packed.lengths
     )
 
 
 class FastWavTokenizer(FastRecurrent):
-    def _encode(self, clips: Sequence[Tensor]) -> Packed:
+    def _encode(self, clips: Sequence[Tensor]) -> PackedClips:
         return super()._encode(_at_peak(clips, self.info.settings["peak_db"]))
 
 

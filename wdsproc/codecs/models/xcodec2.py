@@ -47,7 +47,7 @@ _DEFAULTS: dict[str, Any] = {
 }
 _RATE, _HOP = 16000, 320  # which w2v-BERT's filterbanks fix
 _EXTRACTOR = {"sampling_rate": _RATE, "hop_length": _HOP}
-_MOST_SECONDS = 120
+_MAX_SECONDS = 120
 _QUERIES = 256
 
 
@@ -78,7 +78,7 @@ def load(settings: CodecSettings) -> Codec:
         codebook_size=math.prod(config["quantization_levels"]),
         min_samples=kind.min_samples,
         settings={"codebooks": 1, "model": config},
-        max_samples=_MOST_SECONDS * _RATE,
+        max_samples=_MAX_SECONDS * _RATE,
     )
     return hashed(path, lambda: _build(info, kind, path, settings))
 

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from wdsproc.core.errors import DataError, UsageError
 from wdsproc.corpus.content import read_file
 from wdsproc.corpus.layouts.parquet import utterances_in
-from wdsproc.corpus.origin import Origin
+from wdsproc.corpus.origin import CorpusSource
 from wdsproc.corpus.utterances import Utterance
 
 
-def files(origin: Origin) -> list[str]:
+def files(origin: CorpusSource) -> list[str]:
     """The folder can also hold the caches of later steps, so its `state.json` says which files count."""
     found = []
     for state in origin.named(r"state\.json", "json") if origin.with_extension(("arrow",)) else ():
@@ -29,7 +29,7 @@ def files(origin: Origin) -> list[str]:
     return found
 
 
-def utterances(origin: Origin) -> Iterator[Utterance]:
+def utterances(origin: CorpusSource) -> Iterator[Utterance]:
     for path in origin.named(r"(state|dataset_info|dataset_dict)\.json", "json"):
         origin.files.use(os.path.join(origin.folder, path))
     is_dict = os.path.exists(os.path.join(origin.folder, "dataset_dict.json"))  # whose splits have any name

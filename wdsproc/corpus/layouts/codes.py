@@ -4,17 +4,17 @@ import os
 from collections.abc import Iterator
 
 from wdsproc.corpus.files import Paths
-from wdsproc.corpus.origin import Origin
-from wdsproc.corpus.utterances import TENSORS, Stored, Utterance
+from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.utterances import TENSORS, FileLocation, Utterance
 
 
-def files(origin: Origin) -> Paths:
+def files(origin: CorpusSource) -> Paths:
     return origin.with_extension(("pt", "pth"))
 
 
-def utterances(origin: Origin) -> Iterator[Utterance]:
+def utterances(origin: CorpusSource) -> Iterator[Utterance]:
     for split, path in origin.by_split(files(origin)):
         whole = os.path.join(origin.folder, path)
         yield Utterance(
-            os.path.splitext(path)[0], whole, place=path, split=split, files=[Stored(whole, TENSORS)]
+            os.path.splitext(path)[0], whole, place=path, split=split, files=[FileLocation(whole, TENSORS)]
         )

@@ -4,14 +4,14 @@ import os
 import posixpath
 from collections.abc import Collection, Iterator
 
-from wdsproc.corpus.origin import Origin, named_split, watched
+from wdsproc.corpus.origin import CorpusSource, named_split, watched
 from wdsproc.corpus.splits import is_train, split_of_file
 from wdsproc.corpus.table_reader import Table
 from wdsproc.corpus.tables import find_column
 from wdsproc.corpus.utterances import Utterance, without_extension
 
 
-def files(origin: Origin) -> list[str]:
+def files(origin: CorpusSource) -> list[str]:
     """`validated.tsv` has the clips of the three splits too, so it is read only in their absence."""
     if origin.root or origin.settings.audio_columns or origin.settings.columns:
         return []
@@ -20,7 +20,7 @@ def files(origin: Origin) -> list[str]:
     return next(filter(None, found), [])
 
 
-def utterances(origin: Origin) -> Iterator[Utterance]:
+def utterances(origin: CorpusSource) -> Iterator[Utterance]:
     names = files(origin)
     if origin.files.whole_folder and origin.named(r"validated\.tsv", "tsv") not in ([], names):
         origin.note("only the splits are packed; for every validated clip, give validated.tsv as the source")
@@ -35,7 +35,7 @@ def utterances(origin: Origin) -> Iterator[Utterance]:
             yield from _held_out_beside(origin, name, chosen)
 
 
-def _held_out_beside(origin: Origin, name: str, chosen: Collection[str]) -> Iterator[Utterance]:
+def _held_out_beside(origin: CorpusSource, name: str, chosen: Collection[str]) -> Iterator[Utterance]:
     """`validated.tsv` and the like list the clips of `dev.tsv` and `test.tsv` too."""
     for split in ("dev", "test"):
         other = posixpath.join(posixpath.dirname(name), f"{split}.tsv")
@@ -44,7 +44,7 @@ def _held_out_beside(origin: Origin, name: str, chosen: Collection[str]) -> Iter
             yield from _listed_in(origin, other, watched(split))
 
 
-def _table(origin: Origin, name: str) -> Table:
+def _table(origin: CorpusSource, name: str) -> Table:
     path = os.path.join(origin.folder, name)
     return Table(path, path, origin.encoding, _clip_column, lambda cell: cell.endswith(".mp3"))
 
@@ -54,12 +54,12 @@ def _clip_column(cells: Collection[str]) -> list[str]:
     return [path] if path and find_column(cells, "client_id") else []
 
 
-def _is_common_voice(origin: Origin, name: str) -> bool:
+def _is_common_voice(origin: CorpusSource, name: str) -> bool:
     clips = os.path.join(origin.folder, posixpath.dirname(name), "clips")
     return os.path.isdir(clips) and _table(origin, name).header is not None
 
 
-def _listed_in(origin: Origin, name: str, split: str) -> Iterator[Utterance]:
+def _listed_in(origin: CorpusSource, name: str, split: str) -> Iterator[Utterance]:
     folder = posixpath.dirname(name)
     origin.files.use(os.path.join(origin.folder, name))
     for record in _table(origin, name).records() or ():

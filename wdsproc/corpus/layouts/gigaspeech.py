@@ -9,7 +9,7 @@ from wdsproc.core.errors import DataError, UsageError
 from wdsproc.corpus.content import read_file
 from wdsproc.corpus.json_lists import json_items
 from wdsproc.corpus.locating import Locator
-from wdsproc.corpus.origin import Origin
+from wdsproc.corpus.origin import CorpusSource
 from wdsproc.corpus.rows import seconds_of
 from wdsproc.corpus.utterances import Utterance
 
@@ -18,7 +18,7 @@ _SIZES = ("XS", "S", "M", "L", "XL")  # each holds those before it
 _NOT_SPEECH = re.compile(r"<(SIL|MUSIC|NOISE|OTHER)>")
 
 
-def files(origin: Origin) -> list[str]:
+def files(origin: CorpusSource) -> list[str]:
     paths = origin.named(r".*gigaspeech.*" if origin.files.whole_folder else ".*", "json")
     return [
         p
@@ -27,7 +27,7 @@ def files(origin: Origin) -> list[str]:
     ]
 
 
-def utterances(origin: Origin) -> Iterator[Utterance]:
+def utterances(origin: CorpusSource) -> Iterator[Utterance]:
     folders = origin.chosen_splits(("train", "dev", "test"))
     for name in files(origin):
         path = os.path.join(origin.folder, name)
@@ -54,7 +54,7 @@ def utterances(origin: Origin) -> Iterator[Utterance]:
                 yield each
 
 
-def _subsets_to_read(origin: Origin, path: str, locate: Locator) -> set[str] | None:
+def _subsets_to_read(origin: CorpusSource, path: str, locate: Locator) -> set[str] | None:
     """People download one subset, with the JSON of all. Return the marks to read, or None for all."""
     wanted = origin.settings.subset
     if wanted is not None and wanted.upper() not in _SIZES:

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from wdsproc.core.errors import TransferError, UsageError, first_line, require
 from wdsproc.corpus.files import file_type
 from wdsproc.corpus.layouts import parquet
-from wdsproc.corpus.origin import Origin
+from wdsproc.corpus.origin import CorpusSource
 from wdsproc.corpus.utterances import Utterance
 
 _NAME = re.compile(r"(hf://datasets/)?(\w[\w.-]*/\w[\w.-]*)")
 _FILES = ("csv", "tsv", "jsonl", "json", "txt", "parquet", "pt", "wav", "flac", "tar", "zip")
 
 
-def files(origin: Origin) -> list[str]:
+def files(origin: CorpusSource) -> list[str]:
     """The dataset's name, unless it is more likely a mistyped path."""
     name = _NAME.fullmatch(origin.path)
     if origin.settings.subset is not None and os.path.isdir(origin.path):
@@ -25,7 +25,7 @@ def files(origin: Origin) -> list[str]:
     return [] if mistyped and not name[1] and origin.settings.subset is None else [name[2]]
 
 
-def utterances(origin: Origin) -> Iterator[Utterance]:
+def utterances(origin: CorpusSource) -> Iterator[Utterance]:
     splits, origin.files.whole_folder = _data_files(origin), False  # a clone's other subsets are no loss
     if others := [url for urls in splits.values() for url in urls if file_type(url) != "parquet"]:
         raise UsageError(
@@ -39,7 +39,7 @@ def utterances(origin: Origin) -> Iterator[Utterance]:
     )
 
 
-def _data_files(origin: Origin) -> dict[str, list[str]]:
+def _data_files(origin: CorpusSource) -> dict[str, list[str]]:
     datasets = require("datasets", "datasets", "packing a dataset from the Hub")
     (name,) = files(origin)
     try:

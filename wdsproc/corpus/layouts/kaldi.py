@@ -7,28 +7,28 @@ from collections.abc import Iterator
 
 from wdsproc.core.errors import DataError
 from wdsproc.corpus.locating import Locator
-from wdsproc.corpus.origin import Origin, is_watched
+from wdsproc.corpus.origin import CorpusSource, is_watched
 from wdsproc.corpus.rows import channels_of, seconds_of
 from wdsproc.corpus.tables import pairs
 from wdsproc.corpus.utterances import Utterance
-from wdsproc.storage.spill import Spill
+from wdsproc.storage.disk_map import DiskMap
 
 _COLUMNS = {"text": "text", "utt2spk": "speaker", "utt2lang": "language"}
 
 
-def files(origin: Origin) -> list[str]:
+def files(origin: CorpusSource) -> list[str]:
     """`split4/1/` and the like hold copies."""
     return [
         path for path in origin.named(r"wav\.scp", "scp") if not re.search(r"(^|/)split\d+(utt)?/\d+/", path)
     ]
 
 
-def utterances(origin: Origin) -> Iterator[Utterance]:
+def utterances(origin: CorpusSource) -> Iterator[Utterance]:
     folders = origin.by_split(files(origin), origin.split_or_own)
     return (each for split, path in folders for each in _listed_in(origin, path, split))
 
 
-def _listed_in(origin: Origin, scp: str, split: str) -> Iterator[Utterance]:
+def _listed_in(origin: CorpusSource, scp: str, split: str) -> Iterator[Utterance]:
     def read(name: str) -> Iterator[tuple[str, str, str]]:
         below = posixpath.join(posixpath.dirname(scp), name)
         path = os.path.join(origin.folder, below)
@@ -36,7 +36,7 @@ def _listed_in(origin: Origin, scp: str, split: str) -> Iterator[Utterance]:
             for number, key, value in pairs(origin.lines(path)):
                 yield f"{below}, line {number}", key, value
 
-    about, recordings, cut, sides, readers = (Spill() for _ in range(5))
+    about, recordings, cut, sides, readers = (DiskMap() for _ in range(5))
     for name, column in _COLUMNS.items():
         for place, key, value in read(name):
             about.add(key, (key, place, column, value))
@@ -66,7 +66,7 @@ def _listed_in(origin: Origin, scp: str, split: str) -> Iterator[Utterance]:
         origin.leave_out(f"{key} ({place})", "having no sound", "row")
 
 
-def _segment(place: str, name: str, rest: str, recordings: Spill, cut: Spill) -> Utterance:
+def _segment(place: str, name: str, rest: str, recordings: DiskMap, cut: DiskMap) -> Utterance:
     """A recording, a start, an end that is -1 for the recording's, and perhaps a channel from 0."""
     utterance, words = Utterance(name, "", place=place), rest.split()
     try:

@@ -4,22 +4,22 @@ import os
 from collections.abc import Iterator
 
 from wdsproc.corpus.locating import Locator
-from wdsproc.corpus.origin import Origin
+from wdsproc.corpus.origin import CorpusSource
 from wdsproc.corpus.rows import from_lhotse, is_cut
 from wdsproc.corpus.splits import split_of_file
 from wdsproc.corpus.tables import Record, first_object, json_records
 from wdsproc.corpus.utterances import Utterance
-from wdsproc.storage.spill import Spill
+from wdsproc.storage.disk_map import DiskMap
 
 
-def files(origin: Origin) -> list[str]:
+def files(origin: CorpusSource) -> list[str]:
     """Cuts, or else the supervisions that `lhotse prepare` writes beside their recordings."""
     paths = origin.named(r".*\.jsonl(\.gz)?", "jsonl", "gz")
     cuts = [path for path in paths if is_cut(first_object(os.path.join(origin.folder, path)))]
     return cuts or [path for path in paths if _recordings_of(os.path.join(origin.folder, path))]
 
 
-def utterances(origin: Origin) -> Iterator[Utterance]:
+def utterances(origin: CorpusSource) -> Iterator[Utterance]:
     for split, name in origin.by_split(files(origin), split_of_file):
         path = os.path.join(origin.folder, name)
         locate = Locator(origin, path)
@@ -43,13 +43,13 @@ def _recordings_of(path: str) -> str | None:
     return recordings if is_pair else None
 
 
-def _cuts(origin: Origin, path: str) -> Iterator[Record]:
+def _cuts(origin: CorpusSource, path: str) -> Iterator[Record]:
     """Read the cuts, or make one of each supervision."""
     recordings_path = _recordings_of(path)
     if recordings_path is None:
         yield from json_records(origin.lines(path))
         return
-    recordings = Spill()
+    recordings = DiskMap()
     for record in json_records(origin.lines(recordings_path)):
         recordings.add(str(record.values.get("id")), record.values)
     for record in json_records(origin.lines(path)):

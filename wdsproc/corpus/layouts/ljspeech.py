@@ -9,20 +9,20 @@ from typing import Any
 
 from wdsproc.corpus.files import file_type
 from wdsproc.corpus.locating import Locator
-from wdsproc.corpus.origin import Origin
+from wdsproc.corpus.origin import CorpusSource
 from wdsproc.corpus.splits import is_train, split_of_file
 from wdsproc.corpus.table_reader import Table
 from wdsproc.corpus.table_rows import TableRows
 from wdsproc.corpus.table_splits import utterances_of
 from wdsproc.corpus.tables import Record, find_column
-from wdsproc.corpus.utterances import AUDIO_COLUMNS, Stored, Utterance, without_extension
+from wdsproc.corpus.utterances import AUDIO_COLUMNS, FileLocation, Utterance, without_extension
 from wdsproc.samples import fields
 
 _LISTS = r"metadata.*\.csv|.*(list|train|val|dev|test|held|hold).*\.(txt|csv)|.*\.list"
 _AUDIO_FOLDERS = ("wavs", "wav", "")
 
 
-def files(origin: Origin) -> list[str]:
+def files(origin: CorpusSource) -> list[str]:
     if origin.settings.audio_columns:
         return []
     names = origin.named(_LISTS if origin.files.whole_folder else ".*", "csv", "txt", "list")
@@ -32,14 +32,14 @@ def files(origin: Origin) -> list[str]:
     return list(of_splits) if any(map(is_train, of_splits.values())) else lists
 
 
-def utterances(origin: Origin) -> Iterator[Utterance]:
+def utterances(origin: CorpusSource) -> Iterator[Utterance]:
     return utterances_of(origin, files(origin), _ListRows)
 
 
 class _ListRows(TableRows):
     """A list's first cell is the sample's name, and leads to its recording."""
 
-    def __init__(self, origin: Origin, path: str) -> None:
+    def __init__(self, origin: CorpusSource, path: str) -> None:
         self._finder = _Finder(origin, path)
         super().__init__(origin, path)
 
@@ -55,20 +55,20 @@ class _ListRows(TableRows):
             return values | {"text_original": values["text"]}
         return values
 
-    def _entry(self, cell: Any) -> Stored | None:
-        return Stored(self._finder.find(cell) or self._finder.usual_place(cell)) if cell else None
+    def _entry(self, cell: Any) -> FileLocation | None:
+        return FileLocation(self._finder.find(cell) or self._finder.usual_place(cell)) if cell else None
 
     def _is_file(self, cell: str) -> bool:
         return _names_recording(self._finder, cell)
 
-    def _name(self, values: dict[str, Any], entries: dict[str, Stored]) -> str | None:
+    def _name(self, values: dict[str, Any], entries: dict[str, FileLocation]) -> str | None:
         column = find_column(values, *AUDIO_COLUMNS)
         if column and entries:
             return without_extension(values[column])
         return super()._name(values, entries)
 
 
-def _table(origin: Origin, name: str) -> Table:
+def _table(origin: CorpusSource, name: str) -> Table:
     path = os.path.join(origin.folder, name)
     names_recording = partial(_names_recording, _Finder(origin, name))
     return Table(
@@ -81,7 +81,7 @@ def _audio_column(cells: Collection[str]) -> list[str]:
     return [column] if column else []
 
 
-def _is_transcript(origin: Origin, name: str) -> bool:
+def _is_transcript(origin: CorpusSource, name: str) -> bool:
     """A folder can have very many texts with names such as `test_1.txt`, each beside its recording."""
     stem = os.path.join(origin.folder, os.path.splitext(name)[0])
     return file_type(name) == "txt" and any(
@@ -92,7 +92,7 @@ def _is_transcript(origin: Origin, name: str) -> bool:
 class _Finder:
     """A list names its recordings by path, or by id in a folder such as `wavs/` beside it."""
 
-    def __init__(self, origin: Origin, name: str) -> None:
+    def __init__(self, origin: CorpusSource, name: str) -> None:
         folder = os.path.join(origin.folder, posixpath.dirname(name))
         self._folders = (
             [origin.root] if origin.root else [os.path.join(folder, each) for each in _AUDIO_FOLDERS]

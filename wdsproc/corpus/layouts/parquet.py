@@ -8,23 +8,23 @@ from typing import Any
 
 from wdsproc.core.errors import DataError, require
 from wdsproc.corpus.content import file_status, version_of_file
-from wdsproc.corpus.origin import Origin, is_watched
+from wdsproc.corpus.origin import CorpusSource, is_watched
 from wdsproc.corpus.parquet_files import ParquetRows
 from wdsproc.corpus.splits import TRAIN, is_asked_for, is_train, split_in, split_of_file, stated_split
-from wdsproc.corpus.utterances import IN_PARQUET, Stored, Utterance, rejected
+from wdsproc.corpus.utterances import IN_PARQUET, FileLocation, Utterance, rejected
 from wdsproc.samples.fields import json_bytes
 
 
-def files(origin: Origin) -> list[str]:
+def files(origin: CorpusSource) -> list[str]:
     return list(origin.with_extension(("parquet",)))
 
 
-def utterances(origin: Origin) -> Iterator[Utterance]:
+def utterances(origin: CorpusSource) -> Iterator[Utterance]:
     chosen = origin.by_split(files(origin), split_of_file)
     return utterances_in(origin, [(split, os.path.join(origin.folder, path)) for split, path in chosen])
 
 
-def utterances_in(origin: Origin, urls: Iterable[tuple[str, str]]) -> Iterator[Utterance]:
+def utterances_in(origin: CorpusSource, urls: Iterable[tuple[str, str]]) -> Iterator[Utterance]:
     """`urls` are pairs of a split and a path or an address. Rows are numbered within each split."""
     require("pyarrow.parquet", "datasets", "reading parquet files")
     numbers = Counter[str]()
@@ -56,14 +56,14 @@ def utterances_in(origin: Origin, urls: Iterable[tuple[str, str]]) -> Iterator[U
                 place=f"{url}, row {number}",
                 split=split,
                 is_numbered=is_numbered,
-                files=[Stored(url, IN_PARQUET, at=(group, position))],
+                files=[FileLocation(url, IN_PARQUET, at=(group, position))],
                 size=size // length,
                 version=f"({version}, {number})",
             )
             numbers[split] += 1
 
 
-def _folder_of(origin: Origin, folder: str, stated: str | None) -> str | None:
+def _folder_of(origin: CorpusSource, folder: str, stated: str | None) -> str | None:
     """Return where a row goes whose file goes to `folder`, or None if `--split` asks for other rows.
 
     Many datasets have all their rows in `train`, with a column that says which are held out.

@@ -9,7 +9,7 @@ from contextlib import suppress
 from wdsproc.core.errors import UsageError
 from wdsproc.corpus import tables
 from wdsproc.corpus.files import file_type
-from wdsproc.corpus.origin import Origin
+from wdsproc.corpus.origin import CorpusSource
 from wdsproc.corpus.splits import split_of_file
 from wdsproc.corpus.table_rows import TableRows
 from wdsproc.corpus.table_splits import utterances_of
@@ -24,7 +24,7 @@ _MANIFESTS = (
 )
 
 
-def files(origin: Origin) -> list[str]:
+def files(origin: CorpusSource) -> list[str]:
     if not origin.files.whole_folder:
         return [path for path in origin.files.of_kinds() if _type_of(path) in _TABLES]
     found = origin.named(r"metadata\.(csv|tsv|jsonl)", "csv", "tsv", "jsonl")
@@ -36,7 +36,7 @@ def files(origin: Origin) -> list[str]:
     return list(dict.fromkeys([*found, *_tables_of_splits(origin)]))
 
 
-def utterances(origin: Origin) -> Iterator[Utterance]:
+def utterances(origin: CorpusSource) -> Iterator[Utterance]:
     paths = files(origin)
     own = (path for path in paths if posixpath.basename(path).lower().startswith("metadata."))
     for folder, number in Counter(map(posixpath.dirname, own)).items():
@@ -46,7 +46,7 @@ def utterances(origin: Origin) -> Iterator[Utterance]:
     return utterances_of(origin, paths, TableRows)
 
 
-def _tables_of_splits(origin: Origin) -> list[str]:
+def _tables_of_splits(origin: CorpusSource) -> list[str]:
     """Find the tables that are named for a split, such as `metadata_eval.csv`, and list recordings."""
     found = []
     for path in origin.with_extension(("csv", "tsv", "jsonl")):

@@ -11,27 +11,27 @@ from collections.abc import Iterator
 
 from wdsproc.corpus import beside
 from wdsproc.corpus.files import Paths
-from wdsproc.corpus.origin import Origin
+from wdsproc.corpus.origin import CorpusSource
 from wdsproc.corpus.splits import is_train, split_in, split_of_file
 from wdsproc.corpus.tables import pairs
-from wdsproc.corpus.utterances import TEXT_FIELD, TEXT_MEMBER, Stored, Utterance
+from wdsproc.corpus.utterances import TEXT_FIELD, TEXT_MEMBER, FileLocation, Utterance
 from wdsproc.samples import fields
-from wdsproc.storage.spill import Spill
+from wdsproc.storage.disk_map import DiskMap
 
 _TEXT_FOLDER = re.compile(r"(txt|text|transcript|transcription|lab|label)s?", re.IGNORECASE)
 
 
-def files(origin: Origin) -> Paths:
+def files(origin: CorpusSource) -> Paths:
     return origin.with_extension(fields.AUDIO)
 
 
-def utterances(origin: Origin) -> Iterator[Utterance]:
+def utterances(origin: CorpusSource) -> Iterator[Utterance]:
     texts = _Texts(origin)
     held_out = _listed_as_held_out(origin)
     for split, path in origin.by_split(files(origin), lambda path: held_out.get(path) or split_in(path)):
         name = os.path.splitext(path)[0]
         audio = os.path.join(origin.folder, path)
-        utterance = Utterance(name, audio, place=path, split=split, files=[Stored(audio)])
+        utterance = Utterance(name, audio, place=path, split=split, files=[FileLocation(audio)])
         if texts.kinds:
             texts.add_to(utterance, path)
         yield utterance
@@ -40,7 +40,7 @@ def utterances(origin: Origin) -> Iterator[Utterance]:
             origin.leave_out(f"{name} ({place})", "having no packed sound", "row")
 
 
-def _listed_as_held_out(origin: Origin) -> dict[str, str]:
+def _listed_as_held_out(origin: CorpusSource) -> dict[str, str]:
     """Return, by path, the splits that lists such as Speech Commands' `testing_list.txt` give recordings."""
     splits = {}
     for name in origin.named(r".*list\.txt", "txt"):
@@ -54,14 +54,14 @@ def _listed_as_held_out(origin: Origin) -> dict[str, str]:
 class _Texts:
     """The tree's text and JSON files. `listed` has the `.trans.txt` lines that no sound has taken."""
 
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: CorpusSource) -> None:
         self.origin = origin
-        self.listed = Spill()
+        self.listed = DiskMap()
         self.kinds: set[str] = set()
         self._has_lists = False
         self._has_spoken_forms = False
-        self._by_path = Spill()
-        self._in_text_trees = Spill()
+        self._by_path = DiskMap()
+        self._in_text_trees = DiskMap()
         self._has_text_trees = False
         for path in origin.with_extension(beside.EXTENSIONS):
             stem, _, kind = path.rpartition(".")
@@ -84,7 +84,7 @@ class _Texts:
         written = self._find(f"{name}.original.txt") if spoken else None
         for field, found in (("text", spoken), ("text_original", written)):
             if found and not self.origin.dropper.drops(field):
-                utterance.files.append(Stored(found, TEXT_FIELD, field))
+                utterance.files.append(FileLocation(found, TEXT_FIELD, field))
         lines = self.listed.take(name) if self._has_lists else []
         for _, place, text in lines:
             if utterance.metadata.setdefault("text", text) != text:
@@ -104,12 +104,14 @@ class _Texts:
             line = (name, f"{path}, line {number}", text)
             self.listed.add(posixpath.join(posixpath.dirname(path), name), line)
 
-    def _in_parallel_tree(self, name: str) -> list[Stored]:
+    def _in_parallel_tree(self, name: str) -> list[FileLocation]:
         """Find the one text whose path differs only in a folder that is named for texts, as `txt/` is."""
         stem = re.sub(r"_mic[12]$", "", name)  # VCTK records each sentence with two microphones
         places = range(stem.count("/"))
         found = [path for place in places for path in self._in_text_trees.get(_without_folder(stem, place))]
-        return [Stored(os.path.join(self.origin.folder, found[0]), TEXT_MEMBER)] if len(found) == 1 else []
+        return (
+            [FileLocation(os.path.join(self.origin.folder, found[0]), TEXT_MEMBER)] if len(found) == 1 else []
+        )
 
 
 def _without_folder(path: str, place: int) -> str:

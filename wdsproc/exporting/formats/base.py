@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 from wdsproc.corpus.splits import is_train
 from wdsproc.exporting.delivery import Delivery, PartFiles
-from wdsproc.exporting.settings import Layout
-from wdsproc.exporting.tokens import Part, Tokens
+from wdsproc.exporting.settings import FormatOptions
+from wdsproc.exporting.tokens import Part, TokenFolder
 from wdsproc.folder.card import datasets_name
 
 LEFT_OUT_FILE = "left_out.jsonl"
 
 
-class Made(NamedTuple):
+class PartResult(NamedTuple):
     """What has come of a part. `left_out` counts samples by reason, and `facts` is the format's own."""
 
     samples: int
@@ -24,14 +24,14 @@ class Made(NamedTuple):
     facts: Any = None
 
 
-BySplit = dict[str, list[tuple[Part, Made]]]
+BySplit = dict[str, list[tuple[Part, PartResult]]]
 
 
 class Format(ABC):
     """Parts are written by any worker of any rank, in any order. What passes between steps is JSON."""
 
     OPTIONS: Sequence[str] = ()
-    """The fields of `Layout` that it heeds."""
+    """The fields of `FormatOptions` that it heeds."""
     LOOKS = False
     """Whether it must `look` at every part before it can write one."""
     PUSHES = False
@@ -39,7 +39,7 @@ class Format(ABC):
     SPLIT_FILES: str
     """A regular expression for the paths of a split's files, with the split's name as its first group."""
 
-    def __init__(self, tokens: Tokens, layout: Layout) -> None:
+    def __init__(self, tokens: TokenFolder, layout: FormatOptions) -> None:
         self.tokens, self.layout = tokens, layout
 
     def settings(self) -> Any:
@@ -57,7 +57,7 @@ class Format(ABC):
         self.parts, self.settled = parts, settled
 
     @abstractmethod
-    def write(self, part: Part, files: PartFiles) -> Made: ...
+    def write(self, part: Part, files: PartFiles) -> PartResult: ...
 
     def write_once(self, files: PartFiles) -> None:  # noqa: B027 - most have none
         """Files that depend on no sample."""
@@ -68,7 +68,7 @@ class Format(ABC):
 
     def may_hold_out(self) -> bool:
         """Say whether a validation split of these tokens can only have been made by --holdout."""
-        return self.VALIDATION not in map(self.tokens.survey.split_of, self.tokens.survey.planned)
+        return self.VALIDATION not in map(self.tokens.folder_state.split_of, self.tokens.folder_state.planned)
 
     def find_leftovers(self, names: list[str], has_unrecorded_export: bool) -> list[str]:
         """Return those of these files that are named as if an export of the same splits had written them.
@@ -104,7 +104,7 @@ def leave_out(samples: Sequence[tuple[str, str, str]], files: PartFiles) -> dict
 
 
 def join_pieces(
-    name: str, label: str, parts: Sequence[tuple[Part, Made]], delivery: Delivery, files: PartFiles
+    name: str, label: str, parts: Sequence[tuple[Part, PartResult]], delivery: Delivery, files: PartFiles
 ) -> None:
     with files.file(name).open("wb") as file:
         file.writelines(delivery.pieces(label, (part.number for part, _ in parts)))

@@ -11,7 +11,7 @@ from wdsproc.codecs.protocol import code_type
 from wdsproc.core.errors import DataError
 from wdsproc.core.text import is_unicode
 from wdsproc.exporting.formats import json_types
-from wdsproc.exporting.tokens import Tokens, identity
+from wdsproc.exporting.tokens import TokenFolder, identity
 from wdsproc.folder.members import StoredSample
 from wdsproc.folder.streams import Stream
 from wdsproc.samples import fields
@@ -35,12 +35,14 @@ class ArrayColumn:
 class Columns:
     """`arrays` is by field. `values` has a shape for each field of the JSON, and `names` its column."""
 
-    def __init__(self, tokens: Tokens, codebook_first: bool) -> None:
+    def __init__(self, tokens: TokenFolder, codebook_first: bool) -> None:
         self.tokens, self.codebook_first = tokens, codebook_first
         self.arrays = {stream.field: self._stream_column(stream) for stream in tokens.streams}
         self.values: dict[str, json_types.JsonShape] = {}
         self._unwanted = {stream.field for stream in tokens.all_streams} - self.arrays.keys()
-        self._captions = {fields.extension(name).lower() for name in tokens.survey.recipe.caption_fields}
+        self._captions = {
+            fields.extension(name).lower() for name in tokens.folder_state.recipe.caption_fields
+        }
         self._differing: set[str] = set()
 
     def findings(self) -> dict[str, Any]:
@@ -76,8 +78,8 @@ class Columns:
         row = self._own(sample, arrays)
         for field, array in arrays.items():
             column = self.arrays[field]
-            turned = column.axes[:1] == ("codebooks",)
-            row[column.name] = (array.T if turned else array).astype(column.dtype, copy=False)
+            transposed = column.axes[:1] == ("codebooks",)
+            row[column.name] = (array.T if transposed else array).astype(column.dtype, copy=False)
         for name, value in self._values(sample).items():
             if name in self.names:
                 row[self.names[name]] = json_types.conform(value, self.values[name])

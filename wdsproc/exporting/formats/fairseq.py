@@ -13,9 +13,9 @@ import numpy as np
 from wdsproc.core.errors import DataError, UsageError
 from wdsproc.core.text import count
 from wdsproc.exporting.delivery import Delivery, PartFiles
-from wdsproc.exporting.formats.base import BySplit, Format, Made, join_pieces
-from wdsproc.exporting.settings import Layout
-from wdsproc.exporting.tokens import Part, Tokens, identity
+from wdsproc.exporting.formats.base import BySplit, Format, PartResult, join_pieces
+from wdsproc.exporting.settings import FormatOptions
+from wdsproc.exporting.tokens import Part, TokenFolder, identity
 from wdsproc.folder.stored import FramesRow
 from wdsproc.folder.streams import Stream
 
@@ -28,7 +28,7 @@ class Fairseq(Format):
     OPTIONS = ("parts",)
     SPLIT_FILES = r"([^/]+)_\d+_\d+\.(?:npy|len|km|ids)"
 
-    def __init__(self, tokens: Tokens, layout: Layout) -> None:
+    def __init__(self, tokens: TokenFolder, layout: FormatOptions) -> None:
         super().__init__(tokens, layout)
         if len(tokens.streams) > 1:
             names = ", ".join(stream.name for stream in tokens.streams)
@@ -55,7 +55,7 @@ class Fairseq(Format):
                 )
         return firsts, totals
 
-    def write(self, part: Part, files: PartFiles) -> Made:
+    def write(self, part: Part, files: PartFiles) -> PartResult:
         """Its facts are, for each rank that it has clips of, the units or the shape of the features."""
         stream, ranks, (firsts, totals) = self.stream, self.layout.parts, self.settled
         # fairseq's own formula.
@@ -71,7 +71,7 @@ class Fairseq(Format):
                 facts[str(rank)] = _write_features(
                     listed, files.piece(f"{rank}.npy"), files.piece(f"{rank}.len")
                 )
-        return Made(len(written), {}, facts)
+        return PartResult(len(written), {}, facts)
 
     def finish(self, splits: BySplit, delivery: Delivery, files: PartFiles) -> dict[str, Any]:
         units = self.stream.codebook_size or 0

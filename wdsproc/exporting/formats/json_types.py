@@ -10,7 +10,7 @@ from wdsproc.core.text import is_unicode
 JsonShape = Any
 AS_JSON = "json"  # for values that no one type holds, which are written as JSON text
 _MISSING = "nan"  # as pandas marks a missing value of any type; it stays NaN only among numbers
-_MOST_KEYS = 256  # more are data, such as words, rather than the names of fields
+_MAX_KEYS = 256  # more are data, such as words, rather than the names of fields
 _EXACT_IN_FLOAT = 2**53
 
 
@@ -93,4 +93,4 @@ def storable(text: str) -> str:
 
 
 def _object(shapes: dict[str, JsonShape]) -> JsonShape:
-    return shapes if len(shapes) <= _MOST_KEYS and all(map(is_unicode, shapes)) else AS_JSON
+    return shapes if len(shapes) <= _MAX_KEYS and all(map(is_unicode, shapes)) else AS_JSON

@@ -11,7 +11,7 @@ from wdsproc.exporting.formats.templated import IdRow, Templated, join_samples, 
 from wdsproc.exporting.tokens import Part
 
 _TYPE_CODES = {"<u2": 8, "<i4": 4}
-_MOST_FOR_16_BITS = 65499
+_MAX_FOR_16_BITS = 65499
 
 
 class Megatron(Templated):
@@ -19,7 +19,7 @@ class Megatron(Templated):
 
     @property
     def _dtype(self) -> np.dtype:
-        return np.dtype("<u2" if self.record.vocab_size <= _MOST_FOR_16_BITS else "<i4")
+        return np.dtype("<u2" if self.record.vocab_size <= _MAX_FOR_16_BITS else "<i4")
 
     def write_rows(self, part: Part, rows: Sequence[IdRow], files: PartFiles) -> None:
         ids = np.concatenate([each for row in rows for each in row.ids])

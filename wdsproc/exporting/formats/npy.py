@@ -18,7 +18,7 @@ from wdsproc.core.errors import UsageError
 from wdsproc.core.text import count
 from wdsproc.corpus.splits import is_train
 from wdsproc.exporting.delivery import Delivery, PartFiles
-from wdsproc.exporting.formats.base import BySplit, Format, Made
+from wdsproc.exporting.formats.base import BySplit, Format, PartResult
 from wdsproc.exporting.tokens import KeyRow, Part
 from wdsproc.folder.members import StoredSample
 from wdsproc.folder.streams import Stream
@@ -42,7 +42,7 @@ class Npy(Format):
             renamed[part.number][shard] = {key: name for key, name in names if name != key}
         return renamed
 
-    def write(self, part: Part, files: PartFiles) -> Made:
+    def write(self, part: Part, files: PartFiles) -> PartResult:
         streams = self.tokens.streams
         folder = self._folder_of_part(part)
         for shard, sample in self.tokens.samples(part):
@@ -50,7 +50,7 @@ class Npy(Format):
             for stream in (stream for stream in streams if stream.field in sample.members):
                 for below, array in _arrays(stream, sample, several=len(streams) > 1):
                     files.file(os.path.join(folder, below, f"{name}.npy")).write_bytes(npy_bytes(array))
-        return Made(part.samples)
+        return PartResult(part.samples)
 
     def finish(self, splits: BySplit, delivery: Delivery, files: PartFiles) -> dict[str, Any]:
         lines = [
@@ -77,7 +77,7 @@ class Npy(Format):
         arrays = [name for name in names if name.endswith(".npy")]
         if not arrays:
             return leftovers
-        finished = self.tokens.survey.finished
+        finished = self.tokens.folder_state.finished
         held_out_shards = {shard for shard in finished if self._folder_of_shard(shard)}
         own_samples = self._sample_names(self.tokens.shards)
         held_out_samples = self._sample_names(held_out_shards)
@@ -99,7 +99,7 @@ class Npy(Format):
 
     def _folder_of_shard(self, shard: str) -> str:
         """Return the folder of a held-out shard's split, and nothing for training data."""
-        split = self.tokens.survey.split_of(shard)
+        split = self.tokens.folder_state.split_of(shard)
         return "" if is_train(split) else _plain(split)
 
     def _folder_of_part(self, part: Part) -> str:
@@ -109,7 +109,10 @@ class Npy(Format):
 
     def _held_out_folders(self, parts: Sequence[Part]) -> set[str]:
         """Name the folders, in lower case, that no training file may lie in, whatever is exported."""
-        folders = {*map(self._folder_of_shard, self.tokens.survey.planned), *map(self._folder_of_part, parts)}
+        folders = {
+            *map(self._folder_of_shard, self.tokens.folder_state.planned),
+            *map(self._folder_of_part, parts),
+        }
         held_out = {folder.casefold() for folder in folders if folder}
         training_folders = {prefix.partition("/")[0].casefold() for prefix in self._prefixes([""])}
         clashes = held_out & training_folders
@@ -126,7 +129,7 @@ class Npy(Format):
         return not others and not _semantic_codebooks(first) and not _is_packed_apart(first)
 
     def _sample_names(self, shards: Iterable[str]) -> set[str]:
-        indexes = self.tokens.survey.indexes(sorted(shards), KeyRow)
+        indexes = self.tokens.folder_state.indexes(sorted(shards), KeyRow)
         return {_plain_key(row.key) for _, rows in indexes for row in rows}
 
     def _prefixes(self, split_folders: Iterable[str]) -> list[str]:

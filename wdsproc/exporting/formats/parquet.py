@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from wdsproc.exporting.delivery import Delivery, PartFiles
-from wdsproc.exporting.formats.base import BySplit, Made
+from wdsproc.exporting.formats.base import BySplit, PartResult
 from wdsproc.exporting.formats.columns import ArrayColumn, Columns
 from wdsproc.exporting.formats.json_types import arrow_type
 from wdsproc.exporting.formats.tables import ParquetFolder
@@ -39,10 +39,10 @@ class CodeParquet(ParquetFolder):
         self.columns.merge(settled)
         self.columns.give_names()
 
-    def write(self, part: Part, files: PartFiles) -> Made:
+    def write(self, part: Part, files: PartFiles) -> PartResult:
         groups = _groups(sample for _, sample in self.tokens.samples(part))
         self.write_tables(part, (_table(self.columns, group) for group in groups), files)
-        return Made(part.samples)
+        return PartResult(part.samples)
 
     def finish(self, splits: BySplit, delivery: Delivery, files: PartFiles) -> dict[str, Any]:
         self.write_card(splits, files, "Tokens", _described(self.columns))

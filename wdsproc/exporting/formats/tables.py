@@ -12,8 +12,8 @@ from wdsproc.core.errors import require
 from wdsproc.core.text import count
 from wdsproc.exporting.delivery import PartFiles
 from wdsproc.exporting.formats.base import BySplit, Format
-from wdsproc.exporting.settings import Layout
-from wdsproc.exporting.tokens import Part, Tokens
+from wdsproc.exporting.settings import FormatOptions
+from wdsproc.exporting.tokens import Part, TokenFolder
 from wdsproc.folder.card import data_files, datasets_name
 
 
@@ -21,7 +21,7 @@ class ParquetFolder(Format):
     PUSHES = True
     SPLIT_FILES = r"data/([^/]+)-\d{5,}\.parquet"
 
-    def __init__(self, tokens: Tokens, layout: Layout) -> None:
+    def __init__(self, tokens: TokenFolder, layout: FormatOptions) -> None:
         require("pyarrow.parquet", "datasets", "a parquet export")
         super().__init__(tokens, layout)
 

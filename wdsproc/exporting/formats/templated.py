@@ -10,9 +10,9 @@ import numpy as np
 from wdsproc.core.collector import no_collection
 from wdsproc.core.errors import UsageError
 from wdsproc.exporting.delivery import Delivery, PartFiles
-from wdsproc.exporting.formats.base import BySplit, Format, Made, join_pieces, leave_out
-from wdsproc.exporting.settings import Layout
-from wdsproc.exporting.tokens import Part, Tokens, identity
+from wdsproc.exporting.formats.base import BySplit, Format, PartResult, join_pieces, leave_out
+from wdsproc.exporting.settings import FormatOptions
+from wdsproc.exporting.tokens import Part, TokenFolder, identity
 from wdsproc.folder.members import StoredSample
 from wdsproc.folder.records import dump_record, to_plain
 from wdsproc.sequences.filling import fill_rows
@@ -38,7 +38,7 @@ class Templated(Format):
     OPTIONS = ("template", "tokenizer", "length", "pack")
     DEFAULT_LENGTH: int | None = None
 
-    def __init__(self, tokens: Tokens, layout: Layout) -> None:
+    def __init__(self, tokens: TokenFolder, layout: FormatOptions) -> None:
         super().__init__(tokens, layout)
         if not layout.template:
             raise UsageError("this format holds a language model's ids, so it needs --template")
@@ -51,7 +51,7 @@ class Templated(Format):
         return self.rows.digest, self.length, self.layout.pack
 
     @no_collection()
-    def write(self, part: Part, files: PartFiles) -> Made:
+    def write(self, part: Part, files: PartFiles) -> PartResult:
         names, kept, others = [], [], []
         for chunk in in_chunks(self.tokens.samples(part)):
             for (shard, sample), ids in zip(chunk, self._ids([sample for _, sample in chunk]), strict=True):
@@ -66,7 +66,7 @@ class Templated(Format):
             self.write_rows(
                 part, [IdRow([names[n] for n in row], [kept[n] for n in row]) for row in places], files
             )
-        return Made(len(kept), leave_out(others, files), [len(places), sum(lengths)])
+        return PartResult(len(kept), leave_out(others, files), [len(places), sum(lengths)])
 
     @no_collection()
     def write_once(self, files: PartFiles) -> None:
@@ -98,7 +98,9 @@ class Templated(Format):
     ) -> None: ...
 
     def _ids(self, samples: Sequence[StoredSample]) -> list[np.ndarray | str]:
-        found = ids_of_samples(self.rows, self.stream, samples, self.tokens.survey.recipe.caption_fields)
+        found = ids_of_samples(
+            self.rows, self.stream, samples, self.tokens.folder_state.recipe.caption_fields
+        )
         most = self.length or np.inf
         return ["too_long" if not isinstance(ids, str) and len(ids) > most else ids for ids in found]
 

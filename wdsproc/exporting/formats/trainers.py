@@ -10,11 +10,11 @@ import soundfile
 
 from wdsproc.core.errors import UsageError, first_line
 from wdsproc.exporting.delivery import Delivery, PartFiles
-from wdsproc.exporting.formats.base import BySplit, Format, Made, join_pieces, leave_out
+from wdsproc.exporting.formats.base import BySplit, Format, PartResult, join_pieces, leave_out
 from wdsproc.exporting.formats.json_types import storable
 from wdsproc.exporting.formats.tables import ParquetFolder, list_column
-from wdsproc.exporting.settings import Layout
-from wdsproc.exporting.tokens import Part, Tokens, identity
+from wdsproc.exporting.settings import FormatOptions
+from wdsproc.exporting.tokens import Part, TokenFolder, identity
 from wdsproc.folder.members import StoredSample
 from wdsproc.samples.metadata import field_of
 from wdsproc.sequences.fitting import choose_stream
@@ -33,7 +33,7 @@ class _Spoken(NamedTuple):
 class _CodeTable(Format):
     CODEC: str
 
-    def __init__(self, tokens: Tokens, layout: Layout) -> None:
+    def __init__(self, tokens: TokenFolder, layout: FormatOptions) -> None:
         super().__init__(tokens, layout)
         self.stream = choose_stream(tokens.streams, [self.CODEC], "this format")
         tokens.streams = [self.stream]
@@ -47,13 +47,13 @@ class _CodeTable(Format):
                 yield _Spoken(identity(sample), text, metadata, self.stream.by_frame(sample))
 
     def _transcript(self, sample: StoredSample) -> tuple[str, Any]:
-        return transcript(sample, self.tokens.survey.recipe.caption_fields, self.stream.recording)
+        return transcript(sample, self.tokens.folder_state.recipe.caption_fields, self.stream.recording)
 
 
 class NeuTts(_CodeTable, ParquetFolder):
     CODEC = "neucodec"
 
-    def write(self, part: Part, files: PartFiles) -> Made:
+    def write(self, part: Part, files: PartFiles) -> PartResult:
         import pyarrow as pa
 
         others: list[tuple[str, str, str]] = []
@@ -68,7 +68,7 @@ class NeuTts(_CodeTable, ParquetFolder):
             for chunk in in_chunks(self.spoken(part, others))
         )
         self.write_tables(part, tables, files)
-        return Made(part.samples - len(others), leave_out(others, files))
+        return PartResult(part.samples - len(others), leave_out(others, files))
 
     def finish(self, splits: BySplit, delivery: Delivery, files: PartFiles) -> dict[str, Any]:
         self.write_card(
@@ -82,7 +82,7 @@ class Qwen3Tts(_CodeTable):
     OPTIONS = ("ref_audio",)
     SPLIT_FILES = r"([^/]+)\.jsonl"
 
-    def __init__(self, tokens: Tokens, layout: Layout) -> None:
+    def __init__(self, tokens: TokenFolder, layout: FormatOptions) -> None:
         super().__init__(tokens, layout)
         if (books := self.stream.facts and self.stream.facts.codebooks) != _QWEN_CODEBOOKS:
             raise UsageError(
@@ -93,7 +93,7 @@ class Qwen3Tts(_CodeTable):
     def settings(self) -> Any:
         return self.voice
 
-    def write(self, part: Part, files: PartFiles) -> Made:
+    def write(self, part: Part, files: PartFiles) -> PartResult:
         others: list[tuple[str, str, str]] = []
         with files.piece("lines").open("w") as file:
             for name, text, metadata, codes in self.spoken(part, others):
@@ -103,7 +103,7 @@ class Qwen3Tts(_CodeTable):
                     )
                 line = {"audio": name, "text": text, "ref_audio": voice, "audio_codes": codes.tolist()}
                 file.write(json.dumps(line, separators=(",", ":")) + "\n")
-        return Made(part.samples - len(others), leave_out(others, files))
+        return PartResult(part.samples - len(others), leave_out(others, files))
 
     def finish(self, splits: BySplit, delivery: Delivery, files: PartFiles) -> dict[str, Any]:
         for split, made in splits.items():

@@ -15,8 +15,8 @@ import numpy as np
 from wdsproc.core.errors import DataError, TransferError
 from wdsproc.folder.choosing import find_repeats
 from wdsproc.folder.members import StoredSample
+from wdsproc.folder.state import FolderState
 from wdsproc.folder.stored import IndexRow
-from wdsproc.folder.survey import Survey
 from wdsproc.samples.captions import (
     CLIP_FIELD,
     END_TOKEN,
@@ -29,7 +29,7 @@ from wdsproc.samples.captions import (
 from wdsproc.samples.choosing import chars_per_second
 from wdsproc.samples.metadata import SPEAKER, known_as
 
-MOST_NAMED = 500
+MAX_NAMED = 500
 SILENT_DB, CLIPPED_SHARE = -60, 0.001
 _ODD_SPEED, _ENOUGH_CAPTIONS = 3, 5
 _WHO = {"Speaker": (SPEAKER,), "Language": ("language", "lang", "locale")}
@@ -45,7 +45,7 @@ class Named:
 
     def add(self, shard: str, key: str, remark: str) -> None:
         self.count += 1
-        if len(self.first) < MOST_NAMED:
+        if len(self.first) < MAX_NAMED:
             self.first.append((shard, key, remark[:600] + "…" * (len(remark) > 600)))
 
 
@@ -144,17 +144,19 @@ class Facts:
         return Named(sum(n for speed, n in self.speeds.items() if not low <= speed <= high), odd)
 
 
-def gather(survey: Survey, max_shards: int, seed: int) -> Facts:
-    facts, finished = Facts(), survey.finished
+def gather(folder_state: FolderState, max_shards: int, seed: int) -> Facts:
+    facts, finished = Facts(), folder_state.finished
     facts.unreadable = {
-        name: harm for name in survey.planned if (harm := survey.harm(name, missing_too=False))
+        name: harm
+        for name in folder_state.planned
+        if (harm := folder_state.find_damage(name, missing_too=False))
     }
-    for name, rows in survey.indexes(finished, IndexRow):
-        facts.splits[survey.split_of(name)] += len(rows)
+    for name, rows in folder_state.indexes(finished, IndexRow):
+        facts.splits[folder_state.split_of(name)] += len(rows)
         for row in rows:
             _add_row(facts, name, row)
-    _add_repeats(facts, survey)
-    for name, receipt in survey.receipts(
+    _add_repeats(facts, folder_state)
+    for name, receipt in folder_state.receipts(
         n for n, each in finished.items() if each.counts.read != each.counts.written
     ):
         for problem in receipt.problems:
@@ -164,26 +166,26 @@ def gather(survey: Survey, max_shards: int, seed: int) -> Facts:
     chosen = set(random.Random(seed).sample(names, min(len(names), max_shards)))
     for name in filter(chosen.__contains__, names):
         try:
-            ((_, rows),) = survey.indexes([name], IndexRow)
-            for row, sample in zip(rows, survey.samples(name), strict=False):
-                _add_sample(facts, survey, name, sample, row)
+            ((_, rows),) = folder_state.indexes([name], IndexRow)
+            for row, sample in zip(rows, folder_state.samples(name), strict=False):
+                _add_sample(facts, folder_state, name, sample, row)
             facts.shards_read += 1
         except (DataError, TransferError) as error:
             facts.unreadable[name] = str(error)
     return facts
 
 
-def _add_repeats(facts: Facts, survey: Survey) -> None:
+def _add_repeats(facts: Facts, folder_state: FolderState) -> None:
     """Those across splits are named first."""
-    split_of = cache(survey.split_of)
+    split_of = cache(folder_state.split_of)
     found = [
         (split_of(name) == split_of(of), name, number, of, n)
-        for name, each in find_repeats(survey).items()
+        for name, each in find_repeats(folder_state).items()
         for number, of, n in each
     ]
-    first = heapq.nsmallest(MOST_NAMED, found)
+    first = heapq.nsmallest(MAX_NAMED, found)
     shards = sorted({name for each in first for name in (each[1], each[3])})
-    keys = {name: [row.key for row in rows] for name, rows in survey.indexes(shards, IndexRow)}
+    keys = {name: [row.key for row in rows] for name, rows in folder_state.indexes(shards, IndexRow)}
     named = [(name, keys[name][number], f"{keys[of][n]} in {of}") for _, name, number, of, n in first]
     facts.repeated, facts.across_splits = Named(len(found), named), sum(not each[0] for each in found)
 
@@ -204,15 +206,17 @@ def _add_row(facts: Facts, shard: str, row: IndexRow) -> None:
         facts.token_fields.update(row.frames)
 
 
-def _add_sample(facts: Facts, survey: Survey, shard: str, sample: StoredSample, row: IndexRow) -> None:
+def _add_sample(
+    facts: Facts, folder_state: FolderState, shard: str, sample: StoredSample, row: IndexRow
+) -> None:
     for name in sorted(facts.token_fields.intersection(sample.members)):
-        stream = survey.axes.stream(name, is_codes=True)
+        stream = folder_state.axes.stream(name, is_codes=True)
         if (array := stream.array(sample)).dtype.kind in "iu" and array.ndim in (1, 2):
             # The recordings of a sample share their codebooks.
             facts.codes[stream.kind if stream.facts else name.removesuffix(".npy")].add(
                 stream.by_frame(sample).T
             )
-    names = survey.recipe.caption_fields
+    names = folder_state.recipe.caption_fields
     documents = sample.documents(names)
     captions = find_captions(documents, names)
     facts.samples_read += 1
@@ -228,10 +232,10 @@ def _add_sample(facts: Facts, survey: Survey, shard: str, sample: StoredSample, 
         speed = chars_per_second(caption, lengths[0])
         facts.speeds[speed] += 1
         for heap, order in ((facts.too_slow, -speed), (facts.too_fast, speed)):
-            (heapq.heappush if len(heap) < MOST_NAMED // 2 else heapq.heappushpop)(
+            (heapq.heappush if len(heap) < MAX_NAMED // 2 else heapq.heappushpop)(
                 heap, (order, shard, sample.key, caption[:300])
             )
     # A full row can also be a caption that just fits between the start and end tokens.
-    if survey.recipe.clip and END_TOKEN in sample.array(CLIP_FIELD)[:, -1]:
+    if folder_state.recipe.clip and END_TOKEN in sample.array(CLIP_FIELD)[:, -1]:
         for caption in clip_rows(captions)[1]:
             facts.cut.add(shard, sample.key, caption)

@@ -13,10 +13,10 @@ import jinja2
 from wdsproc.core.problems import KINDS
 from wdsproc.core.text import count, duration
 from wdsproc.core.version import VERSION
+from wdsproc.folder.state import FolderState
 from wdsproc.folder.summary import Summary
-from wdsproc.folder.survey import Survey
 from wdsproc.inspecting.page.chart import histogram
-from wdsproc.inspecting.page.facts import MOST_NAMED, Facts
+from wdsproc.inspecting.page.facts import MAX_NAMED, Facts
 from wdsproc.inspecting.page.findings import percent
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
@@ -34,7 +34,7 @@ class Excerpt:
 
 
 def render(
-    survey: Survey,
+    folder_state: FolderState,
     summary: Summary,
     facts: Facts,
     found: Sequence[dict[str, str]],
@@ -60,15 +60,15 @@ def render(
     page = environment.get_template("report.html").render(
         name=os.path.basename(os.path.abspath(summary.out)),
         summary=summary,
-        recipe=survey.recipe,
-        recipe_text=json.dumps(survey.recipe.to_json(), indent=1, ensure_ascii=False),
-        run=next(iter(survey.runs), None),
+        recipe=folder_state.recipe,
+        recipe_text=json.dumps(folder_state.recipe.to_json(), indent=1, ensure_ascii=False),
+        run=next(iter(folder_state.runs), None),
         facts=facts,
         findings=found,
         excerpts=excerpts,
         left_out=sorted(facts.left_out.items(), key=lambda item: (item[0][0] != "rejected", -item[1].count)),
         advice=KINDS,
-        most_named=MOST_NAMED,
+        max_named=MAX_NAMED,
         version=VERSION,
     )
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], page)

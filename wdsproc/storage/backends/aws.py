@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from wdsproc.core.errors import TransferError, UsageError
-from wdsproc.storage.backend import Entry
+from wdsproc.storage.backend import FileInfo
 from wdsproc.storage.backends.aws_options import for_api, for_download, for_upload
-from wdsproc.storage.children import Child
+from wdsproc.storage.children import ChildProcess
 from wdsproc.storage.retrying import retried
-from wdsproc.storage.scratch import Staged, temporary_home
+from wdsproc.storage.scratch import StagedFile, temporary_home
 
 # In place of a bucket, an access point's ARN, which has slashes of its own. On Outposts it has more.
 _ADDRESS = re.compile(r"s3://(arn:[^/]*?:(?:outpost[/:][^/:]+[/:])?accesspoint[/:][^/]+|[^/]*)/?(.*)", re.S)
@@ -37,8 +37,8 @@ class Aws:
     options: Sequence[str] = ()
     retries: int = 0
 
-    def stream(self, url: str, stall_seconds: float) -> Child:
-        return Child(
+    def stream(self, url: str, stall_seconds: float) -> ChildProcess:
+        return ChildProcess(
             [self._program(), "s3", "cp", url, "-", *for_download(self.options)], stall_seconds, _UTF_8
         )
 
@@ -52,14 +52,14 @@ class Aws:
     def delete_folder(self, url: str) -> None:
         self._s3("rm", url, "--recursive", *for_api(self.options))
 
-    def list(self, prefix: str, recursive: bool = True) -> dict[str, Entry]:
+    def list(self, prefix: str, recursive: bool = True) -> dict[str, FileInfo]:
         """The objects whose URL starts with `prefix`, by URL, in order."""
         bucket, key = split_url(prefix)
         asked = key[: key.rfind("/") + 1] if is_express(prefix) else key  # which lists only whole folders
         arguments = [f"--bucket={bucket}", f"--prefix={asked}", "--query", "Contents[].[Key,Size,ETag]"]
         rows = self._api("list-objects-v2", *arguments, *([] if recursive else ["--delimiter", "/"]))
         files = sorted(row for row in rows or () if row[0].startswith(key) and not row[0].endswith("/"))
-        return {f"s3://{bucket}/{name}": Entry(size, tag.strip('"')) for name, size, tag in files}
+        return {f"s3://{bucket}/{name}": FileInfo(size, tag.strip('"')) for name, size, tag in files}
 
     def head(self, url: str) -> dict[str, Any]:
         bucket, key = split_url(url)
@@ -72,7 +72,7 @@ class Aws:
     def delete_many(self, urls: Sequence[str]) -> bool:
         """Delete objects of one bucket in one request, which not every server has. Say whether all went."""
         request = {"Objects": [{"Key": split_url(url)[1]} for url in urls], "Quiet": True}
-        with closing(Staged(temporary_home(), json.dumps(request).encode())) as staged:
+        with closing(StagedFile(temporary_home(), json.dumps(request).encode())) as staged:
             try:
                 bucket = split_url(urls[0])[0]
                 answer = self._api("delete-objects", f"--bucket={bucket}", f"--delete=file://{staged.path}")
@@ -106,7 +106,7 @@ class Aws:
     def _run(self, arguments: Sequence[str]) -> bytes:
         def call() -> bytes:
             # No stall limit: a listing is silent until it ends, and the CLI times out its own sockets.
-            with Child([self._program(), *arguments], None, _UTF_8).incoming("aws") as output:
+            with ChildProcess([self._program(), *arguments], None, _UTF_8).incoming("aws") as output:
                 return b"".join(output.blocks())
 
         return retried(call, self.retries)

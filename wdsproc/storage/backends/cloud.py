@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from wdsproc.core.errors import TransferError, first_line, require
-from wdsproc.storage.backend import Entry, FolderBackend, Incoming, reader_of
+from wdsproc.storage.backend import Download, FileInfo, FolderBackend, reader_of
 from wdsproc.storage.retrying import retried
 from wdsproc.storage.sources import Source, redact
 
@@ -16,7 +16,7 @@ _RANGE_BYTES = 16 << 20
 
 class Cloud(FolderBackend):
     @contextmanager
-    def open(self, source: Source) -> Iterator[Incoming]:
+    def open(self, source: Source) -> Iterator[Download]:
         """In ranges, each of which is retried by itself."""
         (size, stamp), position = self.size(source.url), 0
 
@@ -33,7 +33,7 @@ class Cloud(FolderBackend):
             if size > _RANGE_BYTES and self.size(source.url) != (size, stamp):
                 raise TransferError("it was replaced while it was being read")
 
-        yield Incoming(reader_of(next_range), size, stamp, check_unchanged)
+        yield Download(reader_of(next_range), size, stamp, check_unchanged)
 
     def size(self, url: str) -> tuple[int, str]:
         info = self._call(url, lambda fs: fs.info(url))
@@ -41,7 +41,7 @@ class Cloud(FolderBackend):
             raise TransferError("it is no file", missing=True)
         return _entry(info)
 
-    def list(self, prefix: str, recursive: bool = True) -> dict[str, Entry]:
+    def list(self, prefix: str, recursive: bool = True) -> dict[str, FileInfo]:
         scheme, folder = prefix.partition("://")[0], prefix.rpartition("/")[0]
 
         def describe(filesystem: Any) -> dict[str, Any]:
@@ -87,6 +87,6 @@ class Cloud(FolderBackend):
         return retried(attempt, self.transfer.retries)
 
 
-def _entry(info: dict[str, Any]) -> Entry:
+def _entry(info: dict[str, Any]) -> FileInfo:
     stamp = info.get("generation") or info.get("etag") or info.get("last_modified")
-    return Entry(int(info["size"]), str(stamp).strip('"'))
+    return FileInfo(int(info["size"]), str(stamp).strip('"'))

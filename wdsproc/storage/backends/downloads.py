@@ -9,7 +9,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from wdsproc.core.errors import TransferError
-from wdsproc.storage.backend import Incoming, reader_of
+from wdsproc.storage.backend import Download, reader_of
 from wdsproc.storage.retrying import retried
 
 Headers = Mapping[str, str]
@@ -31,7 +31,7 @@ def resumable(
     errors: Callable[[], AbstractContextManager[None]],
     retries: int,
     pinned: bool = False,
-) -> Iterator[Incoming]:
+) -> Iterator[Download]:
     """`get` gives httpx's streamed response to a request with some more headers, or raises for its status.
 
     `errors` turns the client's into TransferErrors. A `pinned` address names bytes that cannot change.
@@ -50,14 +50,14 @@ def resumable(
 
         return response, reader_of(next_chunk)
 
-    def rest() -> Incoming:
+    def rest() -> Download:
         response, read = request({"Range": f"bytes={whole.received}-", **(condition or {})})
         span = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", ""))
         if not pinned and any(response.headers.get(name) != first.get(name) for name in telling):
             raise TransferError("the file has changed", permanent=True)
         if response.status_code != 206 or not span or span.groups() != (str(whole.received), str(size)):
             raise TransferError("the server did not send the rest", permanent=True)
-        return Incoming(read, size, received=whole.received)
+        return Download(read, size, received=whole.received)
 
     def attempt(most: int) -> bytes:
         part = parts.pop() if parts else rest()
@@ -81,8 +81,8 @@ def resumable(
         condition, stamp = {} if pinned else _if_range(first), first.get("ETag") or first.get("Last-Modified")
         # Some servers ignore If-Range, so each part must name the version itself.
         telling = ("ETag" if "ETag" in first else "Last-Modified", "Content-Encoding")
-        parts = [Incoming(read, size)]
-        whole = Incoming(read_on, size, stamp and stamp.strip('"'))
+        parts = [Download(read, size)]
+        whole = Download(read_on, size, stamp and stamp.strip('"'))
         yield whole
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from wdsproc.core.errors import TransferError, UsageError
 from wdsproc.core.hashing import file_sha256
-from wdsproc.storage.backend import Entry, FolderBackend, Incoming
-from wdsproc.storage.scratch import Staged, locked_folder
+from wdsproc.storage.backend import Download, FileInfo, FolderBackend
+from wdsproc.storage.scratch import StagedFile, locked_folder
 from wdsproc.storage.sources import Source
 from wdsproc.storage.stores import META, Store
 
@@ -26,7 +26,7 @@ class LocalStore(Store):
 
     def create(self, name: str, data: bytes) -> bytes | None:
         target = Path(self.url, name)
-        with contextlib.closing(Staged(self.staging, data)) as staged:
+        with contextlib.closing(StagedFile(self.staging, data)) as staged:
             staged.sync()
             target.parent.mkdir(parents=True, exist_ok=True)
             try:
@@ -41,16 +41,16 @@ class LocalStore(Store):
         with locked_folder(self.url):
             yield
 
-    def holds(self, staged: Staged, name: str, sha256: str) -> bool:
+    def holds(self, staged: StagedFile, name: str, sha256: str) -> bool:
         with contextlib.suppress(FileNotFoundError), open(self.locate(name), "rb") as file:
             return os.path.sameopenfile(file.fileno(), staged.file.fileno()) or file_sha256(file) == sha256
         return False
 
-    def put(self, staged: Staged, name: str) -> None:
+    def put(self, staged: StagedFile, name: str) -> None:
         if staged.path.exists():
             staged.move_to(Path(self.url, name))
             return
-        with contextlib.closing(Staged(self.staging)) as again:  # another job has replaced our file
+        with contextlib.closing(StagedFile(self.staging)) as again:  # another job has replaced our file
             staged.file.seek(0)
             shutil.copyfileobj(staged.file, again.file)
             again.move_to(Path(self.url, name))
@@ -61,7 +61,7 @@ class Files(FolderBackend):
     store = LocalStore
 
     @contextlib.contextmanager
-    def open(self, source: Source) -> Iterator[Incoming]:
+    def open(self, source: Source) -> Iterator[Download]:
         try:
             file = open(source.url, "rb", buffering=0)  # noqa: SIM115 - entered below
         except OSError as error:
@@ -70,7 +70,7 @@ class Files(FolderBackend):
             raise TransferError(str(error.strerror), lasting, missing) from error
         with file:
             size, stamp = _size_and_stamp(os.fstat(file.fileno()))
-            yield Incoming(file.read, size, stamp, descriptor=None if size is None else file.fileno())
+            yield Download(file.read, size, stamp, descriptor=None if size is None else file.fileno())
 
     def size(self, url: str) -> tuple[int | None, str | None]:
         with contextlib.suppress(OSError, ValueError):
@@ -87,14 +87,14 @@ class Files(FolderBackend):
     def top(self, url: str) -> str:
         return ""
 
-    def list(self, prefix: str, recursive: bool = True) -> dict[str, Entry]:
+    def list(self, prefix: str, recursive: bool = True) -> dict[str, FileInfo]:
         """Its stamps outlast a copy that keeps times, so that a folder's cache of receipts does too."""
         listing = {}
         for folder, _, files in os.walk(prefix):
             for path in (os.path.join(folder, name) for name in files):
                 with contextlib.suppress(FileNotFoundError):
                     status = os.stat(path)
-                    listing[path] = Entry(status.st_size, f"{status.st_size}-{status.st_mtime_ns}")
+                    listing[path] = FileInfo(status.st_size, f"{status.st_size}-{status.st_mtime_ns}")
         return listing
 
     def put(self, path: str, url: str) -> None:

@@ -11,14 +11,14 @@ from urllib.parse import quote, unquote, urlsplit
 
 from wdsproc.core.errors import TransferError, first_line
 from wdsproc.core.version import VERSION
-from wdsproc.storage.backend import Backend, Incoming
+from wdsproc.storage.backend import Backend, Download
 from wdsproc.storage.backends.downloads import Headers, resumable, status_error
 from wdsproc.storage.sources import Source, redact
 
 
 class Http(Backend):
     @contextmanager
-    def open(self, source: Source) -> Iterator[Incoming]:
+    def open(self, source: Source) -> Iterator[Download]:
         with resumable(partial(self._get, source.url), _client_errors, self.transfer.retries) as incoming:
             yield incoming
 

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from wdsproc.core.errors import TransferError, UsageError, WdsprocError, first_line
 from wdsproc.core.version import VERSION
-from wdsproc.storage.backend import Entry, FolderBackend, Incoming
+from wdsproc.storage.backend import Download, FileInfo, FolderBackend
 from wdsproc.storage.backends.downloads import Headers, resumable, status_error
 from wdsproc.storage.retrying import retried
 from wdsproc.storage.sources import Source, redact
@@ -44,7 +44,7 @@ class Hub(FolderBackend):
         return "/".join(url.split("/")[:5])
 
     @contextmanager
-    def open(self, source: Source) -> Iterator[Incoming]:
+    def open(self, source: Source) -> Iterator[Download]:
         if not _ADDRESS.fullmatch(source.url):
             raise TransferError("it lies in no dataset", missing=True)
         get, errors = partial(self._get, source.url), partial(_hub_errors, source.url)
@@ -56,7 +56,7 @@ class Hub(FolderBackend):
             )
             yield incoming
 
-    def list(self, prefix: str, recursive: bool = True) -> dict[str, Entry]:
+    def list(self, prefix: str, recursive: bool = True) -> dict[str, FileInfo]:
         _, repository, revision, path = _parts(prefix := prefix + "/" * (prefix.count("/") < 5))
         top, folder = prefix.removesuffix(path), path.rpartition("/")[0]
         options = {"recursive": recursive, "revision": revision or None, "repo_type": "dataset"}
@@ -69,7 +69,7 @@ class Hub(FolderBackend):
                 return {}
             raise
         files = (each for each in found if hasattr(each, "size") and each.path.startswith(path))
-        return {top + each.path: Entry(each.size, each.blob_id) for each in files}
+        return {top + each.path: FileInfo(each.size, each.blob_id) for each in files}
 
     def put(self, path: str, url: str) -> None:
         raise UsageError(

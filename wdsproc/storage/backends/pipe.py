@@ -4,16 +4,16 @@ import os
 import shlex
 from contextlib import AbstractContextManager, nullcontext
 
-from wdsproc.storage.backend import Backend, Incoming
-from wdsproc.storage.children import Child
+from wdsproc.storage.backend import Backend, Download
+from wdsproc.storage.children import ChildProcess
 from wdsproc.storage.sources import Source
 
 
 class Pipe(Backend):
-    def open(self, source: Source) -> AbstractContextManager[Incoming]:
+    def open(self, source: Source) -> AbstractContextManager[Download]:
         # pipefail, where there is bash: in `curl … | cat`, a failing curl must count.
         shell = ["/bin/bash", "-o", "pipefail"] if os.path.exists("/bin/bash") else ["/bin/sh"]
-        child = Child([*shell, "-c", source.url.removeprefix("pipe:")], self.transfer.stall_seconds)
+        child = ChildProcess([*shell, "-c", source.url.removeprefix("pipe:")], self.transfer.stall_seconds)
         return child.incoming("the command", source.size)
 
     def size(self, url: str) -> tuple[None, None]:
@@ -31,8 +31,8 @@ class Pipe(Backend):
 class Stdin(Pipe):
     remote = False
 
-    def open(self, source: Source) -> AbstractContextManager[Incoming]:
-        return nullcontext(Incoming(lambda size: os.read(0, size)))
+    def open(self, source: Source) -> AbstractContextManager[Download]:
+        return nullcontext(Download(lambda size: os.read(0, size)))
 
     def rereads(self, url: str) -> bool:
         return False

@@ -12,14 +12,14 @@ from functools import partial
 from pathlib import Path
 
 from wdsproc.core.errors import TransferError
-from wdsproc.storage.backend import Entry, FolderBackend, Incoming, require_size
+from wdsproc.storage.backend import Download, FileInfo, FolderBackend, require_size
 from wdsproc.storage.backends.aws import Aws, is_express, split_url
-from wdsproc.storage.scratch import Staged, scratch_folder
+from wdsproc.storage.scratch import StagedFile, scratch_folder
 from wdsproc.storage.sources import Source
 from wdsproc.storage.stores import Listing, Store
 
-_MOST_PATTERNS = 12  # the CLI tries each of them on every object
-_MOST_DELETED = 1000  # S3's limit for one request
+_MAX_PATTERNS = 12  # the CLI tries each of them on every object
+_MAX_DELETED = 1000  # S3's limit for one request
 _ONE_TRIAL = threading.Lock()
 
 
@@ -60,8 +60,8 @@ class S3Store(Store):
             return changed
 
     def delete_many(self, names: Sequence[str]) -> None:
-        for start in range(0, len(names), _MOST_DELETED):
-            batch = names[start : start + _MOST_DELETED]
+        for start in range(0, len(names), _MAX_DELETED):
+            batch = names[start : start + _MAX_DELETED]
             if not self.backend.aws.delete_many([self.locate(name) for name in batch]):
                 super().delete_many(batch)
 
@@ -83,7 +83,7 @@ class S3Store(Store):
     def put_folder(self, folder: Path) -> None:
         self.backend.aws.put(str(folder), self.locate(""), "--recursive")
 
-    def publish(self, staged: Staged, name: str, sha256: str, others: Mapping[str, bytes]) -> None:
+    def publish(self, staged: StagedFile, name: str, sha256: str, others: Mapping[str, bytes]) -> None:
         staged.file.flush()
         with scratch_folder(self.staging) as folder:
             for other, data in others.items():
@@ -98,7 +98,7 @@ class S3Store(Store):
         """Some servers ignore the condition, so the first write that succeeds is repeated, and must fail."""
         if self._conditional is False:
             return False
-        with contextlib.closing(Staged(self.staging, data)) as staged:
+        with contextlib.closing(StagedFile(self.staging, data)) as staged:
             put = partial(Aws(self.backend.aws.options).put_new, str(staged.path), self.locate(name))
             try:
                 if not put():
@@ -111,7 +111,7 @@ class S3Store(Store):
                 return False
         return self._conditional
 
-    def holds(self, staged: Staged, name: str, sha256: str) -> bool:
+    def holds(self, staged: StagedFile, name: str, sha256: str) -> bool:
         try:
             metadata = self.backend.aws.head(self.locate(name)).get("Metadata", {})
         except TransferError as error:
@@ -129,7 +129,7 @@ class S3(FolderBackend):
     def aws(self) -> Aws:
         return Aws(self.transfer.aws_input, self.transfer.retries)
 
-    def open(self, source: Source) -> contextlib.AbstractContextManager[Incoming]:
+    def open(self, source: Source) -> contextlib.AbstractContextManager[Download]:
         size, stamp = self.size(source.url) if source.size is None else (source.size, source.stamp)
         return self.aws.stream(source.url, self.transfer.stall_seconds).incoming("aws", size, stamp)
 
@@ -140,7 +140,7 @@ class S3(FolderBackend):
     def top(self, url: str) -> str:
         return f"s3://{split_url(url)[0]}"
 
-    def list(self, prefix: str, recursive: bool = True) -> dict[str, Entry]:
+    def list(self, prefix: str, recursive: bool = True) -> dict[str, FileInfo]:
         return self.aws.list(prefix, recursive)
 
     def put(self, path: str, url: str) -> None:
@@ -166,5 +166,5 @@ def _made(folder: Path, name: str) -> Path:
 def _few_starts(names: Collection[str], shortest: int) -> tuple[str, ...]:
     """The longest beginnings of `names` of which there are only a few."""
     lengths = range(shortest + 1, max(map(len, names)) + 1)
-    more = bisect.bisect(lengths, _MOST_PATTERNS, key=lambda length: len({name[:length] for name in names}))
+    more = bisect.bisect(lengths, _MAX_PATTERNS, key=lambda length: len({name[:length] for name in names}))
     return tuple(sorted({name[: shortest + more] for name in names}))

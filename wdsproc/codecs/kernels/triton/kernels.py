@@ -38,7 +38,7 @@ from wdsproc.codecs.kernels.triton.rows import OnRows, Rows, RowsKernel, copied,
 from wdsproc.codecs.kernels.triton.scores import BestScore
 from wdsproc.codecs.kernels.triton.split_attention import SplitAttention
 from wdsproc.codecs.kernels.triton.wide import WideProduct, is_wide
-from wdsproc.codecs.packed import Packed
+from wdsproc.codecs.packed import PackedClips
 from wdsproc.codecs.precision import without_autocast
 
 _INTERPRETER = threading.RLock()  # it keeps the running program's number in a global
@@ -80,9 +80,9 @@ class TritonKernels(Kernels):
         with torch.cuda.device(self.device) if on_gpu else _INTERPRETER, without_autocast(self.device):
             yield
 
-    def resample(self, clips: Sequence[Tensor], rates: Sequence[int], target: int) -> Packed:
+    def resample(self, clips: Sequence[Tensor], rates: Sequence[int], target: int) -> PackedClips:
         with self.active():
-            return resample_packed(self.launch, Packed.of(clips), rates, target)
+            return resample_packed(self.launch, PackedClips.of(clips), rates, target)
 
     def conv(
         self, weight: Tensor, bias: Tensor | None, stride: int = 1, activation: Activation = "identity"
@@ -99,7 +99,7 @@ class TritonKernels(Kernels):
         return lambda x, scales, biases: product.on_rows(Rows(x.flatten(0, 1)), affine=(scales, biases))
 
     def folds_first_layer(self, channels: int, first_taps: int, block_taps: int) -> bool:
-        return first_taps < walk.MOST_WALKED and self._walks(channels, block_taps)
+        return first_taps < walk.MAX_WALKED and self._walks(channels, block_taps)
 
     def seanet_stage(self, block: SeanetBlock, down: Affine, stride: int) -> RowMap | None:
         if self._uses("first_stage"):
@@ -111,7 +111,7 @@ class TritonKernels(Kernels):
         if self._walks(channels, taps):
             return walk.WalkedBlock(self.launch, self._exact, block), 1
         assert block.first is None
-        if hidden <= pair.MOST_HIDDEN and self._uses("paired_products"):
+        if hidden <= pair.MAX_HIDDEN and self._uses("paired_products"):
             both = pair.ProductPair(
                 self.launch, self._exact, block.narrow, block.widen, shortcut=block.shortcut
             )
@@ -135,7 +135,7 @@ class TritonKernels(Kernels):
 
     def snake_unit(self, unit: SnakeUnit) -> tuple[RowMap, int]:
         channels = len(unit.before)
-        if unit.is_depthwise and channels <= units.MOST_CHANNELS and self._uses("depthwise_units"):
+        if unit.is_depthwise and channels <= units.MAX_CHANNELS and self._uses("depthwise_units"):
             return units.DepthwiseUnit(self.launch, self._exact, unit), 1
         inner, mix = self._halves_of_unit(unit)
 
@@ -154,7 +154,7 @@ class TritonKernels(Kernels):
     def grouped_conv(self, weight: Tensor, bias: Tensor, groups: int) -> GroupedConv:
         product = Product(self.launch, self._exact, weight, bias, groups=groups)
 
-        def run(clips: Packed) -> Tensor:
+        def run(clips: PackedClips) -> Tensor:
             bounds = np.stack([clips.starts[:-1], clips.starts[1:]]).astype(np.int32).repeat(clips.lengths, 1)
             return product.on_rows(Rows(clips.whole), bounds=upload(bounds, self.device))
 
@@ -177,7 +177,7 @@ class TritonKernels(Kernels):
         return design in self.designs
 
     def _walks(self, channels: int, taps: int) -> bool:
-        return channels <= walk.MOST_WALKED and taps == walk.TAPS and self._uses("narrow_blocks")
+        return channels <= walk.MAX_WALKED and taps == walk.TAPS and self._uses("narrow_blocks")
 
     def _product(
         self, weight: Tensor, bias: Tensor | None, stride: int = 1, **options: Any
@@ -193,7 +193,7 @@ class TritonKernels(Kernels):
         inner: RowsKernel
         if unit.is_depthwise:
             inner = Channelwise(launch, channels, unit.before, unit.wide, unit.dilation, unit.between)
-        elif channels <= pair.MOST_HIDDEN and self._uses("paired_products"):
+        elif channels <= pair.MAX_HIDDEN and self._uses("paired_products"):
             both = pair.ProductPair(
                 launch,
                 self._exact,

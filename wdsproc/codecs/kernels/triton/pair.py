@@ -13,7 +13,7 @@ from wdsproc.codecs.kernels.triton.launcher import ALL_REGISTERS, Launcher, fitt
 from wdsproc.codecs.kernels.triton.rows import Rows, aligned_rows, checked_rows, output_rows
 from wdsproc.codecs.kernels.triton.sums import SplitLayer, biased, convolved, row_starts, times
 
-MOST_HIDDEN = 128  # one program must hold all the first convolution's outputs
+MAX_HIDDEN = 128  # one program must hold all the first convolution's outputs
 _COLUMNS = 64
 
 
@@ -40,7 +40,7 @@ class ProductPair:
         self.exact = exact
         self.dilation = dilation
         self.hidden, self.channels, self.taps = first[0].shape
-        self.padded_hidden = fitted(self.hidden, MOST_HIDDEN)
+        self.padded_hidden = fitted(self.hidden, MAX_HIDDEN)
         self.columns = fitted(self.channels, _COLUMNS)
         self.depth = fitted(self.channels, launch.blocks.depth)
         device = launch.device

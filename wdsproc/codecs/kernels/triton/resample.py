@@ -9,11 +9,11 @@ import triton.language as tl
 from wdsproc.codecs.devices import upload
 from wdsproc.codecs.kernels.triton.launcher import Launcher
 from wdsproc.codecs.kernels.triton.rows import checked_rows
-from wdsproc.codecs.packed import Packed, in_blocks
+from wdsproc.codecs.packed import PackedClips, in_blocks
 from wdsproc.codecs.resample import resampled_length, taps_by_phase
 
 
-def resample_packed(launch: Launcher, clips: Packed, rates: Sequence[int], target: int) -> Packed:
+def resample_packed(launch: Launcher, clips: PackedClips, rates: Sequence[int], target: int) -> PackedClips:
     sizes = [
         resampled_length(length, rate, target) for length, rate in zip(clips.lengths, rates, strict=True)
     ]
@@ -21,7 +21,7 @@ def resample_packed(launch: Launcher, clips: Packed, rates: Sequence[int], targe
         checked_rows(clips.whole[:, None], 1),
         launch.blocks.for_count(max(sizes), launch.blocks.values),
     )
-    out = Packed(clips.whole.new_empty(sum(sizes)), sizes)
+    out = PackedClips(clips.whole.new_empty(sum(sizes)), sizes)
     clip, first = in_blocks(np.array(sizes), size)
     table = np.stack(
         [clips.starts[clip], clips.starts[clip + 1], out.starts[clip], out.starts[clip + 1], first], 1

@@ -27,8 +27,8 @@ class BestScore:
         column_blocks = triton.cdiv(self.entries, self.columns)
         scores = x.new_empty(rows, column_blocks)
         codes = x.new_empty(rows, column_blocks, dtype=torch.int64)
-        most_rows = min(self.launch.blocks.fused_rows, tl.TRITON_MAX_TENSOR_NUMEL // self.columns)
-        block_rows = self.launch.blocks.for_count(rows, most_rows)
+        max_rows = min(self.launch.blocks.fused_rows, tl.TRITON_MAX_TENSOR_NUMEL // self.columns)
+        block_rows = self.launch.blocks.for_count(rows, max_rows)
         self.launch(
             best_in_blocks,
             (triton.cdiv(rows, block_rows) * column_blocks,),

@@ -16,7 +16,7 @@ from wdsproc.codecs.kernels.triton.rows import Rows, RowsKernel, aligned_rows, c
 from wdsproc.codecs.kernels.triton.sums import SplitLayer, Tensors, biased, row_starts, times
 
 _COLUMNS = 128
-MOST_CHANNELS = 3 * _COLUMNS  # each block of columns filters all channels again
+MAX_CHANNELS = 3 * _COLUMNS  # each block of columns filters all channels again
 _STRAND_ROWS = tl.constexpr(8)
 _HALVINGS = tl.constexpr(3)  # of a strand's rows, down to one
 

@@ -18,7 +18,7 @@ from wdsproc.codecs.kernels.triton.launcher import ALL_REGISTERS, Launcher, fitt
 from wdsproc.codecs.kernels.triton.rows import Rows, RowsKernel, aligned_rows, checked_rows, output_rows
 from wdsproc.codecs.kernels.triton.sums import SplitLayer, biased, row_starts, times
 
-MOST_WALKED = 64  # channels; the partial sums of more do not fit into registers
+MAX_WALKED = 64  # channels; the partial sums of more do not fit into registers
 TAPS = 3
 _DOWN_COLUMNS = 64
 
@@ -35,9 +35,9 @@ class WalkedBlock(RowsKernel):
         self.inputs = channels if block.first is None else block.first.shape[1]
         self.width = len(down[0]) if down else channels
         self.taps = TAPS + 2 * stride - 1 if down else TAPS
-        padded_inputs = fitted(self.inputs, MOST_WALKED)
-        padded_channels = fitted(channels, MOST_WALKED)
-        padded_hidden = fitted(hidden, MOST_WALKED)
+        padded_inputs = fitted(self.inputs, MAX_WALKED)
+        padded_channels = fitted(channels, MAX_WALKED)
+        padded_hidden = fitted(hidden, MAX_WALKED)
         self.columns = fitted(self.width, _DOWN_COLUMNS)
 
         def split(layer: Affine | None, columns: int, depth: int) -> SplitLayer | None:
@@ -72,8 +72,8 @@ class WalkedBlock(RowsKernel):
         out = source.new_empty(rows, self.width)
         blocks = self.launch.blocks
         all_strands = triton.cdiv(rows, blocks.strand_rows)
-        most_strands = blocks.fused_rows if self.taps == TAPS else blocks.stage_strands
-        strands = blocks.for_count(all_strands, most_strands)
+        max_strands = blocks.fused_rows if self.taps == TAPS else blocks.stage_strands
+        strands = blocks.for_count(all_strands, max_strands)
         self.launch(
             walk,
             (triton.cdiv(all_strands, strands) * triton.cdiv(self.width, self.columns),),
@@ -83,7 +83,7 @@ class WalkedBlock(RowsKernel):
             ALIGNMENT=4 if aligned_rows(x) else 1,
             STRANDS=strands,
             STRAND_ROWS=blocks.strand_rows,
-            num_warps=4 if most_strands <= 64 else 8,
+            num_warps=4 if max_strands <= 64 else 8,
             num_stages=blocks.walk_stages,
             maxnreg=ALL_REGISTERS,
         )

@@ -24,14 +24,14 @@ from wdsproc.codecs.kernels.triton.sums import SplitLayer, biased, row_starts, t
 
 _COLUMNS = 128
 _DEPTH = 64
-_MOST_CHANNELS = 4096  # one program splits a whole row
+_MAX_CHANNELS = 4096  # one program splits a whole row
 _LEAST_USES = 1536  # of an input value, for the pass over it to pay
 
 
 def is_wide(weight: Tensor, stride: int) -> bool:
     """Tell whether an `[out, in, taps]` weight fills whole blocks, and uses each input often enough."""
     width, channels, taps = weight.shape
-    fills_blocks = width % _COLUMNS == 0 and channels % _DEPTH == 0 and channels <= _MOST_CHANNELS
+    fills_blocks = width % _COLUMNS == 0 and channels % _DEPTH == 0 and channels <= _MAX_CHANNELS
     return fills_blocks and width * taps >= _LEAST_USES * stride
 
 
@@ -96,8 +96,8 @@ class WideProduct(RowsKernel):
         halves = source.new_empty(x.length, 2, self.channels, dtype=torch.float16)
         undo = source.new_empty(x.length)
         padded = triton.next_power_of_2(self.channels)
-        most_rows = max(self.launch.blocks.values, _MOST_CHANNELS) // padded
-        block_rows = self.launch.blocks.for_count(x.length, most_rows)
+        max_rows = max(self.launch.blocks.values, _MAX_CHANNELS) // padded
+        block_rows = self.launch.blocks.for_count(x.length, max_rows)
         self.launch(
             split_rows,
             (triton.cdiv(x.length, block_rows),),

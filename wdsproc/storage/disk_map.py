@@ -11,7 +11,7 @@ _CACHE_KIB = 16_000
 _WAITING = 1000
 
 
-class Spill:
+class DiskMap:
     """A key can have several values, which keep their order. Without a `path`, the file has no name."""
 
     def __init__(self, path: Path | None = None, finished: bool = False) -> None:

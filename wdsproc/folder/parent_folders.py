@@ -5,35 +5,39 @@ from typing import NamedTuple
 from wdsproc.core.errors import TransferError
 from wdsproc.folder.output import OutputFolder
 from wdsproc.folder.records import RECIPE
-from wdsproc.folder.survey import Survey
+from wdsproc.folder.state import FolderState
 from wdsproc.storage.registry import absolute, backend_for, has_folders, top_of
 from wdsproc.storage.sources import Transfer
 
 
-class Home(NamedTuple):
+class ParentFolder(NamedTuple):
     """The folder, and the shard's name in it."""
 
-    survey: Survey
+    folder_state: FolderState
     name: str
 
 
-class Homes:
+class ParentFolders:
     """Looks at each folder once."""
 
     def __init__(self, transfer: Transfer) -> None:
         self.transfer = Transfer(transfer.retries, transfer.stall_seconds, *[transfer.aws_input] * 2)
-        self._found: dict[str, Survey | TransferError | None] = {}
+        self._found: dict[str, FolderState | TransferError | None] = {}
 
-    def find(self, url: str) -> Home | None:
+    def find(self, url: str) -> ParentFolder | None:
         """Raises TransferError where a transfer keeps it from telling."""
         place = absolute(url) if has_folders(url) else None
-        survey = self._above(place) if place else None
-        if isinstance(survey, TransferError):
-            raise survey
-        name = place[len(survey.url) + 1 :].removesuffix(".tar") if place and survey else ""
-        return Home(survey, name) if survey and name in survey.briefs else None
+        folder_state = self._above(place) if place else None
+        if isinstance(folder_state, TransferError):
+            raise folder_state
+        name = place[len(folder_state.url) + 1 :].removesuffix(".tar") if place and folder_state else ""
+        return (
+            ParentFolder(folder_state, name)
+            if folder_state and name in folder_state.receipt_summaries
+            else None
+        )
 
-    def _above(self, place: str) -> Survey | TransferError | None:
+    def _above(self, place: str) -> FolderState | TransferError | None:
         folder = place.rpartition("/")[0]
         if len(folder) < len(top_of(place) or "/"):
             return None
@@ -41,7 +45,7 @@ class Homes:
             try:
                 ours = self._has_recipe(folder)
                 self._found[folder] = (
-                    OutputFolder(folder, self.transfer).survey() if ours else self._above(folder)
+                    OutputFolder(folder, self.transfer).read_state() if ours else self._above(folder)
                 )
             except TransferError as error:
                 self._found[folder] = error

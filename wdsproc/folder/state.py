@@ -19,7 +19,7 @@ from wdsproc.corpus.splits import is_asked_for
 from wdsproc.folder import migration
 from wdsproc.folder.joins import RowClash, find_row_clash
 from wdsproc.folder.members import StoredSample
-from wdsproc.folder.receipts import FINISHED, Brief, Receipt
+from wdsproc.folder.receipts import FINISHED, Receipt, ReceiptSummary
 from wdsproc.folder.recipe import Recipe
 from wdsproc.folder.records import (
     RUNS,
@@ -31,7 +31,7 @@ from wdsproc.folder.records import (
     to_plain,
 )
 from wdsproc.folder.replacing import Replacement
-from wdsproc.folder.runs import Comparison, Planned, Run, SameResult
+from wdsproc.folder.runs import Comparison, PlannedShard, Run, SameResult
 from wdsproc.folder.stored import REDO_ADVICE, FramesRow, IndexRow, StoredShard
 from wdsproc.folder.streams import Axes, Stream
 from wdsproc.storage.lists import natural_order
@@ -51,7 +51,7 @@ def read_receipts(store: Store, names: Iterable[str], listing: Listing) -> Itera
 
 
 @dataclass(frozen=True)
-class Survey:
+class FolderState:
     """Shards go by name. `runs` has the latest run of each list of shards, latest first.
 
     Where no job has begun, the recipe's `job` is empty. `replacements` has the shards whose records are still
@@ -61,7 +61,7 @@ class Survey:
     store: Store
     listing: Listing
     recipe: Recipe
-    briefs: dict[str, Brief]
+    receipt_summaries: dict[str, ReceiptSummary]
     runs: list[Run]
     comparisons: list[Comparison]
     replacements: dict[str, Replacement]
@@ -71,22 +71,28 @@ class Survey:
         return self.store.url
 
     @cached_property
-    def finished(self) -> dict[str, Brief]:
+    def finished(self) -> dict[str, ReceiptSummary]:
         """The shards whose files are all there, and are not known to be corrupt or outdated. In order."""
         outdated = {pair for each in self.comparisons for pair in each.outdated.items()}
-        outdated.update(migration.outdated_by_size(self.briefs, self._latest))
-        briefs = ((name, self.briefs[name]) for name in sorted(self.briefs, key=natural_order))
+        outdated.update(migration.outdated_by_size(self.receipt_summaries, self._latest))
+        receipt_summaries = (
+            (name, self.receipt_summaries[name]) for name in sorted(self.receipt_summaries, key=natural_order)
+        )
         return {
             name: brief
-            for name, brief in briefs
-            if brief.status in FINISHED and (name, brief.run) not in outdated and not self.harm(name)
+            for name, brief in receipt_summaries
+            if brief.status in FINISHED and (name, brief.run) not in outdated and not self.find_damage(name)
         }
 
     @cached_property
     def pending(self) -> set[str]:
         """The finished shards that a run has set out to replace, because their sources have changed."""
         runs = {name: run for each in self.comparisons for name, run in each.pending.items()}
-        return {name for name, run in runs.items() if name in self.finished and self.briefs[name].run == run}
+        return {
+            name
+            for name, run in runs.items()
+            if name in self.finished and self.receipt_summaries[name].run == run
+        }
 
     @cached_property
     def confirmed(self) -> set[tuple[str, str, str | None]]:
@@ -123,22 +129,22 @@ class Survey:
         urls = {}
         for name, (run, shard) in self._latest.items():
             # An earlier run's mistyped or refused source must not keep the folder incomplete for ever.
-            brief = self.briefs.get(name)
+            brief = self.receipt_summaries.get(name)
             failed = brief is not None and brief.status == "failed"
             refused = brief is not None and (brief.cause or "").startswith("would_lose")
             mistaken = failed and (shard.size is None or refused)
             if run is self.runs[0] or not mistaken:
                 urls[name] = shard.url
-        return urls | {name: name for name in self.briefs if name not in self._latest}
+        return urls | {name: name for name in self.receipt_summaries if name not in self._latest}
 
     @cached_property
     def first_run(self) -> str:
         """Its id. Ids sort by time."""
         return min((path[len(RUNS) :] for path in self.listing if path.startswith(RUNS)), default="")
 
-    def harm(self, name: str, missing_too: bool = True) -> str | None:
+    def find_damage(self, name: str, missing_too: bool = True) -> str | None:
         """What the listing shows to be wrong with the files that a receipt vouches for."""
-        brief = self.briefs.get(name)
+        brief = self.receipt_summaries.get(name)
         if brief and brief.status in FINISHED:
             for path, size in ((tar_path(name), brief.size), (self._index_path(name), brief.index_size)):
                 entry = self.listing.get(path)
@@ -147,8 +153,8 @@ class Survey:
                     return f"{self.store.locate(path)} {state}: run the job that wrote it again"
         return None
 
-    def refuse_harm(self, names: Iterable[str], missing_too: bool = True) -> None:
-        if harm := next(filter(None, (self.harm(name, missing_too) for name in names)), None):
+    def require_intact(self, names: Iterable[str], missing_too: bool = True) -> None:
+        if harm := next(filter(None, (self.find_damage(name, missing_too) for name in names)), None):
             raise DataError("hash_mismatch", harm)
 
     def split_of(self, name: str) -> str:
@@ -164,7 +170,7 @@ class Survey:
         filled = [name for name, brief in self.finished.items() if brief.counts.written]
         missing = [name for name in self.planned if name not in self.finished]
         chosen, missing = ([name for name in names if name in asked] for names in (filled, missing))
-        self.refuse_harm(missing, missing_too=not chosen)
+        self.require_intact(missing, missing_too=not chosen)
         if not chosen:
             others = ", ".join(sorted(set(map(self.split_of, filled))))
             cause = f"no split {split!r}, only {others}" if others and not missing else "no finished samples"
@@ -175,18 +181,18 @@ class Survey:
 
     @cached_property
     def axes(self) -> Axes:
-        return Axes(self.recipe.streams, {field for run in self.runs for field in run.turned})
+        return Axes(self.recipe.streams, {field for run in self.runs for field in run.transposed})
 
     def streams(self, names: Sequence[str]) -> list[Stream]:
         """Those in these shards. Of the shards that have the same fields, one index tells."""
-        kinds = {tuple(self.briefs[name].fields.items()): name for name in reversed(names)}
+        kinds = {tuple(self.receipt_summaries[name].fields.items()): name for name in reversed(names)}
         # The type of a field whose axes vary between samples says nothing, so take another shard's.
         types = {field: kind for pairs in kinds for field, kind in pairs if kind != "json"}
         indexes = self.indexes(sorted(kinds.values(), key=natural_order), FramesRow)
         found = dict.fromkeys(field for _, rows in indexes for row in rows for field in row.frames)
         if not found:
             raise UsageError(f"{self.url} holds no tokens: make them with `wdsproc tokenize`")
-        axes = Axes(self.recipe.streams, set(self.axes.turned) ^ self.misjudged(names))
+        axes = Axes(self.recipe.streams, set(self.axes.transposed) ^ self.misjudged(names))
         return [axes.stream(field, not types.get(field, "").startswith("float")) for field in found]
 
     def misjudged(self, names: Sequence[str]) -> set[str]:
@@ -208,7 +214,7 @@ class Survey:
 
     def shard(self, name: str) -> StoredShard:
         brief, tar, index = (
-            self.briefs[name],
+            self.receipt_summaries[name],
             f"{self._top}/{tar_path(name)}",
             f"{self._top}/{self._index_path(name)}",
         )
@@ -230,7 +236,7 @@ class Survey:
         """In order. Raises DataError for one that is not as its receipt says."""
         for name, data in self._index_files(names):
             shard = self.shard(name)
-            if migration.index_lacks_frames(self.recipe, self.briefs[name]):
+            if migration.index_lacks_frames(self.recipe, self.receipt_summaries[name]):
                 rows = shard.rows(data, IndexRow)
                 for row, sample in zip(rows, self.samples(name), strict=True):
                     row.frames = self.axes.frames(sample.members)
@@ -251,7 +257,7 @@ class Survey:
 
     def rejected(self, names: Iterable[str]) -> list[dict[str, Any]]:
         """Those shards' rejected samples. A repeat of which a copy was kept is no loss."""
-        names = [name for name in names if self.briefs[name].rejects]
+        names = [name for name in names if self.receipt_summaries[name].rejects]
         indexes = self.indexes(filter(self.finished.__contains__, names), IndexRow)
         kept = {name: {row.key for row in rows} for name, rows in indexes}
         return [
@@ -265,7 +271,7 @@ class Survey:
         """Read every byte of these shards and their indexes."""
 
         def fault(name: str, index: bytes | None) -> DataError | TransferError | None:
-            shard, counts = self.shard(name), self.briefs[name].counts
+            shard, counts = self.shard(name), self.receipt_summaries[name].counts
             try:
                 places = [(sample.key, sample.offset) for sample in self.samples(name)]
                 if not len(places) == counts.written == counts.read - counts.filtered - counts.rejected:
@@ -312,8 +318,8 @@ class Survey:
         return absolute(self.url).rstrip("/")
 
     @cached_property
-    def _latest(self) -> dict[str, tuple[Run, Planned]]:
-        latest: dict[str, tuple[Run, Planned]] = {}
+    def _latest(self) -> dict[str, tuple[Run, PlannedShard]]:
+        latest: dict[str, tuple[Run, PlannedShard]] = {}
         for run in self.runs:
             for shard in run.shards:
                 latest.setdefault(shard.name, (run, shard))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class Turns:
+class DeviceLock:
     def __init__(self) -> None:
         self._door, self._changed = threading.Lock(), threading.Condition()
         self._inside = 0
