@@ -1,4 +1,4 @@
-"""Draw the README's chart from the table in docs/speed.md: each tool's best speed on the short clips.
+"""Draw the chart in docs/speed.md from its table: each tool's best speed on the short clips.
 
 python tools/make_chart.py
 """
@@ -7,11 +7,22 @@ from collections import defaultdict
 from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
-CODECS = {"mimi": "Mimi", "encodec": "EnCodec", "speechtokenizer": "SpeechTokenizer", "hubert": "HuBERT Base"}
+CODECS = {
+    "mimi": "Mimi",
+    "encodec": "EnCodec",
+    "speechtokenizer": "SpeechTokenizer",
+    "hubert": "HuBERT Base",
+    "snac": "SNAC",
+    "wavtokenizer": "WavTokenizer",
+    "qwen3tts": "Qwen3-TTS",
+    "dac": "DAC",
+    "neucodec": "NeuCodec",
+    "xcodec2": "X-Codec2",
+}
 TOOLS = {
     "wdsproc fp32": "wdsproc",
     "onnx": "ONNX Runtime",
-    "loop": "Upstream loop",
+    "loop": "Publisher's loop",
     "padded": "Padded batches",
 }
 WIDTH, LEFT, ROW = 720, 250, 20

@@ -20,7 +20,7 @@ import soundfile
 import webdataset as wds
 from torch.utils.data import DataLoader
 
-from benchmarks.common import Table, measure, members_of, speech_shards
+from benchmarks.common import Ratio, Table, measure, members_of, speech_shards
 from wdsproc import check
 from wdsproc.core.ranks import cores_per_rank
 from wdsproc.tar.writer import ShardWriter
@@ -122,7 +122,7 @@ def _speed(speech: list[Members], size: float, scratch: Path) -> Iterator[Table]
             start_up = _seconds(way, tiny, SHARDS, max(repeats, 3))
             seconds = _seconds(way, full, samples, repeats) - start_up
             first = first or seconds
-            speeds = [f"{gigabytes * 1000 / seconds:,.0f}", f"{first / seconds:.2f}x"]
+            speeds = [f"{gigabytes * 1000 / seconds:,.0f}", Ratio(first, seconds)]
             rows.append([name, f"{start_up:.3f}", f"{seconds:.3f}", *speeds])
         yield (["Way", "Start-up after imports, s", "Work, s", "MB/s", "Speed-up"], rows)
     for path in full:

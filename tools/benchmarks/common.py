@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import re
+import statistics
 import subprocess
 import tarfile
 import tempfile
@@ -17,6 +18,14 @@ import psutil
 SPEECH = Path(__file__).parents[3] / "shared" / "speech"
 
 Table = tuple[Sequence[str], Sequence[Sequence[object]]]
+
+
+class Ratio(NamedTuple):
+    """A table cell that is printed as the ratio of two medians, so that it follows from the other cells."""
+
+    numerator: float
+    denominator: float
+    form: str = "{:.2f}"
 
 
 class Measured(NamedTuple):
@@ -45,14 +54,29 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def print_medians(runs: Sequence[Table]) -> None:
-    """Each cell is that of the run in which its first number was the median."""
+    """Print one table from the same table of several runs."""
+    header = runs[0][0]
+    rows = []
+    for same_row in zip(*(rows_of_run for _, rows_of_run in runs), strict=True):
+        rows.append([_median_cell(cells) for cells in zip(*same_row, strict=True)])
+    print_table(header, rows)
 
-    def number(cell: object) -> float:
-        found = re.search(r"-?\d[\d,]*(\.\d+)?(e[-+]\d+)?", str(cell))
-        return float(found[0].replace(",", "")) if found else 0.0
 
-    rows = (zip(*same, strict=True) for same in zip(*(rows for _, rows in runs), strict=True))
-    print_table(runs[0][0], ([sorted(cells, key=number)[len(runs) // 2] for cells in row] for row in rows))
+def _median_cell(cells: Sequence[object]) -> object:
+    """Return the cell whose first number is the median, or for a `Ratio` the ratio of the medians."""
+    ratios = [cell for cell in cells if isinstance(cell, Ratio)]
+    if not ratios:
+        return sorted(cells, key=_first_number)[len(cells) // 2]
+    numerator = statistics.median_high(ratio.numerator for ratio in ratios)
+    denominator = statistics.median_high(ratio.denominator for ratio in ratios)
+    return ratios[0].form.format(numerator / denominator)
+
+
+def _first_number(cell: object) -> float:
+    match = re.search(r"-?\d[\d,]*(\.\d+)?(e[-+]\d+)?", str(cell))
+    if match is None:
+        return 0.0
+    return float(match[0].replace(",", ""))
 
 
 def measure(command: Sequence[object], env: Mapping[str, str] | None = None) -> Measured:

@@ -31,7 +31,7 @@ from torch import Tensor
 
 import wdsproc
 from benchmarks import jobs
-from benchmarks.common import Table
+from benchmarks.common import Ratio, Table
 from devkit import s3
 from wdsproc.codecs import devices
 from wdsproc.codecs.encoder import GPU_WINDOW_SECONDS, Encoder
@@ -89,16 +89,17 @@ def run(arguments: argparse.Namespace, scratch: Path) -> Iterator[Table]:
         for transport in arguments.transports:
             shards = str(folder / "*.tar") if transport == "local" else bucket / "*.tar"
             job = partial(_job, shards, folder / transport, rate, threads)
-            plain, whole, rank, copy, speed = _side_by_side(once, job)
+            plain, whole, rank, copy = _side_by_side(once, job)
             figures = f"{plain:,.0f}", f"{whole:.2f}", f"{rank:.3f}", f"{copy:.3f}"
             name = f"{rate // 1000} kHz {extension.upper()}"
-            rows.append((name, length, transport, *figures, f"{GPU_SPEED / speed:.1f}"))
+            cores = Ratio(GPU_SPEED * (whole + copy), plain, "{:.1f}")
+            rows.append((name, length, transport, *figures, cores))
     header = "Audio", "Clips", "Shards", "Speed of soundfile.read", "Whole job", "The rank's own process"
     yield ((*header, "Copy for the GPU, on top", f"Cores for a GPU at {GPU_SPEED:,}"), rows)
 
 
 def _side_by_side(recordings: list[bytes], run_job: Callable[[], tuple[float, ...]]) -> tuple[float, ...]:
-    """soundfile's speed; the job's, the rank's and the copy's time over soundfile's; and the job's speed."""
+    """Return soundfile's speed, and the times of the job, the rank and the copy over soundfile's time."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         job = pool.submit(run_job)
         cores = os.sched_getaffinity(0)
@@ -107,7 +108,7 @@ def _side_by_side(recordings: list[bytes], run_job: Callable[[], tuple[float, ..
         os.sched_setaffinity(0, cores)
         audio, rank, copy, others = job.result()
     plain = audio / speed
-    return speed, (rank + others) / plain, rank / plain, copy / plain, audio / (rank + copy + others)
+    return speed, (rank + others) / plain, rank / plain, copy / plain
 
 
 def _keep_to_one_core() -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import jobs
-from benchmarks.common import Measured, Table, measure
+from benchmarks.common import Measured, Ratio, Table, measure
 
 TEXT = "Please enter your password, followed by the pound key."
 TOY_FLAGS = ("--codec", "devkit.toy:load")
@@ -71,7 +71,7 @@ def packing(sets: dict[str, tuple[list[np.ndarray], int]], scratch: Path) -> Tab
         rerun = seconds(*words) - start
         shutil.rmtree(out)
         times = [f"{each:.1f}" for each in (start, one_core, two_cores, rerun)]
-        rows.append([f"{size:,} {name}", *times, f"{one_core / two_cores:.2f}", f"{rerun / two_cores:.2f}"])
+        rows.append([f"{size:,} {name}", *times, Ratio(one_core, two_cores), Ratio(rerun, two_cores)])
     header = [
         "Clips",
         "Start (s)",
@@ -90,7 +90,7 @@ def tokenizing(clips: list[np.ndarray], size: int, scratch: Path) -> Table:
     wdsproc("pack", corpus, "-o", scratch / "shards")
     of_shards = processor_seconds("tokenize", scratch / "shards", "-o", scratch / "two", *TOY_FLAGS)
     of_folder = processor_seconds("tokenize", corpus, "-o", scratch / "direct", *TOY_FLAGS)
-    row = [f"{size:,} short", f"{of_shards:.1f}", f"{of_folder:.1f}", f"{of_folder / of_shards:.2f}"]
+    row = [f"{size:,} short", f"{of_shards:.1f}", f"{of_folder:.1f}", Ratio(of_folder, of_shards)]
     return ["Clips", "Shards (processor s)", "Their folder (processor s)", "Ratio"], [row]
 
 

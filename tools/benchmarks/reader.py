@@ -16,7 +16,7 @@ import torch
 import webdataset as wds
 
 import wdsproc
-from benchmarks.common import Table
+from benchmarks.common import Ratio, Table
 from devkit.folders import Made, random_codes, write_folder
 from wdsproc.samples.captions import clip_rows
 
@@ -77,7 +77,9 @@ def opening(folder: Path, ranks: int) -> Table:
         len(wdsproc.load(folder, rank=0, world_size=ranks, **case))
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        rows.append([f"`load`: {name}", f"{seconds:.3f}", f"{seconds / parsing:.1%}", f"{peak / 1e6:.1f}"])
+        rows.append(
+            [f"`load`: {name}", f"{seconds:.3f}", Ratio(seconds, parsing, "{:.1%}"), f"{peak / 1e6:.1f}"]
+        )
     return [f"Opening, as one of {ranks} ranks", "Seconds", "Share", "Peak (MB)"], rows
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import jobs, peers
-from benchmarks.common import Table, measure
+from benchmarks.common import Ratio, Table, measure
 from devkit.shapes import codec_of
 from wdsproc import CodecSettings
 from wdsproc.codecs.kernels.choice import choose_kernels
@@ -81,7 +81,7 @@ def run(arguments: argparse.Namespace, scratch: Path) -> Iterator[Table]:
             (
                 *row,
                 f"{speed:.1f}",
-                f"{speed * GFLOP[row[0]] / best:.0%}",
+                Ratio(speed * GFLOP[row[0]], best, "{:.0%}"),
                 f"{timing.startup:.1f}",
                 f"{timing.peak_bytes / 1e9:.1f}",
                 same,
