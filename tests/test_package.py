@@ -82,7 +82,8 @@ def test_the_demo_runs_from_a_wheel_and_its_snippet_works(tiny_weights, tmp_path
     said = subprocess.run(demo, capture_output=True, text=True, check=True).stderr
     (record,) = tmp_path.glob("wdsproc-demo/__wdsproc__/runs/*")
     assert json.loads(record.read_text())["root"].startswith(str(site))
-    exec("\n".join(line[4:] for line in said.splitlines() if line.startswith("    ")))
+    instructions = said.partition("To load them:")[2]  # The summary before this can have indented lines too.
+    exec("\n".join(line[4:] for line in instructions.splitlines() if line.startswith("    ")))
     assert len(re.findall(r"^utt\d+ \(8, \d+\) \w", capsys.readouterr().out, re.M)) == 16
 
 
