@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from wdsproc.checking.expectations import expectations
-from wdsproc.checking.findings import Findings, dotted_fields
+from wdsproc.checking.findings import Findings
 from wdsproc.checking.inspection import with_member_problems
 from wdsproc.checking.settings import LEVELS
 from wdsproc.core.errors import UsageError
@@ -21,9 +21,7 @@ from wdsproc.runtime.workers import in_workers
 from wdsproc.samples.events import DroppedSample, Event, Sample, ShardBegin, ShardEnd
 from wdsproc.samples.reading import ShardReader
 from wdsproc.storage.lists import Shards, expand
-from wdsproc.storage.registry import is_local
 from wdsproc.storage.sources import Source, Transfer, redact
-from wdsproc.tar.skimming import skim
 
 Expected = Mapping[str, dict[str, Any]]
 _MAX_THREADS = 4  # more only wait for the GIL
@@ -139,15 +137,6 @@ def _reports(
     """For each shard: url, status, samples and problems, as JSON values."""
     for source in sources:
         known = expected[source.url]
-        hashed = "sha256" in known
-        # Only a regular file has a size here, and can be read a second time.
-        quick = not decode and not hashed and is_local(source.url) and source.size
-        plain = skim(source.url) if quick else None
-        if plain and not dotted_fields(plain.fields, plain.fields):
-            findings = Findings([], decode)
-            findings.samples = plain.samples
-            yield [source.url, *_verdict(findings, known)]
-            continue
         events = ShardReader(transfer, decode)([replace(source, sha256=known.get("sha256"))])
         yield [source.url, *_read(with_member_problems(events, threads) if decode else events, known, decode)]
 
