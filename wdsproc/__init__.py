@@ -1,6 +1,11 @@
-"""Turn WebDataset shards of audio into shards of tokens, and check and repair shards.
+"""Turn corpora and WebDataset shards of audio into shards of tokens, and check and repair shards.
 
-The names in `__all__`, and `wdsproc.stages`, are the public API. Each is imported on first use.
+The main path is `tokenize`, which fills a folder with tokens, and then `load` or `export`, which bring them
+to a trainer. Read `tokenizing/pipeline.py` first for the way of a sample, and then `runtime/driver.py` for
+the life of a run.
+
+The names in `__all__`, and `wdsproc.stages`, are the public API. Each is imported on first use, so that
+`import wdsproc` does not import torch.
 """
 
 import importlib
@@ -34,7 +39,8 @@ if TYPE_CHECKING:
     from wdsproc.tokenizing.single import AudioTokenizer
     from wdsproc.training.reader import load
 
-_HOMES = {
+# The public names, by the module from which `__getattr__` imports them.
+_NAMES_BY_MODULE = {
     "codecs.protocol": ("Codec", "StreamInfo"),
     "codecs.registry": ("load_codec",),
     "codecs.settings": ("CodecSettings",),
@@ -69,7 +75,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
+    """Import a public name from its module. Python calls this for any name that the package lacks."""
+    for module, names in _NAMES_BY_MODULE.items():
         if name in names:
             return getattr(importlib.import_module(f"wdsproc.{module}"), name)
     raise AttributeError(f"module 'wdsproc' has no attribute {name!r}")

@@ -22,14 +22,14 @@ from typing import Any
 from wdsproc.codecs.encoder import Encoder
 from wdsproc.core.notices import notice
 from wdsproc.core.problems import CAUTION, Problem
-from wdsproc.runtime.publishing import consult
+from wdsproc.runtime.publishing import ask_handler
 from wdsproc.runtime.settings import Handler
-from wdsproc.samples.events import Event, Sample, ShardBegin
+from wdsproc.samples.events import Event, Sample, ShardAbort, ShardBegin
 from wdsproc.samples.selection import Selection
 from wdsproc.storage.sources import Source, Transfer
-from wdsproc.tokenizing.job import Codecs, codec_list
-from wdsproc.tokenizing.pipeline import DECODING, some_stages, with_tokens
-from wdsproc.tokenizing.vad import finder_for
+from wdsproc.tokenizing.job import Codecs, list_codecs
+from wdsproc.tokenizing.pipeline import DECODING, encode_samples, run_stages
+from wdsproc.tokenizing.vad import load_speech_finder
 
 __all__ = ["clip_ids", "decode", "encode", "read_shards", "to_dicts"]
 
@@ -37,23 +37,32 @@ Stage = Callable[[Iterable[Any]], Iterable[Any]]
 
 
 def read_shards(transfer: Transfer = Transfer()) -> Stage:
-    """In place of `tarfile_to_samples`: takes `{"url": ...}` items, and misses no damage."""
-    return partial(_read, transfer=transfer)
+    """Return the stage that reads the shards of `{"url": ...}` items.
+
+    It takes the place of webdataset's `tarfile_to_samples`, and misses no damage.
+    """
+    return partial(_read_shards, transfer=transfer)
 
 
 def decode(selection: Selection = Selection()) -> Stage:
-    """Decode the recordings to mono, cut them, parse JSON and text, and apply the limits and `where`."""
-    return partial(some_stages, names=DECODING, selection=selection, find_speech=finder_for(selection))
+    """Return the stage that decodes recordings to mono, cuts them, and parses JSON and text.
+
+    It also leaves out the samples that the selection's limits or its `where` do not allow.
+    """
+    return partial(run_stages, names=DECODING, selection=selection, find_speech=load_speech_finder(selection))
 
 
 def clip_ids(selection: Selection = Selection()) -> Stage:
-    """Add `clip.npy`."""
-    return partial(some_stages, names=("clip",), selection=replace(selection, clip=True))
+    """Return the stage that adds `clip.npy`, which holds CLIP's ids for a sample's captions."""
+    return partial(run_stages, names=("add_clip_ids",), selection=replace(selection, clip=True))
 
 
 def encode(codecs: Codecs) -> Stage:
-    """Replace each recording by its tokens. The models are loaded now, on the local device."""
-    return partial(_encode, encoder=Encoder(codec_list(codecs)))
+    """Return the stage that replaces each recording by its tokens.
+
+    The models are loaded by this call, on the local device.
+    """
+    return partial(_encode, encoder=Encoder(list_codecs(codecs)))
 
 
 def _reraise(error: Exception) -> bool:
@@ -61,43 +70,51 @@ def _reraise(error: Exception) -> bool:
 
 
 def to_dicts(handler: Handler = _reraise) -> Stage:
-    """Give webdataset's dicts, each key once a shard. A recording is `(wave, rate)` until it is encoded.
+    """Return the stage that gives webdataset's dicts, with each key once a shard.
 
+    A recording that has not been encoded is `(wave, rate)`, where `wave` is mono float32 `[samples]`.
     `handler` gets a DataError for each rejected sample and each fault of a shard or its transfer.
     """
     return partial(_to_dicts, handler=handler)
 
 
-def _read(shards: Iterable[dict[str, Any]], transfer: Transfer) -> Iterator[Event]:
+def _read_shards(shards: Iterable[dict[str, Any]], transfer: Transfer) -> Iterator[Event]:
     sources = (Source(shard["url"]) for shard in shards)
-    return some_stages(sources, ("scan_and_group", "refuse_scattered"), transfer=transfer)
+    return run_stages(sources, ("read_samples", "refuse_scattered"), transfer=transfer)
 
 
 def _encode(events: Iterable[Event], encoder: Encoder) -> Iterator[Event]:
-    return with_tokens(some_stages(events, ("fit",), encoder=encoder), encoder)
+    fitting = run_stages(events, ("reject_unfit",), encoder=encoder)
+    return encode_samples(fitting, encoder)
 
 
 def _to_dicts(events: Iterable[Event], handler: Handler) -> Iterator[dict[str, Any]]:
-    source, retrying = Source(""), False
-    given: set[str] = set()
+    """Yield a dict for each sample. A retried transfer starts its shard anew, but gives no sample twice."""
+    source = Source("")
+    yielded_keys: set[str] = set()
+    is_retry = False
     for event in events:
-        if not consult(handler, event, source):
+        if not ask_handler(handler, event, source):
             return
         if isinstance(event, ShardBegin):
-            source, given = event.source, given if retrying else set()
+            source = event.source
+            if not is_retry:
+                yielded_keys = set()
         elif isinstance(event, Problem) and event.code in CAUTION:
             notice(f"{source.shown}: {event}")
-        elif isinstance(event, Sample) and event.key not in given:
-            given.add(event.key)
-            raw = {field: member.data for field, member in event.members.items()}
-            waves = {field: (c.wave, c.rate) for field, c in event.clips.items() if c.wave is not None}
+        elif isinstance(event, Sample) and event.key not in yielded_keys:
+            yielded_keys.add(event.key)
+            raw_members = {field: member.data for field, member in event.members.items()}
+            waves = {
+                field: (clip.wave, clip.rate) for field, clip in event.clips.items() if clip.wave is not None
+            }
             yield {
                 "__key__": event.key,
                 "__url__": source.shown,
-                **raw,
+                **raw_members,
                 **event.parsed,
                 **waves,
                 # A view would keep its whole window, which from a GPU lies in pinned memory.
                 **{field: array.copy() for field, array in event.arrays.items()},
             }
-        retrying = not getattr(event, "final", True)
+        is_retry = isinstance(event, ShardAbort) and not event.final

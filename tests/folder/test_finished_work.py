@@ -228,15 +228,15 @@ def test_a_refusal_in_mid_run_leaves_the_folder_complete_once_it_is_undone(run, 
     assert run().status == 0 and wdsproc.status(out).complete
 
 
-def test_a_source_that_changes_after_the_rehearsal_is_refused_all_the_same(source, out, monkeypatch):
+def test_a_source_that_changes_after_the_dry_run_is_refused_all_the_same(source, out, monkeypatch):
     def begin(*arguments):
         write_tar(source / "1.tar", members([5]))
         return real(*arguments)
 
     tokenize(source, out)
     write_tar(source / "1.tar", members([5, 6], "new {}"))
-    real = FolderJob._begin
-    monkeypatch.setattr(FolderJob, "_begin", begin)
+    real = FolderJob._require_consent
+    monkeypatch.setattr(FolderJob, "_require_consent", begin)
     with pytest.raises(wdsproc.UsageError, match=r"1 sample \(s6\) would go"):
         tokenize(source, out)
     assert held(out) == texts(range(1, 7))

@@ -61,10 +61,10 @@ def test_a_pack_is_refused_while_another_has_yet_to_write_its_first_shard(corpor
         monkeypatch.undo()
         results.append(outcome(wdsproc.pack, corpora[1], tmp_path / "out"))
         results.append(outcome(wdsproc.pack, corpora[1], tmp_path / "out", split="dev"))
-        return publisher.in_workers(*arguments)
+        return publisher.publish_in_workers(*arguments)
 
     results = []
-    monkeypatch.setattr(Publisher, "in_workers", write)
+    monkeypatch.setattr(Publisher, "publish_in_workers", write)
     assert wdsproc.pack(corpora[0], tmp_path / "out").exit_code == 0
     assert (
         "from another source" in results[0]

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F811 - fixtures are imported by name
 
+import os
 import signal
 import socket
 
@@ -204,3 +205,11 @@ def test_repair_gives_one_summary(site):
     assert jobs[0].json["complete"] and jobs[0].json["run"]["shards"] == SHARDS
     assert [(each["shard"], each["key"]) for each in jobs[0].json["lost"]] == [("002", "s01")]
     assert read_tar(site.out / "002.tar") == {k: v for k, v in members.items() if not k.startswith("s01")}
+
+
+def test_a_name_that_is_not_utf_8_reaches_every_rank(site):
+    site.shards[1].rename(site.shards[1].with_name(os.fsdecode(b"001\xe9.tar")))
+    assert statuses(site.ranks(2, ["check", site.source, "--json"])) == [0, 0]
+    jobs = site.ranks(2)
+    assert statuses(jobs) == [0, 0]
+    assert jobs[0].json["run"]["shards"] == SHARDS

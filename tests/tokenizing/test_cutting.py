@@ -27,11 +27,12 @@ from wdsproc.audio.cutting import cut_recordings
 from wdsproc.audio.destinations import DiskRecording
 from wdsproc.audio.recordings import decode_audio
 from wdsproc.codecs.resample import resample
-from wdsproc.runtime.workers import in_workers
+from wdsproc.runtime.workers import run_in_workers
 from wdsproc.samples.events import Piece, Sample
 from wdsproc.tar.scanner import Member
 from wdsproc.tokenizing.demos import EXAMPLES
-from wdsproc.tokenizing.vad import Silero, speech_spans
+from wdsproc.tokenizing.speech_spans import find_speech_spans
+from wdsproc.tokenizing.vad import Silero
 
 
 def with_pieces(data, spans):
@@ -113,11 +114,13 @@ def test_the_batched_model_gives_the_publisher_s_probabilities_also_for_a_worker
     theirs = model.audio_forward(torch.from_numpy(wave / np.float32(32768)), RATE)[0].numpy()
     with closing(Silero(30, torch.device("cpu"))) as silero, closing(DiskRecording([None])) as tape:
         decode_audio(saved(wave), tape)
-        assert len(wave) > 32 * RATE and np.allclose(silero.probabilities(tape, RATE), theirs, atol=1e-4)
+        assert len(wave) > 32 * RATE and np.allclose(
+            silero.compute_probabilities(tape, RATE), theirs, atol=1e-4
+        )
         silero.serve()
         (remote,) = (
             each
-            for each in in_workers((silero.probabilities(tape, RATE) for _ in "1"), 1)
+            for each in run_in_workers((silero.compute_probabilities(tape, RATE) for _ in "1"), 1)
             if each is not None
         )
     assert np.allclose(remote, theirs, atol=1e-4) and theirs.min() < 0.1 < 0.9 < theirs.max()
@@ -165,7 +168,7 @@ def test_cuts_fall_in_pauses_and_no_speech_is_lost(cli, talk, tmp_path, rate):
 def test_spans_are_in_order_within_the_limit_and_cover_all_speech(runs, longest, rate):
     probabilities = np.concatenate([np.full(length, value) for value, length in runs])
     samples = int(len(probabilities) * 0.032 * rate)
-    spans = speech_spans(probabilities, samples, rate, longest)
+    spans = find_speech_spans(probabilities, samples, rate, longest)
     edges = [0, *sum(spans, ()), samples]
     assert edges == sorted(edges) and all(0 < (stop - start) / rate <= longest for start, stop in spans)
     middles = (np.flatnonzero(probabilities == 1) + 0.5) * 0.032 * rate

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from wdsproc.runtime import mailbox
-from wdsproc.runtime.windows import in_bursts, join_waves, windows, with_drafts
-from wdsproc.runtime.workers import in_workers
+from wdsproc.runtime.windows import cut_windows, join_waves, make_drafts, run_in_bursts
+from wdsproc.runtime.workers import run_in_workers
 from wdsproc.samples.events import Clip, Sample, ShardAbort, ShardBegin, ShardEnd
 from wdsproc.storage.sources import Source
 from wdsproc.tokenizing import capacity
@@ -29,7 +29,7 @@ def arrays(number, place=lambda wave: wave):
 
 
 def sent(count):
-    return filter(None, in_workers((arrays(number, mailbox.shared) for number in range(count)), 1))
+    return filter(None, run_in_workers((arrays(number, mailbox.share_wave) for number in range(count)), 1))
 
 
 def in_shared_memory(array):
@@ -40,7 +40,7 @@ def in_shared_memory(array):
 
 @pytest.mark.parametrize("capacity", [1 << 12, 1 << 16, 1 << 22, 1 << 62])
 def test_arrays_come_whole_and_outlast_later_items(capacity, monkeypatch):
-    monkeypatch.setattr(mailbox, "_CAPACITY", capacity)
+    monkeypatch.setattr(mailbox, "_SLOT_BYTES", capacity)
     monkeypatch.setattr(mailbox, "_KEPT_BYTES", 0)
     items = list(sent(5))
     assert len(items) == 5
@@ -67,10 +67,10 @@ def test_waves_are_not_copied_unless_an_earlier_one_is_still_held():
 def test_the_pages_of_one_long_clip_are_given_back(monkeypatch):
     def waves():
         for length in (1 << 22, 9, 9, 9):
-            yield mailbox.shared(np.ones(length, np.float32)), psutil.Process().memory_info().shared
+            yield mailbox.share_wave(np.ones(length, np.float32)), psutil.Process().memory_info().shared
 
     monkeypatch.setattr(mailbox, "_KEPT_BYTES", 1 << 20)
-    resident = list(map(itemgetter(1), filter(None, in_workers(waves(), 1))))
+    resident = list(map(itemgetter(1), filter(None, run_in_workers(waves(), 1))))
     assert resident[0] - resident[-1] > 12 << 20
 
 
@@ -109,11 +109,11 @@ def test_a_containers_limit_counts_as_the_memory(groups, limits, tmp_path):
 
 def test_every_attempt_at_a_shard_begins_with_a_short_window():
     events = [*shard(3), ShardAbort(None), *shard(13), ShardEnd(0)]
-    assert [window.seconds for window in windows(events, 5, start_short=True)] == [1, 2, 1, 5, 5, 2]
+    assert [window.seconds for window in cut_windows(events, 5, start_short=True)] == [1, 2, 1, 5, 5, 2]
 
 
 def test_a_long_first_clip_waits_for_a_whole_window():
-    assert [window.seconds for window in windows([*shard(4, 10), ShardEnd(0)], 30, start_short=True)] == [
+    assert [window.seconds for window in cut_windows([*shard(4, 10), ShardEnd(0)], 30, start_short=True)] == [
         30,
         10,
     ]
@@ -122,13 +122,13 @@ def test_a_long_first_clip_waits_for_a_whole_window():
 @pytest.mark.parametrize(("length", "expected"), [(11, [22, 22, 11]), (13, [13] * 5), (24, [24] * 5 + [0])])
 def test_a_window_ends_before_a_clip_that_would_overfill_it(length, expected):
     events = [*shard(5, length), ShardEnd(0)]
-    made = list(windows(events, 24))
+    made = list(cut_windows(events, 24))
     assert [window.seconds for window in made] == expected
     assert [id(event) for window in made for event in window.events] == list(map(id, events))
 
 
 def test_a_window_under_half_full_takes_a_clip_of_any_length():
-    assert [window.seconds for window in windows([*shard(1, 11), shard(1, 30)[1], ShardEnd(0)], 24)] == [
+    assert [window.seconds for window in cut_windows([*shard(1, 11), shard(1, 30)[1], ShardEnd(0)], 24)] == [
         41,
         0,
     ]
@@ -136,7 +136,7 @@ def test_a_window_under_half_full_takes_a_clip_of_any_length():
 
 def test_bursts_keep_every_event_in_order():
     events = [*shard(70), ShardAbort(None), *shard(3), ShardEnd(0), *shard(2)]
-    assert list(map(id, in_bursts(events))) == list(map(id, events))
+    assert list(map(id, run_in_bursts(events))) == list(map(id, events))
 
 
 @pytest.mark.parametrize(
@@ -146,17 +146,17 @@ def test_bursts_keep_every_event_in_order():
 )
 def test_a_burst_holds_back_neither_a_shards_end_nor_a_long_clip(first):
     events = iter([*first, "the next"])
-    next(in_bursts(events))
+    next(run_in_bursts(events))
     assert list(events) == ["the next"]
 
 
 @pytest.mark.parametrize(("capacity", "is_shared"), [(1 << 22, True), (100_000, False)])
 def test_the_rank_gets_a_window_as_one_wave_and_one_draft(capacity, is_shared, monkeypatch):
-    monkeypatch.setattr(mailbox, "_CAPACITY", capacity)
+    monkeypatch.setattr(mailbox, "_SLOT_BYTES", capacity)
     waves = [np.arange(length, dtype=np.float32) for length in (7, 20_001, 9_003)]
     samples = [Sample("k", 0, {}, clips={"wav": Clip(wave, len(wave), 8000, 1)}) for wave in waves]
-    made = with_drafts(join_waves(windows([ShardBegin(Source("a")), *samples, ShardEnd(0)])), ["mimi"])
-    (window,) = filter(None, in_workers(made, 1))
+    made = make_drafts(join_waves(cut_windows([ShardBegin(Source("a")), *samples, ShardEnd(0)])), ["mimi"])
+    (window,) = filter(None, run_in_workers(made, 1))
     assert (list(map(type, window.events)), len(window.draft)) == ([ShardBegin, ShardEnd], 3)
     assert window.waves[1:] == ([7, 20_001, 9_003], [8000] * 3)
     np.testing.assert_array_equal(window.waves.samples, np.concatenate(waves))

@@ -13,7 +13,7 @@ from wdsproc import RunSettings, Selection, tokenize
 from wdsproc.cli.output import summary_lines
 from wdsproc.codecs.encoder import Encoder
 from wdsproc.runtime import usage
-from wdsproc.runtime.usage import WORKERS, DeviceMeter, Usage, WorkerClock, shares_of_time
+from wdsproc.runtime.usage import WORKERS, DeviceMeter, Usage, WorkerClock, summarize_usage
 from wdsproc.runtime.windows import Window, WorkerTimes
 from wdsproc.storage.sources import Source
 
@@ -46,14 +46,14 @@ def test_idle_time_is_booked_to_what_the_rank_and_its_workers_did(clock):
     meter = DeviceMeter(workers=4)
     meter.start(lanes_needed=1)
     clock.sleep(8)
-    meter.rank_turns_to("rank")
+    meter.set_idle_cause("rank")
     for worker in (1, 2, 3):  # the fourth never had a shard
-        meter.received(WorkerTimes(worker, reading=1, decoding=2))
+        meter.note_window(WorkerTimes(worker, reading=1, decoding=2))
     clock.sleep(1)
     with meter.lane_at_work(), meter.lane_at_work():
-        meter.rank_turns_to(WORKERS)
+        meter.set_idle_cause(WORKERS)
         clock.sleep(10)
-    meter.rank_turns_to("writing")
+    meter.set_idle_cause("writing")
     clock.sleep(3)
     waited = {"decoding": 4, "reading": 2, "shards": 2, "writing": 3, "rank": 1}
     assert meter.stop() == Usage(busy=10, waited=waited)
@@ -62,7 +62,7 @@ def test_idle_time_is_booked_to_what_the_rank_and_its_workers_did(clock):
 def test_a_cpu_is_half_busy_with_half_of_its_lanes(clock):
     meter = DeviceMeter()
     meter.start(lanes_needed=2)
-    meter.rank_turns_to("shards")
+    meter.set_idle_cause("shards")
     with meter.lane_at_work():
         clock.sleep(4)
     used = meter.stop()
@@ -82,15 +82,15 @@ def test_only_waiting_counts_as_reading(clock):
             yield Window(Source(""))
 
     timer = WorkerClock()
-    efforts = [window.effort[1:] for window in timer.stamp(decoded(timer.time_reading(read())))]
+    efforts = [window.worker_times[1:] for window in timer.time_windows(decoded(timer.time_reading(read())))]
     assert efforts == [(0, 3), (5, 2)]
 
 
 def test_a_rank_that_ended_early_had_run_out_of_shards():
-    shares = shares_of_time([Usage(8, {"decoding": 2}), Usage(4, {})])
+    shares = summarize_usage([Usage(8, {"decoding": 2}), Usage(4, {})])
     waited = {"decoding": 0.1, "reading": 0, "shards": 0.3, "writing": 0, "rank": 0}
     assert shares == {"busy": 0.6, "waited_for": waited}
-    assert shares_of_time([Usage()]) is None
+    assert summarize_usage([Usage()]) is None
 
 
 @pytest.fixture

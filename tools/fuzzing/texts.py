@@ -25,7 +25,7 @@ from wdsproc.sequences.fitting import fit_template
 from wdsproc.sequences.vocabulary import load_tokenizer
 from wdsproc.storage.registry import absolute, has_folders, location, top_of
 from wdsproc.storage.sources import Source, redact
-from wdsproc.tokenizing.pipeline import DECODING, some_stages
+from wdsproc.tokenizing.pipeline import DECODING, run_stages
 
 _SCRATCH = TemporaryDirectory(prefix="wdsproc-fuzz-")
 _HOME = Path(_SCRATCH.name)
@@ -81,8 +81,8 @@ def try_table(data: bytes) -> None:
     """The shard fails, or each of its samples is written or named."""
     kind, _, body = data.partition(b"\n")
     (table := _HOME / f"table.{kind.decode()}").write_bytes(body)
-    stages = ("scan_and_group", "join", *DECODING[1:])
-    *events, last = some_stages([Source(_shard(), table=str(table))], stages)
+    stages = ("read_samples", "join_side_table", *DECODING[1:])
+    *events, last = run_stages([Source(_shard(), table=str(table))], stages)
     assert (
         isinstance(last, ShardAbort)
         or sum(isinstance(event, (Sample, DroppedSample)) for event in events) >= 2

@@ -1,64 +1,121 @@
-"""What the files beside a shard say of it: a `sizes.json`, or a receipt of our own."""
+"""What the files beside a shard say of it: a `sizes.json`, or the receipt in its parent folder."""
 
 import json
 import os
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
+
+from msgspec import Struct
 
 from wdsproc.core import limits
 from wdsproc.core.errors import TransferError
+from wdsproc.core.problems import Problem
 from wdsproc.core.text import text_of
 from wdsproc.folder.parent_folders import ParentFolders
 from wdsproc.storage.registry import absolute, backend_for, has_folders, location
 from wdsproc.storage.sources import Source, Transfer
 
 
-def expectations(sources: Sequence[Source], transfer: Transfer) -> list[dict[str, Any]]:
-    """For each source, whichever of `count`, `sha256` and `written` are known, and problems by their code."""
-    homes = ParentFolders(transfer)
+class Expectation(Struct):
+    """What one shard should hold. A field is None if nothing says.
 
-    @cache
-    def sizes(folder: str) -> dict[str, Any] | tuple[str, str]:
+    Attributes:
+        listed_samples: The number of samples that `sizes.json` gives.
+        written_samples: The number of samples that the shard's receipt gives.
+        sha256: The hash that the shard's receipt gives.
+        problems: Why `sizes.json` or the receipt could not be used.
+    """
+
+    listed_samples: int | None = None
+    written_samples: int | None = None
+    sha256: str | None = None
+    problems: list[Problem] = []
+
+
+def find_expectations(sources: Sequence[Source], transfer: Transfer) -> list[Expectation]:
+    """Return the expectation of each source."""
+    finder = _ExpectationFinder(transfer)
+    return [finder.find(source.url) for source in sources]
+
+
+class _ExpectationFinder:
+    """Looks beside shards, and reads the files of each folder only once."""
+
+    def __init__(self, transfer: Transfer) -> None:
+        self._transfer = transfer
+        self._parent_folders = ParentFolders(transfer)
+        self._sizes_by_folder: dict[str, dict[str, Any] | Problem] = {}
+
+    def find(self, url: str) -> Expectation:
+        """Return what is known of the shard at this address."""
+        expectation = Expectation()
+        address = location(url)
+        if not address:
+            return expectation
+        # A pipe's command may reach a remote file with credentials or a host that wdsproc knows nothing of.
+        if url.startswith("pipe:") and not os.path.isfile(address):
+            return expectation
+        if has_folders(url):
+            address = absolute(url)
+        self._add_listed_samples(expectation, address)
+        self._add_receipt(expectation, address)
+        return expectation
+
+    def _add_listed_samples(self, expectation: Expectation, address: str) -> None:
+        """Note the shard's entry in the `sizes.json` beside it, or what is wrong with that file."""
+        folder = address.rpartition("/")[0]
+        if folder not in self._sizes_by_folder:
+            self._sizes_by_folder[folder] = _read_sizes(folder, self._transfer)
+        sizes = self._sizes_by_folder[folder]
+        if isinstance(sizes, Problem):
+            expectation.problems.append(sizes)
+            return
+        names = [name for name in _list_possible_names(address.lower()) if name in sizes]
+        if not names:
+            return
+        entry = sizes[names[0]]
+        digits = str(entry).strip().removesuffix(".0")
+        if digits.isascii() and digits.isdigit():
+            expectation.listed_samples = int(digits)
+        else:
+            expectation.problems.append(Problem("bad_sizes_file", f"sizes.json gives {entry!r} as its count"))
+
+    def _add_receipt(self, expectation: Expectation, address: str) -> None:
+        """Note the hash and the count in the shard's receipt, if the shard lies in an output folder."""
         try:
-            data = backend_for(folder, transfer).fetch(f"{folder}/sizes.json", limits.TEXT_BYTES)
-            table = {} if data is None else json.loads(text_of(data))
+            parent = self._parent_folders.find(address)
         except TransferError as error:
-            return "records_unread", f"its count was not checked: {error}"
-        except (ValueError, RecursionError) as error:
-            return "bad_sizes_file", f"the sizes.json beside it does not parse: {error}"
-        if not isinstance(table, dict):
-            return "bad_sizes_file", "the sizes.json beside it is not an object of tar names and counts"
-        return {name.strip().replace("\\", "/").lower(): count for name, count in table.items()}
-
-    def expect(url: str) -> dict[str, Any]:
-        known: dict[str, Any] = {}
-        # A pipe's command may reach its file with credentials or a host that we know nothing of.
-        if not (place := location(url)) or (url.startswith("pipe:") and not os.path.isfile(place)):
-            return known
-        place = absolute(url) if has_folders(url) else place
-        table = sizes(place.rpartition("/")[0])
-        if isinstance(table, tuple):
-            known[table[0]] = table[1]
-        elif entry := next((name for name in _endings(place.lower()) if name in table), None):
-            count = str(table[entry]).strip().removesuffix(".0")
-            if count.isascii() and count.isdigit():
-                known["count"] = int(count)
-            else:
-                known["bad_sizes_file"] = f"sizes.json gives {table[entry]!r} as its count"
-        try:
-            if (home := homes.find(place)) and (
-                brief := home.folder_state.receipt_summaries[home.name]
-            ).sha256:
-                known.update(sha256=brief.sha256, written=brief.counts.written)
-        except TransferError as error:
-            known.setdefault("records_unread", f"its receipt could not be looked for: {error}")
-        return known
-
-    return [expect(source.url) for source in sources]
+            if not any(problem.code == "records_unread" for problem in expectation.problems):
+                detail = f"its receipt could not be looked for: {error}"
+                expectation.problems.append(Problem("records_unread", detail))
+            return
+        if parent is None:
+            return
+        receipt = parent.folder_state.receipt_summaries[parent.name]
+        if receipt.sha256:
+            expectation.sha256 = receipt.sha256
+            expectation.written_samples = receipt.counts.written
 
 
-def _endings(place: str) -> list[str]:
-    """How a `sizes.json` may name a shard: `0.tar`, `train/0.tar` and so on, or `./0.tar`."""
-    parts = place.split("/")
-    return [*("/".join(parts[-n:]) for n in range(1, len(parts) + 1)), f"./{parts[-1]}"]
+def _read_sizes(folder: str, transfer: Transfer) -> dict[str, Any] | Problem:
+    """Return the entries of a folder's `sizes.json` by lower-case name, or the problem with that file."""
+    try:
+        data = backend_for(folder, transfer).fetch(f"{folder}/sizes.json", limits.TEXT_BYTES)
+        if data is None:
+            return {}
+        sizes = json.loads(text_of(data))
+    except TransferError as error:
+        return Problem("records_unread", f"its count was not checked: {error}")
+    except (ValueError, RecursionError) as error:
+        return Problem("bad_sizes_file", f"the sizes.json beside it does not parse: {error}")
+    if not isinstance(sizes, dict):
+        return Problem("bad_sizes_file", "the sizes.json beside it is not an object of tar names and counts")
+    return {name.strip().replace("\\", "/").lower(): count for name, count in sizes.items()}
+
+
+def _list_possible_names(address: str) -> list[str]:
+    """List how a `sizes.json` may name a shard: `0.tar`, `train/0.tar` and so on, and last `./0.tar`."""
+    parts = address.split("/")
+    names = ["/".join(parts[-length:]) for length in range(1, len(parts) + 1)]
+    names.append(f"./{parts[-1]}")
+    return names

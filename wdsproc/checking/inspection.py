@@ -1,4 +1,4 @@
-"""Judging samples for what they hold, with no model in view. `check` and `repair` share this."""
+"""Judging samples by what they hold, with no codec in view. `check` and `repair` share this."""
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,22 +14,23 @@ from wdsproc.samples import fields
 from wdsproc.samples.events import Event, Sample, ShardAbort, ShardEnd
 from wdsproc.tar.headers import BLOCK
 
-Shape = frozenset[str]
-"""The fields of a sample."""
+FieldSet = frozenset[str]
+"""The fields that one sample has."""
 _BATCH_BYTES = 1 << 20
 # Latin-1 stands for every code page of one byte a character. In the last three, a character's second byte
 # can be a backslash, which would break a JSON that is read as Latin-1.
 _OTHER_ENCODINGS = ("latin-1", "utf-16-le", "utf-16-be", "cp932", "gb18030", "big5")
 
 
-def member_problems(sample: Sample) -> Iterator[Problem]:
+def find_member_problems(sample: Sample) -> Iterator[Problem]:
+    """Decode or parse each member of a sample, and yield its errors and warnings."""
     for field, member in sample.members.items():
         try:
             yield from _read_in_any_encoding(sample, field)
         except DataError as error:
-            yield Problem(
-                error.code, error.detail, sample.key, member.offset, error.code == "unsupported_audio"
-            )
+            # A recording that wdsproc cannot tokenize may well be intact, so that is only a warning here.
+            tolerated = error.code == "unsupported_audio"
+            yield Problem(error.code, error.detail, key=sample.key, offset=member.offset, tolerated=tolerated)
         else:
             yield from for_datasets(sample.key, field, member)
 
@@ -39,67 +40,84 @@ def _read_in_any_encoding(sample: Sample, field: str) -> list[Problem]:
 
     What the text says is not used, so it does not matter which of the encodings is the true one.
     """
-    kind = fields.extension(field)
+    extension = fields.extension(field)
     try:
-        return read_member(sample, field, as_audio=kind in fields.AUDIO, into=Nowhere())
+        return read_member(sample, field, as_audio=extension in fields.AUDIO, into=Nowhere())
     except DataError:
-        if kind in fields.JSON or kind in fields.TEXT:
+        if extension in fields.JSON or extension in fields.TEXT:
             for encoding in _OTHER_ENCODINGS:
                 with suppress(DataError):
                     return read_member(sample, field, as_audio=False, encoding=encoding)
         raise
 
 
-def with_member_problems(events: Iterable[Event], threads: int) -> Iterator[Event]:
-    """Follow each sample by its members' problems. The decoders release the GIL, so threads help."""
+def inspect_samples(events: Iterable[Event], threads: int) -> Iterator[Event]:
+    """Yield the events in order, each sample followed by the problems of its members.
+
+    The decoders release the GIL, so threads help. Each thread takes a batch of events at a time.
+    """
     if threads < 2:
-        yield from _inspected(events)
+        yield from _inspect_in_this_thread(events)
         return
-    with ThreadPoolExecutor(threads) as pool:
-        pending: deque[Future[list[Event]]] = deque()
+    with ThreadPoolExecutor(threads) as executor:
+        submitted: deque[Future[list[Event]]] = deque()
         batch: list[Event] = []
-        size = 0
+        batch_bytes = 0
         for event in events:
             batch.append(event)
-            size += (
-                sum(m.size + BLOCK for m in event.members.values()) if isinstance(event, Sample) else BLOCK
-            )
-            last = isinstance(event, (ShardEnd, ShardAbort))
-            if last or size > _BATCH_BYTES:
-                pending.append(pool.submit(list, _inspected(batch)))
-                batch, size = [], 0
-            while len(pending) > (0 if last else threads):
-                yield from pending.popleft().result()
+            if isinstance(event, Sample):
+                batch_bytes += sum(member.size + BLOCK for member in event.members.values())
+            else:
+                batch_bytes += BLOCK
+            ends_attempt = isinstance(event, (ShardEnd, ShardAbort))
+            if ends_attempt or batch_bytes > _BATCH_BYTES:
+                # The generator does its work when the thread makes a list of it.
+                submitted.append(executor.submit(list, _inspect_in_this_thread(batch)))
+                batch = []
+                batch_bytes = 0
+            max_submitted = 0 if ends_attempt else threads
+            while len(submitted) > max_submitted:
+                yield from submitted.popleft().result()
 
 
-def _inspected(events: Iterable[Event]) -> Iterator[Event]:
+def _inspect_in_this_thread(events: Iterable[Event]) -> Iterator[Event]:
     for event in events:
         yield event
         if isinstance(event, Sample):
-            yield from member_problems(event)
+            yield from find_member_problems(event)
 
 
-def common_fields(shapes: Mapping[Shape, int], share: float = 0.5) -> Shape:
-    """Those that more than `share` of the samples have."""
-    counts: Counter[str] = Counter()
-    for shape, samples in shapes.items():
-        counts.update(dict.fromkeys(shape, samples))
-    return frozenset(field for field, samples in counts.items() if samples > share * sum(shapes.values()))
+def find_common_fields(sample_counts: Mapping[FieldSet, int], share: float = 0.5) -> FieldSet:
+    """Return the fields that more than `share` of the samples have, from the count of each set of fields."""
+    samples_with_field: Counter[str] = Counter()
+    for field_set, samples in sample_counts.items():
+        for field in field_set:
+            samples_with_field[field] += samples
+    threshold = share * sum(sample_counts.values())
+    return frozenset(field for field, samples in samples_with_field.items() if samples > threshold)
 
 
-def missing_audio(shapes: Mapping[Shape, int]) -> dict[Shape, str]:
-    """For each shape that lacks a recording which the shard's other samples have, what it lacks."""
-    stems = {shape: frozenset(map(fields.stem, fields.audio_among(shape))) for shape in shapes}
-    with_audio: Counter[Shape] = Counter()
-    for shape, samples in shapes.items():
-        if stems[shape]:
-            with_audio[stems[shape]] += samples
-    usual, lacking = common_fields(with_audio), {}
-    for shape in shapes if with_audio else ():
+def find_missing_audio(sample_counts: Mapping[FieldSet, int]) -> dict[FieldSet, str]:
+    """Return a message for each set of fields that lacks a recording which the shard's other samples have.
+
+    Recordings are compared by the stems of their fields, so that `flac` in place of `wav` is no fault.
+    """
+    audio_stems: dict[FieldSet, FieldSet] = {}
+    samples_by_stems: Counter[FieldSet] = Counter()
+    for field_set, samples in sample_counts.items():
+        stems = frozenset(map(fields.stem, fields.audio_among(field_set)))
+        audio_stems[field_set] = stems
+        if stems:
+            samples_by_stems[stems] += samples
+    if not samples_by_stems:
+        return {}
+    usual_stems = find_common_fields(samples_by_stems)
+    messages = {}
+    for field_set, stems in audio_stems.items():
         # A recording under another name, as dots in a file name give, is not a missing one.
-        if not stems[shape] or stems[shape] < usual:
-            wanted = " and ".join(sorted(stem + "*" for stem in usual - stems[shape] if stem)) or "audio"
-            lacking[shape] = (
-                f"it has no {wanted} like the shard's other samples, only {', '.join(sorted(shape))}"
-            )
-    return lacking
+        if not stems or stems < usual_stems:
+            patterns = sorted(stem + "*" for stem in usual_stems - stems if stem)
+            missing = " and ".join(patterns) or "audio"
+            present = ", ".join(sorted(field_set))
+            messages[field_set] = f"it has no {missing} like the shard's other samples, only {present}"
+    return messages

@@ -1,4 +1,4 @@
-"""Finding every fault in a list of shards, without a model."""
+"""`check`, which finds every fault in a list of shards without loading a codec."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
@@ -6,30 +6,37 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from wdsproc.checking.expectations import expectations
+from msgspec import Struct
+
+from wdsproc.checking.expectations import Expectation, find_expectations
 from wdsproc.checking.findings import Findings
-from wdsproc.checking.inspection import with_member_problems
+from wdsproc.checking.inspection import inspect_samples
 from wdsproc.checking.settings import LEVELS
 from wdsproc.core.errors import UsageError
 from wdsproc.core.problems import Problem
 from wdsproc.core.ranks import cores_per_rank, find_rank
 from wdsproc.runtime.progress import Progress
 from wdsproc.runtime.settings import RunSettings
-from wdsproc.runtime.sharing import RankShare
+from wdsproc.runtime.sharing import RankShare, ShardsLeft
 from wdsproc.runtime.team import Team, open_team
-from wdsproc.runtime.workers import in_workers
+from wdsproc.runtime.workers import run_in_workers
 from wdsproc.samples.events import DroppedSample, Event, Sample, ShardBegin, ShardEnd
 from wdsproc.samples.reading import ShardReader
 from wdsproc.storage.lists import Shards, expand
 from wdsproc.storage.sources import Source, Transfer, redact
 
-Expected = Mapping[str, dict[str, Any]]
-_MAX_THREADS = 4  # more only wait for the GIL
+_ROUNDS = 2  # The second round is for the shards that a dead rank had claimed.
+_MAX_THREADS = 4  # More threads would only wait for the GIL.
 
 
 @dataclass(frozen=True)
 class ShardReport:
-    """`status` is ok, damaged or unreadable. `url` is as given, secrets included."""
+    """What `check` has found in one shard.
+
+    Attributes:
+        url: The address as it was given, with any secrets in it. `to_json` takes those out.
+        status: `ok`, `damaged` or `unreadable`.
+    """
 
     url: str
     status: str
@@ -43,12 +50,16 @@ class ShardReport:
 
 @dataclass(frozen=True)
 class CheckReport:
+    """The reports of all shards, in the order given. If `strict`, a warning fails a shard too."""
+
     shards: tuple[ShardReport, ...]
     strict: bool
 
     def passes(self, shard: ShardReport) -> bool:
-        faulted = self.strict and any(problem.code != "transfer_retried" for problem in shard.problems)
-        return shard.status == "ok" and not faulted
+        """Tell whether a shard passes. A retried transfer is no fault of the shard, even if `strict`."""
+        if self.strict and any(problem.code != "transfer_retried" for problem in shard.problems):
+            return False
+        return shard.status == "ok"
 
     @property
     def exit_code(self) -> int:
@@ -56,6 +67,19 @@ class CheckReport:
 
     def to_json(self) -> dict[str, Any]:
         return {"shards": [shard.to_json() for shard in self.shards]}
+
+
+class _CheckInputs(Struct, frozen=True):
+    """The shards that the leader has listed, and by address, what each of them should hold."""
+
+    sources: list[Source]
+    expectations: dict[str, Expectation]
+
+
+class _Reports(Struct, frozen=True):
+    """The reports that one rank has made, or those of the whole job."""
+
+    shards: tuple[ShardReport, ...]
 
 
 def check(
@@ -66,102 +90,131 @@ def check(
     run: RunSettings = RunSettings(),
     announce: Callable[[CheckReport], None] | None = None,
 ) -> CheckReport:
-    """`level="structure"` reads tar headers and checksums; `"decode"` also reads what members hold."""
+    """Read the shards, and report the problems of each.
+
+    `level="structure"` reads tar headers and checksums, and `"decode"` also reads what the members hold.
+    Under torchrun every rank returns the whole job's report, and only the leader calls `announce`.
+    """
     if level not in LEVELS:
         raise UsageError(f"--level must be one of {', '.join(LEVELS)}")
     with open_team(find_rank(run.rank, run.world_size)) as team:
+        inputs = team.share(partial(_find_inputs, shards, run.transfer), _CheckInputs)
+        report_by_url = _check_on_all_ranks(team, inputs, decode=level == "decode", run=run)
 
-        def look() -> list[Any]:
-            found = expand(shards, run.transfer, keep_missing=True, packed_codes=True)
-            return [[(source.url, source.size) for source in found], expectations(found, run.transfer)]
-
-        rows, known = team.share(look)
-        sources = [Source(*row) for row in rows]
-        expected = {source.url: facts for source, facts in zip(sources, known, strict=True)}
-        results = _check_all(team, sources, expected, level, run)
-
-        def conclude() -> list[Any]:
-            missed = ["unreadable", 0, [Problem("transfer_failed", "no rank lived to read it").to_json()]]
-            rows = [[source.url, *results.get(source.url, missed)] for source in team.answers_for(sources)]
+        def conclude_on_leader() -> _Reports:
+            covered = team.select_covered(inputs.sources)
+            reports = tuple(report_by_url.get(source.url) or _report_unread(source) for source in covered)
             if announce:
-                announce(_report(rows, strict))
-            return rows
+                announce(CheckReport(reports, strict))
+            return _Reports(reports)
 
-        return _report(team.share(conclude), strict)
+        return CheckReport(team.share(conclude_on_leader, _Reports).shards, strict)
 
 
-def _report(rows: list[Any], strict: bool) -> CheckReport:
-    shards = (
-        ShardReport(url, status, samples, tuple(map(Problem.from_json, problems)))
-        for url, status, samples, problems in rows
+def _find_inputs(shards: Shards, transfer: Transfer) -> _CheckInputs:
+    """List the shards, missing ones too, and read what the files beside them say."""
+    listed = expand(shards, transfer, keep_missing=True, packed_codes=True)
+    urls = [source.url for source in listed]
+    return _CheckInputs(
+        sources=[Source(source.url, source.size) for source in listed],
+        expectations=dict(zip(urls, find_expectations(listed, transfer), strict=True)),
     )
-    return CheckReport(tuple(shards), strict)
 
 
-def _check_all(
-    team: Team, sources: list[Source], expected: Expected, level: str, run: RunSettings
-) -> dict[str, Any]:
-    results: dict[str, Any] = {}
-    share = RankShare(team, sources, range(len(sources)))
-    cores = cores_per_rank() if run.workers is None else run.workers
-    with closing(Progress(team, len(share.expected()), run.progress)) as progress:
-        for _ in range(2):  # the second time for what a dead rank had claimed
-            workers = min(cores, len(share.expected()))
-            threads = min(cores // max(workers, 1), _MAX_THREADS)  # for the cores that have no shard
-            pipeline = share.claimed_sources().compose(
-                partial(
-                    _reports,
-                    expected=expected,
-                    decode=level == "decode",
-                    transfer=run.transfer,
-                    threads=threads,
-                )
-            )
-            mine = {}
-            with closing(in_workers(pipeline, workers)) as reports:
-                for url, *result in filter(None, reports):
-                    mine[url] = result
-                    progress.advance(shards=1)
-            for theirs in team.gather(mine):
-                results.update(theirs)
-            missed = [n for n, source in enumerate(sources) if team.together and source.url not in results]
-            share = RankShare(team, sources, team.share(missed.copy))
+def _report_unread(source: Source) -> ShardReport:
+    problem = Problem("transfer_failed", "no rank lived to read it")
+    return ShardReport(url=source.url, status="unreadable", samples=0, problems=(problem,))
+
+
+def _check_on_all_ranks(
+    team: Team, inputs: _CheckInputs, decode: bool, run: RunSettings
+) -> dict[str, ShardReport]:
+    """Share the shards among the ranks, and return on the leader the reports of all of them, by address."""
+    sources = inputs.sources
+    report_by_url: dict[str, ShardReport] = {}
+
+    def find_shards_left() -> ShardsLeft:
+        if not team.is_connected:  # A rank that is alone does not take over the shards of others.
+            return ShardsLeft([])
+        return ShardsLeft(
+            [number for number, source in enumerate(sources) if source.url not in report_by_url]
+        )
+
+    share = RankShare(team, sources, todo=range(len(sources)))
+    with closing(Progress(team, len(share.list_expected()), run.progress)) as progress:
+        for _ in range(_ROUNDS):
+            own_reports = _check_share(share, inputs.expectations, decode=decode, run=run, progress=progress)
+            for reports in team.gather(own_reports, _Reports):
+                for report in reports.shards:
+                    report_by_url[report.url] = report
+            share = RankShare(team, sources, todo=team.share(find_shards_left, ShardsLeft).numbers)
             if not share.todo:
                 break
-    return results
+    return report_by_url
 
 
-def _reports(
-    sources: Iterable[Source], expected: Expected, decode: bool, transfer: Transfer, threads: int
-) -> Iterator[list[Any]]:
-    """For each shard: url, status, samples and problems, as JSON values."""
+def _check_share(
+    share: RankShare,
+    expectations: Mapping[str, Expectation],
+    decode: bool,
+    run: RunSettings,
+    progress: Progress,
+) -> _Reports:
+    """Check the shards that this rank's workers can claim. Each worker takes whole shards."""
+    cores = cores_per_rank() if run.workers is None else run.workers
+    workers = min(cores, len(share.list_expected()))
+    threads = min(cores // max(workers, 1), _MAX_THREADS)  # Threads use the cores that have no shard.
+    check_shards = partial(
+        _check_shards, expectations=expectations, decode=decode, transfer=run.transfer, threads=threads
+    )
+    pipeline = share.make_claiming_pipeline().compose(check_shards)
+    reports = []
+    with closing(run_in_workers(pipeline, workers)) as results:
+        for report in results:
+            if report is not None:
+                reports.append(report)
+                progress.advance(shards=1)
+    return _Reports(tuple(reports))
+
+
+def _check_shards(
+    sources: Iterable[Source],
+    expectations: Mapping[str, Expectation],
+    decode: bool,
+    transfer: Transfer,
+    threads: int,
+) -> Iterator[ShardReport]:
+    """Read each source, and yield its report. The reader checks the hash of a source that has one."""
+    read_samples = ShardReader(transfer, content=decode)
     for source in sources:
-        known = expected[source.url]
-        events = ShardReader(transfer, decode)([replace(source, sha256=known.get("sha256"))])
-        yield [source.url, *_read(with_member_problems(events, threads) if decode else events, known, decode)]
+        expectation = expectations[source.url]
+        events = read_samples([replace(source, sha256=expectation.sha256)])
+        if decode:
+            events = inspect_samples(events, threads)
+        report = _make_report(source.url, events, expectation, decode)
+        del events  # This closes the shard and ends the threads before the report is sent.
+        yield report
 
 
-def _read(events: Iterable[Event], known: Mapping[str, Any], decode: bool) -> list[Any]:
-    findings = Findings([], decode)
-    retries: list[Problem] = []
+def _make_report(url: str, events: Iterable[Event], expectation: Expectation, decode: bool) -> ShardReport:
+    """Report on the first attempt at a shard that comes to its end. If none does, the shard is unreadable."""
+    failed_attempts: list[Problem] = []
+    findings = Findings(failed_attempts, decode)
     for event in events:
         if isinstance(event, Sample):
             findings.add_sample(event)
         elif isinstance(event, ShardBegin):
-            findings = Findings(retries, decode)
+            findings = Findings(failed_attempts, decode)
         elif isinstance(event, Problem):
-            findings.add(event)
+            findings.add_problem(event)
         elif isinstance(event, DroppedSample):
             findings.samples += 1
-            findings.add(event.problem)
+            findings.add_problem(event.problem)
         elif isinstance(event, ShardEnd):
-            return _verdict(findings, known)
-        elif event.problem:
-            retries.append(event.problem)
-    return ["unreadable", 0, [problem.to_json() for problem in retries]]
-
-
-def _verdict(findings: Findings, known: Mapping[str, Any]) -> list[Any]:
-    problems = findings.finish(known)
-    status = "damaged" if any(problem.severity == "error" for problem in problems) else "ok"
-    return [status, findings.samples, [problem.to_json() for problem in problems]]
+            problems = findings.finish(expectation)
+            has_errors = any(problem.severity == "error" for problem in problems)
+            status = "damaged" if has_errors else "ok"
+            return ShardReport(url=url, status=status, samples=findings.samples, problems=tuple(problems))
+        elif event.problem:  # The event is a ShardAbort.
+            failed_attempts.append(event.problem)
+    return ShardReport(url=url, status="unreadable", samples=0, problems=tuple(failed_attempts))

@@ -1,3 +1,3 @@
-"""The choices of `check`. Importing this does not import torch."""
+"""The choices of `check`. Importing this module does not import torch."""
 
 LEVELS = ("structure", "decode")

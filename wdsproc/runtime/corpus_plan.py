@@ -1,4 +1,4 @@
-"""What a run over a corpus has to do in its folder. Its shards are those of the corpus's layout."""
+"""Finding what a run over a corpus has to do in its folder, once its rows are laid out in shards."""
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -20,75 +20,92 @@ from wdsproc.storage.sources import Source
 
 @dataclass(frozen=True)
 class CorpusPlanner(JobPlanner):
-    """The `layout` has compared the rows with those in the folder already, so no source is read for that."""
+    """Plans a run over a corpus.
 
-    origin: CorpusSource
-    layout: ShardLayout
+    The `shard_layout` has compared the corpus's rows with the rows in the folder already, so this planner
+    reads no source to find what has changed.
+    """
 
-    def after_rehearsal(self, plan: JobPlan, outcomes: Mapping[str, ShardOutcome]) -> JobPlan:
-        """A shard with rejects is written again all the same, as their causes may be others now."""
-        settled = {}
-        for name, outcome in outcomes.items():
-            brief = self.folder_state.finished.get(name)
-            may_stay = brief is not None and not brief.counts.rejected and self.settings.redo != "all"
-            settled[name] = structs.replace(outcome, is_same=outcome.is_same and may_stay)
-        return super().after_rehearsal(plan, settled)
+    corpus: CorpusSource
+    shard_layout: ShardLayout
 
-    def guard(
+    def drop_unchanged(self, plan: JobPlan, dry_outcomes: Mapping[str, ShardOutcome]) -> JobPlan:
+        """Take the unchanged shards off the plan, except those with rejects, whose causes may differ now."""
+        outcomes = {}
+        for name, outcome in dry_outcomes.items():
+            receipt = self.folder_state.finished.get(name)
+            may_stay = receipt is not None and not receipt.counts.rejected and self.settings.redo != "all"
+            outcomes[name] = structs.replace(outcome, is_same=outcome.is_same and may_stay)
+        return super().drop_unchanged(plan, outcomes)
+
+    def plan_guard(
         self, folder_state: FolderState, todo: Collection[str], removed: Iterable[str] = ()
     ) -> GuardPlan:
-        standing = {source.name for source in self.sources} | self.layout.removed
-        return plan_guard(folder_state, todo, standing, self.settings.redo, self._from_other_corpora)
-
-    def losses_by_removal(self, names: Iterable[str]) -> Iterable[Loss]:
-        with_tars = sorted(self.folder_state.with_tars.intersection(names))
-        return removal_losses(self.folder_state.store, with_tars, f"not in {self.origin.known_as}")
-
-    def advice(self, losses: Sequence[Loss]) -> list[str]:
-        """Say how to keep the samples that the corpus lacks, and still add what it has."""
-        shards = {loss.shard for loss in losses if loss.kind in (SAMPLES, SOUND)}
-        if not shards:
-            return []
-        sources = (
-            run.source for run in self.folder_state.runs if any(each.name in shards for each in run.shards)
+        accounted_for = {source.name for source in self.sources} | self.shard_layout.removed
+        return plan_guard(
+            folder_state,
+            todo,
+            accounted_for,
+            redo=self.settings.redo,
+            with_sources=self._select_from_other_corpora,
         )
-        other = next(sources, self.origin.known_as)
-        if other != self.origin.known_as:
-            return [f"They came from {other}. To have both, give this source a --split of its own."]
+
+    def find_removal_losses(self, names: Iterable[str]) -> Iterable[Loss]:
+        with_tars = sorted(self.folder_state.with_tars.intersection(names))
+        return removal_losses(self.folder_state.store, with_tars, f"not in {self.corpus.known_as}")
+
+    def advise(self, losses: Sequence[Loss]) -> list[str]:
+        """Say how to keep the samples that the corpus lacks, and still add what it has."""
+        losing_shards = {loss.shard for loss in losses if loss.kind in (SAMPLES, SOUND)}
+        if not losing_shards:
+            return []
+        earlier_corpus: str | None = self.corpus.known_as
+        for run in self.folder_state.runs:
+            if any(shard.name in losing_shards for shard in run.shards):
+                earlier_corpus = run.source
+                break
+        if earlier_corpus != self.corpus.known_as:
+            return [f"They came from {earlier_corpus}. To have both, give this source a --split of its own."]
         return ["To keep them and add new files, give a folder of just the new ones a --split of its own."]
 
-    def _compare(self) -> Comparison:
-        """A changed shard can be read until it is replaced, but counts as work that is left."""
-        found = Comparison()
+    def _compare_finished(self) -> Comparison:
+        """Find the finished shards that must be made again.
+
+        A changed shard becomes pending: it can be read until it is replaced, but counts as work that is left.
+        """
+        comparison = Comparison()
         if self.settings.redo == "corrupt":
-            found.outdated.update(find_corrupt(self.folder_state, [source.name for source in self.ours]))
-        others = {source.name for source in self.sources} - {source.name for source in self.ours}
-        found.pending.update(dict.fromkeys(self.folder_state.pending - others))
-        for source in self.ours:
+            names = [source.name for source in self.covered]
+            comparison.outdated.update(find_corrupt(self.folder_state, names))
+        # None takes back what an earlier run has said of a shard. The loop then decides anew.
+        not_covered = {source.name for source in self.sources} - {source.name for source in self.covered}
+        comparison.pending.update(dict.fromkeys(self.folder_state.pending - not_covered))
+        for source in self.covered:
             if source.name in self.folder_state.finished and self._must_be_replaced(source):
-                found.pending[source.name] = self.folder_state.finished[source.name].run
-        return found
+                comparison.pending[source.name] = self.folder_state.finished[source.name].run
+        return comparison
 
     def _must_be_replaced(self, source: Source) -> bool:
-        if self.settings.redo == "all" or source.name in self.layout.changed:
+        """Tell whether a finished shard is to be redone, has other rows, or has another side table."""
+        if self.settings.redo == "all" or source.name in self.shard_layout.changed:
             return True
-        brief = self.folder_state.finished[source.name]
-        has_other_table = source.table_version != brief.source_table_version
-        return (
-            has_other_table
-            and (source.name, SameResult.of(brief.run, source)) not in self.folder_state.same_results
-        )
+        receipt = self.folder_state.finished[source.name]
+        if source.table_version == receipt.source_table_version:
+            return False
+        # An earlier dry run may have shown that this version of the table gives the very same shard.
+        return (source.name, SameResult.of(receipt.run, source)) not in self.folder_state.same_results
 
-    def _dropped(self) -> list[str]:
-        return sorted(self.layout.removed)
+    def _find_shards_to_remove(self) -> list[str]:
+        return sorted(self.shard_layout.removed)
 
-    def _from_other_corpora(self, names: list[str]) -> set[str]:
-        """Select the shards that came from another source, or another `--split`, which is still there."""
-        this = (self.origin.known_as, self.origin.split)
-        found: set[str] = set()
+    def _select_from_other_corpora(self, names: list[str]) -> set[str]:
+        """Select the shards that came from another corpus, or another `--split`, which is still there."""
+        this_input = (self.corpus.known_as, self.corpus.split)
+        from_others: set[str] = set()
         for run in self.folder_state.runs:
-            source = run.source or ""
-            is_there = os.path.exists(source) or not os.path.isabs(source)  # any other is a name on the Hub
-            if (source, run.split) != this and is_there:
-                found.update(shard.name for shard in run.shards)
-        return found.intersection(names)
+            corpus = run.source or ""
+            # What is not an absolute path is a name on the Hub, which is taken to be there.
+            is_there = os.path.exists(corpus) or not os.path.isabs(corpus)
+            if (corpus, run.split) != this_input and is_there:
+                from_others.update(shard.name for shard in run.shards)
+        return from_others.intersection(names)

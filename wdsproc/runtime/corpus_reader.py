@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec import to_builtins
 
@@ -32,13 +33,17 @@ from wdsproc.samples.pieces import PIECES, without_captions
 from wdsproc.storage.sources import Source
 from wdsproc.tar.scanner import Member
 
+_ASK_SECONDS = 1
+
 
 @dataclass(frozen=True)
 class CorpusReader:
     """Turns each shard's rows into the samples that `pack` stores, so that `tokenize` sees the same ones.
 
-    `axes` is for `pack`, which writes the samples as they are: they then have their frames counted, and the
-    pieces that their JSON lists. `wanted` is asked now and then whether to go on with a shard.
+    Attributes:
+        axes: Given by `pack`, which writes the samples as they are. Each sample then has the frames of its
+            arrays counted, and carries the pieces that its JSON lists.
+        wanted: Asked about once a second whether to go on with a shard, which another rank may have taken.
     """
 
     listing: CorpusListing
@@ -48,68 +53,84 @@ class CorpusReader:
     def __call__(self, sources: Iterable[Source]) -> Iterator[Event]:
         loader = Loader(self.listing.origin)
         for source in sources:
-            yield from self._read(source, loader)
+            yield from self._read_shard(source, loader)
 
-    def _read(self, source: Source, loader: Loader) -> Iterator[Event]:
+    def _read_shard(self, source: Source, loader: Loader) -> Iterator[Event]:
+        """Yield the events of one shard. Its end has a record of each row, by which a rerun sees changes."""
         yield ShardBegin(source)
         batch = self.listing.spool[source.name]
-        rows = []
-        pieces = 0
-        asked = time.monotonic()
+        packed_rows = []
+        piece_count = 0
+        last_asked = time.monotonic()
         for key, row in batch.rows.items():
-            if time.monotonic() - asked > 1:
+            if time.monotonic() - last_asked > _ASK_SECONDS:
                 if not self.wanted(source):
                     yield ShardAbort(None)
                     return
-                asked = time.monotonic()
-            packed = PackedRow(key, self.listing.version_of(row), pieces=batch.piece_keys.get(key, []))
-            rows.append(packed)
-            for event in self._samples(packed, row, loader):
-                pieces += len(event.pieces) if isinstance(event, Sample) else 0
+                last_asked = time.monotonic()
+            packed_row = PackedRow(key, self.listing.version_of(row), pieces=batch.piece_keys.get(key, []))
+            packed_rows.append(packed_row)
+            for event in self._read_row(packed_row, row, loader):
+                if isinstance(event, Sample):
+                    piece_count += len(event.pieces)
                 yield event
-        yield ShardEnd(source.size, tallies={PIECES_LISTED: pieces} if pieces else {}, rows=rows)
+        tallies = {PIECES_LISTED: piece_count} if piece_count else {}
+        yield ShardEnd(source.size, tallies=tallies, rows=packed_rows)
 
-    def _samples(self, packed: PackedRow, row: Utterance, loader: Loader) -> Iterator[Sample | DroppedSample]:
-        """Yield what comes of one row, and note the hash of its sound in `packed`."""
-        key = packed.key
-        pieces = [each.piece(own) for each, own in zip(row.pieces, packed.pieces, strict=True)]
+    def _read_row(
+        self, packed_row: PackedRow, row: Utterance, loader: Loader
+    ) -> Iterator[Sample | DroppedSample]:
+        """Yield the samples of one row, or their rejections, and note the sound's hash in `packed_row`."""
+        key = packed_row.key
+        pieces = [
+            utterance.piece(piece_key)
+            for utterance, piece_key in zip(row.pieces, packed_row.pieces, strict=True)
+        ]
         try:
             content = loader.load(row)
-            sound = next(iter(content.members.values()), b"")
-            if outlasts(sound, row.stated):
-                pieces = [Piece(key, 0.0, row.stated, None, content.metadata)]
+            recording = next(iter(content.members.values()), b"")  # The recording is the first member.
+            if outlasts(recording, row.stated):
+                # The row states a shorter length, so it stands for only the start of its recording.
+                pieces = [Piece(key, start=0.0, end=row.stated, json=content.metadata)]
                 content.metadata = {"recording": row.name}
             if pieces:
-                faults = _faults_of(pieces, sound)
-                yield from (self._dropped(row, each, error) for each, error in faults.items())
+                faults = _find_misplaced_pieces(pieces, recording)
+                for piece_key, fault in faults.items():
+                    yield self._reject(row, piece_key, fault)
                 pieces = [piece for piece in pieces if piece.key not in faults]
                 if not pieces:
                     return
                 content.metadata = {**content.metadata, PIECES: to_builtins(pieces)}
+            # A row that turns out to hold several samples gives them numbered keys.
             for number, part in enumerate(content.more or [content]):
-                ending = f"-{number}" if content.more else ""
-                members = _members(part, None if key == row.name else row.name + ending)
-                packed.sound = packed.sound or stored_hash(members)
-                yield self._sample(key + ending, members, pieces)
+                suffix = f"-{number}" if content.more else ""
+                original_key = None if key == row.name else row.name + suffix
+                members = _make_members(part, original_key)
+                if not packed_row.sound:
+                    packed_row.sound = stored_hash(members)
+                yield self._make_sample(key + suffix, members, pieces)
         except DataError as error:
-            for each in [piece.key for piece in pieces] or [key]:
-                yield self._dropped(row, each, error)
+            rejected_keys = [piece.key for piece in pieces] or [key]
+            for rejected_key in rejected_keys:
+                yield self._reject(row, rejected_key, error)
 
-    def _sample(self, key: str, members: dict[str, bytes], pieces: Sequence[Piece]) -> Sample:
-        stored = {field: Member(f"{key}.{field}", 0, len(data), data) for field, data in members.items()}
+    def _make_sample(self, key: str, data_by_field: dict[str, bytes], pieces: Sequence[Piece]) -> Sample:
+        """Make a sample as a tar's reader would. All offsets are 0, since no tar holds it."""
+        members = {
+            field: Member(f"{key}.{field}", 0, len(data), data) for field, data in data_by_field.items()
+        }
         if self.axes is None:
-            return Sample(key, 0, stored)
-        return Sample(key, 0, stored, frames=self.axes.frames(members), pieces=pieces)
+            return Sample(key, 0, members)
+        return Sample(key, 0, members, frames=self.axes.frames(data_by_field), pieces=pieces)
 
-    def _dropped(self, row: Utterance, key: str, error: DataError) -> DroppedSample:
-        return DroppedSample(
-            Problem(error.code, self.listing.origin.shown(f"{row.place}: {error.detail}"), key)
-        )
+    def _reject(self, row: Utterance, key: str, error: DataError) -> DroppedSample:
+        detail = self.listing.origin.shown(f"{row.place}: {error.detail}")
+        return DroppedSample(Problem(error.code, detail, key))
 
 
-def _faults_of(pieces: Sequence[Piece], sound: bytes) -> dict[str, DataError]:
+def _find_misplaced_pieces(pieces: Sequence[Piece], recording: bytes) -> dict[str, DataError]:
     """Find, by key, the pieces that do not lie in the recording, as far as its header tells."""
-    shape = stated_shape(sound)
+    shape = stated_shape(recording)
     if not shape:
         return {}
     faults = {}
@@ -121,23 +142,40 @@ def _faults_of(pieces: Sequence[Piece], sound: bytes) -> dict[str, DataError]:
     return faults
 
 
-def _members(content: Content, original_key: str | None) -> dict[str, bytes]:
-    """Give the sample one JSON. Where its row and a JSON file beside its recording differ, the row holds."""
+def _make_members(content: Content, original_key: str | None) -> dict[str, bytes]:
+    """Return a sample's members by field, with one JSON member for all that is known of the sample.
+
+    `original_key` is the row's own name, if the sample could not have that as its key.
+    """
     members = content.members
     metadata = content.metadata
     if not members:
         raise DataError("bad_row", "--drop-columns leaves it no recording")
     if "json" in members and (metadata or original_key is not None):
-        document = fields.parse_json(members["json"].decode())
-        beside = document if isinstance(document, dict) else {"text": document}
-        if Utterance("", "", metadata).text is not None:
-            beside = without_captions(beside)
-        metadata = beside | {
-            name: value for name, value in metadata.items() if name not in beside or value not in (None, "")
-        }
-    row_text = Utterance("", "", content.metadata).text if "txt" in members else None
-    if row_text and row_text != members["txt"].decode().strip():  # under some names it would come second
-        metadata = {**metadata, "text": metadata.get("text") or row_text}
+        metadata = _merge_with_json_file(metadata, members["json"])
+    if "txt" in members:
+        # The row's caption wins over a text file, but under some names the file would be found before it.
+        row_text = Utterance("", "", content.metadata).text
+        if row_text and row_text != members["txt"].decode().strip():
+            metadata = {**metadata, "text": metadata.get("text") or row_text}
     if original_key is not None:
         metadata = {**metadata, fields.ORIGINAL_KEY: original_key}
-    return members | {"json": fields.json_bytes(metadata)} if metadata else members
+    if not metadata:
+        return members
+    return members | {"json": fields.json_bytes(metadata)}
+
+
+def _merge_with_json_file(row_metadata: dict[str, Any], json_file: bytes) -> dict[str, Any]:
+    """Merge a row's cells with the JSON file beside its recording. Where the two differ, the row wins.
+
+    An empty cell does not replace a value of the file. A row with a caption replaces all the file's captions.
+    """
+    document = fields.parse_json(json_file.decode())
+    file_metadata = document if isinstance(document, dict) else {"text": document}
+    if Utterance("", "", row_metadata).text is not None:
+        file_metadata = without_captions(file_metadata)
+    merged = dict(file_metadata)
+    for name, value in row_metadata.items():
+        if name not in file_metadata or value not in (None, ""):
+            merged[name] = value
+    return merged

@@ -1,4 +1,12 @@
-"""What every job that fills an output folder does around its pipeline: plan, work, look again, sum up."""
+"""What every job that fills an output folder does around its pipeline. `FolderJob.run` is the whole of it.
+
+    plan > dry run > consent > lease > work > look again > summary
+
+A dry run is the job's own pipeline without the codec, which publishes nothing. Every run makes one of the
+shards that could disturb finished work, to learn what the folder would lose before anything in it changes.
+Often there is no such shard. The flag `--dry-run` ends a run after that step and the consent, so the summary
+only tells what would be written and lost.
+"""
 
 import contextlib
 import os
@@ -8,9 +16,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 
-import msgspec
+from msgspec import Struct, structs
 
 from wdsproc.core.errors import TransferError, WdsprocError
 from wdsproc.core.text import count
@@ -20,39 +28,58 @@ from wdsproc.folder.losses import Loss
 from wdsproc.folder.opening import give_up, open_run, refuse_midway
 from wdsproc.folder.output import OutputFolder
 from wdsproc.folder.recipe import Recipe
-from wdsproc.folder.records import tar_path
 from wdsproc.folder.sink import WriterIdentity
 from wdsproc.folder.state import FolderState
-from wdsproc.folder.summary import Summary, summarize
+from wdsproc.folder.summary import Summary
 from wdsproc.runtime import planning
+from wdsproc.runtime.dry_run import DryRun
 from wdsproc.runtime.job_plan import JobPlan, JobPlanner
+from wdsproc.runtime.messages import Tally
 from wdsproc.runtime.progress import Progress
-from wdsproc.runtime.publishing import DryRun, Publisher, ShardOutcome
+from wdsproc.runtime.publishing import Publisher, ShardOutcome
 from wdsproc.runtime.rejects import RejectLimit
+from wdsproc.runtime.run_summary import mark_as_dry_run, summarize_run
 from wdsproc.runtime.settings import RunSettings
-from wdsproc.runtime.sharing import RankShare
+from wdsproc.runtime.sharing import RankShare, ShardsLeft
 from wdsproc.runtime.team import Team
-from wdsproc.runtime.usage import DeviceMeter, Usage, shares_of_time
+from wdsproc.runtime.usage import DeviceMeter, Usage
 from wdsproc.samples.events import Event
 from wdsproc.storage.registry import can_reread, is_local
 from wdsproc.storage.scratch import disk_errors, sweep
 from wdsproc.storage.sources import Source
 
-T = TypeVar("T")
 MakePipeline = Callable[[RankShare, Publisher], Iterable[tuple[str, ShardOutcome]]]
+"""Builds a job's pipeline, which reads the share, ends in the publisher, and yields outcomes by name."""
 ReadingStage = Callable[[Iterable[Source]], Iterator[Event]]
 Announce = Callable[[Summary], None]
-Notes = Callable[[FolderState], list[str]]
+MakeNotes = Callable[[FolderState], list[str]]
 Preview = Callable[[Sequence[Source]], None]
+
 _ROUNDS = 3
-_FIRST_DESCRIBE_SECONDS, _DESCRIBE_SECONDS = 60, 600
+_FIRST_DESCRIBE_SECONDS = 60  # A job that is pre-empted often must get to describe its folder too.
+_DESCRIBE_SECONDS = 600
+
+
+class _RankReport(Struct, frozen=True):
+    """What a rank tells the leader once its pipeline has ended."""
+
+    rank: int
+    outcomes: dict[str, ShardOutcome]  # by shard name
+    usage: Usage
+    stop_reason: str | None  # why the rank takes no more shards, if it has stopped early
 
 
 class FolderJob(ABC):
-    """A subclass finds the `sources`, in shards or in a corpus, and says how they are read and planned.
+    """A job that turns sources into the shards of an output folder: `pack`, `tokenize` or `repair`.
 
-    `root` is what the names of the sources start from.
-    `one_table` tells whether one `--metadata` table serves all sources.
+    A subclass finds the sources, in shards or in a corpus, and says how they are read and planned.
+    Every rank makes the same job and calls `run`.
+
+    Attributes:
+        sources: One source for each output shard, in the same order on every rank.
+        root: The address from which the names of the sources start.
+        has_shared_table: Whether one side table (`--metadata`) serves all sources.
+        meter: The clock of the device, which only a job with a codec starts.
     """
 
     def __init__(self, out: str | os.PathLike[str], settings: RunSettings, team: Team) -> None:
@@ -61,235 +88,245 @@ class FolderJob(ABC):
         self.folder = OutputFolder(out, settings.transfer)
         self.sources: list[Source] = []
         self.root: str | None = None
-        self.one_table = False
+        self.has_shared_table = False
         self.reject_limit = RejectLimit(settings.max_rejected)
-        self.outcomes: dict[str, ShardOutcome] = {}
-        self.gave_up: dict[int, str] = {}  # by rank, why it takes no more shards
-        self.losses: list[Loss] = []  # that were found before the run began
-        self.meter = DeviceMeter()  # which only a job with a codec starts
-        self.usages: dict[int, Usage] = {}  # by rank
-
-    @cached_property
-    def folder_state(self) -> FolderState:
-        """The leader's view of the folder."""
-        return self.folder.read_state() if self.settings.dry_run else self.folder.read_state_for_writing()
-
-    @abstractmethod
-    def reader(self, wanted: Callable[[Source], bool] | None = None) -> ReadingStage:
-        """Return the stage that turns sources into events. Without `wanted` it is only for a quick look."""
-
-    @cached_property
-    @abstractmethod
-    def _planner(self) -> JobPlanner: ...
-
-    @abstractmethod
-    def _say_what_was_understood(self) -> None: ...
-
-    def _run_facts(self, recipe: Recipe) -> dict[str, Any]:
-        """Return what the record of a run says of this kind of input."""
-        return {}
-
-    def _record(self, plan: JobPlan, rehearsed: Mapping[str, ShardOutcome]) -> None:  # noqa: B027
-        """Store any further records, once the run has begun."""
-
-    def _completed(self, summary: Summary, run: str) -> Summary:
-        return summary
+        self.meter = DeviceMeter()
+        self._foreseen_losses: list[Loss] = []  # These were found before anything was written.
+        self._outcomes: dict[str, ShardOutcome] = {}  # by shard name
+        self._stop_reasons: dict[int, str] = {}  # by rank
+        self._usages: dict[int, Usage] = {}  # by rank
 
     def run(
         self,
         recipe: Recipe,
-        pipeline: MakePipeline,
+        make_pipeline: MakePipeline,
         announce: Announce | None,
-        notes: Notes | None = None,
+        make_notes: MakeNotes | None = None,
         preview: Preview | None = None,
-        **facts: Any,
+        **run_fields: Any,
     ) -> Summary:
-        """The leader calls `announce` before any rank may leave, as the first to fail ends the others."""
-        team, began, store = self.team, time.monotonic(), self.folder.store
-        disk = store.url if is_local(store.url) else f"{store.staging} (set TMPDIR to move it)"
-        with disk_errors(disk), contextlib.ExitStack() as held:
-            plan = self._from_leader(JobPlan, partial(self._plan, recipe, preview))
-            rehearsed = self._rehearse(plan, pipeline) if plan.to_rehearse else {}
-            plan = self._from_leader(JobPlan, partial(self._begin, plan, rehearsed, recipe, facts, held))
-            planned = RankShare(team, self.sources, plan.todo).expected()
-            if plan.run:
-                self._work(plan, pipeline)
-            return Summary(**team.share(lambda: self._conclude(plan, planned, began, announce, notes)))
+        """Write the shards that the folder lacks, and return the summary.
 
-    def _from_leader(self, kind: type[T], make: Callable[[], T]) -> T:
-        return msgspec.convert(self.team.share(lambda: msgspec.to_builtins(make())), kind)
+        Only the leader calls the three hooks. `preview` gets the sources whose side table no run has joined
+        yet, and may refuse them. `make_notes` adds to the summary of a run that has written shards.
+        `announce` gets the summary before any rank may leave, as the first rank to fail ends the others.
+        `run_fields` go into the run's record, which is a `Run`.
+        """
+        team = self.team
+        began = time.monotonic()
+        with disk_errors(self._name_local_disk()), contextlib.ExitStack() as leases:
+            # 1. Plan: the leader finds the shards that are left to write.
+            first_plan = team.share(partial(self._plan, recipe, preview), JobPlan)
+
+            # 2. Dry run: all ranks read the sources that could disturb finished work.
+            dry_outcomes = self._dry_run(first_plan, make_pipeline)
+
+            def begin_on_leader() -> JobPlan:
+                # 3. Consent: stop if finished work would be lost, unless `--redo` allows that.
+                agreed_plan = self._require_consent(first_plan, dry_outcomes)
+                if self.settings.dry_run:
+                    return agreed_plan
+                # 4. Lease: keep other jobs off these shards, and record the run in the folder.
+                return self._lease_and_record(
+                    agreed_plan, dry_outcomes, recipe=recipe, run_fields=run_fields, leases=leases
+                )
+
+            plan = team.share(begin_on_leader, JobPlan)
+            share = RankShare(team, self.sources, plan.todo)
+            planned = share.list_expected()
+
+            if plan.run_id:  # With `--dry-run`, no run has begun.
+                with contextlib.closing(Progress(team, len(planned), self.settings.progress)) as progress:
+                    for round_number in range(1, _ROUNDS + 1):
+                        # 5. Work: all ranks write shards.
+                        self._work(plan, share, make_pipeline, progress)
+
+                        # 6. Look again: what a dead rank had claimed is left for another round.
+                        share = self._look_again(plan, share, is_last_round=round_number == _ROUNDS)
+                        if not share.todo:
+                            break
+                sweep(self.folder.store.staging)
+
+            # 7. Summary: the leader sums up for all ranks.
+            sum_up = partial(self._sum_up, plan, planned, began, announce=announce, make_notes=make_notes)
+            return team.share(sum_up, Summary)
+
+    @cached_property
+    def folder_state(self) -> FolderState:
+        """Read the folder. This is the leader's view of it, which later steps replace with newer ones."""
+        if self.settings.dry_run:
+            return self.folder.read_state()
+        return self.folder.read_state_for_writing()
+
+    # What a subclass provides
+
+    @abstractmethod
+    def make_reader(self, is_wanted: Callable[[Source], bool] | None = None) -> ReadingStage:
+        """Return the stage that turns sources into events.
+
+        The stage asks `is_wanted` now and then whether to go on with a source. Without `is_wanted`, the
+        stage serves only for a quick look at some samples, not for writing shards.
+        """
+
+    @cached_property
+    @abstractmethod
+    def _planner(self) -> JobPlanner:
+        """Make the planner for this kind of input."""
+
+    @abstractmethod
+    def _describe_input(self) -> None:
+        """Tell the user on standard error how the input was understood."""
+
+    def _make_run_fields(self, recipe: Recipe) -> dict[str, Any]:
+        """Return the fields of the run's record that describe this kind of input."""
+        return {}
+
+    def _store_more_records(self, plan: JobPlan, dry_outcomes: Mapping[str, ShardOutcome]) -> None:  # noqa: B027
+        """Store any further records, once the run has begun."""
+
+    def _complete_summary(self, summary: Summary, run_id: str) -> Summary:
+        """Return the summary with whatever this kind of input adds to it."""
+        return summary
+
+    # The steps of `run`, in order
+
+    def _name_local_disk(self) -> str:
+        """Name the place that the user must look at if the local disk fails or is full."""
+        store = self.folder.store
+        if is_local(store.url):
+            return store.url
+        return f"{store.staging} (set TMPDIR to move it)"
 
     def _plan(self, recipe: Recipe, preview: Preview | None) -> JobPlan:
+        """Refuse a folder that has another recipe, and find what is left to do."""
         self.folder.check_recipe(recipe, create=False)
         plan = self._planner.plan()
         if plan.todo and self.settings.progress:
-            self._say_what_was_understood()
-        if preview:  # which may refuse the sources that no run has joined to their table as they are now
-            todo = {self.sources[number].name for number in plan.todo}
-            settled = joined_shards(self.folder_state).keys() - todo
-            preview([source for source in self._planner.ours if source.name not in settled])
+            self._describe_input()
+        if preview:
+            todo_names = {self.sources[number].name for number in plan.todo}
+            joined_already = joined_shards(self.folder_state).keys() - todo_names
+            preview([source for source in self._planner.covered if source.name not in joined_already])
         return plan
 
-    def _rehearse(self, plan: JobPlan, pipeline: MakePipeline) -> dict[str, ShardOutcome]:
-        """All ranks read the sources that could disturb finished work, and the leader gets the outcomes."""
-        share = RankShare(self.team, self.sources, plan.to_rehearse)
+    def _dry_run(self, plan: JobPlan, make_pipeline: MakePipeline) -> dict[str, ShardOutcome]:
+        """Run the pipeline without codec or publishing, and return all ranks' outcomes on the leader."""
+        if not plan.dry_run_todo:
+            return {}
+        share = RankShare(self.team, self.sources, plan.dry_run_todo)
         guard = Guard(self.folder.store, plan.guard)
-        settings = replace(self.settings, handler=None)
-        with contextlib.closing(Progress(self.team, len(share.expected()), settings.progress)) as bar:
-            if self.team.leads and share.expected():
-                bar.say(f"reading {count(bar.total, 'source')} first, to see that nothing would be lost")
-            rehearsal = DryRun(
-                guard, WriterIdentity("", self.team.rank.index), settings, self.reject_limit, bar
+        settings = replace(self.settings, handler=None)  # The handler hears of each error in the real run.
+        shard_count = len(share.list_expected())
+        with contextlib.closing(Progress(self.team, shard_count, settings.progress)) as progress:
+            if self.team.is_leader and shard_count:
+                sources = count(shard_count, "source")
+                progress.say(f"reading {sources} first, to see that nothing would be lost")
+            dry_run = DryRun(
+                guard=guard,
+                author=WriterIdentity("", self.team.rank.index),
+                settings=settings,
+                reject_limit=self.reject_limit,
+                progress=progress,
             )
-            outcomes = self._gather(dict(pipeline(share, rehearsal)), None)
-        self.team.tally = []
+            own_outcomes = dict(make_pipeline(share, dry_run))
+            outcomes = self._gather_outcomes(own_outcomes, stop_reason=None)
+        self.team.tally = Tally()
         return outcomes
 
-    def _begin(
-        self,
-        plan: JobPlan,
-        rehearsed: Mapping[str, ShardOutcome],
-        recipe: Recipe,
-        facts: dict[str, Any],
-        held: contextlib.ExitStack,
-    ) -> JobPlan:
-        """Stop if the run would lose anything without consent. Otherwise record it, and return its plan."""
-        folder, rank = self.folder, self.team.rank
-        self.losses = [
-            loss for each in self.sources for loss in rehearsed.get(each.name, ShardOutcome()).losses
-        ]
+    def _require_consent(self, plan: JobPlan, dry_outcomes: Mapping[str, ShardOutcome]) -> JobPlan:
+        """Stop if the run would lose anything without consent. Otherwise return the plan to go by."""
+        losses: list[Loss] = []
+        for source in self.sources:
+            if source.name in dry_outcomes:
+                losses += dry_outcomes[source.name].losses
+        # With consent, only the summary of `--dry-run` needs to know what the removed shards hold.
         if self.settings.redo not in CONSENT or self.settings.dry_run:
-            self.losses += self._planner.losses_by_removal(plan.changes.removed)
-        require_consent(folder.url, self.losses, self.settings.redo, self._planner.advice(self.losses))
-        plan = self._planner.after_rehearsal(plan, rehearsed)
+            losses += self._planner.find_removal_losses(plan.changes.removed)
+        self._foreseen_losses = losses
+        require_consent(self.folder.url, losses, self.settings.redo, self._planner.advise(losses))
+        plan = self._planner.drop_unchanged(plan, dry_outcomes)
         self.folder_state = self._planner.state_after(plan.changes)
-        if self.settings.dry_run:
-            return plan
-        folder.check_recipe(recipe, create=True)
-        run = planning.new_run(recipe.job, self.root, rank, self.sources, **self._run_facts(recipe), **facts)
-        todo = RankShare(self.team, self.sources, plan.todo).expected()
-        folder_state = held.enter_context(
-            open_run(folder, self.folder_state, run, rank, todo, plan.changes, self.losses)
-        )
-        self._record(plan, rehearsed)
-        guard = plan.guard
-        if folder_state is not self.folder_state:
-            guard = self._planner.guard(folder_state, [source.name for source in todo])
-        return msgspec.structs.replace(plan, guard=guard, run=run.id)
+        return plan
 
-    def _work(self, plan: JobPlan, pipeline: MakePipeline) -> None:
-        """Write the shards, in a few rounds if a rank dies."""
-        team, store = self.team, self.folder.store
-        share = RankShare(team, self.sources, plan.todo)
-        with contextlib.closing(Progress(team, len(share.expected()), self.settings.progress)) as bar:
-            for round_number in range(1, _ROUNDS + 1):
-                with self._describing():
-                    sweep(store.staging)
-                    guard = Guard(store, plan.guard)
-                    author = WriterIdentity(plan.run, team.rank.index)
-                    publisher = Publisher(guard, author, self.settings, self.reject_limit, bar)
-                    works = share.expected() and team.rank.index not in self.gave_up
-                    mine = dict(pipeline(share, publisher)) if works else {}
-                    self.outcomes |= self._gather(mine, publisher.gave_up)
-                missed = partial(self._missed, plan.run, share, last=round_number == _ROUNDS)
-                share = RankShare(team, self.sources, team.share(missed))
-                if not share.todo:
-                    break
-        sweep(store.staging)
-
-    def _gather(self, mine: dict[str, ShardOutcome], gave_up: str | None) -> dict[str, ShardOutcome]:
-        """Return the outcomes of all ranks to the leader.
-
-        A rank that gave up stays to the end, as torchrun would end the others, who may do its share.
-        """
-        gathered: dict[str, ShardOutcome] = {}
-        report = msgspec.to_builtins((self.team.rank.index, gave_up, mine, self.meter.stop()))
-        for rank, why, outcomes, usage in self.team.gather(report):
-            gathered |= msgspec.convert(outcomes, dict[str, ShardOutcome])
-            self.usages[rank] = msgspec.convert(usage, Usage)
-            if why:
-                self.gave_up[rank] = why
-        return gathered
-
-    def _refused(self) -> list[Loss]:
-        """List the losses for which the guard has refused shards while the run was under way."""
-        return [loss for name in sorted(self.outcomes) for loss in self.outcomes[name].losses]
-
-    def _make_way(self, run: str, share: RankShare) -> FolderState:
-        """Take out the repeats that only a shard's tokens have shown, so that the next round can write it."""
-        refused = [each for each in share.expected() if self.outcomes.get(each.name, ShardOutcome()).losses]
-        losses = [
-            loss for each in refused if can_reread(each) for loss in self.outcomes.pop(each.name).losses
-        ]
-        return give_up(self.folder, self.folder_state, (), losses, WriterIdentity(run, self.team.rank.index))
-
-    def _missed(self, run: str, share: RankShare, last: bool) -> list[int]:
-        """The last look at the folder: what a dead rank had claimed, or what has gone since."""
-        try:
-            folder_state = self.folder_state = self.folder.describe(source.name for source in self.sources)
-        except TransferError as error:
-            causes = [*self.gave_up.values(), f"cannot bring {self.folder.url} up to date: {error}"]
-            raise TransferError(causes[0], error.permanent) from error
-        if self.settings.redo in CONSENT and not last:
-            folder_state = self.folder_state = self._make_way(run, share)
-        missed = []
-        for source in [] if last or self._refused() else share.expected():
-            outcome, brief = self.outcomes.get(source.name), folder_state.finished.get(source.name)
-            any_run_will_do = (
-                self.settings.redo not in ("damaged", "all") and source.name not in folder_state.pending
-            )
-            done = brief and (outcome or brief.run == run or any_run_will_do)
-            if not done and not (outcome and outcome.failure) and can_reread(source):
-                missed.append(share.numbers[source.url])
-        if not self.team.together:  # the others' shares are theirs to finish, or a rerun's
-            return [n for n in missed if n % self.team.rank.world_size == self.team.rank.index]
-        return missed
-
-    def _conclude(
+    def _lease_and_record(
         self,
         plan: JobPlan,
-        planned: list[Source],
-        began: float,
-        announce: Announce | None,
-        notes: Notes | None,
-    ) -> dict[str, Any]:
-        if self._refused():
-            raise refuse_midway(self.folder, self.folder_state, plan.run, self._refused(), self.settings.redo)
-        if plan.run:
-            confirm_joins(self.folder_state, [source.name for source in self.sources])
-        outcomes, sources = self.outcomes, self.team.answers_for(self.sources)
-        failures = {name: outcome.failure for name, outcome in outcomes.items() if outcome.failure}
-        run: dict[str, Any] = {
-            "shards": len(outcomes) - len(failures),
-            "audio_seconds": sum(outcome.audio_seconds for outcome in outcomes.values()),
-            "rank": self.team.rank.index if len(sources) < len(self.sources) else None,
-        }
-        device = shares_of_time(list(self.usages.values()))
-        if device:
-            run["device"] = device
-        summary = _run_summary(
-            self.folder_state, sources, planned, failures, self.losses, self.settings, began, run
+        dry_outcomes: Mapping[str, ShardOutcome],
+        recipe: Recipe,
+        run_fields: dict[str, Any],
+        leases: contextlib.ExitStack,
+    ) -> JobPlan:
+        """Lease the planned shards until `leases` closes, record the run, and return the plan with its id."""
+        rank = self.team.rank
+        self.folder.check_recipe(recipe, create=True)
+        run = planning.make_run_record(
+            recipe.job, self.root, rank, self.sources, **self._make_run_fields(recipe), **run_fields
         )
-        if notes and run["shards"]:
-            summary = replace(summary, notes=summary.notes + notes(self.folder_state))
-        summary = self._completed(replace(summary, notes=[*self.gave_up.values(), *summary.notes]), plan.run)
-        if announce:
-            announce(summary)
-        return summary.to_json()
+        todo = RankShare(self.team, self.sources, plan.todo).list_expected()
+        opened_run = open_run(
+            folder=self.folder,
+            folder_state=self.folder_state,
+            run=run,
+            rank=rank,
+            todo=todo,
+            changes=plan.changes,
+            losses=self._foreseen_losses,
+        )
+        latest_state = leases.enter_context(opened_run)
+        self._store_more_records(plan, dry_outcomes)
+        guard_plan = plan.guard
+        if latest_state is not self.folder_state:  # This job or another has changed the folder since.
+            guard_plan = self._planner.plan_guard(latest_state, [source.name for source in todo])
+        return structs.replace(plan, guard=guard_plan, run_id=run.id)
+
+    def _work(self, plan: JobPlan, share: RankShare, make_pipeline: MakePipeline, progress: Progress) -> None:
+        """Write this rank's part of the share, and bring the outcomes of all ranks to the leader."""
+        store = self.folder.store
+        rank_index = self.team.rank.index
+        with self._keep_folder_described():
+            sweep(store.staging)
+            publisher = Publisher(
+                guard=Guard(store, plan.guard),
+                author=WriterIdentity(plan.run_id, rank_index),
+                settings=self.settings,
+                reject_limit=self.reject_limit,
+                progress=progress,
+            )
+            # A rank that has stopped takes no more shards, but stays to the end. If it left, torchrun would
+            # end the other ranks, which may do its share.
+            own_outcomes = {}
+            if share.list_expected() and rank_index not in self._stop_reasons:
+                own_outcomes = dict(make_pipeline(share, publisher))
+            self._outcomes |= self._gather_outcomes(own_outcomes, publisher.stop_reason)
+
+    def _gather_outcomes(
+        self, own_outcomes: dict[str, ShardOutcome], stop_reason: str | None
+    ) -> dict[str, ShardOutcome]:
+        """Return the outcomes of all ranks on the leader, and note each rank's usage and reason to stop."""
+        own_report = _RankReport(
+            rank=self.team.rank.index, outcomes=own_outcomes, usage=self.meter.stop(), stop_reason=stop_reason
+        )
+        outcomes: dict[str, ShardOutcome] = {}
+        for report in self.team.gather(own_report, _RankReport):
+            outcomes |= report.outcomes
+            self._usages[report.rank] = report.usage
+            if report.stop_reason:
+                self._stop_reasons[report.rank] = report.stop_reason
+        return outcomes
 
     @contextlib.contextmanager
-    def _describing(self) -> Iterator[None]:
-        """Rank 0 keeps the folder's summary fresh, so that a resume or `status` reads few receipts."""
+    def _keep_folder_described(self) -> Iterator[None]:
+        """Have rank 0 refresh the folder's summary file, so that a resume or `status` reads few receipts."""
         stop = threading.Event()
 
-        def keep_fresh() -> None:
-            pause = _FIRST_DESCRIBE_SECONDS  # a job that is pre-empted often must get to it too
+        def describe_now_and_then() -> None:
+            pause = _FIRST_DESCRIBE_SECONDS
             while not stop.wait(pause):
                 pause = _DESCRIBE_SECONDS
                 with contextlib.suppress(WdsprocError, OSError):
                     self.folder.describe(source.name for source in self.sources)
 
-        thread = threading.Thread(target=keep_fresh, daemon=True)
+        thread = threading.Thread(target=describe_now_and_then, daemon=True)
         if self.team.rank.index == 0:
             thread.start()
         try:
@@ -299,21 +336,112 @@ class FolderJob(ABC):
         if thread.is_alive():
             thread.join()
 
+    def _look_again(self, plan: JobPlan, share: RankShare, is_last_round: bool) -> RankShare:
+        """Have the leader read the folder anew, and return the share for the next round.
 
-def _run_summary(
-    folder_state: FolderState,
-    sources: Sequence[Source],
-    todo: Sequence[Source],
-    failures: Mapping[str, str],
-    losses: Sequence[Loss],
-    settings: RunSettings,
-    began: float,
-    run: dict[str, Any],
-) -> Summary:
-    summary = summarize(folder_state, {s.name: s.shown for s in sources}, settings.accept_damaged, failures)
-    run = run | {"skipped": len(sources) - len(todo), "seconds": time.monotonic() - began}
-    if not settings.dry_run:
-        return replace(summary, run=run)
-    would = [{"url": source.shown, "output": tar_path(source.name)} for source in todo]
-    dry_run = {"shards": 0, "dry_run": True, "would_write": would, "would_lose": msgspec.to_builtins(losses)}
-    return replace(summary, exit_code=0, run=run | dry_run)
+        That has what a dead rank had claimed, and what has gone from the folder since it was written.
+        """
+
+        def look_on_leader() -> ShardsLeft:
+            self._refresh_folder_state()
+            if is_last_round:
+                return ShardsLeft([])
+            if self.settings.redo in CONSENT:
+                self._remove_late_repeats(plan.run_id, share)
+            if self._list_refused_losses():
+                return ShardsLeft([])
+            return ShardsLeft(self._find_missed(plan.run_id, share))
+
+        shards_left = self.team.share(look_on_leader, ShardsLeft)
+        return RankShare(self.team, self.sources, shards_left.numbers)
+
+    def _refresh_folder_state(self) -> None:
+        """Bring the folder's summary files up to date, and `folder_state` with them."""
+        try:
+            self.folder_state = self.folder.describe(source.name for source in self.sources)
+        except TransferError as error:
+            # If a rank has stopped because it could not write, its reason says more than this error.
+            causes = [*self._stop_reasons.values(), f"cannot bring {self.folder.url} up to date: {error}"]
+            raise TransferError(causes[0], error.permanent) from error
+
+    def _remove_late_repeats(self, run_id: str, share: RankShare) -> None:
+        """Take out of earlier shards the repeats that only a refused shard's tokens have shown.
+
+        The refused shard's outcome is forgotten, so that the next round writes it.
+        """
+        losses: list[Loss] = []
+        for source in share.list_expected():
+            outcome = self._outcomes.get(source.name)
+            if outcome and outcome.losses and can_reread(source):
+                losses += outcome.losses
+                del self._outcomes[source.name]
+        author = WriterIdentity(run_id, self.team.rank.index)
+        self.folder_state = give_up(self.folder, self.folder_state, removed=(), losses=losses, author=author)
+
+    def _list_refused_losses(self) -> list[Loss]:
+        """List the losses for which the guard has refused shards while the run was under way."""
+        return [loss for name in sorted(self._outcomes) for loss in self._outcomes[name].losses]
+
+    def _find_missed(self, run_id: str, share: RankShare) -> list[int]:
+        """Return the numbers of the sources that are neither done nor failed, and can be read again."""
+        missed = []
+        for source in share.list_expected():
+            outcome = self._outcomes.get(source.name)
+            has_failed = outcome is not None and outcome.failure
+            if not self._is_done(source.name, run_id) and not has_failed and can_reread(source):
+                missed.append(share.number_by_url[source.url])
+        if self.team.is_connected:
+            return missed
+        # The other ranks' shares are for them to finish, or for a rerun.
+        rank = self.team.rank
+        return [number for number in missed if number % rank.world_size == rank.index]
+
+    def _is_done(self, name: str, run_id: str) -> bool:
+        """Tell whether the folder holds the shard, and not just a copy that this run was to replace."""
+        receipt = self.folder_state.finished.get(name)
+        if receipt is None:
+            return False
+        if name in self._outcomes or receipt.run == run_id:
+            return True
+        return self.settings.redo not in ("damaged", "all") and name not in self.folder_state.pending
+
+    def _sum_up(
+        self,
+        plan: JobPlan,
+        planned: list[Source],
+        began: float,
+        announce: Announce | None,
+        make_notes: MakeNotes | None,
+    ) -> Summary:
+        """Make the summary and announce it. Raise WouldLoseWork instead if the guard has refused a shard."""
+        refused_losses = self._list_refused_losses()
+        if refused_losses:
+            raise refuse_midway(
+                self.folder,
+                self.folder_state,
+                run=plan.run_id,
+                losses=refused_losses,
+                redo=self.settings.redo,
+            )
+        if plan.run_id:
+            confirm_joins(self.folder_state, [source.name for source in self.sources])
+        covered = self.team.select_covered(self.sources)
+        summary = summarize_run(
+            folder_state=self.folder_state,
+            covered=covered,
+            planned=planned,
+            outcomes=self._outcomes,
+            usages=list(self._usages.values()),
+            rank=self.team.rank.index if len(covered) < len(self.sources) else None,
+            accept_damaged=self.settings.accept_damaged,
+            began=began,
+        )
+        if self.settings.dry_run:
+            summary = mark_as_dry_run(summary, planned, self._foreseen_losses)
+        notes = [*self._stop_reasons.values(), *summary.notes]
+        if make_notes and summary.run["shards"]:
+            notes += make_notes(self.folder_state)
+        summary = self._complete_summary(replace(summary, notes=notes), plan.run_id)
+        if announce:
+            announce(summary)
+        return summary

@@ -1,4 +1,4 @@
-"""What a run over shards has to do in its folder, and which finished work that could disturb."""
+"""Finding what a run over shards has to do in its folder, and which finished work that could disturb."""
 
 import posixpath
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -14,7 +14,7 @@ from wdsproc.folder.opening import Changes
 from wdsproc.folder.parent_folders import ParentFolder
 from wdsproc.folder.runs import Comparison, SameResult
 from wdsproc.folder.state import FolderState
-from wdsproc.runtime.planning import find_corrupt, receipts_of
+from wdsproc.runtime.planning import find_corrupt, find_source_receipts
 from wdsproc.runtime.publishing import ShardOutcome
 from wdsproc.runtime.settings import RunSettings
 from wdsproc.storage.registry import can_reread, has_folders
@@ -22,100 +22,142 @@ from wdsproc.storage.sources import Source
 
 
 class JobPlan(Struct, frozen=True):
-    """What the leader tells all ranks. `todo` and `to_rehearse` hold positions in the list of sources."""
+    """What the leader tells all ranks to do.
+
+    Attributes:
+        todo: The sources whose shards are to be written, as positions in the job's list of sources.
+        dry_run_todo: The sources in `todo` that could disturb finished work, and so get a dry run first.
+        guard: What the guard of each rank must know of the folder.
+        changes: What the leader has found of the shards that are in the folder.
+        run_id: The id of the run. It is empty until the run is recorded, and stays so with `--dry-run`.
+    """
 
     todo: list[int]
-    to_rehearse: list[int]
+    dry_run_todo: list[int]
     guard: GuardPlan
     changes: Changes
-    run: str = ""
+    run_id: str = ""
 
 
 @dataclass(frozen=True)
 class JobPlanner:
-    """`ours` are the `sources` that this leader answers for: all, unless it is a task of a job array."""
+    """Compares a job's sources with its folder, on the leader. A planner writes nothing.
+
+    Attributes:
+        covered: The sources that this leader plans for: all, unless it is one task of a job array.
+        parent_folders: By a source's name, the output folder of an earlier job in which the source lies.
+    """
 
     folder_state: FolderState
     sources: Sequence[Source]
-    ours: Sequence[Source]
-    homes: Mapping[str, ParentFolder]
+    covered: Sequence[Source]
+    parent_folders: Mapping[str, ParentFolder]
     settings: RunSettings
 
     def plan(self) -> JobPlan:
-        """Find what is left to do. Nothing is written."""
+        """Find the shards that are left to write, and which of them need a dry run."""
         redo = self.settings.redo
-        changes = Changes(self._compare(), self._dropped())
+        changes = Changes(comparison=self._compare_finished(), removed=self._find_shards_to_remove())
         folder_state = self.state_after(changes)
-        kept = {name for name, brief in folder_state.finished.items() if redo not in ("all", brief.status)}
+        # `--redo damaged` is named after the status of the shards that it makes again.
+        kept = {
+            name for name, receipt in folder_state.finished.items() if redo not in ("all", receipt.status)
+        }
         kept -= folder_state.pending
         todo = [number for number, source in enumerate(self.sources) if source.name not in kept]
-        names = [source.name for source in self.ours if source.name not in kept]
-        guard = self.guard(folder_state, names, changes.removed)
-        rehearsed = set(guard.to_rehearse(names, redo, self.settings.dry_run))
-        to_rehearse = [n for n in todo if self.sources[n].name in rehearsed and can_reread(self.sources[n])]
-        return JobPlan(todo=todo, to_rehearse=to_rehearse, guard=guard, changes=changes)
+        covered_todo = [source.name for source in self.covered if source.name not in kept]
+        guard = self.plan_guard(folder_state, covered_todo, changes.removed)
+        dry_run_names = set(guard.to_rehearse(covered_todo, redo, self.settings.dry_run))
+        dry_run_todo = []
+        for number in todo:
+            source = self.sources[number]
+            if source.name in dry_run_names and can_reread(source):
+                dry_run_todo.append(number)
+        return JobPlan(todo=todo, dry_run_todo=dry_run_todo, guard=guard, changes=changes)
 
-    def after_rehearsal(self, plan: JobPlan, outcomes: Mapping[str, ShardOutcome]) -> JobPlan:
+    def drop_unchanged(self, plan: JobPlan, dry_outcomes: Mapping[str, ShardOutcome]) -> JobPlan:
         """Take the shards off the plan whose sources have changed, but would give what is stored already."""
-        found = plan.changes.comparison
-        same = {}
-        for source in self.ours:
-            outcome = outcomes.get(source.name)
-            if outcome and outcome.is_same and found.pending.get(source.name):
-                brief = self.folder_state.receipt_summaries[source.name]
-                if brief.status == "done" and outcome.left_out == brief.counts.read - brief.counts.written:
-                    same[source.name] = SameResult.of(brief.run, source)
-        found = structs.replace(found, same=same, pending=found.pending | dict.fromkeys(same))
-        todo = [number for number in plan.todo if self.sources[number].name not in same]
-        return structs.replace(plan, todo=todo, changes=Changes(found, plan.changes.removed))
+        comparison = plan.changes.comparison
+        unchanged = {}
+        for source in self.covered:
+            outcome = dry_outcomes.get(source.name)
+            if outcome and outcome.is_same and comparison.pending.get(source.name):
+                receipt = self.folder_state.receipt_summaries[source.name]
+                left_out_before = receipt.counts.read - receipt.counts.written
+                if receipt.status == "done" and outcome.left_out == left_out_before:
+                    unchanged[source.name] = SameResult.of(receipt.run, source)
+        # In `pending`, None says that a shard is not to be replaced after all.
+        pending = comparison.pending | dict.fromkeys(unchanged)
+        comparison = structs.replace(comparison, same=unchanged, pending=pending)
+        todo = [number for number in plan.todo if self.sources[number].name not in unchanged]
+        return structs.replace(plan, todo=todo, changes=Changes(comparison, plan.changes.removed))
 
     def state_after(self, changes: Changes) -> FolderState:
-        """Return the folder as it looks once the run's comparison is known."""
+        """Return the folder's state as it will be once the run's comparison is recorded."""
         return replace(self.folder_state, comparisons=[*self.folder_state.comparisons, changes.comparison])
 
-    def guard(
+    def plan_guard(
         self, folder_state: FolderState, todo: Collection[str], removed: Iterable[str] = ()
     ) -> GuardPlan:
-        have_sources = partial(with_sources, folder_state, transfer=self.settings.transfer)
+        """Collect what the guard must know of the folder, for a run that writes the shards in `todo`."""
+        select_with_sources = partial(with_sources, folder_state, transfer=self.settings.transfer)
+        accounted_for = self._find_accounted_for().union(removed)
         return plan_guard(
-            folder_state, todo, self._standing().union(removed), self.settings.redo, have_sources
+            folder_state, todo, accounted_for, redo=self.settings.redo, with_sources=select_with_sources
         )
 
-    def losses_by_removal(self, names: Iterable[str]) -> Iterable[Loss]:
+    def find_removal_losses(self, names: Iterable[str]) -> Iterable[Loss]:
+        """Return what the folder would lose if these shards were removed."""
         return removal_losses(self.folder_state.store, names, "`pack` has removed its source")
 
-    def advice(self, losses: Sequence[Loss]) -> list[str]:
+    def advise(self, losses: Sequence[Loss]) -> list[str]:
         """Return what a refusal of these losses should say, beyond the usual."""
         return []
 
-    def _compare(self) -> Comparison:
-        """Find the finished shards that must be made again."""
-        compared = [] if self.settings.redo == "all" else self.ours
-        found = compare_sources(self.folder_state, compared, receipts_of(self.homes), self.settings.transfer)
+    def _compare_finished(self) -> Comparison:
+        """Find the finished shards that must be made again, as they are corrupt or their sources changed."""
+        compared = [] if self.settings.redo == "all" else self.covered
+        source_receipts = find_source_receipts(self.parent_folders)
+        comparison = compare_sources(self.folder_state, compared, source_receipts, self.settings.transfer)
         if self.settings.redo == "corrupt":
-            found.outdated.update(find_corrupt(self.folder_state, [source.name for source in self.ours]))
+            names = [source.name for source in self.covered]
+            comparison.outdated.update(find_corrupt(self.folder_state, names))
+        # A shard that an earlier run set out to replace can stay if this comparison has not named it:
+        # its source is as it was again, or is gone.
         not_compared = {source.name for source in self.sources} - {source.name for source in compared}
-        for name in self.folder_state.pending - not_compared:  # its source is as it was again, or is gone
-            found.pending.setdefault(name, None)
-        return found
+        for name in self.folder_state.pending - not_compared:
+            comparison.pending.setdefault(name, None)
+        return comparison
 
-    def _dropped(self) -> list[str]:
+    def _find_shards_to_remove(self) -> list[str]:
         """Name the shards whose source `pack` has removed, unless this run leaves their whole split aside."""
-        homes = {home.folder_state.url: home.folder_state for home in self.homes.values()}.values()
-        packed = {posixpath.dirname(f"{home.url}/{name}") for home in homes for name in home.known}
-        aside = packed - {posixpath.dirname(source.url) for source in self.sources}
-        dropped = dropped_sources(self.folder_state, homes)
-        return [name for name in dropped if posixpath.dirname(self.folder_state.planned[name]) not in aside]
+        parents = {parent.folder_state.url: parent.folder_state for parent in self.parent_folders.values()}
+        split_folders: set[str] = set()
+        for parent in parents.values():
+            split_folders.update(posixpath.dirname(f"{parent.url}/{name}") for name in parent.known)
+        left_aside = split_folders - {posixpath.dirname(source.url) for source in self.sources}
+        names = []
+        for name in dropped_sources(self.folder_state, parents.values()):
+            source_url = self.folder_state.planned[name]
+            if posixpath.dirname(source_url) not in left_aside:
+                names.append(name)
+        return names
 
-    def _standing(self) -> set[str]:
+    def _find_accounted_for(self) -> set[str]:
         """Name the shards that this run's sources account for.
 
         A file that is listed but missing accounts for nothing. And a task of a job array does not learn that
         another task's shard was refused, so without consent it must not take samples from a changed source.
         """
-        names = {each.name for each in self.sources if each.size is not None or not has_folders(each.url)}
+        names = set()
+        for source in self.sources:
+            is_missing = source.size is None and has_folders(source.url)
+            if not is_missing:
+                names.add(source.name)
         if self.settings.redo in CONSENT:
             return names
-        ours = {source.name for source in self.ours}
-        theirs = (source for source in self.sources if source.name not in ours)
-        return names - {source.name for source in theirs if may_have_changed(self.folder_state, source)}
+        covered_names = {source.name for source in self.covered}
+        for source in self.sources:
+            if source.name not in covered_names and may_have_changed(self.folder_state, source):
+                names.discard(source.name)
+        return names

@@ -1,4 +1,4 @@
-"""torchrun's own TCPStore, behind calls that cannot hang."""
+"""The connection to torchrun's own key-value store, a TCPStore, through calls that cannot hang."""
 
 import contextlib
 import os
@@ -8,23 +8,30 @@ import threading
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as TimedOut
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from wdsproc.core.errors import UsageError, first_line
 from wdsproc.core.notices import notice
 
+_MAX_PATIENCE_SECONDS = 1e6
 
-def patience() -> float:
-    """How many seconds of silence mean that a rank or the store is gone."""
+
+def read_patience() -> float:
+    """Return how many seconds of silence mean that a rank or the store is gone."""
     text = os.environ.get("WDSPROC_PATIENCE", "60")
     with contextlib.suppress(ValueError):
-        if 0 < float(text) < 1e6:
-            return float(text)
+        seconds = float(text)
+        if 0 < seconds < _MAX_PATIENCE_SECONDS:
+            return seconds
     raise UsageError(f"WDSPROC_PATIENCE={text!r} is not a number of seconds above 0")
 
 
 def host_store(host: str, port: int, **options: Any) -> Any:
-    """torch listens on every interface, which a job that stays on one machine has no need of."""
+    """Start the server of a TCPStore in this process, and return the store.
+
+    torch would listen on every interface. A job that stays on one machine has no need of that, so its store
+    is given a socket that listens on the loopback interface alone.
+    """
     import torch
     from torch.distributed import TCPStore
 
@@ -32,71 +39,93 @@ def host_store(host: str, port: int, **options: Any) -> Any:
         listener = socket.create_server(("127.0.0.1", port))
         host, port = listener.getsockname()
         options["master_listen_fd"] = listener.detach()
-        if torch.__version__ < "2.8.0a0":  # the default server, on libuv, could not take over a socket
+        # Before torch 2.8, the default server, which runs on libuv, cannot take over a socket.
+        if torch.__version__ < "2.8.0a0":
             options["use_libuv"] = False
-    return TCPStore(host, port, is_master=True, **{"wait_for_workers": False, **options})
+    options.setdefault("wait_for_workers", False)
+    return TCPStore(host, port, is_master=True, **options)
 
 
 class ConnectionLost(Exception):
     """The store or rank 0 does not answer. It never will again, as far as this process is concerned."""
 
 
-class StoreConnection:
-    """A host that vanishes sends no reset, and a call to it then blocks whatever its timeout.
-    So calls are made on a thread that can be abandoned. A forked process gets its own connection."""
+class _Call(NamedTuple):
+    """A call of one of the TCPStore's methods, whose result or exception goes to `answer`."""
 
-    def __init__(self, host_it: bool) -> None:
-        self.lost = False
+    answer: Future[Any]
+    method: str
+    arguments: tuple[Any, ...]
+
+
+class StoreConnection:
+    """Calls the TCPStore on a thread that can be abandoned.
+
+    A host that vanishes sends no reset, and a call to it then blocks whatever its timeout.
+    A forked process gets a thread and a connection of its own at its first call.
+    """
+
+    def __init__(self, is_host: bool) -> None:
+        """Connect to the store. If `is_host`, this process runs the store's server too."""
+        self.is_lost = False
         self._rank_pid = os.getpid()
-        self._start(host_it)
+        self._start_thread(is_host)
 
     def call(self, method: str, *arguments: Any) -> Any:
-        if self.lost:
+        """Call a method of the TCPStore. Raise ConnectionLost if the call fails or takes too long."""
+        if self.is_lost:
             raise ConnectionLost
-        if self._pid != os.getpid():
-            self._start(host_it=False)
+        if self._thread_pid != os.getpid():
+            self._start_thread(is_host=False)
         answer: Future[Any] = Future()
-        self._calls.put((answer, method, arguments))
+        self._calls.put(_Call(answer, method, arguments))
         try:
-            return answer.result(patience())
+            return answer.result(timeout=read_patience())
         except (TimedOut, RuntimeError, OSError) as error:
-            why = first_line(error) if answer.done() else f"it was silent for {patience():g} s"
-            place = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
-            raise ConnectionLost(f"torchrun's store at {place} is lost ({why})") from error
+            cause = first_line(error) if answer.done() else f"it was silent for {read_patience():g} s"
+            address = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+            raise ConnectionLost(f"torchrun's store at {address} is lost ({cause})") from error
 
     def give_up(self, cause: ConnectionLost, quietly: bool) -> None:
-        """Only the first cause is told, and only by the rank: its workers lose the same store.
+        """Make all later calls fail at once, and tell the user why, unless it is to be done `quietly`.
 
-        Once the work is over it is no news, as the store's host may leave first.
+        Only the first cause is told, and only by the rank's own process, as its workers lose the same store.
         """
-        already, self.lost = self.lost, True
-        if not already and not quietly and os.getpid() == self._rank_pid:
+        was_lost = self.is_lost
+        self.is_lost = True
+        if not was_lost and not quietly and os.getpid() == self._rank_pid:
             notice(f"rank {os.environ.get('RANK')} goes on alone, with its own share of the shards: {cause}")
 
     def close(self) -> None:
         self._calls.put(None)
-        if not self.lost:
-            self._thread.join(1)
+        if not self.is_lost:
+            self._thread.join(timeout=1)
 
-    def _start(self, host_it: bool) -> None:
-        self._pid = os.getpid()
-        self._calls: queue.SimpleQueue[tuple[Future[Any], str, tuple[Any, ...]] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, args=(host_it,), daemon=True)
+    def _start_thread(self, is_host: bool) -> None:
+        self._thread_pid = os.getpid()
+        self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._answer_calls, args=(is_host,), daemon=True)
         self._thread.start()
 
-    def _serve(self, host_it: bool) -> None:
+    def _answer_calls(self, is_host: bool) -> None:
+        """Make each call in the queue, until None ends the queue. The first call opens the store."""
         from torch.distributed import TCPStore
 
+        open_store = host_store if is_host else TCPStore
         store = None
-        while call := self._calls.get():
-            answer, method, arguments = call
+        while True:
+            call = self._calls.get()
+            if call is None:
+                return
             try:
-                store = store or (host_store if host_it else TCPStore)(
-                    os.environ["MASTER_ADDR"],
-                    int(os.environ["MASTER_PORT"]),
-                    timeout=timedelta(seconds=patience()),
-                    wait_for_workers=False,
-                )
-                answer.set_result(getattr(store, method)(*arguments))
-            except Exception as error:  # handed to the caller
-                answer.set_exception(error)
+                if store is None:
+                    store = open_store(
+                        os.environ["MASTER_ADDR"],
+                        int(os.environ["MASTER_PORT"]),
+                        timeout=timedelta(seconds=read_patience()),
+                        wait_for_workers=False,
+                    )
+                method = getattr(store, call.method)
+                call.answer.set_result(method(*call.arguments))
+            except Exception as error:  # The caller's thread raises it.
+                call.answer.set_exception(error)

@@ -1,4 +1,4 @@
-"""Before any work: naming the inputs, and finding what is left."""
+"""What comes before any work: naming the inputs, looking at the folders they lie in, and the run's record."""
 
 import os
 import platform
@@ -25,81 +25,118 @@ from wdsproc.storage.names import name_sources
 from wdsproc.storage.registry import absolute, has_folders, is_local, location
 from wdsproc.storage.sources import Source, Transfer, redact
 
-_LIBRARIES = "torch torchaudio webdataset soundfile av open_clip_torch numpy transformers"
-_PACKED = re.compile(r"/\d{6}\.tar$")
+_RECORDED_LIBRARIES = "torch torchaudio webdataset soundfile av open_clip_torch numpy transformers"
+_NAMED_BY_PACK = re.compile(r"/\d{6}\.tar$")
 
 
 def find_inputs(
     shards: Shards, folder_state: FolderState, settings: RunSettings, split: str | None
 ) -> tuple[list[Source], str | None]:
-    """List and name the sources, and return their root. A new `split` may come from another place."""
-    found = expand(
-        shards, settings.transfer, earlier=[each.url for run in folder_state.runs for each in run.shards]
-    )
-    # A source keeps the name that it was given before, although a later run may have had a wider root.
-    first = redact(absolute(found[0].url))
-    runs = sorted(folder_state.runs, key=lambda run: all(shard.url != first for shard in run.shards))
+    """List and name the sources. Return them, and the root from which their names start."""
+    earlier_urls = [shard.url for run in folder_state.runs for shard in run.shards]
+    unnamed = expand(shards, settings.transfer, earlier=earlier_urls)
+    roots = _find_earlier_roots(folder_state, unnamed[0], split)
+    if not roots:
+        roots = _find_packed_root(shards, unnamed[0], settings.transfer)
+    sources, root = name_sources(unnamed, settings.root, settings.name, roots)
+    return [replace(source, url=absolute(source.url)) for source in sources], root
+
+
+def _find_earlier_roots(folder_state: FolderState, first_source: Source, split: str | None) -> list[str]:
+    """List the roots of earlier runs by which the sources may be named, the best first.
+
+    A source keeps the name that it was given before, although a later run may have had a wider root. So the
+    runs that have listed the first source come first. A new `split` may come from another place altogether.
+    """
+    url = redact(absolute(first_source.url))
+
+    def lacks_first_source(run: Run) -> bool:
+        return all(shard.url != url for shard in run.shards)
+
+    runs = sorted(folder_state.runs, key=lacks_first_source)
     if split is not None:
-        runs = [run for run in runs if _has_named(run, first, split)]
-    roots = [run.root for run in runs if run.root]
-    sources, root = name_sources(
-        found, settings.root, settings.name, roots or _packed_root(shards, found, settings.transfer)
-    )
-    return [replace(s, url=absolute(s.url)) for s in sources], root
+        runs = [run for run in runs if _root_applies(run, url, split)]
+    return [run.root for run in runs if run.root]
 
 
-def _has_named(run: Run, url: str, split: str) -> bool:
-    """Tell whether a run's root lies above this address, or was the one of this split."""
+def _root_applies(run: Run, url: str, split: str) -> bool:
+    """Tell whether a run's root lies above this address, or is the root that this split was named by."""
     is_below_root = run.root is not None and url.startswith(run.root)
     return is_below_root or any(shard.split == split for shard in run.shards)
 
 
-def _packed_root(shards: Shards, sources: Sequence[Source], transfer: Transfer) -> list[str]:
-    """The output folder that was given, if its shards all lie in one split, which is not to be lost."""
+def _find_packed_root(shards: Shards, first_source: Source, transfer: Transfer) -> list[str]:
+    """Return the input as the only root, if it is an output folder whose shards lie in a held-out split.
+
+    The usual root of such shards would be the split's own folder, and their names would lose the split.
+    """
     given = [shards] if isinstance(shards, (str, os.PathLike)) else shards
-    top = os.fspath(given[0]) if isinstance(given, Sequence) and len(given) == 1 else ""
-    folder = posixpath.dirname(sources[0].url)
-    split = posixpath.basename(folder)
-    inside = has_folders(top) and folder == posixpath.join(top, split) and _PACKED.search(sources[0].url)
-    if inside and split != TRAIN and ParentFolders(transfer).find(sources[0].url):
-        return [(location(top) or top).rstrip("/") + "/"]
-    return []
+    given_folder = ""
+    if isinstance(given, Sequence) and len(given) == 1:
+        given_folder = os.fspath(given[0])
+    split_folder = posixpath.dirname(first_source.url)
+    split = posixpath.basename(split_folder)
+    if not has_folders(given_folder) or split_folder != posixpath.join(given_folder, split):
+        return []
+    if not _NAMED_BY_PACK.search(first_source.url) or split == TRAIN:
+        return []
+    if not ParentFolders(transfer).find(first_source.url):
+        return []
+    root = location(given_folder) or given_folder
+    return [root.rstrip("/") + "/"]
 
 
 def find_parent_folders(
     sources: Sequence[Source], transfer: Transfer, always: bool
 ) -> dict[str, ParentFolder]:
-    """By name. A remote look takes seconds, so unless `always` it is only for names like `pack`'s."""
-    homes = ParentFolders(transfer)
-    asked = (source for source in sources if always or is_local(source.url) or _PACKED.search(source.url))
-    return {source.name: home for source in asked if (home := homes.find(source.url))}
+    """Return the parent folder of each source that lies in an output folder, by the source's name.
+
+    A remote look takes seconds. So unless `always`, it is made only for names such as `pack` gives.
+    """
+    finder = ParentFolders(transfer)
+    parent_folders = {}
+    for source in sources:
+        if always or is_local(source.url) or _NAMED_BY_PACK.search(source.url):
+            parent = finder.find(source.url)
+            if parent:
+                parent_folders[source.name] = parent
+    return parent_folders
 
 
-def receipts_of(homes: Mapping[str, ParentFolder]) -> dict[str, ReceiptSummary]:
-    """Of the sources that are finished shards there."""
-    return {
-        name: brief for name, home in homes.items() if (brief := home.folder_state.finished.get(home.name))
-    }
+def find_source_receipts(parent_folders: Mapping[str, ParentFolder]) -> dict[str, ReceiptSummary]:
+    """Return the receipt of each source that is a finished shard of its parent folder, by the same names."""
+    receipts = {}
+    for name, parent in parent_folders.items():
+        receipt = parent.folder_state.finished.get(parent.name)
+        if receipt:
+            receipts[name] = receipt
+    return receipts
 
 
 def find_corrupt(folder_state: FolderState, names: Sequence[str]) -> dict[str, str]:
-    """Read these shards whole, and return the run that wrote each corrupt one, by name."""
-    faults = folder_state.faults(filter(folder_state.finished.__contains__, names))
-    if unread := next((error for error in faults.values() if not isinstance(error, DataError)), None):
-        raise unread
+    """Read the finished ones of these shards whole. Return the run that wrote each corrupt one, by name."""
+    finished = folder_state.finished
+    faults = folder_state.faults(name for name in names if name in finished)
+    for error in faults.values():
+        if not isinstance(error, DataError):  # The shard could not be read, so it may well be intact.
+            raise error
     return {name: folder_state.receipt_summaries[name].run for name in faults}
 
 
-def new_run(job: str, root: str | None, rank: Rank, sources: Sequence[Source], **facts: Any) -> Run:
+def make_run_record(job: str, root: str | None, rank: Rank, sources: Sequence[Source], **fields: Any) -> Run:
+    """Make the record of a run that begins now. `fields` are further fields of `Run`."""
     versions = {"wdsproc": VERSION, "python": platform.python_version()}
-    for library in _LIBRARIES.split():
+    for library in _RECORDED_LIBRARIES.split():
         with suppress(PackageNotFoundError):
             versions[library] = version(library)
-    launch: dict[str, Any] = {
-        "host": socket.gethostname(),
-        "launcher": rank.launcher,
-        "world_size": rank.world_size,
-    }
-    run = Run(job=job, root=root, versions=versions, **launch, **facts)
+    run = Run(
+        job=job,
+        root=root,
+        versions=versions,
+        host=socket.gethostname(),
+        launcher=rank.launcher,
+        world_size=rank.world_size,
+        **fields,
+    )
     run.begin(sources)
     return run

@@ -1,4 +1,4 @@
-"""When a shard has so many rejected samples that it fails."""
+"""Deciding whether a shard has so many rejected samples that it fails."""
 
 from dataclasses import dataclass
 
@@ -8,27 +8,29 @@ from wdsproc.folder.sink import DEFAULT_REJECTED_SAMPLES, DEFAULT_REJECTED_SHARE
 
 @dataclass(frozen=True)
 class RejectLimit:
-    """`share` is `--max-rejected`."""
+    """The limit for a job over shards, which judges each shard by itself."""
 
-    share: float | None
+    max_share: float | None  # This is `--max-rejected`. None stands for the default limit.
 
-    def failure(self, sink: ShardSink) -> Problem | None:
-        return sink.too_many_rejects(self.share)
+    def find_failure(self, sink: ShardSink) -> Problem | None:
+        """Return the problem that fails the shard, if it is over the limit."""
+        return sink.too_many_rejects(self.max_share)
 
 
 @dataclass(frozen=True)
 class CorpusRejectLimit(RejectLimit):
-    """A corpus's shard may be only a few rows, so a few rejects fail it only if the corpus has too many.
+    """The limit for a job over a corpus, whose shards may have only a few rows.
 
-    Of the corpus's `samples`, the listing has shown `known_bad` to be bad.
+    By default, a few rejects fail such a shard only if the corpus as a whole has too many.
     """
 
-    samples: int
-    known_bad: int
+    samples: int  # in the whole corpus
+    known_bad: int  # how many of the corpus's samples the listing has shown to be bad
 
-    def failure(self, sink: ShardSink) -> Problem | None:
-        if self.share is not None:
-            return sink.too_many_rejects(self.share)
+    def find_failure(self, sink: ShardSink) -> Problem | None:
+        """Return the problem that fails the shard, if it is over the limit."""
+        if self.max_share is not None:
+            return sink.too_many_rejects(self.max_share)
         corpus_is_bad = is_too_many(max(sink.bad.total(), self.known_bad), self.samples)
         if corpus_is_bad or sink.rejected > DEFAULT_REJECTED_SAMPLES:
             return sink.too_many_rejects(DEFAULT_REJECTED_SHARE)

@@ -1,4 +1,4 @@
-"""How a job is run. Nothing here changes what is written. Importing this does not import torch."""
+"""How a job is run. Nothing here changes what is written. Importing this module does not import torch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,15 +7,18 @@ from wdsproc.core.errors import UsageError
 from wdsproc.storage.sources import Transfer
 
 REDO = ("changed", "damaged", "corrupt", "all")
+"""The values that `--redo` takes."""
 Handler = Callable[[Exception], bool]
 
 
 @dataclass(frozen=True)
 class RunSettings:
-    """The flags of the same names. `None` lets the job decide.
+    """How a job is run. Each field but `handler` is the flag of the same name, and None lets the job decide.
 
-    `handler` is as in webdataset: it is given a DataError for each rejected sample and each fault of a
-    shard. Returning True goes on; returning False or raising stops the job.
+    `transfer` holds the flags that say how bytes are fetched and stored.
+
+    `handler` works as in webdataset: it is given a DataError for each rejected sample and each fault of a
+    shard. If it returns True, the job goes on. If it returns False or raises, the job stops.
     """
 
     root: str | None = None

@@ -17,61 +17,61 @@ from wdsproc.samples.events import WITH_FIELD, Sample, ShardAbort
 from wdsproc.samples.expression import INCOMPARABLE, Expression, absent_fields_error
 from wdsproc.samples.selection import Selection
 from wdsproc.storage.registry import can_reread
-from wdsproc.tokenizing.pipeline import READING, pipeline
+from wdsproc.tokenizing.pipeline import READING, build_pipeline
 
 
-def find_fields_first(job: FolderJob, selection: Selection, table: Callable[[], Path | None]) -> None:
-    """Read the sources until each field of the condition has been seen, and refuse one that never is.
+def check_condition_before(
+    job: FolderJob, selection: Selection, open_table: Callable[[], Path | None]
+) -> None:
+    """Read the sources until each field of the condition has been seen, and refuse a field that never is.
 
-    That usually takes one sample. Where a source cannot be read ahead, `check_outcome` decides afterwards.
+    That usually takes one sample. Where a source cannot be read ahead, `check_condition_after` decides.
     """
     sources = job.sources
     if selection.where is None or not all(map(can_reread, sources)):
         return
-    where = Expression(selection.where)
-    absent = _never_counted(where, job.folder_state)
-    if not absent:
+    condition = Expression(selection.where)
+    unseen_fields = _find_unseen_fields(condition, job.folder_state)
+    if not unseen_fields:
         return
-    stages = pipeline(selection, job.settings.transfer, table=table(), reader=job.reader())
+    pipeline = build_pipeline(
+        selection=selection, transfer=job.settings.transfer, table=open_table(), reader=job.make_reader()
+    )
     has_samples = False
     # Shards that lack a field tend to lie together, so a shuffled order comes sooner to one that has it.
-    for number, source in enumerate(random.Random(0).sample(sources, len(sources))):
+    shuffled = random.Random(0).sample(sources, len(sources))
+    for number, source in enumerate(shuffled):
         if number == 1:
+            field = min(unseen_fields)
             others = count(len(sources) - 1, "other shard")
-            notice(f"--where asks about {min(absent)}, which one shard lacks: looking for it in {others}")
-        with closing(stages.only([source], *READING).iterator()) as events:  # type: ignore[type-var]
+            notice(f"--where asks about {field}, which one shard lacks: looking for it in {others}")
+        with closing(pipeline.select([source], READING).iterator()) as events:  # type: ignore[type-var]
             for event in events:
                 if isinstance(event, ShardAbort) and event.final:
-                    return  # the job reports why this shard cannot be read
+                    return  # The job itself will report why this shard cannot be read.
                 if isinstance(event, Sample):
                     has_samples = True
                     with suppress(DataError):
-                        absent.difference_update(fields_present(event, where, selection))
-                if not absent:
+                        unseen_fields.difference_update(fields_present(event, condition, selection))
+                if not unseen_fields:
                     return
     if has_samples:
-        raise absent_fields_error(absent, "the input")
+        raise absent_fields_error(unseen_fields, "the input")
 
 
-def check_outcome(folder: OutputFolder, folder_state: FolderState, selection: Selection) -> None:
-    """Refuse a condition that has proved unfit now that every shard was tried.
+def check_condition_after(folder: OutputFolder, folder_state: FolderState, selection: Selection) -> None:
+    """Refuse a condition that has proved unfit, once every shard has been tried.
 
-    If the folder has no sample, its recipe is taken back, so that the corrected command can use it.
+    If the folder has no sample, its recipe is taken back, so that the corrected command can use the folder.
     """
-    if selection.where is None or folder_state.planned.keys() - folder_state.receipt_summaries.keys():
+    if selection.where is None:
         return
-    receipt_summaries = folder_state.receipt_summaries.values()
-    is_empty = folder_state.with_tars <= folder_state.receipt_summaries.keys() and not any(
-        brief.counts.written for brief in receipt_summaries if brief.status != "failed"
-    )
-    is_complete = folder_state.planned.keys() <= folder_state.finished.keys()
-    absent = _never_counted(Expression(selection.where), folder_state)
-    causes = [brief.cause for brief in receipt_summaries if brief.cause and INCOMPARABLE in brief.rejects]
-    if absent and is_complete and any(brief.counts.read for brief in receipt_summaries):
-        error = absent_fields_error(absent, "the input")
-    elif causes and is_empty:
-        error = UsageError(f"no sample was written: {causes[0]}")
-    else:
+    untried_shards = folder_state.planned.keys() - folder_state.receipt_summaries.keys()
+    if untried_shards:
+        return
+    is_empty = _has_no_sample(folder_state)
+    error = _find_fault(Expression(selection.where), folder_state, is_empty)
+    if error is None:
         return
     if not is_empty:
         raise UsageError(
@@ -81,9 +81,30 @@ def check_outcome(folder: OutputFolder, folder_state: FolderState, selection: Se
     raise error
 
 
-def _never_counted(where: Expression, folder_state: FolderState) -> set[str]:
+def _has_no_sample(folder_state: FolderState) -> bool:
+    """Tell whether the folder surely holds no sample. A tar without a receipt may have some."""
+    receipts = folder_state.receipt_summaries
+    if not folder_state.with_tars <= receipts.keys():
+        return False
+    return not any(receipt.counts.written for receipt in receipts.values() if receipt.status != "failed")
+
+
+def _find_fault(condition: Expression, folder_state: FolderState, is_empty: bool) -> UsageError | None:
+    """Return the error for a field that no sample has, or for comparisons that have left the folder empty."""
+    receipts = folder_state.receipt_summaries.values()
+    is_complete = folder_state.planned.keys() <= folder_state.finished.keys()
+    unseen_fields = _find_unseen_fields(condition, folder_state)
+    if unseen_fields and is_complete and any(receipt.counts.read for receipt in receipts):
+        return absent_fields_error(unseen_fields, "the input")
+    causes = [receipt.cause for receipt in receipts if receipt.cause and INCOMPARABLE in receipt.rejects]
+    if causes and is_empty:
+        return UsageError(f"no sample was written: {causes[0]}")
+    return None
+
+
+def _find_unseen_fields(condition: Expression, folder_state: FolderState) -> set[str]:
     """Name the condition's fields that no sample of a finished shard has had."""
     tallies: Counter[str] = Counter()
-    for brief in folder_state.finished.values():
-        tallies.update(brief.tallies)
-    return {name for name in where.fields if not tallies[WITH_FIELD + name]}
+    for receipt in folder_state.finished.values():
+        tallies.update(receipt.tallies)
+    return {field for field in condition.fields if not tallies[WITH_FIELD + field]}

@@ -12,4 +12,5 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
 def demo(out: str | os.PathLike[str], codecs: Codecs = CodecSettings(), *, progress: bool = False) -> Summary:
+    """Tokenize the example shards that ship in the package into the folder `out`."""
     return tokenize(EXAMPLES, out, codecs, run=RunSettings(root=str(EXAMPLES), progress=progress))

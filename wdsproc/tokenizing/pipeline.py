@@ -1,4 +1,7 @@
-"""The way of a sample: the one list of stages, of which `tokenize` runs all, and others run some."""
+"""The way of a sample from a source to a shard of tokens.
+
+`build_pipeline` is the one list of stages. `tokenize` runs all of them, and others pick some by name.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -18,8 +21,15 @@ from wdsproc.runtime.driver import ReadingStage
 from wdsproc.runtime.publishing import Publisher
 from wdsproc.runtime.sharing import RankShare
 from wdsproc.runtime.usage import DeviceMeter, WorkerClock
-from wdsproc.runtime.windows import claimed, hand_out_tokens, in_bursts, join_waves, windows, with_drafts
-from wdsproc.runtime.workers import Pipeline, in_workers
+from wdsproc.runtime.windows import (
+    claim_shards,
+    cut_windows,
+    hand_out_tokens,
+    join_waves,
+    make_drafts,
+    run_in_bursts,
+)
+from wdsproc.runtime.workers import Pipeline, run_in_workers
 from wdsproc.samples.captions import add_captions
 from wdsproc.samples.choosing import choose_by_metadata, measure_and_choose
 from wdsproc.samples.events import Event, Sample, ShardAbort, ShardBegin, ShardEnd, each_sample
@@ -30,103 +40,131 @@ from wdsproc.samples.selection import Selection
 from wdsproc.storage.sources import Transfer
 from wdsproc.tokenizing.lanes import encode_windows
 
-READING = ("scan_and_group", "listed_pieces", "join")
+READING = ("read_samples", "find_listed_pieces", "join_side_table")
 """The stages that give each sample its whole JSON."""
-DECODING = ("listed_pieces", "choose", "cut", "decode", "filter", "measure")
+DECODING = (
+    "find_listed_pieces",
+    "choose_by_metadata",
+    "cut_recordings",
+    "decode",
+    "filter_by_length",
+    "measure_and_choose",
+)
+"""The stages that turn a sample's members into clips, and leave out the samples that are not wanted."""
 
 
-def pipeline(
+def build_pipeline(
+    *,
     selection: Selection = Selection(),
     transfer: Transfer = Transfer(),
-    encoder: Encoder | None = None,
-    workers: int = 0,
     share: RankShare | None = None,
-    publisher: Publisher | None = None,
+    reader: ReadingStage | None = None,
     table: Path | None = None,
     find_speech: FindSpeech | None = None,
-    reader: ReadingStage | None = None,
+    workers: int = 0,
+    encoder: Encoder | None = None,
     meter: DeviceMeter | None = None,
+    publisher: Publisher | None = None,
 ) -> Pipeline:
-    """`Pipeline.only` picks stages by name, and only those need their arguments.
+    """Return the whole main job as a pipeline. Each stage is a generator over the items of the one before.
 
-    A corpus has a `reader` of its own, and goes the same way from there.
+    A caller that picks stages with `Pipeline.select` gives only the arguments that those stages need.
+    A corpus has a `reader` of its own, and goes the same way as shards from there. `table` is the side table
+    that all sources share, if there is one.
     """
-    seconds, start_short = (encoder.window_seconds, encoder.starts_short) if encoder else (0, False)
-    encoding = encoder if publisher is None or publisher.needs_tokens else None
-    streams = [info.name for info in encoding.infos] if encoding else []
+    window_seconds = encoder.window_seconds if encoder else 0
+    start_short = encoder is not None and share is not None and encoder.starts_short
+    # A dry run takes the same samples through the same windows, but does not encode them.
+    is_dry_run = publisher is not None and not publisher.needs_tokens
+    encode = None
+    streams = []
+    if encoder and not is_dry_run:
+        encode = partial(encode_windows, encoder=encoder, meter=meter or DeviceMeter())
+        streams = [info.name for info in encoder.infos]
     clock = WorkerClock()
+
     return Pipeline(
-        # In each loader worker:
-        shard_list=share and share.shard_list(),
+        # Each loader worker chooses its sources.
+        list_shards=share.make_shard_list() if share else None,
         split_by_node=wds.split_by_node,
-        unfinished=share and share.unfinished,
+        skip_finished=share.skip_finished if share else None,
         split_by_worker=wds.split_by_worker,
-        help_others=share and share.then_others,
-        scan_and_group=reader or ShardReader(transfer),
+        help_other_ranks=share.help_other_ranks if share else None,
+        # The worker reads each source as events: its begin, its samples and problems, and its end.
+        read_samples=reader or ShardReader(transfer),
         time_reading=clock.time_reading,
         refuse_scattered=refuse_scattered,
-        listed_pieces=partial(listed_pieces, selection=selection),
-        join=partial(join_table, selection=selection, transfer=transfer, shared=table),
-        choose=partial(choose_by_metadata, selection=selection),
-        read_in_bursts=in_bursts,
-        cut=partial(cut_recordings, selection=selection, find_speech=find_speech),
+        find_listed_pieces=partial(listed_pieces, selection=selection),
+        join_side_table=partial(join_table, selection=selection, transfer=transfer, shared=table),
+        choose_by_metadata=partial(choose_by_metadata, selection=selection),
+        read_in_bursts=run_in_bursts,
+        # The worker decodes the recordings to clips, and leaves out the samples that are not wanted.
+        cut_recordings=partial(cut_recordings, selection=selection, find_speech=find_speech),
         decode=partial(decode_members, selection=selection),
-        filter=partial(filter_by_length, selection=selection),
-        measure=partial(measure_and_choose, selection=selection),
-        decode_in_bursts=in_bursts,
-        fit=encoder and partial(fit_for, encoder=encoder),
-        clip=partial(add_captions, selection=selection),
-        first_copies=first_copies,
-        windows=partial(windows, seconds=seconds, start_short=start_short and share is not None),
+        filter_by_length=partial(filter_by_length, selection=selection),
+        measure_and_choose=partial(measure_and_choose, selection=selection),
+        decode_in_bursts=run_in_bursts,
+        reject_unfit=partial(reject_unfit, encoder=encoder) if encoder else None,
+        add_clip_ids=partial(add_captions, selection=selection),
+        drop_repeated_keys=first_copies,
+        # The worker packs the samples into windows, each one array of sound and one draft of the output.
+        cut_windows=partial(cut_windows, seconds=window_seconds, start_short=start_short),
         join_waves=join_waves,
-        drafts=partial(with_drafts, streams=streams),
-        time_windows=clock.stamp,
-        # In the rank's own process:
-        receive=partial(in_workers, workers=workers),
-        claim=share and partial(claimed, share=share),
-        encode=encoding and partial(encode_windows, encoder=encoding, meter=meter or DeviceMeter()),
-        write=publisher,
+        make_drafts=partial(make_drafts, streams=streams),
+        time_windows=clock.time_windows,
+        # The rank's own process takes the windows of all its workers, encodes them, and writes the shards.
+        receive=partial(run_in_workers, workers=workers),
+        claim_shards=partial(claim_shards, share=share) if share else None,
+        encode=encode,
+        publish=publisher,
     )
 
 
-def some_stages(items: Iterable[Any], names: Sequence[str], **arguments: Any) -> Iterator[Any]:
-    """Those stages as one."""
-    return iter(pipeline(**arguments).only(items, *names))
+def run_stages(items: Iterable[Any], names: Sequence[str], **arguments: Any) -> Iterator[Any]:
+    """Take the items through just the named stages. The `arguments` are those of `build_pipeline`."""
+    return iter(build_pipeline(**arguments).select(items, names))
 
 
-def with_tokens(events: Iterable[Event], encoder: Encoder) -> Iterator[Event]:
+def encode_samples(events: Iterable[Event], encoder: Encoder) -> Iterator[Event]:
     """Encode in this process, and give each sample its tokens in place of its sound."""
-    encoded = some_stages(events, ("windows", "join_waves", "encode"), encoder=encoder)
-    return hand_out_tokens(encoded, [info.name for info in encoder.infos])
+    windows = run_stages(events, ("cut_windows", "join_waves", "encode"), encoder=encoder)
+    return hand_out_tokens(windows, [info.name for info in encoder.infos])
 
 
 def refuse_scattered(events: Iterable[Event]) -> Iterator[Event]:
-    """Samples that went by before this shows may be halves, so none of the shard may be published."""
-    found: Problem | None = None
+    """Abort a shard in which a sample's members lie apart.
+
+    The samples that went by before this shows may be halves, so nothing of the shard may be published.
+    """
+    failure: Problem | None = None
     for event in events:
         if isinstance(event, ShardBegin):
-            found = None
-        elif isinstance(event, Problem) and event.code == "scattered_sample" and not found:
+            failure = None
+        elif isinstance(event, Problem) and event.code == "scattered_sample" and not failure:
             detail = f"{event.detail}; regroup the shard with `wdsproc repair`"
-            found = Problem(event.code, detail, event.key, event.offset)
-        if found and isinstance(event, ShardEnd):
-            yield ShardAbort(found)
-        elif not found or isinstance(event, ShardAbort):
+            failure = Problem(event.code, detail, key=event.key, offset=event.offset)
+        if not failure or isinstance(event, ShardAbort):
             yield event
+        elif isinstance(event, ShardEnd):
+            yield ShardAbort(failure)
 
 
-def fit_for(events: Iterable[Event], encoder: Encoder) -> Iterator[Event]:
-    """Reject the samples that a codec cannot take, or whose tokens would have no name of their own."""
+def reject_unfit(events: Iterable[Event], encoder: Encoder) -> Iterator[Event]:
+    """Reject the samples that a codec cannot take, or whose tokens would have no field of their own.
 
-    def change(sample: Sample) -> None:
-        taken = set(sample.members)
+    The members of the other samples get the names that they will have in the output.
+    """
+
+    def check_sample(sample: Sample) -> None:
+        taken_fields = set(sample.members)
         for info in encoder.infos:
             for field, clip in sample.clips.items():
                 require_fit(info, clip, field)
-                if (name := token_field(field, info.name)) in taken:
-                    raise DataError("field_clash", f"{field} would be written as {name}, which is taken")
-                taken.add(name)
+                new_field = token_field(field, info.name)
+                if new_field in taken_fields:
+                    raise DataError("field_clash", f"{field} would be written as {new_field}, which is taken")
+                taken_fields.add(new_field)
         for field, member in sample.members.items():
             member.name = f"{sample.key}.{field}"
 
-    return each_sample(events, change)
+    return each_sample(events, check_sample)

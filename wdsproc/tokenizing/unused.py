@@ -1,6 +1,8 @@
-"""The note on the rows that no sample took, of one table for all shards. No single shard can tell those."""
+"""The summary's note on the rows of a shared side table that no sample took.
 
-import posixpath
+No single shard can tell which rows those are, since a row may belong to any other shard.
+"""
+
 from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
@@ -10,55 +12,58 @@ from wdsproc.corpus.side_rows import SideRow
 from wdsproc.corpus.side_table import SideTable
 from wdsproc.folder.state import FolderState
 from wdsproc.folder.stored import IndexRow
+from wdsproc.runtime.table_pairing import bare_name
 from wdsproc.samples.events import ROWS_USED
 from wdsproc.storage.disk_map import DiskMap
 
-_MAX_NAMED = 20
+_MAX_ROWS_NAMED = 20
 
 
-def unused_rows(folder_state: FolderState, table: Callable[[], Path | None]) -> list[str]:
+def note_unused_rows(folder_state: FolderState, open_table: Callable[[], Path | None]) -> list[str]:
     """Return a note that counts the unused rows and names some, once every shard is finished."""
-    if folder_state.planned.keys() - folder_state.finished.keys():
+    unfinished_shards = folder_state.planned.keys() - folder_state.finished.keys()
+    if unfinished_shards:
         return []
-    path = table()
+    path = open_table()
     if path is None:
         return []
-    rows = SideTable.open(path)
-    unused = len(rows) - sum(brief.tallies.get(ROWS_USED, 0) for brief in folder_state.finished.values())
-    if unused <= 0:
+    table = SideTable.open(path)
+    used_count = sum(receipt.tallies.get(ROWS_USED, 0) for receipt in folder_state.finished.values())
+    unused_count = len(table) - used_count
+    if unused_count <= 0:
         return []
-    seen = _names_read(folder_state)
-    surely_unused = (row for row in rows if not _may_be_used(row, seen))
-    named = [f"{row.audio} ({row.fault or row.place})" for row in islice(surely_unused, _MAX_NAMED)]
-    note = f"{count(unused, 'row')} of --metadata without a sample"
-    if not named:
+    sample_names = _collect_sample_names(folder_state)
+    surely_unused = (row for row in table if not _may_be_used(row, sample_names))
+    examples = [f"{row.audio} ({row.fault or row.place})" for row in islice(surely_unused, _MAX_ROWS_NAMED)]
+    note = f"{count(unused_count, 'row')} of --metadata without a sample"
+    if not examples:
         return [note]
-    if len(named) < unused:
-        named.append("others")
-    return [f"{note}: {', '.join(named)}"]
+    if len(examples) < unused_count:
+        examples.append("others")
+    return [f"{note}: {', '.join(examples)}"]
 
 
-def _names_read(folder_state: FolderState) -> DiskMap:
+def _collect_sample_names(folder_state: FolderState) -> DiskMap:
     """Collect the bare names of all samples, whether they were written or left out."""
-    seen = DiskMap()
+    names = DiskMap()
     for _, index in folder_state.indexes(folder_state.finished, IndexRow):
         for line in index:
-            seen.add(_bare(line.key))
+            names.add(bare_name(line.key))
             if line.piece:
-                seen.add(_bare(line.piece.key))
-    with_left_out = [
-        name for name, each in folder_state.finished.items() if each.counts.read > each.counts.written
+                names.add(bare_name(line.piece.key))
+    # A sample that was left out is in no index, but its shard's receipt has a problem with its key.
+    shards_with_left_out = [
+        name
+        for name, receipt in folder_state.finished.items()
+        if receipt.counts.read > receipt.counts.written
     ]
-    for _, receipt in folder_state.receipts(with_left_out):
+    for _, receipt in folder_state.receipts(shards_with_left_out):
         for problem in receipt.problems:
-            seen.add(_bare(problem.key or ""))
-    return seen
+            names.add(bare_name(problem.key or ""))
+    return names
 
 
-def _may_be_used(row: SideRow, seen: DiskMap) -> bool:
-    names = [row.audio, *(each.name for each in row.utterances)]
-    return any(_bare(name) in seen for name in names)
-
-
-def _bare(name: str) -> str:
-    return posixpath.basename(name).partition(".")[0]
+def _may_be_used(row: SideRow, sample_names: DiskMap) -> bool:
+    """Tell whether any sample is named like the row's recording or like one of its utterances."""
+    row_names = [row.audio, *(utterance.name for utterance in row.utterances)]
+    return any(bare_name(name) in sample_names for name in row_names)

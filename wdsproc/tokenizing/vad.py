@@ -1,8 +1,8 @@
-"""`--cut vad`: finding the pauses of a long recording with Silero VAD.
+"""Running Silero VAD over a long recording, so that `--cut vad` can cut it at its pauses.
 
-Its publisher's loop takes 32 ms at a time. Only its LSTM needs that order, so its convolutions run on a whole
-block of frames at once, with the same result. Loader workers never touch CUDA: on a GPU, they hand
-their blocks to the rank's process.
+The publisher's loop takes one frame of 32 ms at a time. Only the model's LSTM needs that order, so here its
+convolutions run on a whole block of frames at once, with the same result. Loader workers never touch CUDA:
+on a GPU, they hand their blocks to the rank's process, which computes the convolutions for them.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ import warnings
 from hashlib import sha256
 from multiprocessing.connection import Client, Connection, Listener
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,129 +24,137 @@ from wdsproc.audio.destinations import DiskRecording
 from wdsproc.codecs.resample import resample
 from wdsproc.core.errors import UsageError, WdsprocError, first_line
 from wdsproc.samples.selection import Selection
+from wdsproc.tokenizing.speech_spans import FRAME_SAMPLES, VAD_RATE, find_speech_spans
 
-_RATE, _HOP, _CONTEXT = 16000, 512, 64
-_FRAME_SECONDS = _HOP / _RATE
-_BLOCK_SECONDS = 32  # whole frames, and whole samples at any rate
-_SPEECH, _SILENCE = 0.5, 0.35  # the publisher's thresholds for a start and an end
-_MARGIN_SECONDS, _JOINED_SECONDS, _SHORTEST_SECONDS = 0.2, 1.0, 0.5
-_PAUSE_FRAMES = 7
+_CONTEXT_SAMPLES = 64  # The model sees this many samples before each frame.
+_FEATURE_WIDTH = 128
+_BLOCK_SECONDS = 32  # This is a whole number of frames, and of samples at any rate.
+
+
+class _Block(NamedTuple):
+    """Sound for a number of `frames`. `wave` is `[samples]` at `rate`, with a second more at each end."""
+
+    wave: np.ndarray
+    rate: int
+    frames: int
 
 
 class Silero:
-    """Called with a recording, it gives the spans in samples of its pieces, of at most `longest` seconds."""
+    """Finds the pieces of speech in a recording, each of which lasts at most `max_seconds`.
 
-    def __init__(self, longest: float, device: torch.device) -> None:
-        package = importlib.util.find_spec("silero_vad")  # importing it would set torch to one thread
-        if not package or not package.origin:
-            raise UsageError(
-                "--cut vad needs the vad extra; in a clone of wdsproc, run: pip install '.[vad]'"
-            )
-        data = Path(package.origin).with_name("data").joinpath("silero_vad.jit").read_bytes()
+    Attributes:
+        sha256: The hash of the model's weights, which goes into the folder's recipe.
+    """
+
+    def __init__(self, max_seconds: float, device: torch.device) -> None:
+        weights = _read_weights()
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # TorchScript is deprecated
-            network = torch.jit.load(io.BytesIO(data), "cpu").eval()._model
-        self.longest, self.device, self.sha256 = longest, device, sha256(data).hexdigest()
-        self._lstm, self._head = torch.nn.LSTM(128, 128), network.decoder.decoder
-        self._lstm.load_state_dict({f"{k}_l0": v for k, v in network.decoder.rnn.state_dict().items()})
-        self._stft, self._encoder = network.stft.to(device), network.encoder.to(device)
-        self._owner, self._connection = os.getpid(), None
-        self._listener: Listener | None = None
+            warnings.simplefilter("ignore")  # TorchScript is deprecated.
+            network = torch.jit.load(io.BytesIO(weights), "cpu").eval()._model
+        self.max_seconds = max_seconds
+        self.device = device
+        self.sha256 = sha256(weights).hexdigest()
+        # The publisher's LSTM cell takes one frame a call. torch's LSTM with its weights takes a whole block.
+        self._lstm = torch.nn.LSTM(_FEATURE_WIDTH, _FEATURE_WIDTH)
+        cell_weights = network.decoder.rnn.state_dict()
+        self._lstm.load_state_dict({f"{name}_l0": tensor for name, tensor in cell_weights.items()})
+        self._head = network.decoder.decoder
+        self._stft = network.stft.to(device)
+        self._encoder = network.encoder.to(device)
+        self._rank_pid = os.getpid()
+        self._listener: Listener | None = None  # in the rank's process
+        self._connection: Connection | None = None  # in a worker
         if device.type != "cpu":
             self.serve()
 
-    def __call__(self, tape: DiskRecording, rate: int) -> list[tuple[int, int]]:
-        return speech_spans(self.probabilities(tape, rate), tape.samples, rate, self.longest)
+    def __call__(self, recording: DiskRecording, rate: int) -> list[tuple[int, int]]:
+        """Return the start and stop of each piece, in samples."""
+        probabilities = self.compute_probabilities(recording, rate)
+        return find_speech_spans(probabilities, recording.samples, rate, self.max_seconds)
 
     @torch.inference_mode()
-    def probabilities(self, tape: DiskRecording, rate: int) -> np.ndarray:
-        """Of speech, for each frame."""
-        parts, state = [], None
-        for start in range(0, tape.samples, _BLOCK_SECONDS * rate):
-            stop = min(start + _BLOCK_SECONDS * rate, tape.samples)
-            block = (
-                tape.read(start - rate, stop + rate),
-                rate,
-                math.ceil((stop - start) * _RATE / rate / _HOP),
+    def compute_probabilities(self, recording: DiskRecording, rate: int) -> np.ndarray:
+        """Return the probability of speech in each frame, as `[frames]`."""
+        block_samples = _BLOCK_SECONDS * rate
+        probabilities = []
+        lstm_state = None
+        for start in range(0, recording.samples, block_samples):
+            stop = min(start + block_samples, recording.samples)
+            block = _Block(
+                wave=recording.read(start - rate, stop + rate),
+                rate=rate,
+                frames=math.ceil((stop - start) * VAD_RATE / rate / FRAME_SAMPLES),
             )
-            hidden, state = self._lstm(torch.from_numpy(self._features_anywhere(*block))[:, None], state)
-            parts.append(self._head(hidden[:, 0, :, None]).ravel().numpy())
-        return np.concatenate(parts)
+            features = torch.from_numpy(self._get_features(block))[:, None]  # [frames, 1, 128]
+            hidden, lstm_state = self._lstm(features, lstm_state)
+            head_input = hidden[:, 0, :, None]  # [frames, 128, 1]
+            probabilities.append(self._head(head_input).ravel().numpy())
+        return np.concatenate(probabilities)
 
     def serve(self) -> None:
         """Have this process compute the features for its forks. The socket is in a private folder."""
-        listener = self._listener = Listener(family="AF_UNIX", backlog=128)
+        listener = Listener(family="AF_UNIX", backlog=128)
+        self._listener = listener
 
-        def accept() -> None:
-            with contextlib.suppress(OSError):
+        def accept_workers() -> None:
+            with contextlib.suppress(OSError):  # `close` has closed the listener.
                 while True:
-                    threading.Thread(target=self._answer, args=(listener.accept(),), daemon=True).start()
+                    threading.Thread(
+                        target=self._serve_worker, args=(listener.accept(),), daemon=True
+                    ).start()
 
-        threading.Thread(target=accept, name="wdsproc-vad", daemon=True).start()
+        threading.Thread(target=accept_workers, name="wdsproc-vad", daemon=True).start()
 
     def close(self) -> None:
         if self._listener:
             self._listener.close()
 
-    def _answer(self, connection: Connection) -> None:
+    def _serve_worker(self, connection: Connection) -> None:
+        """Answer each block of one worker with its features, or with the text of the error."""
         with connection, contextlib.suppress(EOFError, OSError):
             while True:
                 block = connection.recv()
+                answer: np.ndarray | str
                 try:
-                    answer: Any = self._features(*block)
+                    answer = self._compute_features(block)
                 except RuntimeError as error:
                     answer = first_line(error)
                 connection.send(answer)
 
-    def _features_anywhere(self, *block: Any) -> np.ndarray:
-        if not self._listener or os.getpid() == self._owner:
-            return self._features(*block)
-        connection: Any = self._connection or Client(self._listener.address)
-        self._connection = connection
-        connection.send(block)
-        if isinstance(answer := connection.recv(), str):
+    def _get_features(self, block: _Block) -> np.ndarray:
+        """Compute a block's features in this process, or have the rank's process do so if it serves."""
+        if not self._listener or os.getpid() == self._rank_pid:
+            return self._compute_features(block)
+        if self._connection is None:
+            self._connection = Client(self._listener.address)
+        self._connection.send(block)
+        answer = self._connection.recv()
+        if isinstance(answer, str):
             raise WdsprocError(f"finding pauses on {self.device} failed: {answer}")
         return answer
 
     @torch.inference_mode()
-    def _features(self, wave: np.ndarray, rate: int, frames: int) -> np.ndarray:
-        """`[frames, 128]` of a block that has a second more at each end."""
-        sound = resample(torch.from_numpy(wave).to(self.device), rate, _RATE)
-        chunks = sound[_RATE - _CONTEXT : _RATE + frames * _HOP].unfold(0, _CONTEXT + _HOP, _HOP)
+    def _compute_features(self, block: _Block) -> np.ndarray:
+        """Run the model's convolutions on all frames of a block at once, and return `[frames, 128]`."""
+        sound = resample(torch.from_numpy(block.wave).to(self.device), block.rate, VAD_RATE)
+        first_sample = VAD_RATE  # The block's first frame begins after the extra second.
+        sound = sound[first_sample - _CONTEXT_SAMPLES : first_sample + block.frames * FRAME_SAMPLES]
+        chunks = sound.unfold(0, _CONTEXT_SAMPLES + FRAME_SAMPLES, FRAME_SAMPLES)  # [frames, 576]
         with torch.jit.optimized_execution(False):
-            return self._encoder(self._stft(chunks))[:, :, 0].cpu().numpy()
+            features = self._encoder(self._stft(chunks))  # [frames, 128, 1]
+            return features[:, :, 0].cpu().numpy()
 
 
-def finder_for(selection: Selection, device: str | torch.device = "cpu") -> Silero | None:
-    return Silero(selection.max_seconds or 0, torch.device(device)) if selection.cut else None
+def load_speech_finder(selection: Selection, device: str | torch.device = "cpu") -> Silero | None:
+    """Load the model if the selection cuts recordings, and otherwise return None."""
+    if not selection.cut:
+        return None
+    return Silero(selection.max_seconds or 0, torch.device(device))
 
 
-def speech_spans(probabilities: np.ndarray, samples: int, rate: int, longest: float) -> list[tuple[int, int]]:
-    """A pause of over a second always cuts. Shorter ones do where a piece would be too long."""
-    stretches: list[list[float]] = []
-    speaking = False
-    for frame, probability in enumerate(probabilities.tolist()):
-        if speaking := probability >= (_SILENCE if speaking else _SPEECH):
-            if not stretches or frame * _FRAME_SECONDS - stretches[-1][1] > _JOINED_SECONDS:
-                stretches.append([frame * _FRAME_SECONDS, 0])
-            stretches[-1][1] = (frame + 1) * _FRAME_SECONDS
-    smooth = np.convolve(probabilities, np.full(_PAUSE_FRAMES, 1 / _PAUSE_FRAMES), "same")
-    spans, most, step = [], max(int(longest * rate), 1), _FRAME_SECONDS * rate
-    least = min(int(_SHORTEST_SECONDS * rate), most // 2)
-    for first, last in stretches:
-        start = max(round((first - _MARGIN_SECONDS) * rate), 0)
-        stop = min(round((last + _MARGIN_SECONDS) * rate), samples)
-        while stop - start > most:
-            low, high = math.ceil((start + least + 1) / step), int(min(start + most, stop - least) / step)
-            cut = int((low + _pause_in(smooth[low:high])) * step) if low < high else start + most
-            spans.append((start, cut))
-            start = cut
-        spans.append((start, stop))
-    return spans
-
-
-def _pause_in(probabilities: np.ndarray) -> int:
-    """The lowest point of the last pause, or of all if there is none."""
-    quiet = np.flatnonzero(probabilities < _SILENCE)
-    last = np.split(quiet, np.flatnonzero(np.diff(quiet) > 1) + 1)[-1]
-    return int(last[probabilities[last].argmin()] if len(last) else probabilities.argmin())
+def _read_weights() -> bytes:
+    """Read the model's file from its package, which is not imported: that would set torch to one thread."""
+    package = importlib.util.find_spec("silero_vad")
+    if not package or not package.origin:
+        raise UsageError("--cut vad needs the vad extra; in a clone of wdsproc, run: pip install '.[vad]'")
+    return Path(package.origin).with_name("data").joinpath("silero_vad.jit").read_bytes()
