@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from wdsproc import Selection
-from wdsproc.samples import captions
-from wdsproc.samples.captions import clip_rows, clip_tokenizer, find_captions
+from wdsproc.samples.captions import clip_rows, find_captions
+from wdsproc.samples.clip_tokenizer import ClipTokenizer
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_chosen_fields_may_be_nested_or_members():
     assert find_captions(parsed, ["absent", "fr.txt"]) == ["d"]
 
 
-def test_clip_ids_are_open_clips(monkeypatch):
+def test_clip_ids_are_open_clips():
     texts = [
         "A dog!",
         "",
@@ -52,13 +52,17 @@ def test_clip_ids_are_open_clips(monkeypatch):
         "\ud800",
         "word " * 2000,
         " " * 5000 + "late",
+        "&amp;lt;END_OF_TEXT&amp;gt; a</w>b </w> <ſtart_of_text> it'ſ",
+        "İstanbul ΟΔΟΣ ß ﬁ ＡＢ “it’s” e\u0301 ²½ ٣",
+        "a\x00b\x1c\x7f\x85\xa0\xad\u200b\u2028\ufeff \x1b[31mred",
+        "aaaaaaaaaaaaaaaaaaaaa ........... 👩‍👩‍👧🏳️‍🌈",
     ]
     chance = random.Random(0)
     texts += ["".join(chance.choices(string.printable[:95] + " " * 9, k=n)) for n in range(150)]
-    monkeypatch.setattr(captions, "_MAX_CACHED_WORDS", 3)
+    for last in (0xFF, 0x7FF, 0xFFFF, 0x1FFFF):
+        texts += ["".join(chr(chance.randint(0, last)) for _ in range(20)) for _ in range(100)]
     ids, _ = clip_rows(texts)
     again, _ = clip_rows(texts[:1])
-    assert len(clip_tokenizer().cache) < 10
 
     import open_clip
 
@@ -66,3 +70,11 @@ def test_clip_ids_are_open_clips(monkeypatch):
     np.testing.assert_array_equal(ids, open_clip.tokenize(texts))
     np.testing.assert_array_equal(again, ids[:1])
     assert clip_rows([])[0].shape == (0, 77)
+
+
+def test_the_cache_of_words_is_bounded(monkeypatch):
+    monkeypatch.setattr("wdsproc.samples.clip_tokenizer._MAX_CACHED_WORDS", 3)
+    tokenizer = ClipTokenizer()
+    text = " ".join(string.ascii_lowercase)
+    assert tokenizer.encode(text) == tokenizer.encode(text)
+    assert tokenizer._encode_cached.cache_info().currsize == 3

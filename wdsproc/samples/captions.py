@@ -1,11 +1,7 @@
 """Finding a sample's captions, and their CLIP token ids."""
 
-import importlib
-import importlib.util
-import sys
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, lru_cache
-from pathlib import Path
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,14 +9,13 @@ import numpy as np
 from wdsproc.core.collector import no_collection
 from wdsproc.core.errors import DataError
 from wdsproc.samples import fields
+from wdsproc.samples.clip_tokenizer import END_TOKEN, START_TOKEN, ClipTokenizer
 from wdsproc.samples.events import Event, Sample, each_sample
 from wdsproc.samples.selection import Selection
 from wdsproc.tar.writer import npy_bytes
 
 CLIP_FIELD = "clip.npy"
 CONTEXT_LENGTH = 77
-_START_TOKEN, END_TOKEN = 49406, 49407
-_MAX_CACHED_WORDS = 200_000
 _ENOUGH_CHARACTERS = 4000  # 75 tokens of the longest kind are 2,400
 
 
@@ -93,45 +88,10 @@ def _texts(value: Any) -> list[str]:
 
 
 @cache
-def clip_tokenizer() -> Any:
+def clip_tokenizer() -> ClipTokenizer:
+    """Return this process's tokenizer, which the first call builds."""
     with no_collection():
-        tokenizer = _own_tokenizer()
-    clean = tokenizer.clean_fn
-    tokenizer.clean_fn = lambda text: " ".join(text.lower().split()) if _is_plain(text) else clean(text)
-    return tokenizer
-
-
-def _is_plain(text: str) -> bool:
-    """ftfy takes most of the tokenizer's time, and changes nothing in printable ASCII without an entity."""
-    return text.isascii() and text.isprintable() and "&" not in text
-
-
-def _tokens(text: str) -> list[int]:
-    """No token spans a space, so plain text can be looked up word by word."""
-    if not _is_plain(text):
-        return clip_tokenizer().encode(text)
-    return [token for word in text.split() for token in _word_tokens(word)]
-
-
-@lru_cache(maxsize=1 << 16)
-def _word_tokens(word: str) -> tuple[int, ...]:
-    return tuple(clip_tokenizer().encode(word))
-
-
-def _own_tokenizer() -> Any:
-    """open_clip's tokenizer, loaded from its own file: the whole package takes seconds longer to import."""
-    package = importlib.util.find_spec("open_clip")
-    if "open_clip" not in sys.modules and package and package.origin:
-        path = Path(package.origin).with_name("tokenizer.py")
-        spec = importlib.util.spec_from_file_location("_open_clip_tokenizer", path)
-        if spec and spec.loader and path.exists():
-            module = importlib.util.module_from_spec(spec)
-            try:
-                spec.loader.exec_module(module)
-                return module._tokenizer
-            except (ImportError, AttributeError):
-                pass
-    return importlib.import_module("open_clip").SimpleTokenizer()
+        return ClipTokenizer()
 
 
 def clip_rows(captions: Sequence[str]) -> tuple[np.ndarray, list[str]]:
@@ -139,16 +99,14 @@ def clip_rows(captions: Sequence[str]) -> tuple[np.ndarray, list[str]]:
     if not captions:
         return np.zeros((0, CONTEXT_LENGTH), np.int32), []
     tokenizer = clip_tokenizer()
-    if len(tokenizer.cache) > _MAX_CACHED_WORDS:  # it never forgets; special tokens map to themselves
-        tokenizer.cache = {word: bpe for word, bpe in tokenizer.cache.items() if word == bpe}
     ids, room, cut = np.zeros((len(captions), CONTEXT_LENGTH), np.int32), CONTEXT_LENGTH - 2, []
     for row, caption in enumerate(captions):
         # The tokenizer works through all of a long transcript, of which only the start is kept.
-        tokens = _tokens(caption[:_ENOUGH_CHARACTERS])
+        tokens = tokenizer.encode(caption[:_ENOUGH_CHARACTERS])
         if len(caption) > _ENOUGH_CHARACTERS and len(tokens) <= room:
-            tokens = _tokens(caption)
+            tokens = tokenizer.encode(caption)
         cut += [caption] * (len(tokens) > room)
-        tokens = [_START_TOKEN, *tokens[:room], END_TOKEN]
+        tokens = [START_TOKEN, *tokens[:room], END_TOKEN]
         ids[row, : len(tokens)] = tokens
     return ids, cut
 
