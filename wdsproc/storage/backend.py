@@ -20,6 +20,14 @@ class FileInfo(NamedTuple):
     stamp: str
 
 
+class FetchError(TransferError):
+    """A small file could not be fetched. The message names the file, and `reason` says only what failed."""
+
+    def __init__(self, message: str, permanent: bool = False, reason: str = "") -> None:
+        super().__init__(message, permanent)
+        self.reason = reason
+
+
 @dataclass
 class Download:
     """A transfer in progress. Reading reports its end only once the transfer is known to be whole."""
@@ -119,7 +127,7 @@ class Backend(ABC):
         except TransferError as error:
             if error.missing:
                 return None
-            raise TransferError(f"{redact(url)}: {error}", error.permanent) from error
+            raise FetchError(f"{redact(url)}: {error}", error.permanent, reason=str(error)) from error
 
     def _whole(self, url: str, max_bytes: int | None) -> bytes:
         with self.open(Source(url)) as incoming:

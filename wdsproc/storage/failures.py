@@ -15,6 +15,7 @@ _PERMANENT = re.compile(
     r"|Parameter validation failed|s3 commands do not support|Partial credentials"
     r"|returned error: 40[0134]"  # curl's
 )
+_KEY_TAKEN = re.compile(r"\((PreconditionFailed|ConditionalRequestConflict)\)")
 _CANNOT_RUN = (126, 127)
 _WRONG_AWS_CALL = (252, 253)  # in version 2: a bad option, a bad configuration
 # In the environment, so that loader workers know it however they are started.
@@ -23,6 +24,10 @@ _CREDENTIALS_EXIST = "WDSPROC_AWS_CREDENTIALS_EXIST"
 
 class NoCredentials(TransferError):
     """An instance that many processes ask at once turns some away, which looks the same as having none."""
+
+
+class KeyTaken(TransferError):
+    """S3 refused a conditional write, because the key exists or another writer is creating it."""
 
 
 def expect_credentials() -> None:
@@ -41,4 +46,5 @@ def failure_of(command: str, tool: str, status: int, said: str) -> TransferError
     if "Unable to locate credentials" in said:
         return NoCredentials(message, permanent=_CREDENTIALS_EXIST not in os.environ)
     lasting = status in _CANNOT_RUN or (aws and status in _WRONG_AWS_CALL) or _PERMANENT.search(said)
-    return TransferError(message, bool(lasting), "(404)" in said or "(NoSuchKey)" in said)
+    error_class = KeyTaken if _KEY_TAKEN.search(said) else TransferError
+    return error_class(message, bool(lasting), "(404)" in said or "(NoSuchKey)" in said)

@@ -16,7 +16,7 @@ from braceexpand import braceexpand
 from wdsproc.core import limits
 from wdsproc.core.errors import NoShards, OverLimitError, TransferError, UsageError
 from wdsproc.core.text import UNDECODED, NotTextError, text_of, text_stream
-from wdsproc.storage.backend import FileInfo, FolderBackend
+from wdsproc.storage.backend import FetchError, FileInfo, FolderBackend
 from wdsproc.storage.failures import NoCredentials
 from wdsproc.storage.outputs import holds_sources
 from wdsproc.storage.registry import BACKENDS, absolute, backend_for, has_folders, is_local, location, top_of
@@ -170,16 +170,15 @@ class _Expander:
             raise UsageError(f"the list {redact(url)} includes itself")
         try:
             if (data := backend_for(url, self.transfer).fetch(url, limits.LIST_BYTES)) is None:
-                raise TransferError("there is no such file (404)", missing=True)
+                raise UsageError(f"cannot read the list {redact(url)}: there is no such file (404)")
             lines = _lines_of_list(data, url)
         except NotTextError as error:
             raise UsageError(f"cannot read the list {redact(url)}: {error}; save it as UTF-8") from error
-        except TransferError as error:
-            passing = not error.permanent  # a rerun may well succeed
-            cause = str(error).removeprefix(f"{redact(url)}: ")
-            raise (TransferError if passing else UsageError)(
-                f"cannot read the list {redact(url)}: {cause}"
-            ) from error
+        except FetchError as error:
+            message = f"cannot read the list {redact(url)}: {error.reason}"
+            if error.permanent:
+                raise UsageError(message) from error
+            raise TransferError(message) from error  # A rerun may well succeed.
         self.open_lists.append(place)
         # Files joined with `cat` have a byte-order mark inside, and `copy` ends them with a Ctrl-Z.
         for line in (line.strip("\ufeff\x1a").strip() for line in lines):

@@ -12,6 +12,7 @@ from wdsproc.core.errors import TransferError, UsageError
 from wdsproc.storage.backend import FileInfo
 from wdsproc.storage.backends.aws_options import for_api, for_download, for_upload
 from wdsproc.storage.children import ChildProcess
+from wdsproc.storage.failures import KeyTaken
 from wdsproc.storage.retrying import retried
 from wdsproc.storage.scratch import StagedFile, temporary_home
 
@@ -90,10 +91,8 @@ class Aws:
             self._api(
                 "put-object", f"--bucket={bucket}", f"--key={key}", f"--body={path}", "--if-none-match=*"
             )
-        except TransferError as error:
-            if re.search(r"\((PreconditionFailed|ConditionalRequestConflict)\)", str(error)):
-                return False
-            raise
+        except KeyTaken:
+            return False
         return True
 
     def _s3(self, *arguments: str) -> None:
