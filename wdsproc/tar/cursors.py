@@ -1,69 +1,78 @@
-"""A tar's uncompressed bytes, with the little stepping back that recovery from damage needs."""
+"""A tar's uncompressed bytes, with the little stepping back that recovery from damage needs.
 
-import bz2
-import lzma
+A `FileCursor` reads a local, uncompressed tar at any offset. A `StreamCursor` reads everything else.
+"""
+
 import os
-import zlib
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from wdsproc.core.errors import TransferError
 from wdsproc.core.problems import Problem
 from wdsproc.storage.backend import Download
-from wdsproc.tar.headers import BLOCK, parse_header
+from wdsproc.tar.decompression import Decompressor, detect_compression
+from wdsproc.tar.headers import BLOCK
 
 CHUNK = 1 << 20
 _REMEMBERED_BYTES = 64 << 20
-_FORMATS: dict[bytes, tuple[str, Callable[[], Any]]] = {
-    b"\x1f\x8b": ("gzip", lambda: zlib.decompressobj(wbits=31)),
-    b"BZh": ("bzip2", bz2.BZ2Decompressor),
-    b"\xfd7zXZ\0": ("xz", lzma.LZMADecompressor),
-}
+
+ReadAgain = Callable[[int, int], bytes | None]
+"""Reads the bytes at a position and of a size from a fresh transfer, or returns None if it cannot."""
 
 
 class Cursor(Protocol):
+    """A position in a tar's uncompressed bytes.
+
+    Attributes:
+        position: The offset of the next byte to be read.
+        seekable: Whether bytes can be skipped without reading them, and be read later.
+        problems: The faults of the compression, which are known once the end has been read.
+    """
+
     position: int
     seekable: bool
-    problems: list[Problem]  # of the compression, known once the end has been read
+    problems: list[Problem]
 
     def read(self, size: int) -> bytes:
-        """Fewer bytes only at the end."""
+        """Return the next `size` bytes, or fewer only at the end."""
         ...
 
-    def skip(self, size: int) -> int: ...
+    def skip(self, size: int) -> int:
+        """Pass over the next `size` bytes, and return how many there were."""
+        ...
 
     def step_back(self, position: int, data: bytes) -> None:
-        """Return to `position`. A stream needs `data`, all that was read since."""
+        """Go back to `position`. A stream needs `data`, which is all that was read from there on."""
         ...
 
     def remember(self, position: int, data: bytes) -> None:
-        """A member's content, which a later hard link may ask for."""
+        """Keep a member's content for a while, as a later hard link may ask for it."""
         ...
 
-    def recall(self, position: int, size: int) -> bytes | None: ...
+    def recall(self, position: int, size: int) -> bytes | None:
+        """Return earlier bytes without moving, or None if they are out of reach."""
+        ...
 
 
-def open_cursor(incoming: Download, reopen: Callable[[int, int], bytes | None]) -> Cursor:
-    """`reopen` reads a range from a fresh transfer."""
-    if incoming.descriptor is not None and incoming.size is not None:
-        cursor = FileCursor(incoming.descriptor, incoming.size)
-        if _compression(cursor.recall(0, BLOCK)) is None:
+def open_cursor(download: Download, read_again: ReadAgain) -> Cursor:
+    """Return a cursor at the start of the download, which is decompressed if it is compressed."""
+    if download.descriptor is not None and download.size is not None:
+        cursor = FileCursor(download.descriptor, download.size)
+        if detect_compression(cursor.recall(0, BLOCK)) is None:
             return cursor
-    return StreamCursor(incoming, reopen)
-
-
-def _compression(start: bytes) -> tuple[str, Callable[[], Any]] | None:
-    if parse_header(start[:BLOCK]):  # a member's name may begin like a magic number
-        return None
-    return next((found for magic, found in _FORMATS.items() if start.startswith(magic)), None)
+    return StreamCursor(download, read_again)
 
 
 class FileCursor:
+    """A cursor in a regular file. It remembers nothing, as it can read any bytes again."""
+
     seekable = True
 
     def __init__(self, descriptor: int, size: int) -> None:
-        self.descriptor, self.size, self.position = descriptor, size, 0
+        self.descriptor = descriptor
+        self.size = size
+        self.position = 0
         self.problems: list[Problem] = []
 
     def read(self, size: int) -> bytes:
@@ -90,140 +99,81 @@ class FileCursor:
             raise TransferError(f"reading failed at byte {position}: {error.strerror}") from error
         if size and not data:
             raise TransferError("the file shrank while it was being read")
-        return data if len(data) == size else data + self.recall(position + len(data), size - len(data))
+        if len(data) < size:  # One read may return less than was asked for.
+            return data + self.recall(position + len(data), size - len(data))
+        return data
 
 
 class StreamCursor:
-    seekable = False
+    """A cursor in bytes that come only once.
 
-    def __init__(self, incoming: Download, reopen: Callable[[int, int], bytes | None]) -> None:
-        self.position, self.reopen = 0, reopen
-        self.problems: list[Problem] = []
-        start = b""
-        while len(start) < BLOCK and (more := incoming.read(CHUNK)):
-            start += more
-        compression = _compression(start)
-        self._buffer, self._used = (b"" if compression else start), 0
-        self._more: Callable[[], bytes] = lambda: incoming.read(CHUNK)
-        if compression:
-            self._more = _Decompressed(incoming, start, *compression, self.problems).read
-        self._recent: OrderedDict[int, bytes] = OrderedDict()
-        self._recent_bytes = 0
-
-    def read(self, size: int) -> bytes:
-        pieces = []
-        while size and (piece := self._some(size)):
-            pieces.append(piece)
-            size -= len(piece)
-        return b"".join(pieces)
-
-    def skip(self, size: int) -> int:
-        left = size
-        while left and (piece := self._some(left)):
-            left -= len(piece)
-        return size - left
-
-    def step_back(self, position: int, data: bytes) -> None:
-        self._buffer, self._used, self.position = data + self._buffer[self._used :], 0, position
-
-    def remember(self, position: int, data: bytes) -> None:
-        self._recent[position] = data
-        self._recent_bytes += len(data) + BLOCK
-        while self._recent and self._recent_bytes > _REMEMBERED_BYTES:
-            self._recent_bytes -= len(self._recent.popitem(last=False)[1]) + BLOCK
-
-    def recall(self, position: int, size: int) -> bytes | None:
-        data = self._recent.pop(position, None)
-        if data is None:
-            data = self.reopen(position, size)
-        else:
-            self._recent_bytes -= len(data) + BLOCK
-        if data is not None:
-            self.remember(position, data)
-        return data
-
-    def _some(self, size: int) -> bytes:
-        if self._used == len(self._buffer):
-            self._buffer, self._used = self._more(), 0
-        piece = self._buffer[self._used : self._used + size]
-        self._used += len(piece)
-        self.position += len(piece)
-        return piece
-
-
-class _Decompressed:
-    """Reads every member of a compressed file to its checksum, and keeps what came before a fault.
-
-    The standard library's file classes drop the block in which a fault lies and ignore trailing junk.
+    It remembers the latest members for hard links, and gets older ones from `read_again`.
     """
 
-    _STEP = 1 << 14
+    seekable = False
 
-    def __init__(
-        self, incoming: Download, start: bytes, name: str, begin: Callable[[], Any], problems: list[Problem]
-    ) -> None:
-        self.incoming, self.name, self.begin, self.problems = incoming, name, begin, problems
-        self.pending, self.used, self.made = start, 0, 0
-        self.decoder, self.members, self.ended, self.backlog = begin(), 1, False, False
+    def __init__(self, download: Download, read_again: ReadAgain) -> None:
+        self.position = 0
+        self.problems: list[Problem] = []
+        self._read_again = read_again
+        self._remembered: OrderedDict[int, bytes] = OrderedDict()  # It goes by position, oldest first.
+        self._remembered_bytes = 0
 
-    def read(self) -> bytes:
-        while not self.ended:
-            data = b"" if self.backlog else self._next_input()
-            if self.decoder.eof:
-                if not data:
-                    self.ended = True
-                    break
-                if not (data := data.lstrip(b"\0")):  # tape padding
-                    continue
-                self.decoder, self.members = self.begin(), self.members + 1
-                if self.members == 2:
-                    self._note(
-                        "multi_member_compression", f"webdataset stops after the first {self.name} member"
-                    )
-            elif not data and not self.backlog:
-                self._fail(f"the {self.name} stream is cut short")
-                break
-            if out := self._decode(data):
-                self.made += len(out)
-                return out
-        return b""
+        first_bytes = b""
+        while len(first_bytes) < BLOCK and (chunk := download.read(CHUNK)):
+            first_bytes += chunk
+        compression = detect_compression(first_bytes)
+        self._read_chunk: Callable[[], bytes]
+        if compression:
+            self._buffer = b""
+            self._read_chunk = Decompressor(download, first_bytes, compression, self.problems).read
+        else:
+            self._buffer = first_bytes
+            self._read_chunk = lambda: download.read(CHUNK)
+        self._buffer_used = 0
 
-    def _decode(self, data: bytes) -> bytes:
-        data = getattr(self.decoder, "unconsumed_tail", b"") + data
-        before = self.decoder.copy() if hasattr(self.decoder, "copy") else None
-        try:
-            out: bytes = self.decoder.decompress(data, CHUNK)
-        except (zlib.error, lzma.LZMAError, OSError) as error:
-            out = b"" if before is None else _until_fault(before, data)
-            self.made += len(out)
-            self._fail(f"{self.name} says: {error}")
-            return out
-        self.backlog = len(out) == CHUNK and not self.decoder.eof
-        if self.decoder.eof:
-            self.pending, self.used = self.decoder.unused_data + self.pending[self.used :], 0
-        return out
+    def read(self, size: int) -> bytes:
+        chunks = []
+        while size and (chunk := self._read_some(size)):
+            chunks.append(chunk)
+            size -= len(chunk)
+        return b"".join(chunks)
 
-    def _next_input(self) -> bytes:
-        if self.used >= len(self.pending):
-            self.pending, self.used = self.incoming.read(CHUNK), 0
-        self.used += self._STEP
-        return self.pending[self.used - self._STEP : self.used]
+    def skip(self, size: int) -> int:
+        remaining = size
+        while remaining and (chunk := self._read_some(remaining)):
+            remaining -= len(chunk)
+        return size - remaining
 
-    def _fail(self, detail: str) -> None:
-        self.ended = True
-        while self.incoming.read(CHUNK):  # so that a faulty transfer is not taken for a damaged file
-            pass
-        self._note("bad_compression", detail)
+    def step_back(self, position: int, data: bytes) -> None:
+        self._buffer = data + self._buffer[self._buffer_used :]
+        self._buffer_used = 0
+        self.position = position
 
-    def _note(self, code: str, detail: str) -> None:
-        self.problems.append(Problem(code, detail, offset=self.made))
+    def remember(self, position: int, data: bytes) -> None:
+        # Each member counts for a block more than its size, so that empty members cannot pile up.
+        self._remembered[position] = data
+        self._remembered_bytes += len(data) + BLOCK
+        while self._remembered and self._remembered_bytes > _REMEMBERED_BYTES:
+            _, oldest = self._remembered.popitem(last=False)
+            self._remembered_bytes -= len(oldest) + BLOCK
 
+    def recall(self, position: int, size: int) -> bytes | None:
+        data = self._remembered.pop(position, None)
+        if data is None:
+            data = self._read_again(position, size)
+        else:
+            self._remembered_bytes -= len(data) + BLOCK
+        if data is not None:
+            self.remember(position, data)  # It becomes the newest, as more links to it may follow.
+        return data
 
-def _until_fault(decoder: Any, data: bytes) -> bytes:
-    pieces = []
-    try:
-        for index in range(len(data)):
-            pieces.append(decoder.decompress(data[index : index + 1]))
-    except zlib.error:
-        pass
-    return b"".join(pieces)
+    def _read_some(self, size: int) -> bytes:
+        """Return up to `size` bytes from the buffer, which is refilled if it is used up."""
+        if self._buffer_used == len(self._buffer):
+            self._buffer = self._read_chunk()
+            self._buffer_used = 0
+        chunk = self._buffer[self._buffer_used : self._buffer_used + size]
+        self._buffer_used += len(chunk)
+        self.position += len(chunk)
+        return chunk

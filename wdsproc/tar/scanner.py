@@ -1,32 +1,47 @@
-"""The tar scanner. Unlike `tarfile`, it reports every fault and then finds the next good header."""
+"""The tar scanner. Unlike `tarfile`, it reports every fault and then finds the next good header.
 
-from collections.abc import Generator, Iterable, Iterator
+`_Scanner.run` walks from header to header. It holds each member back until the next header is found where it
+should be, since only that shows that the member ended where it should. Where no valid header lies,
+`_Scanner._recover` searches for the next one, and `damage.py` judges what has happened.
+"""
+
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from enum import Enum
 
 from wdsproc.core import limits
 from wdsproc.core.problems import Problem
 from wdsproc.tar.cursors import CHUNK, Cursor
+from wdsproc.tar.damage import Gap, describe_gap, describe_non_tar, may_reach_into_member
 from wdsproc.tar.headers import (
     BLOCK,
+    EXTENSION_KINDS,
+    FILE_KINDS,
+    FOLDER,
+    GLOBAL_PAX,
+    HARD_LINK,
+    KINDS_WITHOUT_CONTENT,
     MAGIC,
     MAGIC_AT,
-    RECORD,
+    NAME_BYTES,
+    SPARSE_FILE,
+    SYMBOLIC_LINK,
     Header,
+    apply_extension,
     decode_name,
     parse_extension,
     parse_header,
 )
 
-_FILES = (b"0", b"\0", b"7")
-_EXTENSIONS = (b"x", b"X", b"g", b"L", b"K")  # headers that describe the header after them
-_WITHOUT_CONTENT = (b"1", b"2", b"3", b"4", b"5", b"6")
-_MAX_BLOCKS_PER_RECORD = 8192
-_NAME_BYTES = 100
-_SIZES = limits.MEMBER_BYTES + 1
+_SIZE_RANGE = limits.MEMBER_BYTES + 1  # Every size of a member that is read lies below this.
+_NOWHERE = -1
+_SEARCH_BYTES = 1 << 16
+_KIND_DESCRIPTIONS = {SYMBOLIC_LINK: "a symbolic link", SPARSE_FILE: "a sparse file"}
 
 
 class State(Enum):
+    """How far a member's content can be trusted. The values are used in messages."""
+
     WHOLE = "whole"
     DOUBTFUL = "its end may be part of the damage that follows it"
     BROKEN = "part of it is missing"
@@ -35,7 +50,13 @@ class State(Enum):
 
 @dataclass(slots=True)
 class Member:
-    """`offset` is that of its first header. `data` is empty if the scan skips content."""
+    """A file in a tar.
+
+    Attributes:
+        offset: Where the member's first header lies in the uncompressed tar.
+        size: The size of the content, as the header states it.
+        data: The content. It is empty if the scan skips content.
+    """
 
     name: str
     offset: int
@@ -45,284 +66,330 @@ class Member:
 
 
 def scan(cursor: Cursor, content: bool = True) -> Iterator[Member | Problem]:
-    yield from _Scanner(cursor, content or not cursor.seekable).run()
+    """Yield the tar's members and problems in order. Without `content`, skip it if the cursor can seek."""
+    reads_content = content or not cursor.seekable
+    yield from _Scanner(cursor, reads_content).run()
     yield from cursor.problems
 
 
 class _Scanner:
-    def __init__(self, cursor: Cursor, content: bool) -> None:
-        self.cursor, self.content = cursor, content
-        self.began = False
-        self.entries = 0
-        self.first_block = self.first_name = b""  # of the first entry, by which a restart is known
-        # Where each member's content is and its size, for hard links. One number, by the hash of its
-        # name, as a shard can have millions.
-        self.places: dict[int, int] = {}
+    """The state of one pass over a tar."""
+
+    def __init__(self, cursor: Cursor, reads_content: bool) -> None:
+        self.cursor = cursor
+        self.reads_content = reads_content
+        self.has_seen_header = False
+        self.entry_count = 0
+        # A download that has restarted is known by the first entry coming again.
+        self.first_block = b""
+        self.first_name = b""
+        # Hard links need the offset and size of each member's content. A shard can have millions of members,
+        # so the two are packed into one number, which is kept by the hash of the member's name.
+        self.link_targets: dict[int, int] = {}
+
         # A member waits here until the header after it shows that it ended where it should.
-        self.held: Member | None = None
-        self.held_at = self.held_hash = 0
-        self.padding = self.extension = b""
+        self.pending_member: Member | None = None
+        self.pending_name_hash = 0
+        # This is the offset of the pending member's content. It is `_NOWHERE` if the cursor has not just
+        # passed over that content, as for a hard link.
+        self.content_offset = 0
+        self.padding = b""  # These are the bytes between that content and the next block.
+        self.extension_blocks = b""  # This is the content of the latest extended header, with its padding.
         # Damage waits here until the entry after it shows whether the tar began again.
-        self.gap: Problem | None = None
+        self.pending_problem: Problem | None = None
 
     def run(self) -> Iterator[Member | Problem]:
+        """Yield the members and problems, reading one header and its content in each turn of the loop."""
         cursor = self.cursor
-        extended: dict[bytes, bytes] = {}
-        start: int | None = None
+        # An entry may begin with extended headers. These are their records, and the offset of the first.
+        extension_records: dict[bytes, bytes] = {}
+        entry_offset: int | None = None
         while True:
-            at = cursor.position
+            header_offset = cursor.position
             block = cursor.read(BLOCK)
             header = parse_header(block)
             if header is None:
-                if not (yield from self._recover(at, block, start is not None)):
+                goes_on = yield from self._recover(header_offset, block, mid_entry=entry_offset is not None)
+                if not goes_on:
                     return
-                extended, start = {}, None
+                extension_records = {}
+                entry_offset = None
                 continue
-            self.began = True
-            if self.held:
-                yield self.held
-                self.held = None
-            start = at if start is None else start
-            if header.kind in _EXTENSIONS:
-                records = self._extension(header)
+
+            self.has_seen_header = True
+            if self.pending_member:
+                yield self.pending_member
+                self.pending_member = None
+            if entry_offset is None:
+                entry_offset = header_offset
+
+            if header.kind in EXTENSION_KINDS:
+                records = self._read_extension(header)
                 if records is None:
-                    yield Problem("bad_header", "an extended header is cut or malformed", offset=at)
-                elif header.kind != b"g":
-                    extended |= records
+                    detail = "an extended header is cut or malformed"
+                    yield Problem("bad_header", detail, offset=header_offset)
+                elif header.kind != GLOBAL_PAX:
+                    extension_records |= records
                     continue
             else:
-                # A name that was cut or spelled with "?" stood in an extended header that is lost.
-                nameless = (
-                    self.gap and start == at and (len(header.name) == _NAME_BYTES or b"?" in header.name)
+                # Right after damage, a name that looks shortened stood in an extended header that is lost.
+                name_is_lost = (
+                    self.pending_problem is not None
+                    and entry_offset == header_offset
+                    and _looks_shortened(header.name)
                 )
-                if extended:
-                    header = _extend(header, extended)
-                if problem := self._before_entry(header, block, start):
+                if extension_records:
+                    header = apply_extension(header, extension_records)
+                problem = self._take_problem_before(header, block, entry_offset)
+                if problem:
                     yield problem
-                if problem := self._entry(header, start):
+                problem = self._read_entry(header, entry_offset)
+                if problem:
                     yield problem
-                if nameless and self.held:
-                    self.held.state = State.BROKEN
-            extended, start = {}, None
+                if name_is_lost and self.pending_member:
+                    self.pending_member.state = State.BROKEN
+            extension_records = {}
+            entry_offset = None
 
-    def _before_entry(self, header: Header, block: bytes, start: int) -> Problem | None:
-        problem, self.gap = self.gap, None
-        if not self.entries:
-            self.first_block, self.first_name = block, header.name
-        elif (block, header.name) == (self.first_block, self.first_name):
-            # The first member twice in a row is a plain repeat, and the whole tar twice is named as it is.
-            explained = problem.code == "data_after_end" if problem else self.entries == 1
-            detail = "the tar's first member comes again, as when a download restarts"
-            problem = problem if explained else Problem("restarted_download", detail, offset=start)
-        self.entries += 1
+    def _take_problem_before(self, header: Header, block: bytes, entry_offset: int) -> Problem | None:
+        """Count an entry, and return the damage before it: a restart if it is the first entry over again."""
+        problem = self.pending_problem
+        self.pending_problem = None
+        if self.entry_count == 0:
+            self.first_block = block
+            self.first_name = header.name
+        elif block == self.first_block and header.name == self.first_name:
+            # Two cases are no restart: the first member twice in a row, and the whole tar twice.
+            is_plain_repeat = problem is None and self.entry_count == 1
+            is_second_tar = problem is not None and problem.code == "data_after_end"
+            if not is_plain_repeat and not is_second_tar:
+                detail = "the tar's first member comes again, as when a download restarts"
+                problem = Problem("restarted_download", detail, offset=entry_offset)
+        self.entry_count += 1
         return problem
 
-    def _extension(self, header: Header) -> dict[bytes, bytes] | None:
+    def _read_extension(self, header: Header) -> dict[bytes, bytes] | None:
+        """Read the records of an extended header. Return None if they are too large, cut or malformed."""
         if header.size > CHUNK:
             return None
-        self.extension = self.cursor.read(header.size + -header.size % BLOCK)
-        data = self.extension[: header.size]
-        return parse_extension(header.kind, data) if len(data) == header.size else None
-
-    def _entry(self, header: Header, start: int) -> Problem | None:
-        cursor, name, size = self.cursor, decode_name(header.name), header.size
-        if header.kind in _FILES and not name.endswith("/"):
-            self.held_at, fill = cursor.position, -size % BLOCK
-            if self.content and size <= limits.MEMBER_BYTES:
-                data = cursor.read(size)
-                self.padding = cursor.read(fill)
-                cursor.remember(self.held_at, data)
-            else:
-                data = b""
-                cursor.skip(size + fill)
-            self.held, self.held_hash = Member(name, start, size, data), hash(header.name)
-            if size > limits.MEMBER_BYTES:
-                self.held.state = State.OVERSIZED
-            elif data and not name.endswith(".tar") and self._holds_header(data):
-                # Blocks were lost, or the download restarted. By chance a header may lie where it should end.
-                cursor.step_back(self.held_at, data + self.padding)
-                self.held.state, self.held_at = State.BROKEN, -1
-                self.gap = Problem("bad_header", f"a header lies inside {name}", offset=self._find_header())
-            else:
-                self.places[self.held_hash] = self.held_at * _SIZES + size
+        padding_size = -header.size % BLOCK
+        self.extension_blocks = self.cursor.read(header.size + padding_size)
+        data = self.extension_blocks[: header.size]
+        if len(data) != header.size:
             return None
-        if header.kind not in _WITHOUT_CONTENT:
-            cursor.skip(size + -size % BLOCK)
-        if header.kind == b"5" or name.endswith("/"):
-            return None
-        if header.kind == b"1":
-            return self._hard_link(header, name, start)
-        kind = {b"2": "a symbolic link", b"S": "a sparse file"}.get(header.kind, "not a regular file")
-        return Problem("skipped_member", f"{name} is {kind}, so it holds no data", offset=start)
+        return parse_extension(header.kind, data)
 
-    def _holds_header(self, data: bytes) -> bool:
+    def _read_entry(self, header: Header, entry_offset: int) -> Problem | None:
+        """Pass over an entry's content. A file or a hard link becomes the pending member."""
+        cursor = self.cursor
+        name = decode_name(header.name)
+        if header.kind not in FILE_KINDS or name.endswith("/"):
+            return self._read_other_entry(header, name, entry_offset)
+
+        size = header.size
+        padding_size = -size % BLOCK
+        self.content_offset = cursor.position
+        if self.reads_content and size <= limits.MEMBER_BYTES:
+            data = cursor.read(size)
+            self.padding = cursor.read(padding_size)
+            cursor.remember(self.content_offset, data)
+        else:
+            data = b""
+            cursor.skip(size + padding_size)
+        member = Member(name, entry_offset, size, data)
+        self.pending_member = member
+        self.pending_name_hash = hash(header.name)
+
+        if size > limits.MEMBER_BYTES:
+            member.state = State.OVERSIZED
+        elif data and not name.endswith(".tar") and self._has_header_inside(data):
+            # Blocks were lost, or the download restarted. The next header cannot be relied on to show that,
+            # because by chance some header may lie just where this member should end.
+            cursor.step_back(self.content_offset, data + self.padding)
+            member.state = State.BROKEN
+            self.content_offset = _NOWHERE
+            next_header = self._find_next_header()
+            self.pending_problem = Problem("bad_header", f"a header lies inside {name}", offset=next_header)
+        else:
+            self.link_targets[self.pending_name_hash] = self.content_offset * _SIZE_RANGE + size
+        return None
+
+    def _read_other_entry(self, header: Header, name: str, entry_offset: int) -> Problem | None:
+        """Pass over an entry that is no regular file. Only a folder is no problem."""
+        if header.kind not in KINDS_WITHOUT_CONTENT:
+            padding_size = -header.size % BLOCK
+            self.cursor.skip(header.size + padding_size)
+        if header.kind == FOLDER or name.endswith("/"):
+            return None
+        if header.kind == HARD_LINK:
+            return self._follow_hard_link(header, name, entry_offset)
+        description = _KIND_DESCRIPTIONS.get(header.kind, "not a regular file")
+        return Problem("skipped_member", f"{name} is {description}, so it holds no data", offset=entry_offset)
+
+    def _has_header_inside(self, data: bytes) -> bool:
+        """Tell whether content holds the tar's first header anywhere, or any header at a block's start."""
         if self.first_block in data:
             return True
+        # Take from each block the one byte at which a header's magic would begin, and search only those.
+        # For the last block, that byte may lie in the padding.
         marks = data[MAGIC_AT::BLOCK] + self.padding[MAGIC_AT - BLOCK :][:1]
         index = marks.find(MAGIC[:1])
         while index >= 0:
             block = (data[index * BLOCK : (index + 1) * BLOCK] + self.padding)[:BLOCK]
             if block.startswith(MAGIC, MAGIC_AT) and parse_header(block):
-                return index > 0 or len(data) % BLOCK > 0  # else it is a tar, as some checkpoints are
+                member_is_a_tar = index == 0 and len(data) % BLOCK == 0  # Some checkpoints are tars.
+                return not member_is_a_tar
             index = marks.find(MAGIC[:1], index + 1)
         return False
 
-    def _hard_link(self, header: Header, name: str, start: int) -> Problem:
-        target, packed = decode_name(header.link), self.places.get(hash(header.link))
-        place = None if packed is None else divmod(packed, _SIZES)
-        data = None if place is None else self.cursor.recall(*place) if self.content else b""
-        self.held_at = -1
-        if place is None or data is None:
-            self.held = Member(name, start, 0, b"", State.BROKEN)
-            return Problem("skipped_member", f"{name} links to {target}, which is out of reach", offset=start)
-        self.held = Member(name, start, place[1], data)
-        return Problem("link", f"{name} is a hard link to {target}; webdataset skips links", offset=start)
+    def _follow_hard_link(self, header: Header, name: str, entry_offset: int) -> Problem:
+        """Make the link the pending member, with its target's content, and return the problem to report."""
+        target = decode_name(header.link)
+        packed_place = self.link_targets.get(hash(header.link))
+        data: bytes | None = None
+        size = 0
+        if packed_place is not None:
+            target_offset, size = divmod(packed_place, _SIZE_RANGE)
+            data = b""
+            if self.reads_content:
+                data = self.cursor.recall(target_offset, size)
+        self.content_offset = _NOWHERE
+        if data is None:
+            self.pending_member = Member(name, entry_offset, size=0, data=b"", state=State.BROKEN)
+            detail = f"{name} links to {target}, which is out of reach"
+            return Problem("skipped_member", detail, offset=entry_offset)
+        self.pending_member = Member(name, entry_offset, size=size, data=data)
+        detail = f"{name} is a hard link to {target}; webdataset skips links"
+        return Problem("link", detail, offset=entry_offset)
 
-    def _recover(self, at: int, block: bytes, mid_entry: bool) -> Generator[Member | Problem, None, bool]:
-        """No header is at `at`. Says why, and returns whether a later one was found."""
-        cursor, member = self.cursor, self.held
-        stored = member is not None and self.held_at >= 0 and member.state is State.WHOLE
-        tail = self._tail(member, at) if member and stored else b""
-        zeros = 0
-        if not block.strip(b"\0"):
-            zeros, ended = self._pass_zeros(block)
-        else:
-            ended = False
-            behind = self.extension if mid_entry else b""  # which the next header may have slid into
-            cursor.step_back(at - len(behind), behind + block)
-        cut = member is not None and self.held_at >= 0 and at < self.held_at + member.size
-        found = None
-        # Bytes may be missing, so the next header may lie inside it. Those of a tar in the tar do not count.
-        if member and stored and not zeros and not member.name.endswith(".tar"):
-            cursor.step_back(self.held_at, member.data + self.padding)
-        if not ended or (cut and stored):
-            found = self._find_header()
-        if member and cut:
+    def _recover(self, offset: int, block: bytes, mid_entry: bool) -> Generator[Member | Problem, None, bool]:
+        """Deal with a `block` that is no header, and return whether a later header was found.
+
+        Every tar ends here, as its end marker is no header either. This yields the pending member and the
+        problems that are settled. `mid_entry` says that an extended header came just before the block.
+        """
+        member = self.pending_member
+        is_cut = False  # This says that the tar ends inside the member.
+        suspect = None  # This is the member, if it has looked whole so far and its content has just passed.
+        last_block = b""
+        if member and self.content_offset != _NOWHERE:
+            is_cut = offset < self.content_offset + member.size
+            if member.state is State.WHOLE:
+                suspect = member
+                last_block = self._get_last_block(member, offset)
+
+        gap = self._measure_gap(offset, block, mid_entry=mid_entry, suspect=suspect, is_cut=is_cut)
+        if member and is_cut:
             member.state = State.BROKEN
-        elif member and stored:
-            member.state = self._judge(member, tail, at, block, found, zeros, ended)
-        problem = self._explain(at, block, zeros, ended and not mid_entry, found)
+        elif suspect:
+            suspect.state = self._judge_member(suspect, last_block, gap)
+        problem = self._describe(gap)
+
+        if suspect and suspect.state is not State.WHOLE:
+            self.link_targets.pop(self.pending_name_hash, None)  # No link may pass the damage on.
         if member:
-            if stored and member.state is not State.WHOLE:  # so that no link passes it on
-                self.places.pop(self.held_hash, None)
             yield member
-            self.held = None
-        if self.gap:
-            yield self.gap
-        self.gap = problem
-        if problem and found is None:
-            yield problem
-        return found is not None
+            self.pending_member = None
+        if self.pending_problem:
+            yield self.pending_problem
+        self.pending_problem = problem
+        if problem and gap.next_header is None:
+            yield problem  # No entry follows that could show a restart.
+        return gap.next_header is not None
 
-    def _tail(self, member: Member, at: int) -> bytes:
-        """The member's last block and its padding."""
+    def _measure_gap(
+        self, offset: int, block: bytes, mid_entry: bool, suspect: Member | None, is_cut: bool
+    ) -> Gap:
+        """Move the cursor to the next valid header, if there is one, and return what was found on the way."""
+        zero_count = 0
+        reaches_end = False
+        if not block.strip(b"\0"):
+            zero_count, reaches_end = self._pass_zeros(block)
+        else:
+            # If bytes were lost, the next header may have slid into the extended header before this block.
+            passed = self.extension_blocks if mid_entry else b""
+            self.cursor.step_back(offset - len(passed), passed + block)
+        # For the same reason, the next header may lie inside the member. But the headers of a member that is
+        # itself a tar do not count.
+        if suspect and not zero_count and not suspect.name.endswith(".tar"):
+            self.cursor.step_back(self.content_offset, suspect.data + self.padding)
+        next_header = None
+        if not reaches_end or (is_cut and suspect):
+            next_header = self._find_next_header()
+        return Gap(
+            offset=offset,
+            block=block,
+            mid_entry=mid_entry,
+            zero_count=zero_count,
+            reaches_end=reaches_end,
+            next_header=next_header,
+        )
+
+    def _get_last_block(self, member: Member, gap_offset: int) -> bytes:
+        """Return the last block of the pending member's content, with its padding."""
         start = max(0, member.size - 1) // BLOCK * BLOCK
-        if self.content:
+        if self.reads_content:
             return member.data[start:] + self.padding
-        position = min(self.held_at + start, at)
-        return self.cursor.recall(position, at - position) or b""
+        position = min(self.content_offset + start, gap_offset)
+        return self.cursor.recall(position, gap_offset - position) or b""
 
-    def _judge(
-        self, member: Member, tail: bytes, at: int, block: bytes, found: int | None, zeros: int, ended: bool
-    ) -> State:
-        """Whether the damage after a member began inside it."""
-        if found is not None and found < at:
-            return State.BROKEN if found < self.held_at + member.size else State.DOUBTFUL
-        used = (member.size - 1) % BLOCK + 1 if member.size else 0
-        if ended and zeros > BLOCK and zeros % BLOCK and used and not tail[used - 1]:
-            return State.DOUBTFUL  # bytes are missing, and the end marker may have moved up into it
-        if zeros:
-            ends_in_zeros = used and not tail[:used][-16:].strip(b"\0")
-            overlong = zeros >= RECORD + 2 * BLOCK and (at + zeros) % RECORD == 0
-            return State.DOUBTFUL if ends_in_zeros and (overlong or not ended) else State.WHOLE
-        if len(block) < BLOCK and not tail[used:].strip(b"\0"):
-            return State.WHOLE
-        overrun = tail[used:].strip(b"\0") or (used == BLOCK and block[MAGIC_AT:][:5] != MAGIC)
-        return State.DOUBTFUL if overrun else State.WHOLE
+    def _judge_member(self, member: Member, last_block: bytes, gap: Gap) -> State:
+        """Decide whether the damage after the pending member began inside that member."""
+        if gap.next_header is not None and gap.next_header < gap.offset:
+            if gap.next_header < self.content_offset + member.size:
+                return State.BROKEN
+            return State.DOUBTFUL  # The next header lies in the member's padding.
+        if may_reach_into_member(gap, member.size, last_block):
+            return State.DOUBTFUL
+        return State.WHOLE
 
-    def _explain(self, at: int, block: bytes, zeros: int, ended: bool, found: int | None) -> Problem | None:
-        member = self.held
-        if not self.began and found is None:
-            explained = any(problem.is_damage for problem in self.cursor.problems)
-            return None if explained else _not_a_tar(block, zeros, ended)
-        if member and member.state is State.BROKEN and found is None and self.held_at + member.size > at:
-            detail = f"the tar ends {at - self.held_at} bytes into {member.name}, which has {member.size}"
-            return Problem("truncated", detail, offset=at)
-        if ended and found is None:
-            if zeros < 2 * BLOCK:
-                return Problem(
-                    "no_end_marker", "the tar stops without its end marker; it may be cut", offset=at
-                )
-            return self._judge_padding(at, zeros)
-        if len(block) < BLOCK and found is None:
-            return Problem("truncated", "the tar ends inside a header", offset=at)
-        goes_on = "no header follows" if found is None else f"the next good header is at byte {found}"
-        if zeros >= 2 * BLOCK and (found is None or (found == at + zeros and found % RECORD == 0)):
-            return Problem("data_after_end", f"data follows the end marker; {goes_on}", offset=at + zeros)
-        if zeros:
-            return Problem("hole", f"{zeros} zero bytes lie where a header should; {goes_on}", offset=at)
-        return Problem("bad_header", f"no valid header is where one should be; {goes_on}", offset=at)
-
-    def _judge_padding(self, at: int, zeros: int) -> Problem | None:
-        """Tar fills its last record with zeros. Many more than that is a file that was never filled in."""
-        filler, total = zeros - 2 * BLOCK, at + zeros
-        doubtful = self.held is not None and self.held.state is State.DOUBTFUL
-        if doubtful and zeros % BLOCK:
-            return Problem("truncated", "the tar's length is not a whole number of blocks", offset=total)
-        if filler < RECORD:
-            return None
-        detail = f"the tar ends in {zeros} zero bytes"
-        factors: Iterable[int] = range(filler // BLOCK + 1, _MAX_BLOCKS_PER_RECORD + 1)
-        if total % RECORD == 0:
-            # A plain tar with its end zeroed has this length too, so only a factor that people choose counts.
-            factors = (factor for factor in factors if factor <= 256 or factor % 100 == 0 or factor % 64 == 0)
-        if doubtful or not any(total % (factor * BLOCK) == 0 for factor in factors):
-            return Problem("hole", f"{detail}, as an unfinished download does", offset=at)
-        return Problem("long_padding", detail, offset=at) if total % RECORD == 0 else None
+    def _describe(self, gap: Gap) -> Problem | None:
+        """Return the problem that the gap stands for, or None if there is nothing to report."""
+        if not self.has_seen_header and gap.next_header is None:
+            if any(problem.is_damage for problem in self.cursor.problems):
+                return None  # A fault of the compression explains why no tar came.
+            return describe_non_tar(gap)
+        member = self.pending_member
+        if member and member.state is State.BROKEN and gap.next_header is None:
+            present = gap.offset - self.content_offset
+            if present < member.size:
+                detail = f"the tar ends {present} bytes into {member.name}, which has {member.size}"
+                return Problem("truncated", detail, offset=gap.offset)
+        return describe_gap(gap, after_doubtful_member=member is not None and member.state is State.DOUBTFUL)
 
     def _pass_zeros(self, block: bytes) -> tuple[int, bool]:
-        """How many zero bytes there are, in whole blocks unless they reach the end, and whether they do."""
+        """Pass over the zeros that begin with `block`. Return their count, and whether the tar ends there.
+
+        Unless the run reaches the end, only its whole blocks are passed and counted.
+        """
         count = len(block)
         while chunk := self.cursor.read(CHUNK):
-            if rest := chunk.lstrip(b"\0"):
+            rest = chunk.lstrip(b"\0")
+            if rest:
                 passed = (len(chunk) - len(rest)) // BLOCK * BLOCK
-                self.cursor.step_back(self.cursor.position - len(chunk) + passed, chunk[passed:])
+                chunk_offset = self.cursor.position - len(chunk)
+                self.cursor.step_back(chunk_offset + passed, chunk[passed:])
                 return count + passed, False
             count += len(chunk)
         return count, True
 
-    def _find_header(self) -> int | None:
-        """Move to the next valid header, at any byte offset."""
-        window = b""
-        while chunk := self.cursor.read(1 << 16):
-            window = window[1 - BLOCK :] + chunk
-            hit = window.find(MAGIC, MAGIC_AT)
-            while hit >= 0:
-                begin = hit - MAGIC_AT
-                if parse_header(window[begin : begin + BLOCK]):
-                    self.cursor.step_back(self.cursor.position - len(window) + begin, window[begin:])
+    def _find_next_header(self) -> int | None:
+        """Move to the next valid header, at any byte, and return its offset. Return None if there is none."""
+        searched = b""
+        while chunk := self.cursor.read(_SEARCH_BYTES):
+            # A header may straddle two chunks, so all but one byte of a block is kept from the last search.
+            searched = searched[-(BLOCK - 1) :] + chunk
+            magic_at = searched.find(MAGIC, MAGIC_AT)
+            while magic_at >= 0:
+                start = magic_at - MAGIC_AT
+                if parse_header(searched[start : start + BLOCK]):
+                    searched_offset = self.cursor.position - len(searched)
+                    self.cursor.step_back(searched_offset + start, searched[start:])
                     return self.cursor.position
-                hit = window.find(MAGIC, hit + 1)
+                magic_at = searched.find(MAGIC, magic_at + 1)
         return None
 
 
-def _extend(header: Header, records: dict[bytes, bytes]) -> Header:
-    sparse = any(key.startswith(b"GNU.sparse.") for key in records)
-    return Header(
-        records.get(b"GNU.sparse.name", records.get(b"path", header.name)),
-        b"S" if sparse else header.kind,
-        int(records.get(b"size", header.size)),
-        records.get(b"linkpath", header.link),
-    )
-
-
-def _not_a_tar(block: bytes, zeros: int, ended: bool) -> Problem:
-    if not block:
-        return Problem("empty_file", "the file has no bytes", offset=0)
-    if ended:
-        return Problem("zeros_only", f"the file holds {zeros} zero bytes and nothing else", offset=0)
-    if block[MAGIC_AT:].startswith(MAGIC):
-        return Problem(
-            "truncated" if len(block) < BLOCK else "bad_header", "the only header is not whole", offset=0
-        )
-    return Problem("not_a_tar", f"the file holds no tar header; it begins {block[:80]!r}", offset=0)
+def _looks_shortened(name: bytes) -> bool:
+    """Tell whether a name may only stand in for the real one, which writers cut to fit or spell with `?`."""
+    return len(name) == NAME_BYTES or b"?" in name

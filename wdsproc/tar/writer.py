@@ -9,32 +9,44 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from wdsproc.tar.headers import BLOCK
+from wdsproc.tar.headers import BLOCK, NAME_BYTES
 
 Chunk = Any
-"""Bytes, or a flat array of them."""
-PIECES_OF_ARRAY = 3  # as `array_pieces` gives them: the headers, the values and the padding
-_JOINED_BYTES = 1 << 16  # pieces up to this size are copied together, to be written and hashed in one call
-_NUMBERS = "biufc"
+"""A run of a tar's bytes, as `bytes` or as a flat array of bytes."""
+PIECES_OF_ARRAY = 3
+"""How many chunks `array_pieces` returns: the headers, the values and the padding."""
+
+# Chunks up to this size are copied together, to be written and hashed in one call.
+_MAX_JOINED_BYTES = 1 << 16
+# These are numpy's letters for booleans, signed and unsigned integers, floats and complex numbers.
+_NUMERIC_KINDS = "biufc"
+_END_MARKER_BYTES = 2 * BLOCK
 
 
 class ShardWriter:
-    """Unlike webdataset's `TarWriter`, it keeps members in order, tells their offsets, takes any name,
-    and leaves a tar without its end marker unless `finish` is called."""
+    """Writes samples to a tar, and hashes the tar as it grows.
+
+    Unlike webdataset's `TarWriter`, it keeps members in order, tells their offsets, and takes any name.
+    It writes the end marker only in `finish`, so that a tar which has failed does not look whole.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
-        self.file, self.size = file, 0
+        self.file = file
+        self.size = 0
         self._digest = hashlib.sha256()
 
     def add(self, members: Mapping[str, bytes]) -> tuple[int, int]:
-        """Write one sample's members, by name. Returns the offset and length of all that."""
-        return self.add_pieces([piece for member in members.items() for piece in member_pieces(*member)])
+        """Write one sample's members, given by name. Return the sample's offset and length in the tar."""
+        chunks = []
+        for name, data in members.items():
+            chunks += member_pieces(name, data)
+        return self.add_pieces(chunks)
 
     def add_pieces(self, pieces: Sequence[Chunk]) -> tuple[int, int]:
-        """The same, from what `member_pieces` and `array_pieces` give."""
+        """Write chunks from `member_pieces` and `array_pieces`. Return their offset and total length."""
         start = self.size
-        for piece in joined_if_small(pieces):
-            self._write(piece)
+        for chunk in joined_if_small(pieces):
+            self._write(chunk)
         return start, self.size - start
 
     def finish(self) -> str:
@@ -49,7 +61,9 @@ class ShardWriter:
         return digest.hexdigest()
 
     def _end_marker(self) -> bytes:
-        return bytes(2 * BLOCK + -(self.size + 2 * BLOCK) % tarfile.RECORDSIZE)
+        """Return the two blocks of zeros that end a tar, and the zeros that fill its last record."""
+        filler_size = -(self.size + _END_MARKER_BYTES) % tarfile.RECORDSIZE
+        return bytes(_END_MARKER_BYTES + filler_size)
 
     def _write(self, data: Chunk) -> None:
         self.file.write(data)
@@ -58,56 +72,78 @@ class ShardWriter:
 
 
 def joined_if_small(pieces: Sequence[Chunk]) -> Sequence[Chunk]:
-    """Join the pieces into one, unless that would copy a large one."""
-    if max(map(len, pieces), default=0) > _JOINED_BYTES:
+    """Join the chunks into one, unless that would copy a large chunk."""
+    if max(map(len, pieces), default=0) > _MAX_JOINED_BYTES:
         return pieces
     return [b"".join(pieces)]
 
 
 def member_pieces(name: str, data: bytes) -> list[Chunk]:
-    return [_header(name, len(data)), data, bytes(-len(data) % BLOCK)]
+    """Return a member as three chunks: its header, its content and its padding."""
+    padding = bytes(-len(data) % BLOCK)
+    return [_make_header(name, len(data)), data, padding]
 
 
 def array_pieces(name: str, array: np.ndarray) -> list[Chunk]:
-    """Return an `.npy` member in three pieces. A large array is not copied."""
-    if array.dtype.kind not in _NUMBERS:
+    """Return an `.npy` member as three chunks: its headers, its values and its padding.
+
+    A large array is not copied.
+    """
+    if array.dtype.kind not in _NUMERIC_KINDS:
         return member_pieces(name, npy_bytes(array))
-    header = _npy_header(array.dtype, array.shape)
-    size = len(header) + array.nbytes
-    values = array.tobytes() if size <= _JOINED_BYTES else array.ravel().view(np.uint8)
-    return [_header(name, size) + header, values, bytes(-size % BLOCK)]
+    npy_header = _make_npy_header(array.dtype, array.shape)
+    size = len(npy_header) + array.nbytes
+    values: Chunk
+    if size <= _MAX_JOINED_BYTES:  # noqa: SIM108
+        values = array.tobytes()
+    else:
+        values = array.ravel().view(np.uint8)
+    padding = bytes(-size % BLOCK)
+    return [_make_header(name, size) + npy_header, values, padding]
 
 
-def _header_by_tarfile(name: str, size: int) -> bytes:
-    header = tarfile.TarInfo(name)
-    header.size, header.mode = size, 0o444
-    return header.tobuf(tarfile.PAX_FORMAT, "utf-8")
+def _make_header_with_tarfile(name: str, size: int) -> bytes:
+    info = tarfile.TarInfo(name)
+    info.size = size
+    info.mode = 0o444
+    return info.tobuf(tarfile.PAX_FORMAT, "utf-8")
 
 
-_BLANK = _header_by_tarfile("", 0)
-_BLANK_SUM = int(_BLANK[148:154], 8) - sum(_BLANK[124:135])
+# A plain header is this blank one, with a name and with new digits for the size and the checksum.
+_BLANK_HEADER = _make_header_with_tarfile("", 0)
+_SIZE_DIGITS = slice(124, 135)
+_CHECKSUM_DIGITS = slice(148, 154)
+_BEFORE_SIZE = _BLANK_HEADER[: _SIZE_DIGITS.start]
+_BEFORE_CHECKSUM = _BLANK_HEADER[_SIZE_DIGITS.stop : _CHECKSUM_DIGITS.start]
+_AFTER_CHECKSUM = _BLANK_HEADER[_CHECKSUM_DIGITS.stop :]
+# This is what all bytes but the name and the size add to the checksum.
+_FIXED_SUM = int(_BLANK_HEADER[_CHECKSUM_DIGITS], 8) - sum(_BLANK_HEADER[_SIZE_DIGITS])
+_MAX_PLAIN_SIZE = 8**11 - 1  # The size has 11 octal digits.
 
 
-def _header(name: str, size: int) -> bytes:
-    """The same bytes as tarfile's, many times sooner where one plain block is enough."""
-    if len(name) > 100 or not name.isascii() or size >= 8**11:
-        return _header_by_tarfile(name, size)
-    spelled, digits = name.encode(), b"%011o" % size
-    checksum = b"%06o" % (_BLANK_SUM + sum(spelled) + sum(digits))
-    return b"".join([spelled, _BLANK[len(spelled) : 124], digits, _BLANK[135:148], checksum, _BLANK[154:]])
+def _make_header(name: str, size: int) -> bytes:
+    """Return the same header as tarfile makes, but many times faster where one plain block is enough."""
+    if len(name) > NAME_BYTES or not name.isascii() or size > _MAX_PLAIN_SIZE:
+        return _make_header_with_tarfile(name, size)
+    name_bytes = name.encode()
+    size_digits = b"%011o" % size
+    checksum_digits = b"%06o" % (_FIXED_SUM + sum(name_bytes) + sum(size_digits))
+    after_name = _BEFORE_SIZE[len(name_bytes) :]
+    return b"".join([name_bytes, after_name, size_digits, _BEFORE_CHECKSUM, checksum_digits, _AFTER_CHECKSUM])
 
 
 def npy_bytes(array: np.ndarray) -> bytes:
-    """As `np.save` writes it in C order."""
+    """Return the bytes that `np.save` writes for the array in C order."""
     array = np.asarray(array)
-    if array.dtype.kind not in _NUMBERS:
-        np.save(buffer := io.BytesIO(), np.asarray(array, order="C"), allow_pickle=False)
+    if array.dtype.kind not in _NUMERIC_KINDS:
+        buffer = io.BytesIO()
+        np.save(buffer, np.asarray(array, order="C"), allow_pickle=False)
         return buffer.getvalue()
-    return _npy_header(array.dtype, array.shape) + array.tobytes()
+    return _make_npy_header(array.dtype, array.shape) + array.tobytes()
 
 
 @lru_cache(maxsize=4096)
-def _npy_header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
+def _make_npy_header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
     buffer = io.BytesIO()
     np.lib.format.write_array_header_1_0(buffer, {"descr": dtype.str, "fortran_order": False, "shape": shape})
     return buffer.getvalue()
