@@ -103,7 +103,7 @@ def test_an_address_is_split_where_the_cli_splits_it(bucket, monkeypatch):
 
     for key in ("", "/", "/accesspoint/a:b/0.tar"):
         assert split_url(url := f"s3://{bucket}{key}") == split_s3_bucket_key(url) == (bucket, key[1:])
-    monkeypatch.setattr("wdsproc.storage.lists._with_listed_sizes", lambda sources, _: sources)
+    monkeypatch.setattr("wdsproc.storage.lists.add_listed_sizes", lambda sources, _: sources)
     assert [source.url for source in expand(f"{url}::s3://b/1.tar", Transfer())] == [url, "s3://b/1.tar"]
 
 

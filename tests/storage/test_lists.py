@@ -143,6 +143,6 @@ def test_a_list_that_check_writes_reads_back_as_the_same_shards(cli, name):
 
 @pytest.mark.parametrize("url", ["s3://b/{1,2}.tar", "s3://b/[a].tar", "s3://b/a.txt", "pipe:cat 'a\nb.tar'"])
 def test_so_does_any_address(url, monkeypatch):
-    monkeypatch.setattr("wdsproc.storage.lists._with_listed_sizes", lambda sources, _: sources)
+    monkeypatch.setattr("wdsproc.storage.lists.add_listed_sizes", lambda sources, _: sources)
     Path("list.txt").write_text(list_line(url) + "\n")
     assert [source.url for source in expand("list.txt", Transfer())] == [url]

@@ -17,7 +17,7 @@ from wdsproc.samples.grouping import adjacent_members, whole_samples
 from wdsproc.storage.backend import Download
 from wdsproc.storage.prefetch import Prefetcher
 from wdsproc.storage.registry import can_reread, open_source
-from wdsproc.storage.retrying import retried_stream
+from wdsproc.storage.retrying import stream_with_retries
 from wdsproc.storage.sources import Source, Transfer
 from wdsproc.tar.cursors import StreamCursor, open_cursor
 from wdsproc.tar.scanner import scan
@@ -50,7 +50,7 @@ class ShardReader:
                 yield from self._attempts(source, queue)
 
     def _attempts(self, source: Source, queue: Prefetcher) -> Iterator[Event]:
-        spare = int(queue.stale)
+        spare = int(queue.is_stale)
         retries = spare + (self.transfer.retries if can_reread(source) else 0)
         short_lengths: list[int] | None = [] if retries else None
 
@@ -68,7 +68,7 @@ class ShardReader:
                         asked = time.monotonic()
                     yield event
 
-        return retried_stream(attempt, retries, _aborted)
+        return stream_with_retries(attempt, retries, _aborted)
 
     def _attempt(
         self, source: Source, short_lengths: list[int] | None, queue: Prefetcher
@@ -82,7 +82,7 @@ class ShardReader:
             looks_cut = False
             for event in self.group(adjacent_members(scan(cursor, self.content))):
                 looks_cut = looks_cut or (isinstance(event, Problem) and event.code in _TRANSFER_FAULTS)
-                queue.note(incoming)
+                queue.note_progress(incoming)
                 yield event
             if incoming.descriptor is not None and digests:  # which the cursor has read out of order
                 os.lseek(incoming.descriptor, 0, os.SEEK_SET)

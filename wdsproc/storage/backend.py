@@ -1,4 +1,8 @@
-"""What a scheme provides. Adding one is a module in `backends/` and a line in `registry.py`."""
+"""The interface that each storage scheme implements.
+
+A `Backend` opens an address as a `Download`, which checks that the transfer is whole. A `FolderBackend` can
+also list, store and delete files. To add a scheme, write a module in `backends/` and a line in `registry.py`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +18,7 @@ BLOCK_BYTES = 1 << 20
 
 
 class FileInfo(NamedTuple):
-    """A stored file. Its `stamp` changes whenever it is written again."""
+    """A stored file's size in bytes, and a stamp that changes whenever the file is written again."""
 
     size: int
     stamp: str
@@ -30,23 +34,33 @@ class FetchError(TransferError):
 
 @dataclass
 class Download:
-    """A transfer in progress. Reading reports its end only once the transfer is known to be whole."""
+    """A transfer in progress. Reading reports the end only once the transfer is known to be whole.
+
+    Attributes:
+        read_some: Returns at most the given number of bytes, and no bytes at the end.
+        size: The number of bytes that should come, if that is known.
+        stamp: The file's stamp as in `FileInfo`, if that is known.
+        check_end: Is called after the last byte, and raises TransferError if the transfer has failed.
+        descriptor: The descriptor of a regular file, which can be read at any offset. A stream has none.
+        received: The number of bytes that `read` has returned.
+    """
 
     read_some: Callable[[int], bytes]
     size: int | None = None
     stamp: str | None = None
-    check_exit: Callable[[], None] | None = None
-    descriptor: int | None = None  # of a regular file, which can be read at any offset
+    check_end: Callable[[], None] | None = None
+    descriptor: int | None = None
     received: int = 0
 
     def read(self, size: int) -> bytes:
+        """Return up to `size` bytes, or no bytes at the end. Raise TransferError if the transfer fails."""
         try:
             data = self.read_some(size)
         except OSError as error:
             raise TransferError(redact(f"reading failed after {self.received} bytes: {error!r}")) from error
         self.received += len(data)
-        if not data and self.check_exit:
-            self.check_exit()
+        if not data and self.check_end:
+            self.check_end()
         if self.size is not None and self.received > self.size:
             raise TransferError(
                 f"more than the expected {self.size} bytes came; the transfer may have restarted"
@@ -56,6 +70,7 @@ class Download:
         return data
 
     def blocks(self) -> Iterator[bytes]:
+        """Yield the rest of the file, in blocks of at most `BLOCK_BYTES`."""
         return iter(lambda: self.read(BLOCK_BYTES), b"")
 
     def read_all(self, max_bytes: int | None) -> bytes:
@@ -74,21 +89,29 @@ def require_size(size: int, max_bytes: int | None) -> None:
         raise TransferError(f"it is larger than the limit of {max_bytes >> 20} MiB", permanent=True)
 
 
-def reader_of(next_chunk: Callable[[], bytes]) -> Callable[[int], bytes]:
-    """An `Download`'s `read_some`, for a client that chooses the sizes of its chunks. The last is empty."""
-    rest = memoryview(b"")
+def make_chunk_reader(next_chunk: Callable[[], bytes]) -> Callable[[int], bytes]:
+    """Make a `Download.read_some` for a client that chooses the sizes of its own chunks.
 
-    def read(size: int) -> bytes:
-        nonlocal rest
-        rest = rest or memoryview(next_chunk())
-        data, rest = bytes(rest[:size]), rest[size:]
+    `next_chunk` must return no bytes at the end.
+    """
+    unread = memoryview(b"")
+
+    def read_some(size: int) -> bytes:
+        nonlocal unread
+        if not unread:
+            unread = memoryview(next_chunk())
+        data = bytes(unread[:size])
+        unread = unread[size:]
         return data
 
-    return read
+    return read_some
 
 
 class Backend(ABC):
-    """Only `open` is needed to read shards. Failures are TransferErrors."""
+    """The way to reach the files of one scheme. To read shards, a subclass needs only `open`.
+
+    Every failure is raised as a TransferError.
+    """
 
     remote = True
     """Whether a transfer is slow to begin, and cannot be read at any offset."""
@@ -98,56 +121,69 @@ class Backend(ABC):
 
     @abstractmethod
     def open(self, source: Source) -> AbstractContextManager[Download]:
-        """One attempt."""
+        """Begin one attempt at a transfer. The caller tries again if the attempt fails."""
 
     def size(self, url: str) -> tuple[int | None, str | None]:
-        """With the stamp. By a transfer that is dropped at once, as a signed URL does not allow HEAD."""
+        """Return the file's size and stamp, each of which is None if the backend cannot tell.
+
+        This begins a transfer and drops it at once, because a signed URL does not allow a HEAD request.
+        """
 
         def attempt() -> tuple[int | None, str | None]:
-            with self.open(Source(url)) as incoming:
-                return incoming.size, incoming.stamp
+            with self.open(Source(url)) as download:
+                return download.size, download.stamp
 
-        return retried(attempt, 0)  # which still waits where the server asks for that
+        # Even without retries, this waits and asks again if the server says to.
+        return retried(attempt, retries=0)
 
     def location(self, url: str) -> str | None:
-        """Where it lives, as an absolute path or a bare URL; None for a nameless stream."""
+        """Return where the file lives, as an absolute path or a bare URL, or None for a nameless stream."""
         return url
 
-    def pin(self, url: str, earlier: Iterable[str], pins: dict[str, str]) -> str:
-        """At one version, where a place has versions: that in `pins`, or in the `earlier` addresses."""
+    def pin(self, url: str, earlier_urls: Iterable[str], pins: dict[str, str]) -> str:
+        """Return the address fixed to one version, if the scheme has versions.
+
+        The version is the one in `pins`, or else the one that `earlier_urls` have. The caller keeps `pins`
+        between calls and this method adds to it, so that all files of a dataset get the same version.
+        """
         return url
 
-    def rereads(self, url: str) -> bool:
+    def can_reread(self, url: str) -> bool:
+        """Tell whether the address gives its bytes again when it is opened a second time."""
         return True
 
     def fetch(self, url: str, max_bytes: int | None = None) -> bytes | None:
-        """Return a small file, or None if it surely is not there. One over `max_bytes` fails for good."""
+        """Return the content of a small file, or None if the file surely is not there.
+
+        Raise FetchError once the retries are used up. A file over `max_bytes` is a permanent failure.
+        """
         try:
-            return retried(lambda: self._whole(url, max_bytes), self.transfer.retries)
+            return retried(lambda: self._fetch_once(url, max_bytes), self.transfer.retries)
         except TransferError as error:
             if error.missing:
                 return None
             raise FetchError(f"{redact(url)}: {error}", error.permanent, reason=str(error)) from error
 
-    def _whole(self, url: str, max_bytes: int | None) -> bytes:
-        with self.open(Source(url)) as incoming:
-            return incoming.read_all(max_bytes)
+    def _fetch_once(self, url: str, max_bytes: int | None) -> bytes:
+        with self.open(Source(url)) as download:
+            return download.read_all(max_bytes)
 
 
 class FolderBackend(Backend):
-    """One that also has folders, for patterns and for output."""
+    """A backend that also has folders, which wildcards and output need."""
 
     def top(self, url: str) -> str:
-        """The bucket, or the like, that it lies in. Nothing above that is a folder."""
+        """Return the address of the bucket, or its like, that holds `url`. Nothing above that is a folder."""
         return "/".join(url.split("/")[:3])
 
     @abstractmethod
     def list(self, prefix: str, recursive: bool = True) -> dict[str, FileInfo]:
-        """By URL, the files whose URLs start with `prefix`."""
+        """Return the files whose URLs start with `prefix`, by URL."""
 
     @abstractmethod
     def put(self, path: str, url: str) -> None:
         """Store a local file, such that either all of it is there or none."""
 
     @abstractmethod
-    def delete(self, url: str) -> None: ...
+    def delete(self, url: str) -> None:
+        """Delete a file. It is no error if the file is not there."""

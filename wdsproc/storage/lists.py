@@ -1,36 +1,41 @@
-"""From what the user typed to the list of shards, in an order that every rank agrees on."""
+"""Expanding what the user typed into the list of shards, in an order that every rank agrees on.
+
+An entry is a file, a folder, a pattern with wildcards or braces, a URL, a `pipe:` command, or a list file
+with more entries. Several entries can be joined with `::`. `expand` is the way in. `list_files.py` reads
+the list files, and `sizes.py` finds the sizes of the shards.
+"""
 
 import fnmatch
 import glob
-import io
 import os
 import re
 import unicodedata
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import islice
 from urllib.parse import quote, unquote_to_bytes
 
 from braceexpand import braceexpand
 
 from wdsproc.core import limits
-from wdsproc.core.errors import NoShards, OverLimitError, TransferError, UsageError
-from wdsproc.core.text import UNDECODED, NotTextError, text_of, text_stream
-from wdsproc.storage.backend import FetchError, FileInfo, FolderBackend
-from wdsproc.storage.failures import NoCredentials
+from wdsproc.core.errors import NoShards, OverLimitError, UsageError
+from wdsproc.storage import list_files
 from wdsproc.storage.outputs import holds_sources
-from wdsproc.storage.registry import BACKENDS, absolute, backend_for, has_folders, is_local, location, top_of
+from wdsproc.storage.registry import BACKENDS, absolute, backend_for, has_folders, is_local, location
+from wdsproc.storage.sizes import add_listed_sizes, list_remote_files, make_listed_source, make_local_sources
 from wdsproc.storage.sources import TABLE_SUFFIX, TAR_SUFFIX, Source, Transfer, redact
 from wdsproc.storage.stores import META
 
 Shards = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+"""One entry or several, as a user gives them."""
+
 _WILDCARD = re.compile(r"[*?\[]")
-_LIST_SUFFIXES = (".txt", ".lst", ".list")
-_EXACT = "exact:"
-_MISREAD = re.compile(r"[{}]|::|\s#|\s$")
-# Not inside an IPv6 address, nor before the account in the ARN of a multi-region access point.
-_JOINED = re.compile(r"::(?![^\[]*\]|\d{12}:accesspoint)")
-_MAX_LISTINGS = 4
+# An entry with this prefix is one percent-encoded address, in which no character has a special meaning.
+_EXACT_PREFIX = "exact:"
+# A line of a list file would be misread if it had braces, a separator, a comment or a space at its end.
+_LIST_SYNTAX = re.compile(r"[{}]|::|\s#|\s$")
+# `::` separates entries, except inside an IPv6 address, and before the account in the ARN of a multi-region
+# access point.
+_SEPARATOR = re.compile(r"::(?![^\[]*\]|\d{12}:accesspoint)")
 
 
 def expand(
@@ -41,267 +46,287 @@ def expand(
     tables: bool = False,
     packed_codes: bool = False,
 ) -> list[Source]:
-    """Every shard named, once, with its size where a listing gives it.
+    """Return every shard that the entries name, once, with its size where a listing gives it.
 
-    A missing file in a range or a list stays, to be reported as unreadable. An argument that matches
-    nothing at all is an error, unless `keep_missing` and it is a plain file name. A dataset keeps the
-    revision that it has among the `earlier` addresses. With `tables`, it finds those in place of tars.
-    Of our own output folders below a folder, it enters those that `pack` has made from recordings, and with
-    `packed_codes` also those made from codes.
+    A missing file in a range or a list stays, to be reported as unreadable. An entry that matches nothing
+    at all is an error. Below a folder, the search enters only those of wdsproc's own output folders that
+    `pack` has made from recordings.
+
+    Args:
+        keep_missing: Accept an entry that is the plain name of a missing file.
+        earlier: Addresses of earlier runs. A dataset on the Hub keeps the revision that it has among them.
+        tables: Find tables in place of tars.
+        packed_codes: Also enter the output folders that `pack` has made from codes.
     """
-    given = [shards] if isinstance(shards, (str, os.PathLike)) else shards
-    found: dict[str, Source] = {}
-    expander = _Expander(transfer, earlier, tables, packed_codes)
-    for argument in (os.fspath(each) for each in given):
-        sources = list(islice(expander.entry(argument, ""), limits.SHARDS + 1))
-        _require_few_enough(len(sources), argument)
-        absent = all(is_local(s.url) and not os.path.exists(s.url) for s in sources)
-        if absent and not (keep_missing and [s.url for s in sources] == [argument]):
-            example = f" (no such file: {sources[0].url})" if sources and sources[0].url != argument else ""
-            raise NoShards(f"{redact(argument)} matches no {expander.noun}{example}")
+    if isinstance(shards, (str, os.PathLike)):
+        shards = [shards]
+    expander = _Expander(transfer, earlier_urls=earlier, tables=tables, packed_codes=packed_codes)
+    sources_by_address: dict[str, Source] = {}
+    for argument in shards:
+        entry = os.fspath(argument)
+        sources = list(islice(expander.expand_entry(entry, folder=""), limits.SHARDS + 1))
+        _require_few_enough(len(sources), entry)
+        _require_match(entry, sources, expander.noun, keep_missing)
         for source in sources:
-            found.setdefault(absolute(source.url), source)
-    if not found:
+            sources_by_address.setdefault(absolute(source.url), source)
+    if not sources_by_address:
         raise UsageError("no shards were given")
-    return _with_listed_sizes(list(found.values()), transfer)
+    return add_listed_sizes(list(sources_by_address.values()), transfer)
 
 
 def as_they_are(urls: Sequence[str], transfer: Transfer) -> list[Source]:
-    """Give each address the size and stamp that its file has now. Both are None if it is not there."""
-    local = list(_sized(filter(is_local, urls)))
-    return local + _with_listed_sizes([Source(url) for url in urls if not is_local(url)], transfer)
+    """Return a source for each address, with its file's present size and stamp. The local ones come first.
+
+    The addresses are not expanded. The size and stamp of a file that is not there are None.
+    """
+    local_sources = list(make_local_sources(filter(is_local, urls)))
+    remote_sources = [Source(url) for url in urls if not is_local(url)]
+    return local_sources + add_listed_sizes(remote_sources, transfer)
 
 
 def list_line(url: str) -> str:
-    """The line of a list file that names this one shard, whatever its address holds."""
+    """Return the line of a list file that names exactly this shard, whatever its address holds."""
     url = absolute(url)
-    pattern = has_folders(url) and (re.search(r"[*?[\\]", url) or not TAR_SUFFIX.search(url))
-    if pattern or _MISREAD.search(url) or not url.isprintable():
-        return _EXACT + quote(os.fsencode(url), safe="/:")
+    looks_like_pattern = has_folders(url) and (re.search(r"[*?[\\]", url) or not TAR_SUFFIX.search(url))
+    if looks_like_pattern or _LIST_SYNTAX.search(url) or not url.isprintable():
+        return _EXACT_PREFIX + quote(os.fsencode(url), safe="/:")
     return url
 
 
 def natural_order(text: str) -> list[tuple[int, str]]:
-    """Sorts 2.tar before 10.tar."""
-    return [(int(part) if n % 2 else -1, part) for n, part in enumerate(re.split(r"([0-9]{1,18})", text))]
+    """Return a sort key that compares runs of digits as numbers, so that 2.tar comes before 10.tar."""
+    key = []
+    for index, part in enumerate(re.split(r"([0-9]{1,18})", text)):
+        if index % 2:  # Splitting at a group puts the digits at the odd places.
+            key.append((int(part), part))
+        else:
+            key.append((-1, part))
+    return key
 
 
 class _Expander:
+    """Expands the entries of one call of `expand`, and remembers what they must share."""
+
     def __init__(
-        self, transfer: Transfer, earlier: Collection[str], tables: bool, packed_codes: bool
+        self, transfer: Transfer, earlier_urls: Collection[str], tables: bool, packed_codes: bool
     ) -> None:
-        self.transfer, self.earlier, self.tables = transfer, earlier, tables
+        self.transfer = transfer
+        self.earlier_urls = earlier_urls
+        self.tables = tables
         self.packed_codes = packed_codes
-        self.suffix, self.noun = (TABLE_SUFFIX, "table") if tables else (TAR_SUFFIX, "shard")
-        self.pins: dict[str, str] = {}
-        self.open_lists: list[str] = []
+        self.list_suffixes: tuple[str, ...]
+        if tables:
+            self.noun = "table"
+            self.suffix = TABLE_SUFFIX
+            self.list_suffixes = list_files.TABLE_LIST_SUFFIXES
+            self.is_list = list_files.is_table_list
+        else:
+            self.noun = "shard"
+            self.suffix = TAR_SUFFIX
+            self.list_suffixes = list_files.SHARD_LIST_SUFFIXES
+            self.is_list = list_files.is_shard_list
+        self.pins: dict[str, str] = {}  # `Backend.pin` keeps each dataset's version here.
+        self.open_lists: list[str] = []  # These are the lists that are being read, with the innermost last.
 
-    def entry(self, text: str, folder: str) -> Iterator[Source]:
-        if not text:
+    def expand_entry(self, entry: str, folder: str) -> Iterator[Source]:
+        """Yield the sources that one entry names. A relative path starts from `folder`."""
+        if not entry:
             return
-        if is_local(text) and os.path.exists(os.path.join(folder, text)):
-            yield from self._local(text, folder)  # whatever its name holds
-            return
-        if text.startswith(_EXACT):
-            url = os.fsdecode(unquote_to_bytes(text.removeprefix(_EXACT)))
-            yield from _sized([os.path.join(folder, url)]) if is_local(url) else [Source(url)]
-            return
-        for part in filter(None, _JOINED.split(text)):
-            for url in _braces(part):
-                if is_local(url) and not is_local(folder):
-                    url = f"{folder}/{url}"
-                url = backend_for(url, self.transfer).pin(url, self.earlier, self.pins)
-                if is_local(url):
-                    yield from self._local(url, folder)
-                elif (location(url) or "").lower().endswith(_LIST_SUFFIXES[self.tables :]):
-                    yield from self._list(url)
-                elif has_folders(url) and (_WILDCARD.search(url) or not self.suffix.search(url)):
-                    yield from self._remote(url)
-                else:
-                    yield Source(url)
+        if is_local(entry) and os.path.exists(os.path.join(folder, entry)):
+            # A path that exists is taken as it is, even if its name holds braces or `::`.
+            yield from self._expand_local(entry, folder)
+        elif entry.startswith(_EXACT_PREFIX):
+            url = os.fsdecode(unquote_to_bytes(entry.removeprefix(_EXACT_PREFIX)))
+            if is_local(url):
+                yield from make_local_sources([os.path.join(folder, url)])
+            else:
+                yield Source(url)
+        else:
+            parts = [part for part in _SEPARATOR.split(entry) if part]
+            for part in parts:
+                for url in _expand_braces(part):
+                    yield from self._expand_address(url, folder)
 
-    def _local(self, name: str, folder: str) -> Iterator[Source]:
+    def _expand_address(self, url: str, folder: str) -> Iterator[Source]:
+        """Yield the sources for one address, which may have wildcards but no braces."""
+        if is_local(url) and not is_local(folder):
+            url = f"{folder}/{url}"  # A path in a remote list starts from that list's folder.
+        url = backend_for(url, self.transfer).pin(url, self.earlier_urls, self.pins)
+        if is_local(url):
+            yield from self._expand_local(url, folder)
+        elif (location(url) or "").lower().endswith(self.list_suffixes):
+            yield from self._expand_list(url)
+        elif has_folders(url) and (_WILDCARD.search(url) or not self.suffix.search(url)):
+            yield from self._expand_remote(url)
+        else:
+            yield Source(url)
+
+    def _expand_local(self, name: str, folder: str) -> Iterator[Source]:
+        """Yield the sources for a local folder, list, pattern or file."""
         if re.match(r"(?!file:)\w+://", name):
             schemes = ", ".join(scheme for scheme in BACKENDS if scheme.endswith("/"))
             raise UsageError(f"{redact(name)}: use {schemes} or a `pipe:` command that prints the tar")
         name = os.path.expanduser(name.removeprefix("file://"))
         if self.open_lists and not os.path.exists(os.path.join(folder, name)):
-            name = name.replace("\\", "/")  # a list saved on Windows
-            spellings = (unicodedata.normalize(form, name) for form in ("NFC", "NFD"))  # or on a Mac
-            name = next((each for each in spellings if os.path.exists(os.path.join(folder, each))), name)
+            name = _respell_for_this_system(name, folder)
         path = os.path.join(folder, name)
         if os.path.isdir(path):
-            yield from _sized(self._matches(path, _files_below(path, self.suffix, self._enters)))
-        elif os.path.isfile(path) and (_lists_tables if self.tables else _is_list)(path):
-            yield from self._list(path)
+            paths = _find_files_below(path, self.suffix, self._may_enter)
+            yield from make_local_sources(self._sort_matches(path, paths))
+        elif os.path.isfile(path) and self.is_list(path):
+            yield from self._expand_list(path)
         elif not os.path.exists(path) and _WILDCARD.search(name):
-            matches = glob.glob(os.path.join(glob.escape(folder), name), recursive=True)
-            tars = [tar for match in matches for tar in _files_below(match, self.suffix, self._enters)]
-            tars += [match for match in matches if self.suffix.search(match) and not os.path.isdir(match)]
-            yield from _sized(self._matches(path, tars))
+            yield from make_local_sources(self._sort_matches(path, self._glob(name, folder)))
         else:
-            yield from _sized([path])
+            yield from make_local_sources([path])
 
-    def _remote(self, pattern: str) -> Iterator[Source]:
+    def _glob(self, pattern: str, folder: str) -> list[str]:
+        """Return the local files that match the pattern, and the files below the folders that match it."""
+        matches = glob.glob(os.path.join(glob.escape(folder), pattern), recursive=True)
+        paths: list[str] = []
+        for match in matches:
+            paths += _find_files_below(match, self.suffix, self._may_enter)
+        paths += [match for match in matches if self.suffix.search(match) and not os.path.isdir(match)]
+        return paths
+
+    def _expand_remote(self, pattern: str) -> Iterator[Source]:
+        """Yield the sources for a remote folder or pattern, from one listing."""
         wildcard = _WILDCARD.search(pattern)
-        prefix = pattern[: wildcard.start()] if wildcard else pattern.rstrip("/") + "/"
-        deep = not wildcard or bool(re.search(r"/|\*\*", pattern[len(prefix) :]))
-        listing = _listing(prefix, self.transfer, deep)
-        marks = [url.partition(f"{META}/")[0] for url in listing if url.endswith(f"/{META}/recipe.json")]
-        inner_marks = [mark for mark in marks if not wildcard and mark != prefix]
-        left_out = [mark for mark in inner_marks if not self._enters(mark)]
-        outputs = (*left_out, *(f"{mark}{META}/" for mark in marks))
-        urls = [
-            url
-            for url in listing
-            if _is_named(url.rpartition("/")[2], self.suffix) and not url.startswith(outputs)
-        ]
         if wildcard:
-            urls = [url for url in urls if url == pattern or _glob_match(url.split("/"), pattern.split("/"))]
-        yield from (_listed(url, listing[url]) for url in self._matches(pattern, urls))
+            prefix = pattern[: wildcard.start()]
+            recursive = re.search(r"/|\*\*", pattern[wildcard.start() :]) is not None
+        else:
+            prefix = pattern.rstrip("/") + "/"
+            recursive = True
+        listing = list_remote_files(prefix, self.transfer, recursive)
 
-    def _enters(self, output_folder: str) -> bool:
-        """Say whether to take the files of an output folder of ours that lies below the folder given."""
+        skipped_folders = self._find_skipped_folders(listing, prefix, has_wildcard=wildcard is not None)
+        urls = []
+        for url in listing:
+            file_name = url.rpartition("/")[2]
+            if _is_wanted_name(file_name, self.suffix) and not url.startswith(skipped_folders):
+                urls.append(url)
+        if wildcard:
+            pattern_parts = pattern.split("/")
+            urls = [url for url in urls if url == pattern or _matches_glob(url.split("/"), pattern_parts)]
+        for url in self._sort_matches(pattern, urls):
+            yield make_listed_source(url, listing[url])
+
+    def _find_skipped_folders(self, urls: Iterable[str], prefix: str, has_wildcard: bool) -> tuple[str, ...]:
+        """Return the folders of a remote listing whose files are no sources.
+
+        Those are the records of every output folder, and the output folders that may not be entered. An
+        output folder that the user has named, or has reached with a wildcard, is always entered.
+        """
+        skipped = []
+        for url in urls:
+            if not url.endswith(f"/{META}/recipe.json"):
+                continue
+            output_folder = url.partition(f"{META}/")[0]
+            skipped.append(f"{output_folder}{META}/")
+            if not has_wildcard and output_folder != prefix and not self._may_enter(output_folder):
+                skipped.append(output_folder)
+        return tuple(skipped)
+
+    def _may_enter(self, output_folder: str) -> bool:
+        """Tell whether to take the files of an output folder that lies below the folder given."""
         return not self.tables and holds_sources(output_folder, self.transfer, self.packed_codes)
 
-    def _list(self, url: str) -> Iterator[Source]:
-        place = os.path.realpath(url) if is_local(url) else url
-        if place in self.open_lists:
+    def _expand_list(self, url: str) -> Iterator[Source]:
+        """Yield the sources that a list file names. Its relative paths start from its own folder."""
+        real_url = url
+        if is_local(url):
+            real_url = os.path.realpath(url)
+        if real_url in self.open_lists:
             raise UsageError(f"the list {redact(url)} includes itself")
-        try:
-            if (data := backend_for(url, self.transfer).fetch(url, limits.LIST_BYTES)) is None:
-                raise UsageError(f"cannot read the list {redact(url)}: there is no such file (404)")
-            lines = _lines_of_list(data, url)
-        except NotTextError as error:
-            raise UsageError(f"cannot read the list {redact(url)}: {error}; save it as UTF-8") from error
-        except FetchError as error:
-            message = f"cannot read the list {redact(url)}: {error.reason}"
-            if error.permanent:
-                raise UsageError(message) from error
-            raise TransferError(message) from error  # A rerun may well succeed.
-        self.open_lists.append(place)
-        # Files joined with `cat` have a byte-order mark inside, and `copy` ends them with a Ctrl-Z.
-        for line in (line.strip("\ufeff\x1a").strip() for line in lines):
-            if not line.startswith(("#", "pipe:")):
-                line = re.sub(r"(?i)(\.t\w+|\.[gx]z|\.bz2|[\"'])\s+#.*", r"\1", line)
-                line = re.sub(r"^([\"'])(.*)\1$", r"\2", line)
-            if not line.startswith("#"):
-                yield from self.entry(line, os.path.dirname(url.partition("?")[0] if "://" in url else url))
+        entries = list_files.read_list(url, self.transfer)
+        url_without_query = url
+        if "://" in url:
+            url_without_query = url.partition("?")[0]
+        folder = os.path.dirname(url_without_query)
+        self.open_lists.append(real_url)
+        for entry in entries:
+            yield from self.expand_entry(entry, folder)
         self.open_lists.pop()
 
-    def _matches(self, pattern: str, urls: Iterable[str]) -> list[str]:
+    def _sort_matches(self, pattern: str, urls: Iterable[str]) -> list[str]:
+        """Return a pattern's matches in natural order. Raise NoShards if there are none."""
         ordered = sorted(urls, key=natural_order)
         if not ordered:
-            origin = f" (listed in {redact(self.open_lists[-1])})" if self.open_lists else ""
-            raise NoShards(f"{pattern} matches no {self.noun}{origin}")
+            listed_in = ""
+            if self.open_lists:
+                listed_in = f" (listed in {redact(self.open_lists[-1])})"
+            raise NoShards(f"{pattern} matches no {self.noun}{listed_in}")
         return ordered
 
 
-def _braces(text: str) -> list[str]:
-    text = re.sub(r"_OP_(\d+\.\.\d+)_CL_", r"{\1}", text)  # as NeMo writes a range
-    try:
-        urls = list(islice(braceexpand(text, escape=False), limits.SHARDS + 1)) if "{" in text else [text]
-    except ValueError as error:
-        raise UsageError(f"{redact(text)} has unbalanced braces") from error
+def _require_match(entry: str, sources: Sequence[Source], noun: str, keep_missing: bool) -> None:
+    """Raise NoShards if the entry names nothing but missing local files."""
+    all_missing = all(is_local(source.url) and not os.path.exists(source.url) for source in sources)
+    if not all_missing:
+        return
+    is_plain_name = len(sources) == 1 and sources[0].url == entry
+    if keep_missing and is_plain_name:
+        return
+    example = ""
+    if sources and sources[0].url != entry:
+        example = f" (no such file: {sources[0].url})"
+    raise NoShards(f"{redact(entry)} matches no {noun}{example}")
+
+
+def _expand_braces(text: str) -> list[str]:
+    """Return the addresses that a text with `{000..099}` or `{a,b}` stands for."""
+    text = re.sub(r"_OP_(\d+\.\.\d+)_CL_", r"{\1}", text)  # NeMo writes a range in this way.
+    urls = [text]
+    if "{" in text:
+        try:
+            urls = list(islice(braceexpand(text, escape=False), limits.SHARDS + 1))
+        except ValueError as error:
+            raise UsageError(f"{redact(text)} has unbalanced braces") from error
     _require_few_enough(len(urls), text)
     return urls
 
 
-def _require_few_enough(shards: int, pattern: str) -> None:
-    if shards > limits.SHARDS:
+def _require_few_enough(shard_count: int, pattern: str) -> None:
+    if shard_count > limits.SHARDS:
         raise OverLimitError(f"{redact(pattern)} names more than {limits.SHARDS:,} shards")
 
 
-def _lines_of_list(data: bytes, url: str) -> list[str]:
-    """Decode and split a list of shards, unless its shape shows that it is some other file."""
-    if max(data.count(b"\n"), data.count(b"\r")) > limits.SHARDS:
-        raise OverLimitError(f"the list {redact(url)} has more than the limit of {limits.SHARDS:,} lines")
-    lines = text_of(data).splitlines()
-    if max(map(len, lines), default=0) > limits.LIST_LINE_LENGTH:
-        raise OverLimitError(
-            f"the list {redact(url)} has a line longer than the limit of {limits.LIST_LINE_LENGTH:,} "
-            "characters: give each shard a line of its own"
-        )
-    return lines
+def _respell_for_this_system(name: str, folder: str) -> str:
+    """Mend a path from a list that was saved on Windows, or on a Mac, which spells accents differently."""
+    name = name.replace("\\", "/")
+    composed = unicodedata.normalize("NFC", name)
+    decomposed = unicodedata.normalize("NFD", name)
+    for spelling in (composed, decomposed):
+        if os.path.exists(os.path.join(folder, spelling)):
+            return spelling
+    return name
 
 
-def _is_named(name: str, suffix: re.Pattern[str]) -> bool:
+def _is_wanted_name(name: str, suffix: re.Pattern[str]) -> bool:
     return bool(suffix.search(name)) and not name.startswith(".")
 
 
-def _files_below(top: str, suffix: re.Pattern[str], enters: Callable[[str], bool]) -> Iterator[str]:
-    """Yield the files with that suffix, except in hidden folders and outputs that `enters` refuses."""
-    visited = set()
-    for folder, folders, files in os.walk(top, followlinks=True):
-        real = os.path.realpath(folder)
-        if real in visited or (folder != top and META in folders and not enters(folder)):
-            folders.clear()
+def _find_files_below(top: str, suffix: re.Pattern[str], may_enter: Callable[[str], bool]) -> Iterator[str]:
+    """Yield the files with that suffix, except in hidden folders and outputs that `may_enter` refuses."""
+    visited = set()  # Links are followed, so a folder can come twice.
+    for folder, subfolders, files in os.walk(top, followlinks=True):
+        real_folder = os.path.realpath(folder)
+        is_inner_output = folder != top and META in subfolders
+        if real_folder in visited or (is_inner_output and not may_enter(folder)):
+            subfolders.clear()
             continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if name != META and not name.startswith("."))
-        yield from (os.path.join(folder, name) for name in files if _is_named(name, suffix))
+        visited.add(real_folder)
+        subfolders[:] = sorted(name for name in subfolders if name != META and not name.startswith("."))
+        for name in files:
+            if _is_wanted_name(name, suffix):
+                yield os.path.join(folder, name)
 
 
-def _is_list(path: str) -> bool:
-    if TAR_SUFFIX.search(path) or path.lower().endswith(_LIST_SUFFIXES):
-        return not TAR_SUFFIX.search(path)
-    try:
-        with open(path, "rb") as file:
-            start = text_stream(io.BytesIO(file.read(512))).read()
-    except OSError:
-        return False
-    # A list in a wrong encoding is a list all the same, and reading it will say what is wrong.
-    return "".join(start.replace(UNDECODED, "").split()).isprintable()
-
-
-def _lists_tables(path: str) -> bool:
-    """A `.txt` can be a table itself."""
-    if not path.lower().endswith(".txt"):
-        return path.lower().endswith(_LIST_SUFFIXES)
-    with open(path, "rb") as file, text_stream(file) as text:
-        top = text.read(limits.LIST_LINE_LENGTH).splitlines()
-    entries = (line.strip() for line in top if line.strip() and line[0] != "#")
-    return bool(TABLE_SUFFIX.search(next(entries, "")))
-
-
-def _sized(paths: Iterable[str]) -> Iterator[Source]:
-    for path in paths:
-        path = path if is_local(path) else f"./{path}"  # a file named `pipe:…` is no command
-        size, stamp = backend_for(path).size(path)
-        yield Source(path, size, stamp=stamp)
-
-
-def _listing(prefix: str, transfer: Transfer, recursive: bool = True) -> dict[str, FileInfo]:
-    backend = backend_for(prefix, transfer)
-    assert isinstance(backend, FolderBackend)
-    return backend.list(prefix, recursive)
-
-
-def _listed(url: str, entry: FileInfo) -> Source:
-    return Source(url, entry.size, stamp=entry.stamp)
-
-
-def _glob_match(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+def _matches_glob(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    """Match an address against a pattern, both split at their slashes. `**` stands for any folders."""
     if not pattern or not parts:
         return not pattern and not parts
     if pattern[0] == "**":
-        return _glob_match(parts, pattern[1:]) or _glob_match(parts[1:], pattern)
-    return fnmatch.fnmatchcase(parts[0], pattern[0]) and _glob_match(parts[1:], pattern[1:])
-
-
-def _with_listed_sizes(sources: list[Source], transfer: Transfer) -> list[Source]:
-    """A few listings, however many shards. Without the right to list, each size is asked for later."""
-    buckets: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for source in sources:
-        if source.size is None and (top := top_of(source.url)):
-            buckets[top][os.path.dirname(source.url)].append(source.url)
-    entries: dict[str, FileInfo] = {}
-    for folders in buckets.values():
-        together = len(folders) > _MAX_LISTINGS
-        for urls in [list(chain(*folders.values()))] if together else folders.values():
-            try:
-                entries |= _listing(os.path.commonprefix(urls), transfer, recursive=together)
-            except TransferError as error:
-                if not error.permanent or isinstance(error, NoCredentials):
-                    raise
-    return [_listed(each.url, entries[each.url]) if each.url in entries else each for each in sources]
+        return _matches_glob(parts, pattern[1:]) or _matches_glob(parts[1:], pattern)
+    return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches_glob(parts[1:], pattern[1:])

@@ -1,4 +1,7 @@
-"""Each input's name: its path below the root, without the tar suffix. Its output has the same name."""
+"""Naming the sources. A source's name is its path below the root, without the tar suffix.
+
+The output of a source has the same name, so the output folder mirrors the folders of the input.
+"""
 
 import os
 from collections.abc import Sequence
@@ -13,46 +16,64 @@ from wdsproc.storage.stores import META
 def name_sources(
     sources: Sequence[Source], root: str | None, name: str | None, known_roots: Sequence[str] = ()
 ) -> tuple[list[Source], str | None]:
-    """The sources with their names, and the root. `known_roots` are the folder's, latest first."""
+    """Return the sources with their names, and the root, which is None if `name` is given.
+
+    `root` and `name` are the user's `--root` and `--name`. `known_roots` are the roots that earlier runs
+    used for this output folder, with the latest first.
+    """
     if name is not None:
         if len(sources) > 1:
             raise UsageError(f"--name names a single input, but there are {len(sources)}")
-        return [replace(sources[0], name=_checked(name, "--name"))], None
-    places = []
-    for source in sources:
-        place = location(source.url)
-        if place is None:
-            raise UsageError(f"{source.shown} has no file name: give it one with --name")
-        places.append(place)
-    if root is not None:
-        roots = [(location(root) or root).rstrip("/") + "/"]
-    else:
-        roots = list(known_roots) or [_common_folder(places)]
-    chosen = next((r for r in roots if all(place.startswith(r) for place in places)), roots[0])
-    named: dict[str, Source] = {}
-    for source, place in zip(sources, places, strict=True):
-        if not place.startswith(chosen):
+        return [replace(sources[0], name=_make_name(name, "--name"))], None
+
+    locations = [_require_location(source) for source in sources]
+    root = _choose_root(locations, root, known_roots)
+    sources_by_name: dict[str, Source] = {}
+    for source, source_location in zip(sources, locations, strict=True):
+        if not source_location.startswith(root):
             raise UsageError(
-                f"{source.shown} is outside the root {chosen}, below which the inputs' paths become the "
+                f"{source.shown} is outside the root {root}, below which the inputs' paths become the "
                 "outputs' names: choose another folder with -o, or pass --root with a folder that holds both"
             )
-        below = _checked(place.removeprefix(chosen), source.shown)
-        if below in named:
-            raise UsageError(f"{named[below].shown} and {source.shown} would both be written to {below}.tar")
-        named[below] = replace(source, name=below)
-    return list(named.values()), chosen
+        source_name = _make_name(source_location.removeprefix(root), source.shown)
+        if source_name in sources_by_name:
+            earlier = sources_by_name[source_name]
+            raise UsageError(f"{earlier.shown} and {source.shown} would both be written to {source_name}.tar")
+        sources_by_name[source_name] = replace(source, name=source_name)
+    return list(sources_by_name.values()), root
 
 
-def _common_folder(places: Sequence[str]) -> str:
-    shared = os.path.commonprefix(list(places))
-    shared = shared[: shared.rfind("/") + 1]
-    if not shared or shared.endswith("://"):
+def _require_location(source: Source) -> str:
+    source_location = location(source.url)
+    if source_location is None:
+        raise UsageError(f"{source.shown} has no file name: give it one with --name")
+    return source_location
+
+
+def _choose_root(locations: Sequence[str], given_root: str | None, known_roots: Sequence[str]) -> str:
+    """Return the user's root, else a known root, else the deepest folder that the sources share."""
+    if given_root is not None:
+        root = location(given_root) or given_root
+        return root.rstrip("/") + "/"
+    if not known_roots:
+        return _find_common_folder(locations)
+    for root in known_roots:
+        if all(source_location.startswith(root) for source_location in locations):
+            return root
+    return known_roots[0]  # The caller reports the source that lies outside this root.
+
+
+def _find_common_folder(locations: Sequence[str]) -> str:
+    prefix = os.path.commonprefix(list(locations))
+    folder = prefix[: prefix.rfind("/") + 1]
+    if not folder or folder.endswith("://"):
         raise UsageError("the inputs share no folder: run each group by itself, each with its own --root")
-    return shared
+    return folder
 
 
-def _checked(path: str, origin: str) -> str:
+def _make_name(path: str, given_by: str) -> str:
+    """Return the path without its tar suffix. Refuse a path that is not safe inside the output folder."""
     name = TAR_SUFFIX.sub("", path)
     if any(part in ("", ".", "..", META) for part in name.split("/")):
-        raise UsageError(f"{origin}: {path!r} cannot name a file inside the output folder")
+        raise UsageError(f"{given_by}: {path!r} cannot name a file inside the output folder")
     return name

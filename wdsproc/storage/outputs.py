@@ -20,19 +20,24 @@ def holds_sources(folder: str, transfer: Transfer, packed_codes: bool) -> bool:
 
 
 def _holds_only_codes(store: Store) -> bool:
-    """Judge by the members of the first shard that has samples. A recording's type is `binary`."""
+    """Tell whether the first shard that has samples holds arrays and no recordings.
+
+    A receipt gives the type of each field, and a recording's type is `binary`.
+    """
     for path in sorted(store.list(f"{META}/receipts/")):
-        types = _read_record(store, path).get("fields")
-        if types:
-            has_arrays = any(field.endswith("npy") for field in types)
-            return has_arrays and "binary" not in types.values()
+        field_types = _read_record(store, path).get("fields")
+        if field_types:
+            has_arrays = any(field.endswith("npy") for field in field_types)
+            return has_arrays and "binary" not in field_types.values()
     return False
 
 
 def _read_record(store: Store, path: str) -> dict[str, Any]:
-    """Parse a record. One that is missing or damaged says nothing."""
+    """Parse a JSON record, or return an empty one if the file is missing or damaged."""
     try:
         record = json.loads(store.read(path) or b"{}")
     except ValueError:
         return {}
-    return record if isinstance(record, dict) else {}
+    if not isinstance(record, dict):
+        return {}
+    return record

@@ -1,4 +1,4 @@
-"""The backend of each scheme, and what can be asked of any address."""
+"""The backend of each scheme, and the questions that can be asked about an address of any scheme."""
 
 import os
 import re
@@ -19,15 +19,18 @@ BACKENDS: dict[str, type[Backend]] = {
     "https://": http.Http,
     "pipe:": pipe.Pipe,
 }
-_DEFAULTS = Transfer()
+_DEFAULT_TRANSFER = Transfer()
 _SCHEME = re.compile(r"\w+:(//)?")
 
 
-def backend_for(url: str, transfer: Transfer = _DEFAULTS) -> Backend:
+def backend_for(url: str, transfer: Transfer = _DEFAULT_TRANSFER) -> Backend:
+    """Return the backend for an address. An address without a known scheme is taken for a local path."""
     if url == "-":
         return pipe.Stdin(transfer)
-    scheme = _SCHEME.match(url)
-    return BACKENDS.get(scheme[0] if scheme else "", file.Files)(transfer)
+    match = _SCHEME.match(url)
+    scheme = match[0] if match else ""
+    backend_class = BACKENDS.get(scheme, file.Files)
+    return backend_class(transfer)
 
 
 def is_local(url: str) -> bool:
@@ -36,17 +39,22 @@ def is_local(url: str) -> bool:
 
 def absolute(url: str) -> str:
     """Make a local path independent of the working folder. A remote address is returned as it is."""
-    return os.path.abspath(url) if is_local(url) else url
+    if is_local(url):
+        return os.path.abspath(url)
+    return url
 
 
 def has_folders(url: str) -> bool:
+    """Tell whether the scheme of the address can list its files."""
     return isinstance(backend_for(url), FolderBackend)
 
 
 def top_of(url: str) -> str:
     """Return the bucket or dataset of an address that has folders, and an empty string for any other."""
     backend = backend_for(url)
-    return backend.top(url) if isinstance(backend, FolderBackend) else ""
+    if isinstance(backend, FolderBackend):
+        return backend.top(url)
+    return ""
 
 
 def location(url: str) -> str | None:
@@ -54,28 +62,36 @@ def location(url: str) -> str | None:
     backend = backend_for(url)
     if not isinstance(backend, pipe.Pipe):
         return backend.location(url)
-    for argument in backend.arguments(url):
-        place = location(argument)
-        if place and TAR_SUFFIX.search(place):
-            return place
+    for argument in backend.list_arguments(url):
+        argument_location = location(argument)
+        if argument_location and TAR_SUFFIX.search(argument_location):
+            return argument_location
     return None
 
 
 def can_reread(source: Source) -> bool:
-    return backend_for(source.url).rereads(source.url)
+    """Tell whether the source can be read a second time, which standard input and a named pipe cannot."""
+    return backend_for(source.url).can_reread(source.url)
 
 
 def open_source(source: Source, transfer: Transfer) -> AbstractContextManager[Download]:
+    """Begin one attempt at reading the source."""
     return backend_for(source.url, transfer).open(source)
 
 
 def open_store(url: str | os.PathLike[str], transfer: Transfer) -> Store:
-    """Open an output folder. A backend can name a `store` class of its own, which needs fewer calls."""
+    """Open an output folder.
+
+    A backend can name a subclass of `Store` in its attribute `store`, to do the same work in fewer calls.
+    """
     url = os.fspath(url)
     backend = backend_for(url, for_output(transfer))
-    if not isinstance(backend, FolderBackend) or not url or (is_local(url) and "://" in url):
-        schemes = [scheme for scheme, kind in BACKENDS.items() if issubclass(kind, FolderBackend)]
+    has_unknown_scheme = is_local(url) and "://" in url
+    if not isinstance(backend, FolderBackend) or not url or has_unknown_scheme:
+        schemes = [scheme for scheme in BACKENDS if issubclass(BACKENDS[scheme], FolderBackend)]
         raise UsageError(
             f"{redact(url)!r} cannot be an output folder: use a local path or {', '.join(schemes)}"
         )
-    return getattr(backend, "store", Store)(backend.pin(url, (), {}), backend)
+    store_class = getattr(backend, "store", Store)
+    pinned_url = backend.pin(url, earlier_urls=(), pins={})
+    return store_class(pinned_url, backend)

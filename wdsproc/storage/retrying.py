@@ -9,17 +9,24 @@ from wdsproc.core.errors import TransferError
 from wdsproc.core.notices import notice
 
 T = TypeVar("T")
-_MAX_WAITS, _LONGEST_WAIT_SECONDS = 12, 900
-_NOTED_WAIT_SECONDS = 30
+
+_MAX_BACKOFF_SECONDS = 60
+# These three are about the waits that a server asks for, as with `Retry-After`.
+_MAX_WAITS = 12
+_LONGEST_WAIT_SECONDS = 900
+_ANNOUNCED_WAIT_SECONDS = 30
 
 
 def pause_before_retry(attempt: int, sleep: Callable[[float], object]) -> None:
-    sleep(min(2**attempt, 60) * random.uniform(0.25, 0.75))
+    """Wait twice as long after each attempt, with some chance, so that ranks do not all retry at once."""
+    backoff = min(2**attempt, _MAX_BACKOFF_SECONDS)
+    sleep(backoff * random.uniform(0.25, 0.75))
 
 
 def pause_as_asked(seconds: float, sleep: Callable[[float], object]) -> None:
+    """Wait for as long as a server has asked, within a limit. Tell the user about a long wait."""
     seconds = min(max(seconds, 0), _LONGEST_WAIT_SECONDS)
-    if seconds >= _NOTED_WAIT_SECONDS:
+    if seconds >= _ANNOUNCED_WAIT_SECONDS:
         notice(f"waiting {seconds:.0f} s, as a server has asked")
     sleep(seconds + random.random())
 
@@ -30,30 +37,39 @@ def _raise_if_final(error: TransferError, final: bool) -> Iterable[T]:
     return ()
 
 
-def retried_stream(
+def stream_with_retries(
     attempt: Callable[[int], Iterable[T]],
     retries: int,
-    failed: Callable[[TransferError, bool], Iterable[T]] = _raise_if_final,
+    on_failure: Callable[[TransferError, bool], Iterable[T]] = _raise_if_final,
     sleep: Callable[[float], object] = time.sleep,
 ) -> Iterator[T]:
-    """The items of each attempt, numbered from 0, and after a failure those that `failed` gives for it."""
-    number = waits = 0
+    """Yield the items of one attempt after another, until an attempt succeeds or the failure is final.
+
+    `attempt` is called with the number of retries that have been used. After a TransferError, `on_failure`
+    is called with the error and with whether it is final, and the items that it returns are yielded too.
+    """
+    retries_used = 0
+    waits = 0
     while True:
         try:
-            yield from attempt(number)
+            yield from attempt(retries_used)
             return
         except TransferError as error:
-            asked = error.wait if waits < _MAX_WAITS else None
-            final = error.permanent or (number == retries and asked is None)
-            yield from failed(error, final)
+            asked_seconds = error.wait if waits < _MAX_WAITS else None
+            final = error.permanent or (retries_used == retries and asked_seconds is None)
+            yield from on_failure(error, final)
             if final:
                 return
-        if asked is None:
-            pause_before_retry(number, sleep)
-        else:  # which is no failure, and uses up no retry
-            pause_as_asked(asked, sleep)
-        number, waits = number + (asked is None), waits + (asked is not None)
+        if asked_seconds is None:
+            pause_before_retry(retries_used, sleep)
+            retries_used += 1
+        else:
+            # A server's request to wait is no failure, so it uses up no retry.
+            pause_as_asked(asked_seconds, sleep)
+            waits += 1
 
 
 def retried(call: Callable[[], T], retries: int, sleep: Callable[[float], object] = time.sleep) -> T:
-    return next(retried_stream(lambda _: [call()], retries, sleep=sleep))
+    """Return the result of `call`, which is tried again after a TransferError that is not permanent."""
+    results = stream_with_retries(lambda _: [call()], retries, sleep=sleep)
+    return next(results)

@@ -1,92 +1,117 @@
-"""`gs://` and `az://`, through fsspec. Each filesystem finds its credentials in its own way."""
+"""The backend of `gs://` and `az://`, through fsspec. Each file system finds its credentials by itself."""
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from http import HTTPStatus
+from typing import Any, TypeVar
 
 from wdsproc.core.errors import TransferError, first_line, require
-from wdsproc.storage.backend import Download, FileInfo, FolderBackend, reader_of
+from wdsproc.storage.backend import Download, FileInfo, FolderBackend, make_chunk_reader
 from wdsproc.storage.retrying import retried
 from wdsproc.storage.sources import Source, redact
 
-_PACKAGES = {"gs": "gcsfs", "az": "adlfs"}
+T = TypeVar("T")
+
+_PACKAGE_BY_SCHEME = {"gs": "gcsfs", "az": "adlfs"}
 _RANGE_BYTES = 16 << 20
+_PERMANENT_STATUSES = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 
 
 class Cloud(FolderBackend):
+    """Reads and writes Google Cloud Storage and Azure Blob Storage."""
+
     @contextmanager
     def open(self, source: Source) -> Iterator[Download]:
-        """In ranges, each of which is retried by itself."""
-        (size, stamp), position = self.size(source.url), 0
+        """Read the file in ranges of bytes, each of which is retried by itself."""
+        url = source.url
+        size, stamp = self.size(url)
+        position = 0
 
-        def next_range() -> bytes:
+        def read_next_range() -> bytes:
             nonlocal position
             if position >= size:
                 return b""
-            span = {"start": position, "end": min(position + _RANGE_BYTES, size)}
-            data = self._call(source.url, lambda fs: fs.cat_file(source.url, **span))
+            end = min(position + _RANGE_BYTES, size)
+            data = self._call(url, lambda filesystem: filesystem.cat_file(url, start=position, end=end))
             position += len(data)
             return data
 
         def check_unchanged() -> None:
-            if size > _RANGE_BYTES and self.size(source.url) != (size, stamp):
+            # Only a file of several ranges can have been put together from two versions.
+            if size > _RANGE_BYTES and self.size(url) != (size, stamp):
                 raise TransferError("it was replaced while it was being read")
 
-        yield Download(reader_of(next_range), size, stamp, check_unchanged)
+        yield Download(make_chunk_reader(read_next_range), size=size, stamp=stamp, check_end=check_unchanged)
 
     def size(self, url: str) -> tuple[int, str]:
-        info = self._call(url, lambda fs: fs.info(url))
-        if info["type"] != "file":
+        details = self._call(url, lambda filesystem: filesystem.info(url))
+        if details["type"] != "file":
             raise TransferError("it is no file", missing=True)
-        return _entry(info)
+        return _make_file_info(details)
 
     def list(self, prefix: str, recursive: bool = True) -> dict[str, FileInfo]:
-        scheme, folder = prefix.partition("://")[0], prefix.rpartition("/")[0]
-
-        def describe(filesystem: Any) -> dict[str, Any]:
-            # Even with a depth, the `find` of gcsfs and of adlfs fetches all that lies below.
-            if not recursive:
-                return {info["name"]: info for info in filesystem.ls(folder, detail=True)}
-            found = filesystem.find(folder, detail=True)
-            return found if isinstance(found, dict) else {}  # adlfs gives a list if `folder` is a file
-
+        scheme = prefix.partition("://")[0]
+        folder = prefix.rpartition("/")[0]
         try:
-            found = self._call(prefix, describe)
+            entries = self._call(prefix, lambda filesystem: _list_folder(filesystem, folder, recursive))
         except TransferError as error:
             if error.missing:
                 return {}
             raise
-        files = {f"{scheme}://{name}": info for name, info in found.items() if info["type"] == "file"}
-        return {url: _entry(info) for url, info in files.items() if url.startswith(prefix) and url[-1] != "/"}
+        listing = {}
+        for name, details in entries.items():
+            url = f"{scheme}://{name}"
+            if details["type"] == "file" and url.startswith(prefix) and not url.endswith("/"):
+                listing[url] = _make_file_info(details)
+        return listing
 
     def put(self, path: str, url: str) -> None:
-        self._call(url, lambda fs: fs.put_file(path, url))
+        self._call(url, lambda filesystem: filesystem.put_file(path, url))
 
     def delete(self, url: str) -> None:
-        self._call(url, lambda fs: fs.exists(url) and fs.rm_file(url))
+        def delete_if_present(filesystem: Any) -> None:
+            if filesystem.exists(url):
+                filesystem.rm_file(url)
 
-    def _call(self, url: str, call: Callable[[Any], Any]) -> Any:
+        self._call(url, delete_if_present)
+
+    def _call(self, url: str, operation: Callable[[Any], T]) -> T:
+        """Run `operation` on the fsspec file system of `url`, with retries, and translate its errors."""
         scheme = url.partition("://")[0]
-        # With that, gcsfs also talks gRPC, which does not survive the fork of a loader worker.
+        # With this feature on, gcsfs also talks gRPC, which does not survive the fork of a worker.
         os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
-        require(_PACKAGES[scheme], scheme, f"{scheme}://")
+        require(_PACKAGE_BY_SCHEME[scheme], extra=scheme, purpose=f"{scheme}://")
         import fsspec
 
-        def attempt() -> Any:
+        def attempt() -> T:
             try:
                 filesystem = fsspec.filesystem(scheme)
                 filesystem.invalidate_cache()
-                return call(filesystem)
-            except Exception as error:  # each service's client has errors of its own
+                return operation(filesystem)
+            except Exception as error:  # Each service's client has errors of its own.
                 status = getattr(error, "status_code", None) or getattr(error, "code", None)
-                lasting = isinstance(error, (PermissionError, ValueError)) or status in (400, 401, 403)
-                missing = isinstance(error, FileNotFoundError)
-                raise TransferError(redact(f"{url}: {first_line(error)}"), lasting, missing) from None
+                raise TransferError(
+                    redact(f"{url}: {first_line(error)}"),
+                    permanent=isinstance(error, (PermissionError, ValueError))
+                    or status in _PERMANENT_STATUSES,
+                    missing=isinstance(error, FileNotFoundError),
+                ) from None
 
         return retried(attempt, self.transfer.retries)
 
 
-def _entry(info: dict[str, Any]) -> FileInfo:
-    stamp = info.get("generation") or info.get("etag") or info.get("last_modified")
-    return FileInfo(int(info["size"]), str(stamp).strip('"'))
+def _list_folder(filesystem: Any, folder: str, recursive: bool) -> dict[str, dict[str, Any]]:
+    """Return fsspec's details of each entry of the folder, by its address without the scheme."""
+    # Even with a depth, the `find` of gcsfs and of adlfs fetches all that lies below.
+    if not recursive:
+        return {details["name"]: details for details in filesystem.ls(folder, detail=True)}
+    entries = filesystem.find(folder, detail=True)
+    if not isinstance(entries, dict):  # adlfs gives a list if `folder` is a file.
+        return {}
+    return entries
+
+
+def _make_file_info(details: dict[str, Any]) -> FileInfo:
+    stamp = details.get("generation") or details.get("etag") or details.get("last_modified")
+    return FileInfo(size=int(details["size"]), stamp=str(stamp).strip('"'))

@@ -1,4 +1,4 @@
-"""`http://` and `https://`, through httpx2."""
+"""The backend of `http://` and `https://`, through httpx2."""
 
 import logging
 import ssl
@@ -12,49 +12,65 @@ from urllib.parse import quote, unquote, urlsplit
 from wdsproc.core.errors import TransferError, first_line
 from wdsproc.core.version import VERSION
 from wdsproc.storage.backend import Backend, Download
-from wdsproc.storage.backends.downloads import Headers, resumable, status_error
+from wdsproc.storage.backends.downloads import Headers, make_status_error, open_resumable
 from wdsproc.storage.sources import Source, redact
+
+# These characters stay as they are in a path. `%` is among them, so that no path is encoded twice.
+_SAFE_IN_PATH = "/%:@!$&'()*+,;=~"
 
 
 class Http(Backend):
+    """Reads files from a web server."""
+
     @contextmanager
     def open(self, source: Source) -> Iterator[Download]:
-        with resumable(partial(self._get, source.url), _client_errors, self.transfer.retries) as incoming:
-            yield incoming
+        send_request = partial(self._send_request, source.url)
+        with open_resumable(send_request, _translate_client_errors, self.transfer.retries) as download:
+            yield download
 
     def location(self, url: str) -> str:
+        """Return the URL without its user, password and query, and with its path decoded."""
         parts = urlsplit(url)
-        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{unquote(parts.path)}"
+        host = parts.netloc.rpartition("@")[2]
+        return f"{parts.scheme}://{host}{unquote(parts.path)}"
 
-    def _whole(self, url: str, max_bytes: int | None) -> bytes:
-        """Without a stated length, a list that was cut looks like a shorter one. So it is asked for twice."""
-        with self.open(Source(url)) as incoming:
-            data = incoming.read_all(max_bytes)
-        return max(data, super()._whole(url, max_bytes), key=len) if incoming.size is None else data
+    def _fetch_once(self, url: str, max_bytes: int | None) -> bytes:
+        """Fetch a small file. If the server states no length, fetch it twice and keep the longer copy.
 
-    def _get(self, url: str, headers: Headers) -> Any:
+        Without a length, a list of shards that was cut would look like a shorter list.
+        """
+        with self.open(Source(url)) as download:
+            data = download.read_all(max_bytes)
+        if download.size is not None:
+            return data
+        second_copy = super()._fetch_once(url, max_bytes)
+        return max(data, second_copy, key=len)
+
+    def _send_request(self, url: str, headers: Headers) -> Any:
+        """Send a GET with these extra headers, and return the streamed response if it is a success."""
         import httpx2
 
         parts = urlsplit(url)
-        url = parts._replace(path=quote(parts.path, safe="/%:@!$&'()*+,;=~")).geturl()
+        url = parts._replace(path=quote(parts.path, safe=_SAFE_IN_PATH)).geturl()
         client = httpx2.Client(
-            transport=_Route(),  # type: ignore[arg-type]
+            transport=_ProxyTransport(),  # type: ignore[arg-type]
             headers={"User-Agent": f"wdsproc/{VERSION}", "Connection": "close"},
             timeout=self.transfer.stall_seconds,
             follow_redirects=True,
-            # A password goes with the first request only: a signed address further on would refuse it.
-            event_hooks={"response": [lambda response: response.request.headers.pop("Authorization", None)]},
+            event_hooks={"response": [_forget_password]},
         )
-        response = client.send(client.build_request("GET", url, headers=headers), stream=True)
+        request = client.build_request("GET", url, headers=headers)
+        response = client.send(request, stream=True)
         if not response.is_success:
             response.close()
             status = response.status_code
-            raise status_error(f"HTTP Error {status}: {response.reason_phrase}", status, response.headers)
+            message = f"HTTP Error {status}: {response.reason_phrase}"
+            raise make_status_error(message, status, response.headers)
         return response
 
 
-class _Route:
-    """A connection for each request, by the proxy that Python would choose.
+class _ProxyTransport:
+    """An httpx transport that makes a connection for each request, by the proxy that Python would choose.
 
     Left to itself, the client also takes ALL_PROXY, and fails every request if that names a SOCKS server.
     """
@@ -62,20 +78,28 @@ class _Route:
     def handle_request(self, request: Any) -> Any:
         import httpx2
 
-        direct = urllib.request.proxy_bypass(request.url.netloc.decode())
-        proxy = None if direct else urllib.request.getproxies().get(request.url.scheme)
-        proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
-        return httpx2.HTTPTransport(verify=_certificates(), proxy=proxy).handle_request(request)
+        proxy = None
+        if not urllib.request.proxy_bypass(request.url.netloc.decode()):
+            proxy = urllib.request.getproxies().get(request.url.scheme)
+        if proxy and "://" not in proxy:
+            proxy = f"http://{proxy}"
+        transport = httpx2.HTTPTransport(verify=_load_certificates(), proxy=proxy)
+        return transport.handle_request(request)
+
+
+def _forget_password(response: Any) -> None:
+    """Keep the password from following a redirect, because a signed address further on would refuse it."""
+    response.request.headers.pop("Authorization", None)
 
 
 @cache
-def _certificates() -> ssl.SSLContext:
+def _load_certificates() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
 @contextmanager
-def _client_errors() -> Iterator[None]:
-    """The client's own can quote an address, so none is chained."""
+def _translate_client_errors() -> Iterator[None]:
+    """Turn the client's exceptions into TransferErrors. None is chained, as they can quote an address."""
     import httpx2
 
     try:
@@ -83,14 +107,15 @@ def _client_errors() -> Iterator[None]:
     except (ValueError, httpx2.InvalidURL):
         raise TransferError("the address, or that of its proxy, is not a valid URL", permanent=True) from None
     except (httpx2.HTTPError, OSError, ImportError) as error:
-        lasting = isinstance(error, (httpx2.TooManyRedirects, httpx2.UnsupportedProtocol, ImportError))
-        raise TransferError(redact(first_line(error)), lasting) from None
+        permanent = isinstance(error, (httpx2.TooManyRedirects, httpx2.UnsupportedProtocol, ImportError))
+        raise TransferError(redact(first_line(error)), permanent=permanent) from None
 
 
-def _without_secrets(record: logging.LogRecord) -> bool:
-    """The client logs each address in full."""
-    record.msg, record.args = redact(record.getMessage()), ()
+def _redact_log_record(record: logging.LogRecord) -> bool:
+    """Remove the secrets from a record of the client's log, which gives each address in full."""
+    record.msg = redact(record.getMessage())
+    record.args = ()
     return True
 
 
-logging.getLogger("httpx2").addFilter(_without_secrets)
+logging.getLogger("httpx2").addFilter(_redact_log_record)

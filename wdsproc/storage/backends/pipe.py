@@ -1,4 +1,4 @@
-"""`pipe:COMMAND`, and `-` for standard input."""
+"""The backends of `pipe:COMMAND`, and of `-` for standard input."""
 
 import os
 import shlex
@@ -10,16 +10,21 @@ from wdsproc.storage.sources import Source
 
 
 class Pipe(Backend):
+    """Reads what a shell command prints."""
+
     def open(self, source: Source) -> AbstractContextManager[Download]:
-        # pipefail, where there is bash: in `curl … | cat`, a failing curl must count.
-        shell = ["/bin/bash", "-o", "pipefail"] if os.path.exists("/bin/bash") else ["/bin/sh"]
-        child = ChildProcess([*shell, "-c", source.url.removeprefix("pipe:")], self.transfer.stall_seconds)
-        return child.incoming("the command", source.size)
+        shell = ["/bin/sh"]
+        if os.path.exists("/bin/bash"):
+            # In `curl ... | cat`, a failing curl must count, which it does only with pipefail.
+            shell = ["/bin/bash", "-o", "pipefail"]
+        command = source.url.removeprefix("pipe:")
+        child = ChildProcess([*shell, "-c", command], self.transfer.stall_seconds)
+        return child.open_output("the command", size=source.size)
 
     def size(self, url: str) -> tuple[None, None]:
         return None, None
 
-    def arguments(self, url: str) -> list[str]:
+    def list_arguments(self, url: str) -> list[str]:
         """List the command's words that could be addresses. If it cannot be parsed, there are none."""
         try:
             words = shlex.split(url.removeprefix("pipe:"))
@@ -29,10 +34,12 @@ class Pipe(Backend):
 
 
 class Stdin(Pipe):
+    """Reads standard input, which can be done only once."""
+
     remote = False
 
     def open(self, source: Source) -> AbstractContextManager[Download]:
         return nullcontext(Download(lambda size: os.read(0, size)))
 
-    def rereads(self, url: str) -> bool:
+    def can_reread(self, url: str) -> bool:
         return False

@@ -1,4 +1,7 @@
-"""`s3://`, through the aws CLI. Each call takes half a second to start, so the store makes few."""
+"""The backend of `s3://`, through the aws CLI.
+
+Each call of the CLI takes half a second to start, so the store does its work in as few calls as it can.
+"""
 
 import bisect
 import contextlib
@@ -18,55 +21,72 @@ from wdsproc.storage.scratch import StagedFile, scratch_folder
 from wdsproc.storage.sources import Source
 from wdsproc.storage.stores import Listing, Store
 
-_MAX_PATTERNS = 12  # the CLI tries each of them on every object
-_MAX_DELETED = 1000  # S3's limit for one request
-_ONE_TRIAL = threading.Lock()
+_MAX_INCLUDE_PATTERNS = 12  # The CLI tries each pattern on every object.
+_MAX_DELETED_AT_ONCE = 1000  # This is S3's limit for one request.
+_CONDITION_TEST_LOCK = threading.Lock()
 
 
 class S3Store(Store):
+    """An output folder on S3. It gathers files in a scratch folder, and moves them with one call."""
+
     backend: "S3"
-    _conditional: bool | None = None  # whether a write can be made to depend on a key being free
+    # This says whether the server can refuse a write to a key that is taken. It is None until that is tested.
+    _has_conditional_writes: bool | None = None
 
     def read_many(self, names: Iterable[str], listing: Listing) -> Iterator[tuple[str, bytes]]:
-        """One `aws s3 sync` of the files that start as the wanted ones do.
+        """Fetch the files with one `aws s3 sync`, of all files whose names begin as the wanted names do.
 
-        It passes over the others among those, as it finds stand-ins of their size. S3 Express has no
-        `sync`, so there they are all copied.
+        The unwanted files among them get local placeholders of their size, so that `sync` passes over them.
+        S3 Express has no `sync`, so there they are copied too.
         """
-        wanted = dict.fromkeys(names)
+        wanted = dict.fromkeys(names)  # A dict is a set that keeps its order.
         if len(wanted) < 2:
             yield from super().read_many(wanted, listing)
             return
-        top = os.path.commonpath([os.path.dirname(name) for name in wanted])
-        starts = _few_starts(wanted, len(top) + 1)
-        only = ["--exclude=*", *(f"--include={glob.escape(start[len(top) + 1 :])}*" for start in starts)]
-        with scratch_folder(self.staging) as folder:
-            command, flag = ("cp", "--recursive") if is_express(self.url) else ("sync", "--size-only")
-            for name, entry in listing.items() if command == "sync" else ():
-                if name.startswith(starts) and name not in wanted and ".." not in name.split("/"):
-                    with _made(folder, name).open("wb") as file:
-                        file.truncate(entry.size)
-            self.backend.aws.get(command, self.locate(f"{top}/"), f"{folder}/{top}", *only, flag)
-            yield from ((name, (folder / name).read_bytes()) for name in wanted if (folder / name).exists())
+        common_folder = os.path.commonpath([os.path.dirname(name) for name in wanted])
+        folder_length = len(common_folder) + 1
+        prefixes = _find_few_prefixes(wanted, min_length=folder_length)
+        filters = ["--exclude=*"]
+        for prefix in prefixes:
+            filters.append(f"--include={glob.escape(prefix[folder_length:])}*")
+
+        with scratch_folder(self.staging) as scratch:
+            url = self.locate(f"{common_folder}/")
+            target = f"{scratch}/{common_folder}"
+            if is_express(self.url):
+                self.backend.aws.get("cp", url, target, *filters, "--recursive")
+            else:
+                for name, info in listing.items():
+                    if name.startswith(prefixes) and name not in wanted:
+                        _write_placeholder(scratch, name, info.size)
+                self.backend.aws.get("sync", url, target, *filters, "--size-only")
+            for name in wanted:
+                path = scratch / name
+                if path.exists():
+                    yield name, path.read_bytes()
 
     def update(self, files: Mapping[str, bytes], listing: Listing) -> bool:
-        with scratch_folder(self.staging) as folder:
+        """Find the changed files from the listing alone, and upload them in one call."""
+        with scratch_folder(self.staging) as scratch:
             for name, data in files.items():
                 # A small object's ETag is its MD5. Where it is not, the file is merely written again.
-                if listing.get(name) != (len(data), hashlib.md5(data, usedforsecurity=False).hexdigest()):
-                    _made(folder, name).write_bytes(data)
-            if changed := bool(os.listdir(folder)):
-                self.put_folder(folder)
+                md5 = hashlib.md5(data, usedforsecurity=False).hexdigest()
+                if listing.get(name) != FileInfo(size=len(data), stamp=md5):
+                    _prepare_path(scratch, name).write_bytes(data)
+            changed = bool(os.listdir(scratch))
+            if changed:
+                self.put_folder(scratch)
             return changed
 
     def delete_many(self, names: Sequence[str]) -> None:
-        for start in range(0, len(names), _MAX_DELETED):
-            batch = names[start : start + _MAX_DELETED]
-            if not self.backend.aws.delete_many([self.locate(name) for name in batch]):
+        for start in range(0, len(names), _MAX_DELETED_AT_ONCE):
+            batch = names[start : start + _MAX_DELETED_AT_ONCE]
+            all_deleted = self.backend.aws.delete_many([self.locate(name) for name in batch])
+            if not all_deleted:
                 super().delete_many(batch)
 
     def copy_to_top(self, folder: str, names: Sequence[str], last: Collection[str]) -> None:
-        """Copy inside the bucket. That can fail where a download and an upload work, as with --sse-c."""
+        """Copy inside the bucket. If that fails, as it can with --sse-c, download and upload the files."""
         aws = self.backend.aws
         try:
             if names:
@@ -84,87 +104,124 @@ class S3Store(Store):
         self.backend.aws.put(str(folder), self.locate(""), "--recursive")
 
     def publish(self, staged: StagedFile, name: str, sha256: str, others: Mapping[str, bytes]) -> None:
+        """Upload all the files in one call, with `sha256` in their metadata for `holds` to compare."""
         staged.file.flush()
-        with scratch_folder(self.staging) as folder:
-            for other, data in others.items():
-                _made(folder, other).write_bytes(data)
+        with scratch_folder(self.staging) as scratch:
+            for other_name, data in others.items():
+                _prepare_path(scratch, other_name).write_bytes(data)
             try:
-                os.link(staged.path, _made(folder, name))
-            except OSError:  # the file system has no hard links
-                shutil.copyfile(staged.path, folder / name)
-            self.backend.aws.put(str(folder), self.locate(""), "--recursive", sha256=sha256)
+                os.link(staged.path, _prepare_path(scratch, name))
+            except OSError:  # The file system has no hard links.
+                shutil.copyfile(staged.path, scratch / name)
+            self.backend.aws.put(str(scratch), self.locate(""), "--recursive", sha256=sha256)
 
     def write_first(self, name: str, data: bytes) -> bool:
-        """Some servers ignore the condition, so the first write that succeeds is repeated, and must fail."""
-        if self._conditional is False:
+        """Write the file on the condition that its key is free.
+
+        Some servers ignore that condition. So the first write that succeeds is repeated as a test, and the
+        condition is trusted only if the server refuses the repeat.
+        """
+        if self._has_conditional_writes is False:
             return False
+        aws = Aws(self.backend.aws.options, retries=0)
         with contextlib.closing(StagedFile(self.staging, data)) as staged:
-            put = partial(Aws(self.backend.aws.options).put_new, str(staged.path), self.locate(name))
+            put_new = partial(aws.put_new, str(staged.path), self.locate(name))
             try:
-                if not put():
+                if not put_new():
                     return False
-                with _ONE_TRIAL:
-                    if self._conditional is None:
-                        self._conditional = not put()
+                with _CONDITION_TEST_LOCK:
+                    if self._has_conditional_writes is None:
+                        self._has_conditional_writes = not put_new()
             except TransferError:
-                self._conditional = self._conditional or False
+                if self._has_conditional_writes is None:
+                    self._has_conditional_writes = False
                 return False
-        return self._conditional
+        return self._has_conditional_writes
 
     def holds(self, staged: StagedFile, name: str, sha256: str) -> bool:
+        """Compare the hash with the one in the object's metadata, which spares a download."""
         try:
-            metadata = self.backend.aws.head(self.locate(name)).get("Metadata", {})
+            head = self.backend.aws.head(self.locate(name))
         except TransferError as error:
             if error.missing:
                 return False
             raise
-        # A server that drops metadata leaves nothing to compare.
-        return {key.lower(): value for key, value in metadata.items()}.get("sha256", sha256) == sha256
+        metadata = {key.lower(): value for key, value in head.get("Metadata", {}).items()}
+        if "sha256" not in metadata:
+            return True  # A server that drops metadata leaves nothing to compare.
+        return metadata["sha256"] == sha256
 
 
 class S3(FolderBackend):
+    """Reads and writes S3, and the servers that are compatible with it."""
+
     store = S3Store
 
     @property
     def aws(self) -> Aws:
-        return Aws(self.transfer.aws_input, self.transfer.retries)
+        return Aws(self.transfer.aws_input, retries=self.transfer.retries)
+
+    @property
+    def _aws_without_retries(self) -> Aws:
+        """Return the CLI for a call that is one step of an attempt, which its caller retries as a whole."""
+        return Aws(self.transfer.aws_input, retries=0)
 
     def open(self, source: Source) -> contextlib.AbstractContextManager[Download]:
-        size, stamp = self.size(source.url) if source.size is None else (source.size, source.stamp)
-        return self.aws.stream(source.url, self.transfer.stall_seconds).incoming("aws", size, stamp)
+        size = source.size
+        stamp = source.stamp
+        if size is None:
+            size, stamp = self.size(source.url)
+        child = self.aws.stream(source.url, self.transfer.stall_seconds)
+        return child.open_output("aws", size=size, stamp=stamp)
 
     def size(self, url: str) -> tuple[int, str]:
-        head = Aws(self.transfer.aws_input).head(url)
+        head = self._aws_without_retries.head(url)
         return head["ContentLength"], head["ETag"].strip('"')
 
     def top(self, url: str) -> str:
-        return f"s3://{split_url(url)[0]}"
+        bucket, _ = split_url(url)
+        return f"s3://{bucket}"
 
     def list(self, prefix: str, recursive: bool = True) -> dict[str, FileInfo]:
         return self.aws.list(prefix, recursive)
 
     def put(self, path: str, url: str) -> None:
-        """From a file, never a pipe: S3 commits a cut object when a pipe's producer dies."""
+        """Upload from a file, never from a pipe: S3 commits a cut object when a pipe's producer dies."""
         self.aws.put(path, url)
 
     def delete(self, url: str) -> None:
         self.aws.delete(url)
 
-    def _whole(self, url: str, max_bytes: int | None) -> bytes:
-        """In one call, and to a file: on standard output, a download that restarts is written twice."""
-        with scratch_folder() as folder:
-            Aws(self.transfer.aws_input).get("cp", url, f"{folder}/file")
-            require_size((folder / "file").stat().st_size, max_bytes)
-            return (folder / "file").read_bytes()
+    def _fetch_once(self, url: str, max_bytes: int | None) -> bytes:
+        """Download in one call, and to a file: on standard output, a download that restarts comes twice."""
+        with scratch_folder() as scratch:
+            path = scratch / "file"
+            self._aws_without_retries.get("cp", url, str(path))
+            require_size(path.stat().st_size, max_bytes)
+            return path.read_bytes()
 
 
-def _made(folder: Path, name: str) -> Path:
-    (folder / name).parent.mkdir(parents=True, exist_ok=True)
-    return folder / name
+def _prepare_path(folder: Path, name: str) -> Path:
+    """Return the path of a file in a local folder, after making the folders that lead to it."""
+    path = folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
 
 
-def _few_starts(names: Collection[str], shortest: int) -> tuple[str, ...]:
-    """The longest beginnings of `names` of which there are only a few."""
-    lengths = range(shortest + 1, max(map(len, names)) + 1)
-    more = bisect.bisect(lengths, _MAX_PATTERNS, key=lambda length: len({name[:length] for name in names}))
-    return tuple(sorted({name[: shortest + more] for name in names}))
+def _write_placeholder(folder: Path, name: str, size: int) -> None:
+    """Write a file of zeros with this size, unless its name would lead out of the folder."""
+    if ".." not in name.split("/"):
+        with _prepare_path(folder, name).open("wb") as file:
+            file.truncate(size)
+
+
+def _find_few_prefixes(names: Collection[str], min_length: int) -> tuple[str, ...]:
+    """Cut the names to the greatest length at which only a few differ, and return those prefixes."""
+
+    def count_prefixes(length: int) -> int:
+        return len({name[:length] for name in names})
+
+    # The count never falls as the length grows, so a bisection finds where it passes the limit.
+    longer_lengths = range(min_length + 1, max(map(len, names)) + 1)
+    length = min_length + bisect.bisect(longer_lengths, _MAX_INCLUDE_PATTERNS, key=count_prefixes)
+    return tuple(sorted({name[:length] for name in names}))
