@@ -3,7 +3,7 @@ from webdataset.tariterators import base_plus_ext
 
 from wdsproc import Problem
 from wdsproc.samples.events import DroppedSample, Sample
-from wdsproc.samples.grouping import adjacent_members, first_copies, whole_samples
+from wdsproc.samples.grouping import drop_incomplete_samples, first_copies, group_adjacent_members
 from wdsproc.tar.keys import split_name
 from wdsproc.tar.scanner import Member
 
@@ -15,7 +15,7 @@ def grouped(words):
         name, _, data = word.partition("=")
         items.append(Problem("hole", "") if word == "!" else Member(name, offset, len(data), data.encode()))
     shown = []
-    for event in first_copies(whole_samples(adjacent_members(items))):
+    for event in first_copies(drop_incomplete_samples(group_adjacent_members(items))):
         if isinstance(event, Sample):
             shown.append(f"{event.key}({','.join(event.members)})")
         else:
@@ -66,4 +66,6 @@ def test_grouping(words, expected):
 
 def test_a_member_appended_anew_is_not_a_sample_by_itself():
     members = [Member(name, 0, 0, b"") for name in ("a.x", "a.y", "b.x", "b.y", "a.x")]
-    assert list(whole_samples(adjacent_members(members)))[-1].problem.code == "incomplete_sample"
+    assert (
+        list(drop_incomplete_samples(group_adjacent_members(members)))[-1].problem.code == "incomplete_sample"
+    )

@@ -11,7 +11,7 @@ from devkit.scanning import scanned
 from devkit.shards import tar_bytes
 from tests.support.damage import DAMAGE, layout
 from wdsproc.samples.events import Sample
-from wdsproc.samples.grouping import adjacent_members, whole_samples
+from wdsproc.samples.grouping import drop_incomplete_samples, group_adjacent_members
 from wdsproc.tar import skimming
 from wdsproc.tar.skimming import skim
 
@@ -84,6 +84,6 @@ def test_the_scanner_agrees_with_whatever_it_vouches_for(skimmed, keys, fields, 
     data = tar_bytes([(f"{key}.{field}", b"1") for key in keys for field in fields], format)
     if plain := skimmed(data):
         members, problems = scanned(data)
-        events = list(whole_samples(adjacent_members([*members, *problems])))
+        events = list(drop_incomplete_samples(group_adjacent_members([*members, *problems])))
         assert all(isinstance(event, Sample) for event in events)
         assert [set(sample.members) for sample in events] == [plain.fields] * plain.samples

@@ -15,7 +15,7 @@ from devkit.shards import tar_bytes
 from wdsproc.folder.card import for_datasets
 from wdsproc.samples import fields
 from wdsproc.samples.events import Sample
-from wdsproc.samples.grouping import adjacent_members, whole_samples
+from wdsproc.samples.grouping import drop_incomplete_samples, group_adjacent_members
 from wdsproc.tar.headers import BLOCK, MAGIC, MAGIC_AT, parse_header, parse_pax
 from wdsproc.tar.scanner import Member
 from wdsproc.tar.skimming import skim
@@ -56,7 +56,7 @@ def try_scanner(data: bytes) -> None:
     members, problems = scanned(data, "file")
     damaged = any(problem.is_damage for problem in problems)
     assert damaged == any(problem.is_damage for problem in scanned(data, "stream")[1]), "a stream differs"
-    events = list(whole_samples(adjacent_members([*members, *problems])))
+    events = list(drop_incomplete_samples(group_adjacent_members([*members, *problems])))
     with tempfile.NamedTemporaryFile() as file:
         file.write(data)
         file.flush()

@@ -1,6 +1,6 @@
 """The sound of many clips in one array, and their tokens in one array.
 
-A rank's process serves many loader workers. It keeps up because it copies and encodes these whole.
+A rank's process serves many loader workers. It keeps up because it handles these arrays whole.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,13 @@ import numpy as np
 
 
 class Waves(NamedTuple):
-    """Mono clips, end to end in the float32 array `samples`. Each has its length and its sample rate."""
+    """Mono clips that lie end to end in one array.
+
+    Attributes:
+        samples: The sound of all clips, in float32 `[sum(lengths)]`.
+        lengths: The number of samples of each clip.
+        rates: The sample rate of each clip.
+    """
 
     samples: np.ndarray
     lengths: list[int]
@@ -28,7 +34,13 @@ class Waves(NamedTuple):
 
 
 class PackedTokens(NamedTuple):
-    """One codec's output. Clip `i` has the next `frames[i]` entries of `whole` along `axis`."""
+    """One codec's tokens for several clips, which lie end to end in one array.
+
+    Attributes:
+        whole: The tokens of all clips, such as `[codebooks, sum(frames)]`.
+        frames: The number of frames of each clip.
+        axis: The axis of `whole` that is time.
+    """
 
     whole: np.ndarray
     frames: list[int]
@@ -45,26 +57,33 @@ class PackedTokens(NamedTuple):
         )
 
     def split(self, clip_counts: Sequence[int]) -> list["PackedTokens"]:
-        """Cut it into parts with these numbers of clips. Nothing is copied."""
-        frames = [self.frames[start:stop] for start, stop in _spans(clip_counts)]
-        arrays = self._cut([sum(counts) for counts in frames])
-        return [PackedTokens(array, counts, self.axis) for array, counts in zip(arrays, frames, strict=True)]
+        """Cut the tokens into parts with these numbers of clips. Nothing is copied."""
+        frames_by_part = [self.frames[start:stop] for start, stop in _to_spans(clip_counts)]
+        arrays = self._cut([sum(frames) for frames in frames_by_part])
+        parts = []
+        for array, frames in zip(arrays, frames_by_part, strict=True):
+            parts.append(PackedTokens(whole=array, frames=frames, axis=self.axis))
+        return parts
 
     def of_each_clip(self) -> list[np.ndarray]:
         """Return a view of each clip's tokens."""
         return self._cut(self.frames)
 
     def _cut(self, lengths: Sequence[int]) -> list[np.ndarray]:
+        """Return consecutive views of `whole`, with these numbers of frames."""
         earlier_axes = (slice(None),) * (self.axis % self.whole.ndim)
-        return [self.whole[(*earlier_axes, slice(start, stop))] for start, stop in _spans(lengths)]
+        return [self.whole[(*earlier_axes, slice(start, stop))] for start, stop in _to_spans(lengths)]
 
 
 def end_to_end(waves: Sequence[np.ndarray]) -> np.ndarray:
-    """Join the waves. A single one is not copied, as it may last for hours."""
+    """Join waves of shape `[samples]`. A single wave is not copied, as it may last for hours."""
     if len(waves) == 1:
         return waves[0]
-    return np.concatenate(waves) if waves else np.empty(0, np.float32)
+    if not waves:
+        return np.empty(0, np.float32)
+    return np.concatenate(waves)
 
 
-def _spans(lengths: Sequence[int]) -> list[tuple[int, int]]:
+def _to_spans(lengths: Sequence[int]) -> list[tuple[int, int]]:
+    """Return the start and stop of each of these lengths, when they are laid end to end."""
     return list(pairwise(accumulate(lengths, initial=0)))

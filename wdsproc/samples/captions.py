@@ -1,4 +1,8 @@
-"""Finding a sample's captions, and their CLIP token ids."""
+"""Finding a sample's captions, and adding their CLIP ids.
+
+Here `parsed` is a sample's parsed JSON and text members by field, and `names` are the caption fields to look
+under, in order of preference.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
@@ -16,60 +20,90 @@ from wdsproc.tar.writer import npy_bytes
 
 CLIP_FIELD = "clip.npy"
 CONTEXT_LENGTH = 77
-_ENOUGH_CHARACTERS = 4000  # 75 tokens of the longest kind are 2,400
+_MAX_TEXT_TOKENS = CONTEXT_LENGTH - 2  # The start and end tokens take the other two places.
+_ENOUGH_CHARACTERS = 4000  # 75 tokens of the longest kind have 2,400 characters.
 
 
 def find_captions(parsed: dict[str, Any], names: Sequence[str]) -> list[str]:
-    """The text under the first of `names` that has any: a JSON key in any case, or a text member."""
-    documents = _members(parsed, "json")
+    """Return the texts under the first of `names` that has any.
+
+    A name is looked for as a key of the JSON, in any case, and then as the field of a text member.
+    """
+    documents = _find_members(parsed, "json")
     for name in names:
-        found = [text for document in documents for text in _texts_under(document, name)]
-        found = found or [text.strip() for member in _members(parsed, name) for text in _texts(member)]
-        if found:
-            return found
+        captions = []
+        for document in documents:
+            captions += _find_texts_under(document, name)
+        if not captions:
+            for member in _find_members(parsed, name):
+                captions += [text.strip() for text in _to_texts(member)]
+        if captions:
+            return captions
     # A JSON that is a bare string, or a list of strings, is its own caption.
-    bare = (item for document in documents for item in _listed(document) if isinstance(item, str))
-    return _texts(list(bare))
+    strings = []
+    for document in documents:
+        strings += [item for item in _as_list(document) if isinstance(item, str)]
+    return _to_texts(strings)
 
 
 def captions_of(parsed: dict[str, Any], names: Sequence[str], recording: str = "") -> list[str]:
     """Return the captions of one recording of a sample: its own (`fr.txt` for `fr`), or else the sample's."""
     if recording:
-        own = {field: value for field, value in parsed.items() if fields.stem(field) == f"{recording}."}
-        found = find_captions(own, names)
-        if found:
-            return found
+        own_members = {
+            field: value for field, value in parsed.items() if fields.stem(field) == f"{recording}."
+        }
+        captions = find_captions(own_members, names)
+        if captions:
+            return captions
     return find_captions(parsed, names)
 
 
 def main_caption(captions: Sequence[str]) -> str:
     """Return the caption to use where only one is wanted, which is the first that is not blank."""
-    return next((text for text in captions if text.strip()), "")
+    for caption in captions:
+        if caption.strip():
+            return caption
+    return ""
 
 
 def recording_name(audio_field: str) -> str:
-    """Return `fr` for `fr.flac`, and nothing for `flac`."""
+    """Return `fr` for `fr.flac`, and an empty string for `flac`."""
     return fields.stem(audio_field).removesuffix(".")
 
 
-def _texts_under(document: Any, name: str) -> list[str]:
-    """A list of objects, such as segments, gives each one's text, as the document or under the key."""
-    values = [item for each in _listed(document) for item in _listed(_lookup(each, name))]
-    return _texts([_lookup(value, name) if isinstance(value, dict) else value for value in values])
+def _find_texts_under(document: Any, name: str) -> list[str]:
+    """Return the texts under a key of a JSON document.
+
+    The document, or the value under the key, may be a list of objects such as segments. Each object then
+    gives its own text under that key.
+    """
+    values = []
+    for record in _as_list(document):
+        for value in _as_list(_look_up(record, name)):
+            if isinstance(value, dict):
+                value = _look_up(value, name)
+            values.append(value)
+    return _to_texts(values)
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _members(parsed: dict[str, Any], name: str) -> list[Any]:
-    """The member with that field, else all with that extension (`en.txt`, `fr.txt`)."""
-    exact = [value for field, value in parsed.items() if field.lower() == name.lower()]
-    return exact or [parsed[field] for field in sorted(parsed) if fields.extension(field) == name.lower()]
+def _find_members(parsed: dict[str, Any], name: str) -> list[Any]:
+    """Return the member with that field, or else all members with that extension (`en.txt`, `fr.txt`)."""
+    name = name.lower()
+    exact_matches = [value for field, value in parsed.items() if field.lower() == name]
+    if exact_matches:
+        return exact_matches
+    return [parsed[field] for field in sorted(parsed) if fields.extension(field) == name]
 
 
-def _lookup(document: Any, name: str) -> Any:
-    """`a.b` is that key if there is one, else `b` inside `a`."""
+def _look_up(document: Any, name: str) -> Any:
+    """Return the value under a key, whatever the key's case and outer spaces, or None if there is none.
+
+    `a.b` is that key if there is one, and else `b` inside `a`.
+    """
     if not isinstance(document, dict):
         return None
     if document.get(name) is not None:
@@ -78,13 +112,24 @@ def _lookup(document: Any, name: str) -> Any:
         if value is not None and key.strip().lower() == name.lower():
             return value
     outer, dot, inner = name.partition(".")
-    return _lookup(_lookup(document, outer), inner) if dot else None
+    if not dot:
+        return None
+    return _look_up(_look_up(document, outer), inner)
 
 
-def _texts(value: Any) -> list[str]:
-    # An empty caption among others keeps its row, so that rows match the list.
-    texts = [str(item) for item in _listed(value) if type(item) in (str, int, float) and item == item]
-    return texts if any(text.strip() for text in texts) else []
+def _to_texts(value: Any) -> list[str]:
+    """Return the strings and numbers in a value or a list as texts, or no texts if all of them are blank.
+
+    A blank text among others is kept, so that the rows of CLIP ids match the list.
+    """
+    texts = []
+    for item in _as_list(value):
+        # `isinstance` would take a boolean for a number. Only NaN differs from itself.
+        if type(item) in (str, int, float) and item == item:
+            texts.append(str(item))
+    if any(text.strip() for text in texts):
+        return texts
+    return []
 
 
 @cache
@@ -95,54 +140,60 @@ def clip_tokenizer() -> ClipTokenizer:
 
 
 def clip_rows(captions: Sequence[str]) -> tuple[np.ndarray, list[str]]:
-    """int32 `[captions, 77]`, as `open_clip.tokenize` gives, and the captions that did not fit."""
+    """Return the ids as `open_clip.tokenize` gives them, in int32 `[captions, 77]`, and the cut captions."""
+    ids = np.zeros((len(captions), CONTEXT_LENGTH), np.int32)
+    cut_captions: list[str] = []
     if not captions:
-        return np.zeros((0, CONTEXT_LENGTH), np.int32), []
+        return ids, cut_captions
     tokenizer = clip_tokenizer()
-    ids, room, cut = np.zeros((len(captions), CONTEXT_LENGTH), np.int32), CONTEXT_LENGTH - 2, []
     for row, caption in enumerate(captions):
-        # The tokenizer works through all of a long transcript, of which only the start is kept.
+        # Only the start of a long transcript is kept, so the rest is tokenized only if the start falls short.
         tokens = tokenizer.encode(caption[:_ENOUGH_CHARACTERS])
-        if len(caption) > _ENOUGH_CHARACTERS and len(tokens) <= room:
+        if len(caption) > _ENOUGH_CHARACTERS and len(tokens) <= _MAX_TEXT_TOKENS:
             tokens = tokenizer.encode(caption)
-        cut += [caption] * (len(tokens) > room)
-        tokens = [START_TOKEN, *tokens[:room], END_TOKEN]
+        if len(tokens) > _MAX_TEXT_TOKENS:
+            cut_captions.append(caption)
+        tokens = [START_TOKEN, *tokens[:_MAX_TEXT_TOKENS], END_TOKEN]
         ids[row, : len(tokens)] = tokens
-    return ids, cut
+    return ids, cut_captions
 
 
 def to_utf8(sample: Sample, field: str, encoding: str | None) -> str:
     """Rewrite a text member as UTF-8, and return its text.
 
-    A few characters in an encoding such as GBK can be valid UTF-8 by chance. So a member that `encoding`
-    would have read otherwise is counted, for the user to see.
+    A few characters in an encoding such as GBK can be valid UTF-8 by chance. So a member that is read as
+    UTF-8, though `encoding` would have read it otherwise, gets a remark for the user to see.
     """
     member = sample.members[field]
     text = fields.read_text(member.data, encoding=encoding)
-    if encoding and text.encode() == member.data and member.data.decode(encoding, "replace") != text:
+    utf8 = text.encode()
+    if encoding and utf8 == member.data and member.data.decode(encoding, "replace") != text:
         sample.remarks += ("kept_as_utf8",)
-    member.data = text.encode()
+    member.data = utf8
     return text
 
 
 def add_captions(events: Iterable[Event], selection: Selection) -> Iterator[Event]:
-    """Add their CLIP ids, if those are wanted, and remark on captions that are absent or cut."""
+    """Add CLIP ids to each sample, if the selection wants them, and remark on absent or cut captions."""
 
-    def change(sample: Sample) -> None:
-        for name in selection.caption_fields:  # a member that is only known to be text because it was named
+    def add_to_sample(sample: Sample) -> None:
+        # A member with an unusual extension is known to be text only because the user has named it.
+        for name in selection.caption_fields:
             if name in sample.members and name not in sample.parsed and name not in sample.clips:
                 sample.parsed[name] = to_utf8(sample, name, selection.encoding)
-        if not (captions := find_captions(sample.parsed, selection.caption_fields)):
+        captions = find_captions(sample.parsed, selection.caption_fields)
+        if not captions:
             sample.remarks += ("without_caption",)
         if not selection.clip:
             return
-        ids, cut = clip_rows(captions)
+        ids, cut_captions = clip_rows(captions)
         sample.arrays[CLIP_FIELD] = ids
-        sample.remarks += ("captions_cut",) * len(cut)
-        carried = sample.members.pop(CLIP_FIELD, None)
-        if carried and carried.data != npy_bytes(ids):
+        for _ in cut_captions:
+            sample.remarks += ("captions_cut",)
+        existing = sample.members.pop(CLIP_FIELD, None)
+        if existing and existing.data != npy_bytes(ids):
             raise DataError(
                 "field_clash", f"it has a different {CLIP_FIELD} already; --no-clip keeps that one"
             )
 
-    return each_sample(events, change)
+    return each_sample(events, add_to_sample)

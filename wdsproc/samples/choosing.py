@@ -1,4 +1,8 @@
-"""The measures of a sample's sound, and the stages that apply `--where`."""
+"""The measures of a sample's sound, and the two stages that apply `--where`.
+
+`choose_by_metadata` runs before decoding, and leaves out what the JSON alone rules out. `measure_and_choose`
+runs after decoding, and settles the rest with the measures.
+"""
 
 import math
 from collections import Counter
@@ -18,25 +22,33 @@ from wdsproc.samples.expression import Expression
 from wdsproc.samples.selection import Selection
 
 _FULL_SCALE = 0.999
-_FLOOR = 1e-10  # digital silence is at -200 dB
-_ROW = 4096
+_MIN_AMPLITUDE = 1e-10  # This puts digital silence at -200 dB.
+_SAMPLES_PER_SUM = 4096
+# A piece's JSON gets these fields when the piece is cut.
 _FIELDS_OF_PIECES = frozenset({"recording", "start", "end"})
 
 
-def levels_of(wave: np.ndarray) -> dict[str, Any]:
-    """Of the mono sound as decoded, for the index."""
-    peak, whole = max(float(wave.max()), -float(wave.min())), len(wave) - len(wave) % _ROW
-    rows, rest = wave[:whole].reshape(-1, _ROW), wave[whole:]
-    energy = float(np.einsum("ij,ij->i", rows, rows).sum(dtype=np.float64)) + float(rest @ rest)
-    loud = (
-        np.count_nonzero(wave >= _FULL_SCALE) + np.count_nonzero(wave <= -_FULL_SCALE)
-        if peak >= _FULL_SCALE
-        else 0
-    )
+def measure_levels(wave: np.ndarray) -> dict[str, Any]:
+    """Return what the index records of a clip's decoded sound, which is float32 `[samples]`.
+
+    That is its peak and RMS levels, the share of its samples that are clipped, and a hash of the sound.
+    """
+    peak = max(float(wave.max()), -float(wave.min()))
+
+    # Short rows are summed in float32, which is fast, and their sums in float64, which keeps the precision.
+    rows_end = len(wave) - len(wave) % _SAMPLES_PER_SUM
+    rows = wave[:rows_end].reshape(-1, _SAMPLES_PER_SUM)
+    rest = wave[rows_end:]
+    row_energies = np.einsum("ij,ij->i", rows, rows)
+    energy = float(row_energies.sum(dtype=np.float64)) + float(rest @ rest)
+
+    clipped_count = 0
+    if peak >= _FULL_SCALE:
+        clipped_count = int(np.count_nonzero(wave >= _FULL_SCALE) + np.count_nonzero(wave <= -_FULL_SCALE))
     return {
-        "peak_db": _decibels(peak),
-        "rms_db": _decibels(math.sqrt(energy / len(wave))),
-        "clipped": float(f"{loud / len(wave):.3g}"),
+        "peak_db": _to_decibels(peak),
+        "rms_db": _to_decibels(math.sqrt(energy / len(wave))),
+        "clipped": float(f"{clipped_count / len(wave):.3g}"),  # Three significant digits are kept.
         "xxh3": xxhash.xxh3_64_hexdigest(np.ascontiguousarray(wave).data),
     }
 
@@ -47,32 +59,40 @@ def chars_per_second(caption: str, seconds: float) -> float:
 
 
 def fields_present(sample: Sample, where: Expression, selection: Selection) -> list[str]:
-    """Name the condition's fields that the sample has, once for each of its pieces. Raises DataError."""
+    """Return the names of the condition's fields that the sample has, once for each of its pieces.
+
+    Raise DataError if the sample's JSON does not parse.
+    """
     if sample.pieces:
         return [name for piece in sample.pieces for name in where.present(piece.described())]
-    names = set(where.present(fields.metadata_of(sample.members, selection.encoding)))
+    metadata = fields.metadata_of(sample.members, selection.encoding)
+    names = set(where.present(metadata))
     if selection.cut:
         names |= where.fields & _FIELDS_OF_PIECES
     return list(names)
 
 
 def choose_by_metadata(events: Iterable[Event], selection: Selection) -> Iterator[Event]:
-    """Leave out, before anything is decoded, the samples and pieces that no measure could save."""
+    """Leave out, before anything is decoded, the samples and pieces that no measure could save.
+
+    This also tallies how many samples have each field of the condition, which shows up a misspelled field.
+    """
     if selection.where is None:
         yield from events
         return
     where = Expression(selection.where)
-    present: Counter[str] = Counter()
+    field_counts: Counter[str] = Counter()
     for event in events:
         if isinstance(event, ShardBegin):
-            present.clear()
+            field_counts.clear()
         elif isinstance(event, ShardEnd):
-            event.tallies.update({WITH_FIELD + name: present[name] for name in sorted(where.fields)})
+            for name in sorted(where.fields):
+                event.tallies[WITH_FIELD + name] = field_counts[name]
         if not isinstance(event, Sample):
             yield event
             continue
-        with suppress(DataError):  # the decoder rejects a JSON that does not parse
-            present.update(fields_present(event, where, selection))
+        with suppress(DataError):  # The decoder rejects a JSON that does not parse.
+            field_counts.update(fields_present(event, where, selection))
         if event.pieces:
             yield from _choose_pieces(event, where)
         else:
@@ -80,11 +100,12 @@ def choose_by_metadata(events: Iterable[Event], selection: Selection) -> Iterato
 
 
 def _choose_pieces(recording: Sample, where: Expression) -> Iterator[Event]:
+    """Yield a `DroppedSample` for each piece that is ruled out, and the recording if it has any left."""
     kept = []
     for piece in recording.pieces:
-        reason = _why_left_out(where, piece.described())
+        reason = _find_reason_to_drop(where, piece.described())
         if reason:
-            yield DroppedSample(Problem(reason.code, reason.detail, piece.key, recording.offset))
+            yield DroppedSample(Problem(reason.code, reason.detail, key=piece.key, offset=recording.offset))
         else:
             kept.append(piece)
     recording.pieces = kept
@@ -93,20 +114,23 @@ def _choose_pieces(recording: Sample, where: Expression) -> Iterator[Event]:
 
 
 def _choose_whole(sample: Sample, where: Expression, selection: Selection) -> Event:
+    """Return the sample, or a `DroppedSample` in its place if its JSON rules it out."""
     if selection.cut and where.fields & _FIELDS_OF_PIECES:
-        return sample  # only its pieces can be asked
+        return sample  # Only its pieces will have these fields.
     try:
         metadata = fields.metadata_of(sample.members, selection.encoding)
     except DataError:
-        return sample  # the decoder rejects it
-    reason = _why_left_out(where, metadata)
-    return sample.drop(reason.code, reason.detail) if reason else sample
+        return sample  # The decoder rejects it.
+    reason = _find_reason_to_drop(where, metadata)
+    if reason:
+        return sample.drop(reason.code, reason.detail)
+    return sample
 
 
-def _why_left_out(where: Expression, metadata: Any) -> DataError | None:
+def _find_reason_to_drop(where: Expression, metadata: Any) -> DataError | None:
     """Return the reason for which this JSON alone leaves its sample out, if it does."""
     try:
-        if where(metadata, None) is False:
+        if where(metadata, measures=None) is False:
             return DataError("not_chosen", "by its metadata")
     except DataError as error:
         return error
@@ -114,27 +138,37 @@ def _why_left_out(where: Expression, metadata: Any) -> DataError | None:
 
 
 def measure_and_choose(events: Iterable[Event], selection: Selection) -> Iterator[Event]:
-    """A sample with several recordings is kept if each of them passes."""
-    where = None if selection.where is None else Expression(selection.where)
+    """Record the levels of each clip, and leave out the samples that fail the condition.
 
-    def change(sample: Sample) -> None:
-        sample.levels = {field: levels_of(clip.wave) for field, clip in sample.clips.items()}
+    A sample with several recordings is kept only if each of them passes.
+    """
+    where = None
+    if selection.where is not None:
+        where = Expression(selection.where)
+
+    def measure_sample(sample: Sample) -> None:
+        sample.levels = {field: measure_levels(clip.wave) for field, clip in sample.clips.items()}
         if where is None:
             return
+        metadata = sample.parsed.get(fields.json_field(sample.parsed))
         for field, clip in sample.clips.items():
             captions = captions_of(sample.parsed, selection.caption_fields, recording_name(field))
             speed = chars_per_second(main_caption(captions), clip.seconds)
             measures = {**sample.levels[field], "seconds": clip.seconds, "chars_per_second": speed}
-            if not where(sample.parsed.get(fields.json_field(sample.parsed)), measures):
-                raise DataError("not_chosen", _described(field, measures, where.measures))
+            if not where(metadata, measures):
+                raise DataError("not_chosen", _explain_choice(field, measures, where.measures))
 
-    return each_sample(events, change)
-
-
-def _described(field: str, measures: Mapping[str, Any], names: Iterable[str]) -> str:
-    shown = ", ".join(f"{name} {measures[name]:g}" for name in sorted(names))
-    return f"{field} has {shown}" if shown else "by its metadata"
+    return each_sample(events, measure_sample)
 
 
-def _decibels(amplitude: float) -> float:
-    return round(20 * math.log10(max(amplitude, _FLOOR)), 2) + 0.0
+def _explain_choice(field: str, measures: Mapping[str, Any], used_names: Iterable[str]) -> str:
+    """Say why a recording was left out, with the values of the measures that the condition uses."""
+    values = ", ".join(f"{name} {measures[name]:g}" for name in sorted(used_names))
+    if not values:
+        return "by its metadata"
+    return f"{field} has {values}"
+
+
+def _to_decibels(amplitude: float) -> float:
+    decibels = 20 * math.log10(max(amplitude, _MIN_AMPLITUDE))
+    return round(decibels, 2) + 0.0  # Adding zero turns -0.0 into 0.0.

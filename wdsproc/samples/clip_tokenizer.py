@@ -48,6 +48,7 @@ class ClipTokenizer:
         return self._encode_clean_text(text.lower())
 
     def _encode_clean_text(self, text: str) -> list[int]:
+        """Return the ids of text that is already mended and in lower case."""
         ids = []
         for word in self._word_pattern.findall(text):
             if word in _SPECIAL_TOKENS:

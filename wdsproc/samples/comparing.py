@@ -8,8 +8,11 @@ from typing import Any
 Relation = Callable[[Any, Any], bool]
 TRUTH_WORDS = {"true": True, "false": False}
 
+# In `1,234`, the comma may be a decimal comma or may mark the thousands.
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+# This matches `3,5` and `1.234,5`.
 _DECIMAL_COMMA = re.compile(r"[-+]?(\d*|[1-9]\d{0,2}(\.\d{3})+),\d+([eE][-+]?\d+)?")
+# This matches `1,234,567` and `1,234.5`.
 _THOUSANDS_COMMAS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 
 
@@ -32,14 +35,15 @@ def read_number(text: str) -> float:
     elif _THOUSANDS_COMMAS.fullmatch(text):
         plain = text.replace(",", "")
     try:
-        # A float would round a long id.
-        return int(plain) if plain.lstrip("-+").isdigit() else float(plain)
+        if plain.lstrip("-+").isdigit():
+            return int(plain)  # A float would round a long id.
+        return float(plain)
     except ValueError:
         raise Incomparable(f"{text[:60]!r} is no number") from None
 
 
 def is_number(text: str) -> bool:
-    """Say whether the text is written as a number, even if it could mean either of two."""
+    """Tell whether the text is written as a number, even if it could mean either of two numbers."""
     try:
         return not math.isnan(float(read_number(text)))
     except (Incomparable, OverflowError):
@@ -47,12 +51,12 @@ def is_number(text: str) -> bool:
 
 
 def compare(relation: Relation, left: Any, right: Any) -> bool:
-    """Apply the relation, reading text beside a number as a number. Nothing holds of NaN."""
+    """Apply the relation. Text that is compared with a number is read as one. No relation holds of NaN."""
     if isinstance(left, str) and isinstance(right, (int, float)):
         left = read_number(left)
     elif isinstance(right, str) and isinstance(left, (int, float)):
         right = read_number(right)
-    if left != left or right != right:
+    if left != left or right != right:  # Only NaN differs from itself.
         return False
     try:
         return relation(left, right)

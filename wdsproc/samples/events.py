@@ -1,8 +1,8 @@
-"""What flows through a pipeline.
+"""The sample, and the other events that flow through a pipeline.
 
-A bad transfer or checksum shows only after samples have flowed. So each attempt at a shard is
-`ShardBegin`, then samples, dropped samples and problems, then `ShardEnd` or `ShardAbort`.
-Only `ShardEnd` publishes.
+A bad transfer or checksum shows only after samples have flowed. So each attempt at a shard is a series of
+events: `ShardBegin`, then samples, dropped samples and problems, and last `ShardEnd` or `ShardAbort`.
+A shard's output is published only at `ShardEnd`.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,14 +17,24 @@ from wdsproc.core.problems import FILTERED, Problem
 from wdsproc.storage.sources import Source
 from wdsproc.tar.scanner import Member
 
-# Tallies. The first is followed by a field of the JSON, and counts the samples that have it.
-WITH_FIELD, ROWS_USED, ROWS_UNUSED, PIECES_LISTED = "with ", "rows used", "rows unused", "pieces"
+# These are the names of the counts in `ShardEnd.tallies`, which the shard's receipt keeps.
+WITH_FIELD = "with "  # A field of the JSON follows, and the count is of the samples that have that field.
+ROWS_USED = "rows used"  # This and the next count rows of the side table.
+ROWS_UNUSED = "rows unused"
+PIECES_LISTED = "pieces"
 VAD_DROPPED_MS = "milliseconds dropped by vad"
-WARNED = "warned "  # followed by a code
+WARNED = "warned "  # A problem code follows.
 
 
 class Clip(NamedTuple):
-    """One recording. `wave` is mono float32 `[samples]`, or None once it is no longer needed."""
+    """The decoded sound of one recording or piece.
+
+    Attributes:
+        wave: The mono sound in float32 `[samples]`, or None once it is no longer needed.
+        samples: The length of the sound, which stays known after `wave` is gone.
+        rate: The number of samples in a second.
+        channels: How many channels the file had before they were mixed.
+    """
 
     wave: Any
     samples: int
@@ -37,7 +47,15 @@ class Clip(NamedTuple):
 
 
 class Piece(Struct, omit_defaults=True):
-    """Part of a recording, in seconds. Without an `end` it goes to the recording's. Channels count from 0."""
+    """A part that is to be cut from a recording, and that becomes a sample of its own.
+
+    Attributes:
+        key: The key of that sample.
+        start: Where the piece begins, in seconds.
+        end: Where the piece ends, in seconds, or None for the end of the recording.
+        channel: The channels to mix, counted from 0, or None for all of them.
+        json: The piece's metadata.
+    """
 
     key: str
     start: float
@@ -46,16 +64,23 @@ class Piece(Struct, omit_defaults=True):
     json: dict[str, Any] = {}
 
     def described(self) -> dict[str, Any]:
-        mix = self.channel
-        channel = {"channel": mix[0] if len(mix) == 1 else list(mix)} if mix else {}
-        return {**self.json, "start": self.start, "end": self.end, **channel}
+        """Return the piece's whole JSON: its metadata, its times, and its channel if it has one."""
+        metadata = {**self.json, "start": self.start, "end": self.end}
+        if self.channel and len(self.channel) == 1:
+            metadata["channel"] = self.channel[0]
+        elif self.channel:
+            metadata["channel"] = list(self.channel)
+        return metadata
 
 
 class PackedRow(Struct, omit_defaults=True, gc=False):
-    """A row of a corpus, as its shard records it.
+    """A row of a corpus, as the shard that holds it records it.
 
-    `version` is a hash of the row's cells and of its files' sizes and times. `sound` is its stored hash.
-    A rejected row has no `sound`. `pieces` has the keys of a recording's pieces.
+    Attributes:
+        key: The key of the row's sample.
+        version: A hash of the row's cells, and of its files' sizes and times.
+        sound: The stored hash of the row's sound, or None if the row was rejected.
+        pieces: The keys of the recording's pieces.
     """
 
     key: str
@@ -66,10 +91,23 @@ class PackedRow(Struct, omit_defaults=True, gc=False):
 
 @dataclass(slots=True)
 class Sample:
-    """`members`, `clips`, `parsed` and `arrays` are all by field, as are the `levels`.
+    """The members that share one key, and all that the stages learn about them.
 
-    A receipt counts the `remarks`. A recording to be cut has `pieces`, and each of those `cut_from`.
-    `row` names the row of `--metadata` that it took, and `piece_rows` those that single pieces took, by key.
+    Attributes:
+        key: The name that the members share, without their fields.
+        offset: Where the first member lies in the uncompressed source tar.
+        members: The members, by field.
+        near_damage: Whether the sample lies beside damage in its tar, and so may lack members.
+        clips: The decoded recordings, by field.
+        parsed: The parsed JSON and text members, by field.
+        arrays: The arrays that are to be written as new members, by field.
+        frames: The number of frames of each stream, by field.
+        remarks: Words for what happened to the sample, such as `without_caption`. The receipt counts them.
+        pieces: The pieces into which the sample's recording is still to be cut.
+        cut_from: For a sample that was cut from a recording, that recording's key and the place in it.
+        levels: What `measure_levels` gives for each clip, by field.
+        row: The identity of the side table's row that the sample took.
+        piece_rows: The identities of the rows that single pieces took, by the piece's key.
     """
 
     key: str
@@ -88,38 +126,48 @@ class Sample:
     piece_rows: dict[str, str] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Several times quicker to load than a slot at a time, by name."""
-        return Sample, _SLOTS(self)
+        """Pickle the sample as a tuple of values, which loads several times faster than slots by name."""
+        return Sample, _get_slot_values(self)
 
     def drop(self, code: str, detail: str) -> "DroppedSample":
-        return DroppedSample(Problem(code, detail, self.key, self.offset), tuple(self.members))
+        """Return the event that takes this sample's place when the sample is left out."""
+        problem = Problem(code, detail, key=self.key, offset=self.offset)
+        return DroppedSample(problem, fields=tuple(self.members))
 
 
-_SLOTS = attrgetter(*Sample.__slots__)
+_get_slot_values = attrgetter(*Sample.__slots__)
 
 
 @dataclass(frozen=True)
 class DroppedSample:
-    """A sample that is left out, and why."""
+    """A sample that is left out. `problem` says why, and `fields` are the fields that it had."""
 
     problem: Problem
     fields: tuple[str, ...] = ()
 
     @property
     def filtered(self) -> bool:
+        """Tell whether the sample was left out by the user's choice, rather than rejected as bad."""
         return self.problem.code in FILTERED
 
 
 @dataclass(frozen=True)
 class ShardBegin:
+    """The start of an attempt at a shard."""
+
     source: Source
 
 
 @dataclass(frozen=True)
 class ShardEnd:
-    """What was read. `xxh3` is its hash, if that was asked for. Stages add to the `tallies`.
+    """The end of an attempt that has read the whole shard.
 
-    A shard of a corpus has the `rows` that it stands for.
+    Attributes:
+        size: The size of the source that was read, in bytes.
+        stamp: The stamp of the source that was read.
+        xxh3: The hash of the source, if that was asked for.
+        tallies: Counts for the receipt, by name, to which the stages add.
+        rows: The rows of the corpus that the shard stands for, if it is made of a corpus.
     """
 
     size: int | None
@@ -131,7 +179,12 @@ class ShardEnd:
 
 @dataclass(frozen=True)
 class ShardAbort:
-    """Forget this attempt. Without a `problem`, another rank has taken the shard."""
+    """The end of an attempt that has failed, so that all of its events must be forgotten.
+
+    Attributes:
+        problem: What went wrong, or None if another rank has taken the shard.
+        final: Whether this was the last attempt.
+    """
 
     problem: Problem | None
     final: bool = True
@@ -141,12 +194,16 @@ Event = ShardBegin | Sample | DroppedSample | Problem | ShardEnd | ShardAbort
 
 
 def problem_of(event: Event) -> Problem | None:
-    problem = event.problem if isinstance(event, (DroppedSample, ShardAbort)) else event
-    return problem if isinstance(problem, Problem) else None
+    """Return the problem that the event is or carries, if any."""
+    if isinstance(event, (DroppedSample, ShardAbort)):
+        return event.problem
+    if isinstance(event, Problem):
+        return event
+    return None
 
 
 def each_sample(events: Iterable[Event], change: Callable[[Sample], None]) -> Iterator[Event]:
-    """Apply `change` to every sample. Bad data drops that sample; any other exception is a bug."""
+    """Apply `change` to every sample. A DataError drops that sample; any other exception is a bug."""
     for event in events:
         if isinstance(event, Sample):
             try:

@@ -1,10 +1,15 @@
-"""`--where`: a condition on a sample's JSON and its measures. Python parses it, and never runs it."""
+"""The condition of `--where`, on a sample's JSON and on the measures of its sound.
+
+Python's parser reads the text, but the text is never run. `Expression` turns Python's tree into a small tree
+of its own, which `_evaluate` walks for each sample.
+"""
 
 import ast
 import operator
 import re
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from typing import Any, Literal, NoReturn
 
 from wdsproc.core.errors import DataError, UsageError
 from wdsproc.samples.comparing import TRUTH_WORDS, Incomparable, Relation, compare, compare_order
@@ -14,7 +19,8 @@ INCOMPARABLE = "incomparable_value"
 """The problem code of a sample that a condition can neither keep nor leave out."""
 LEVEL_MEASURES = frozenset({"peak_db", "rms_db", "clipped"})
 MEASURES = LEVEL_MEASURES | {"seconds", "chars_per_second", "repeated_sound"}
-_ORDERS: dict[type, Relation] = {
+
+_RELATIONS: dict[type, Relation] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
     ast.Lt: operator.lt,
@@ -22,35 +28,79 @@ _ORDERS: dict[type, Relation] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
-_QUOTED = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|`([^`]+)`""")
+# This finds a field's name in backticks. It finds strings too, so that backticks inside them are passed over.
+_STRING_OR_QUOTED_NAME = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|`([^`]+)`""")
 _MAX_CHARACTERS = 1 << 20
-_NOT_YET = object()
+_NOT_MEASURED_YET = object()
 
-Node = tuple[Any, ...]
+
+@dataclass(frozen=True, slots=True)
+class _Operand:
+    """One side of a comparison. `value` is the constant itself, or the name of the field or the measure."""
+
+    kind: Literal["constant", "field", "measure"]
+    value: Any
+
+
+@dataclass(frozen=True, slots=True)
+class _Comparison:
+    """Two operands and what lies between them. `operator` is a class of `ast`, such as `Lt` or `In`."""
+
+    operator: type
+    left: _Operand
+    right: _Operand
+
+
+@dataclass(frozen=True, slots=True)
+class _Negation:
+    """A condition with `not` before it."""
+
+    condition: "_Condition"
+
+
+@dataclass(frozen=True, slots=True)
+class _Junction:
+    """Conditions that are joined by `or` if `is_or`, and else by `and`."""
+
+    is_or: bool
+    conditions: list["_Condition"]
+
+
+_Condition = _Comparison | _Negation | _Junction
 _Verdict = bool | None | Incomparable
-"""None is left for the measures to decide. `Incomparable` counts only if no other part decides."""
+"""None says that the measures must decide. `Incomparable` counts only if no other part decides."""
 
 
 class Expression:
-    """`fields` are those of the JSON that it reads, and `measures` those of the sound."""
+    """A parsed condition. Calling it tests one sample.
+
+    Attributes:
+        text: The condition as the user wrote it.
+        fields: The names of the JSON's fields that the condition reads.
+        measures: The names of the measures of the sound that the condition reads.
+    """
 
     def __init__(self, text: str) -> None:
-        self.text, self.fields, self.measures = text, set[str](), set[str]()
-        self._quoted: dict[str, str] = {}
+        self.text = text
+        self.fields: set[str] = set()
+        self.measures: set[str] = set()
+        self._quoted_names: dict[str, str] = {}  # It goes by the identifier that stands in for the name.
         if len(text) > _MAX_CHARACTERS:
             raise UsageError(f"--where is longer than {_MAX_CHARACTERS:,} characters")
         try:
-            source = _QUOTED.sub(self._as_name, text)
-            self._tree = self._condition(ast.parse(f"({source}\n)", mode="eval").body)
+            python_text = _STRING_OR_QUOTED_NAME.sub(self._replace_quoted_name, text)
+            # The brackets let the condition have several lines, and begin with a space.
+            python_tree = ast.parse(f"({python_text}\n)", mode="eval")
+            self._condition = self._parse_condition(python_tree.body)
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             self._refuse(f"it does not parse ({getattr(error, 'msg', error)})")
 
     def __call__(self, metadata: Any, measures: Mapping[str, Any] | None) -> bool | None:
-        """Say whether the condition holds. Without `measures`, None says that they would decide.
+        """Tell whether the condition holds. Without `measures`, return None if the measures would decide.
 
-        Raises DataError if the answer rests on a value that cannot be compared, such as `n/a` with a number.
+        Raise DataError if the answer rests on a value that cannot be compared, such as `n/a` with a number.
         """
-        verdict = _holds(self._tree, metadata, measures)
+        verdict = _evaluate(self._condition, metadata, measures)
         if isinstance(verdict, Incomparable):
             raise DataError(
                 INCOMPARABLE,
@@ -60,87 +110,136 @@ class Expression:
         return verdict
 
     def present(self, metadata: Any) -> list[str]:
-        """Name the condition's fields that this JSON has."""
+        """Return the names of the condition's fields that this JSON has."""
         return [name for name in self.fields if value_of(metadata, name) is not None]
 
-    def _as_name(self, match: re.Match[str]) -> str:
-        if not match[1]:
+    def _replace_quoted_name(self, match: re.Match[str]) -> str:
+        """Return an identifier that Python can parse for a name in backticks. Leave a string as it is."""
+        name = match[1]
+        if not name:
             return match[0]
-        self._quoted[name := f"_quoted_{len(self._quoted)}_"] = match[1]
-        return name
+        identifier = f"_quoted_{len(self._quoted_names)}_"
+        self._quoted_names[identifier] = name
+        return identifier
 
-    def _condition(self, node: ast.expr) -> Node:
+    def _parse_condition(self, node: ast.expr) -> _Condition:
+        """Convert a node of Python's tree that must be true or false."""
         if isinstance(node, ast.BoolOp):
-            return "or" if isinstance(node.op, ast.Or) else "and", *map(self._condition, node.values)
+            conditions = list(map(self._parse_condition, node.values))
+            return _Junction(is_or=isinstance(node.op, ast.Or), conditions=conditions)
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
-            return "not", self._condition(node.operand)
-        if isinstance(node, ast.Compare) and not {ast.Is, ast.IsNot} & set(map(type, node.ops)):
-            sides = [self._value(side) for side in (node.left, *node.comparators)]
-            return "and", *((type(op), *sides[n : n + 2]) for n, op in enumerate(node.ops))
-        if (value := self._value(node))[0] == "constant":
+            return _Negation(self._parse_condition(node.operand))
+        if isinstance(node, ast.Compare) and not any(isinstance(op, (ast.Is, ast.IsNot)) for op in node.ops):
+            return self._parse_comparisons(node)
+        # A name by itself asks whether its value is true.
+        operand = self._parse_operand(node)
+        if operand.kind == "constant":
             self._refuse(f"{ast.unparse(node)} is no condition")
-        return ast.Eq, value, ("constant", True)
+        return _Comparison(ast.Eq, left=operand, right=_Operand("constant", True))
 
-    def _value(self, node: ast.expr) -> Node:
+    def _parse_comparisons(self, node: ast.Compare) -> _Condition:
+        """Parse a comparison, or a chain of them: `a < b < c` means `a < b and b < c`."""
+        operands = [self._parse_operand(side) for side in (node.left, *node.comparators)]
+        comparisons: list[_Condition] = []
+        for index, op in enumerate(node.ops):
+            comparisons.append(_Comparison(type(op), left=operands[index], right=operands[index + 1]))
+        return _Junction(is_or=False, conditions=comparisons)
+
+    def _parse_operand(self, node: ast.expr) -> _Operand:
+        """Convert a node of Python's tree that must be a value, and note a field or measure that it names."""
         if isinstance(node, (ast.List, ast.Tuple, ast.Set)):
-            items = [self._value(item) for item in node.elts]
-            if any(kind != "constant" for kind, _ in items):
+            items = [self._parse_operand(item) for item in node.elts]
+            if any(item.kind != "constant" for item in items):
                 self._refuse(f"{ast.unparse(node)} may hold only numbers and strings in quotation marks")
-            return "constant", [value for _, value in items]
+            return _Operand("constant", [item.value for item in items])
+
         text = ast.unparse(node)
         if isinstance(node, ast.Name) and text in TRUTH_WORDS:
-            return "constant", TRUTH_WORDS[text]
-        if isinstance(node, (ast.Name, ast.Attribute)) and all(map(str.isidentifier, text.split("."))):
-            name = ".".join(self._quoted.get(part, part) for part in text.split("."))
-            (self.measures if text in MEASURES else self.fields).add(name)
-            return "measure" if text in MEASURES else "field", name
-        number = node.operand if isinstance(node, ast.UnaryOp) else node
-        if not isinstance(number, ast.Constant) or not isinstance(number.value, (str, int, float)):
-            self._refuse(f"{text} is no field, number or string")
-        return "constant", ast.literal_eval(node)
+            return _Operand("constant", TRUTH_WORDS[text])
+        parts = text.split(".")
+        if isinstance(node, (ast.Name, ast.Attribute)) and all(part.isidentifier() for part in parts):
+            # A name in backticks is always a field, as `text` holds only its stand-in.
+            if text in MEASURES:
+                self.measures.add(text)
+                return _Operand("measure", text)
+            name = ".".join(self._quoted_names.get(part, part) for part in parts)
+            self.fields.add(name)
+            return _Operand("field", name)
 
-    def _refuse(self, why: str) -> NoReturn:
+        unsigned = node
+        if isinstance(node, ast.UnaryOp):
+            unsigned = node.operand
+        if not isinstance(unsigned, ast.Constant) or not isinstance(unsigned.value, (str, int, float)):
+            self._refuse(f"{text} is no field, number or string")
+        return _Operand("constant", ast.literal_eval(node))
+
+    def _refuse(self, reason: str) -> NoReturn:
         raise UsageError(
-            f"--where {self.text[:200]!r}: {why}. It takes ==, !=, <, <=, >, >=, in, and, or and not, "
+            f"--where {self.text[:200]!r}: {reason}. It takes ==, !=, <, <=, >, >=, in, and, or and not, "
             """as in 'dnsmos > 3 and language in ["en", "es"]'"""
         ) from None
 
 
 def absent_fields_error(names: Collection[str], place: str) -> UsageError:
-    """Make the error for a condition that asks about fields which no sample has."""
-    shown = [" or ".join(SPEAKER_KEYS) if name == SPEAKER else name for name in sorted(names)]
+    """Make the error for a condition that asks about fields which no sample of `place` has."""
+    shown_names = []
+    for name in sorted(names):
+        if name == SPEAKER:
+            shown_names.append(" or ".join(SPEAKER_KEYS))
+        else:
+            shown_names.append(name)
     return UsageError(
-        f"no sample of {place} has the field {', '.join(shown)}, which --where asks about: "
+        f"no sample of {place} has the field {', '.join(shown_names)}, which --where asks about: "
         "correct its spelling, or put it in quotation marks if it is meant as text"
     )
 
 
-def _holds(node: Node, metadata: Any, measures: Mapping[str, Any] | None) -> _Verdict:
-    kind, *parts = node
-    if kind == "not":
-        return _negated(_holds(parts[0], metadata, measures))
-    if kind in ("and", "or"):
-        return _combined((_holds(part, metadata, measures) for part in parts), decisive=kind == "or")
-    left, right = (_read(part[0], part[1], metadata, measures) for part in parts)
+def _evaluate(condition: _Condition, metadata: Any, measures: Mapping[str, Any] | None) -> _Verdict:
+    """Return the verdict of a condition on one sample. It stops at the first part that decides."""
+    if isinstance(condition, _Negation):
+        return _negate(_evaluate(condition.condition, metadata, measures))
+    if isinstance(condition, _Junction):
+        verdicts = (_evaluate(part, metadata, measures) for part in condition.conditions)
+        return _combine(verdicts, decisive=condition.is_or)
+
+    left = _read_operand(condition.left, metadata, measures)
+    right = _read_operand(condition.right, metadata, measures)
     if left is None or right is None:
-        return False
-    if left is _NOT_YET or right is _NOT_YET:
+        return False  # No comparison holds of an absent value, not even `!=` or `not in`.
+    if left is _NOT_MEASURED_YET or right is _NOT_MEASURED_YET:
         return None
-    if kind in _ORDERS:
-        return _related(kind, left, right, parts)
+    if condition.operator in _RELATIONS:
+        return _compare_values(condition.operator, left, right, condition)
+    return _test_membership(left, right, condition)
+
+
+def _test_membership(left: Any, right: Any, comparison: _Comparison) -> _Verdict:
+    """Evaluate `in` or `not in`, on a text, the keys of an object, a list, or a single value."""
+    verdict: _Verdict
     if isinstance(right, (str, dict)):
-        return isinstance(left, str) and (left in right) == (kind is ast.In)
-    items = right if isinstance(right, list) else [right]
-    found = _combined((_related(ast.Eq, left, item, parts) for item in items), decisive=True)
-    return found if kind is ast.In else _negated(found)
+        if not isinstance(left, str):
+            return False
+        verdict = left in right
+    else:
+        items = right if isinstance(right, list) else [right]
+        equalities = (_compare_values(ast.Eq, left, item, comparison) for item in items)
+        verdict = _combine(equalities, decisive=True)
+    if comparison.operator is ast.NotIn:
+        return _negate(verdict)
+    return verdict
 
 
-def _negated(verdict: _Verdict) -> _Verdict:
-    return not verdict if isinstance(verdict, bool) else verdict
+def _negate(verdict: _Verdict) -> _Verdict:
+    if isinstance(verdict, bool):
+        return not verdict
+    return verdict
 
 
-def _combined(verdicts: Iterable[_Verdict], decisive: bool) -> _Verdict:
-    """Join verdicts by `or`, for which True is `decisive`, or by `and`, for which False is."""
+def _combine(verdicts: Iterable[_Verdict], decisive: bool) -> _Verdict:
+    """Join verdicts by `or`, for which True is `decisive`, or by `and`, for which False is.
+
+    If no verdict is decisive, None wins over `Incomparable`, because the measures may yet decide.
+    """
     result: _Verdict = not decisive
     for verdict in verdicts:
         if verdict is decisive:
@@ -150,22 +249,29 @@ def _combined(verdicts: Iterable[_Verdict], decisive: bool) -> _Verdict:
     return result
 
 
-def _read(kind: str, value: Any, metadata: Any, measures: Mapping[str, Any] | None) -> Any:
-    if kind == "measure":
-        return _NOT_YET if measures is None else measures.get(value)
-    return value_of(metadata, value) if kind == "field" else value
+def _read_operand(operand: _Operand, metadata: Any, measures: Mapping[str, Any] | None) -> Any:
+    """Return the operand's value for this sample, or None if the sample lacks it."""
+    if operand.kind == "constant":
+        return operand.value
+    if operand.kind == "field":
+        return value_of(metadata, operand.value)
+    if measures is None:
+        return _NOT_MEASURED_YET
+    return measures.get(operand.value)
 
 
-def _related(kind: type, left: Any, right: Any, sides: list[Node]) -> _Verdict:
-    """Compare two values. `sides` are the parts of the condition that they come from."""
-    is_equality = kind in (ast.Eq, ast.NotEq)
+def _compare_values(operator_class: type, left: Any, right: Any, comparison: _Comparison) -> _Verdict:
+    """Compare two values. `comparison` is the part of the condition that they come from."""
+    is_equality = operator_class in (ast.Eq, ast.NotEq)
     try:
         if is_equality:
-            return compare(_ORDERS[kind], left, right)
-        return compare_order(_ORDERS[kind], left, right)
+            return compare(_RELATIONS[operator_class], left, right)
+        return compare_order(_RELATIONS[operator_class], left, right)
     except Incomparable as error:
-        text_side = sides[0] if isinstance(left, str) else sides[1]
-        if is_equality and text_side[0] == "constant":
-            return kind is ast.NotEq  # the user's own "n/a" is meant as text, which no number equals
-        names = [name for source, name in sides if source != "constant"]
-        return Incomparable(f"{' and '.join(names) or 'its constants'}: {error}")
+        text_operand = comparison.left if isinstance(left, str) else comparison.right
+        if is_equality and text_operand.kind == "constant":
+            # The user's own "n/a" is meant as text, which no number equals.
+            return operator_class is ast.NotEq
+        names = [side.value for side in (comparison.left, comparison.right) if side.kind != "constant"]
+        subject = " and ".join(names) or "its constants"
+        return Incomparable(f"{subject}: {error}")

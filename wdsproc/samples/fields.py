@@ -23,31 +23,43 @@ IMAGE = frozenset({"bmp", "gif", "jpeg", "jpg", "png", "webp"})
 JSON = frozenset({"json", "jsn"})
 TEXT = frozenset({"txt", "text", "transcript"})
 ORIGINAL_KEY = "original_key"
-"""In a sample's JSON, the name that could not be its key."""
+"""The key under which a sample's JSON keeps its original name, if that name could not be its key."""
+
+# This finds the brackets of a JSON text. It finds strings too, so that brackets inside them are passed over.
 _STRINGS_AND_BRACKETS = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[\[\]{}]', re.DOTALL)
+_IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
+_KEY_HASH_DIGITS = 6
 
 
 def extension(field: str) -> str:
+    """Return `flac` for `en.flac`, and for `flac`."""
     return field.rpartition(".")[2]
 
 
 def stem(field: str) -> str:
-    """`en.` for `en.flac`, and nothing for `flac`."""
+    """Return `en.` for `en.flac`, and an empty string for `flac`."""
     return field[: field.rfind(".") + 1]
 
 
 def audio_among(present: Iterable[str]) -> list[str]:
+    """Return the fields that have the extension of an audio file."""
     return [field for field in present if extension(field) in AUDIO]
 
 
 def json_field(present: Collection[str]) -> str:
-    """That of a sample's own JSON."""
-    return "metadata.json" if "json" not in present and "metadata.json" in present else "json"
+    """Return the field of a sample's own JSON, given the fields that the sample has."""
+    if "json" not in present and "metadata.json" in present:
+        return "metadata.json"
+    return "json"
 
 
 def metadata_of(members: Mapping[str, Any], encoding: str | None = None) -> Any:
+    """Parse a sample's own JSON, or return an empty dict if it has none. Raise DataError if it is bad."""
     member = members.get(json_field(members))
-    return parse_json(read_text(member.data, "bad_json", encoding)) if member else {}
+    if not member:
+        return {}
+    text = read_text(member.data, code="bad_json", encoding=encoding)
+    return parse_json(text)
 
 
 def read_text(
@@ -63,80 +75,107 @@ def read_text(
 
 
 def parse_json(text: str) -> Any:
+    """Parse JSON. Raise DataError if it is malformed or nests too deep."""
+    # A text with few brackets cannot nest deep, and counting them is far quicker than following them.
     if text.count("[") + text.count("{") > limits.JSON_DEPTH:
-        depth = 0
-        for match in _STRINGS_AND_BRACKETS.finditer(text):
-            depth += (match[0] in "[{") - (match[0] in "]}")
-            if depth > limits.JSON_DEPTH:
-                raise DataError("over_limit", f"it nests deeper than {limits.JSON_DEPTH} levels")
+        _require_shallow(text)
     try:
         return json.loads(text)
     except ValueError as error:
         raise DataError("bad_json", str(error)) from error
 
 
+def _require_shallow(json_text: str) -> None:
+    depth = 0
+    for match in _STRINGS_AND_BRACKETS.finditer(json_text):
+        if match[0] in ("[", "{"):
+            depth += 1
+        elif match[0] in ("]", "}"):
+            depth -= 1
+        if depth > limits.JSON_DEPTH:
+            raise DataError("over_limit", f"it nests deeper than {limits.JSON_DEPTH} levels")
+
+
 def npy_layout(data: bytes) -> tuple[np.dtype, tuple[int, ...]]:
-    """The type and shape of an `.npy`, checked against its length without allocating it."""
+    """Return the type and shape of an `.npy` without loading it. Raise DataError if its length is wrong."""
     stream = io.BytesIO(data)
     try:
         major, minor = np.lib.format.read_magic(stream)
-        if minor or not 1 <= major <= 3:
+        if minor != 0 or not 1 <= major <= 3:
             raise ValueError(f"it has the unknown format version {major}.{minor}")
-        read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
-        shape, _, dtype = read(stream)
-    except Exception as error:  # numpy evaluates the header as Python, with all the errors that can bring
+        if major == 1:
+            shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+        else:
+            shape, _, dtype = np.lib.format.read_array_header_2_0(stream)
+    except Exception as error:  # numpy evaluates the header as Python, which can raise all kinds of errors.
         raise DataError("bad_npy", first_line(error)) from error
     if dtype.hasobject:
         raise DataError("bad_npy", "it holds pickled objects")
-    declared, present = math.prod(shape) * dtype.itemsize, len(data) - stream.tell()
-    if declared != present or min(shape, default=0) < 0:
-        raise DataError("bad_npy", f"it declares {declared} bytes of values but holds {present}")
+    declared_bytes = math.prod(shape) * dtype.itemsize
+    present_bytes = len(data) - stream.tell()
+    if declared_bytes != present_bytes or min(shape, default=0) < 0:
+        raise DataError("bad_npy", f"it declares {declared_bytes} bytes of values but holds {present_bytes}")
     return dtype, shape
 
 
 def check_image(data: bytes) -> bool:
-    """Raises DataError if the image is broken. False if it is in no format that we know."""
+    """Tell whether the data is in a known image format. Raise DataError if it is, but the image is broken."""
     from PIL import Image, UnidentifiedImageError
 
     try:
-        with Image.open(io.BytesIO(data), formats=("JPEG", "PNG", "WEBP", "GIF", "BMP")) as image:
-            image.draft(None, (1, 1))  # a JPEG is still read to its end, but decoded small
+        with Image.open(io.BytesIO(data), formats=_IMAGE_FORMATS) as image:
+            image.draft(None, (1, 1))  # A JPEG is still read to its end, but is decoded small.
             image.load()
     except UnidentifiedImageError:
         return False
     except Image.DecompressionBombError as error:
         raise DataError("over_limit", first_line(error)) from error
-    except Exception as error:  # its decoders raise all kinds
+    except Exception as error:  # Pillow's decoders raise all kinds of errors.
         raise DataError("bad_image", first_line(error)) from error
     return True
 
 
 def safe_key(name: str) -> str:
-    """A changed name ends in a hash of itself, so its key does not depend on which other names there are."""
-    plain = "".join(char if char.isprintable() else "_" for char in name)
-    *folders, last = [part for part in plain.split("/") if part not in ("", ".", "..")] or ["_"]
-    folders = [re.sub(r"^(\.|__)", "_", folder) for folder in folders]  # which readers would pass over
-    key = "/".join([*folders, last.replace(".", "_")])
-    return key if key == name else f"{key}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:6]}"
+    """Return a key for the name that every reader of tars takes as one sample's key.
+
+    A name that has to be changed gets a hash of itself at its end. So its key differs from other names'
+    keys, and yet does not depend on which other names there are.
+    """
+    printable = "".join(char if char.isprintable() else "_" for char in name)
+    parts = [part for part in printable.split("/") if part not in ("", ".", "..")]
+    if not parts:
+        parts = ["_"]
+    # Readers pass over folders whose names begin with a dot or with two underscores.
+    folders = [re.sub(r"^(\.|__)", "_", folder) for folder in parts[:-1]]
+    file_name = parts[-1].replace(".", "_")  # A dot would end the key.
+    key = "/".join([*folders, file_name])
+    if key == name:
+        return key
+    name_hash = hashlib.sha256(ascii(name).encode()).hexdigest()
+    return f"{key}-{name_hash[:_KEY_HASH_DIGITS]}"
 
 
 def json_bytes(metadata: Mapping[str, Any]) -> bytes:
+    """Return the metadata as strict JSON in UTF-8, whatever types its values have."""
+    text = json.dumps(_to_json_value(metadata), ensure_ascii=False)
     # Half a surrogate pair, as a file name that is not UTF-8 gives, can only be written as its escape.
-    return json.dumps(_plain(metadata), ensure_ascii=False).encode(errors="backslashreplace")
+    return text.encode(errors="backslashreplace")
 
 
-def _plain(value: Any) -> Any:
-    """What JSON has no type for becomes null (NaN), Base64 (bytes) or text (dates, decimals)."""
+def _to_json_value(value: Any) -> Any:
+    """Convert what JSON has no type for: NaN and infinity to null, bytes to Base64, and the rest to text."""
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _to_json_value(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [_plain(item) for item in value]
+        return [_to_json_value(item) for item in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     if value is None or isinstance(value, (str, int)):
         return value
-    if hasattr(value, "tolist"):
-        return _plain(value.tolist())
-    return value.isoformat() if hasattr(value, "isoformat") else str(value)
+    if hasattr(value, "tolist"):  # It is one of numpy's arrays or numbers.
+        return _to_json_value(value.tolist())
+    if hasattr(value, "isoformat"):  # It is a date or a time.
+        return value.isoformat()
+    return str(value)

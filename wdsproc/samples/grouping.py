@@ -1,4 +1,9 @@
-"""From members to samples."""
+"""Grouping a tar's members into samples, in two steps.
+
+`group_adjacent_members` joins the members that follow each other under one key. `drop_incomplete_samples`
+then drops the samples that damage has left without some member. A tar does not say which members a sample
+should have, so a sample beside damage is compared with its intact neighbours.
+"""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -11,11 +16,15 @@ from wdsproc.tar.scanner import Member, State
 _NEIGHBOURS = 4
 
 
-def adjacent_members(items: Iterable[Member | Problem]) -> Iterator[Sample | Problem]:
-    """Each run of members with one key, whole or not. Those beside damage are marked `near_damage`."""
-    sample: Sample | None = None
-    document: Sample | None = None  # a README, unless the next member shows it to be a sample's
-    first: Sample | None = None
+def group_adjacent_members(items: Iterable[Member | Problem]) -> Iterator[Sample | Problem]:
+    """Yield each run of members with one key as a sample, whole or not, and pass the problems on.
+
+    A sample that lies beside damage is marked `near_damage`.
+    """
+    sample: Sample | None = None  # This sample is being gathered.
+    first_sample: Sample | None = None
+    # A member named like a README is junk, unless the next member has the same key. Until then it waits here.
+    document: Sample | None = None
     after_damage = False
     for item in items:
         if isinstance(item, Problem):
@@ -23,22 +32,27 @@ def adjacent_members(items: Iterable[Member | Problem]) -> Iterator[Sample | Pro
                 after_damage = True
                 if sample:
                     sample.near_damage = True
-            elif item.code == "long_padding" and sample and sample is not first:
-                sample.near_damage = True  # if it is a half, the zeros were members once
+            elif item.code == "long_padding" and sample and sample is not first_sample:
+                # If the last sample lacks members, then the zeros at the tar's end have overwritten them.
+                sample.near_damage = True
             yield item
             continue
-        parts = split_name(item.name)
-        if parts is None:
-            yield _junk(item)
+
+        key_and_field = split_name(item.name)
+        if key_and_field is None:
+            yield _report_junk(item)
             continue
-        key, field = parts
-        if document and document.key == key:
-            if sample:
-                yield sample
-            sample = document
-        elif document:
-            yield from map(_junk, document.members.values())
-        document = None
+        key, field = key_and_field
+
+        if document:
+            if document.key == key:
+                if sample:
+                    yield sample
+                sample = document
+            else:
+                yield from map(_report_junk, document.members.values())
+            document = None
+
         if sample and sample.key == key:
             earlier = sample.members.get(field)
             if earlier is None:
@@ -47,92 +61,125 @@ def adjacent_members(items: Iterable[Member | Problem]) -> Iterator[Sample | Pro
                 continue
             if not after_damage:
                 yield Problem("repeated_member", f"{item.name} is in the tar twice", key, item.offset)
-                if (earlier.size, earlier.data) == (item.size, item.data):
+                if item.size == earlier.size and item.data == earlier.data:
                     continue
-            sample.near_damage = after_damage = True
-        elif DOCUMENT_NAME.fullmatch(item.name, key.rfind("/") + 1):
-            document = Sample(key, item.offset, {field: item}, after_damage)
+            # The repeat begins another sample with the same key. Either of the two may be incomplete.
+            sample.near_damage = True
+            after_damage = True
+        elif DOCUMENT_NAME.fullmatch(item.name, pos=key.rfind("/") + 1):
+            document = Sample(key, item.offset, {field: item}, near_damage=after_damage)
             continue
+
         if sample:
             yield sample
-        sample, after_damage = Sample(key, item.offset, {field: item}, after_damage), False
-        first = first or sample
+        sample = Sample(key, item.offset, {field: item}, near_damage=after_damage)
+        after_damage = False
+        if first_sample is None:
+            first_sample = sample
+
     if sample:
         yield sample
     if document:
-        yield from map(_junk, document.members.values())
+        yield from map(_report_junk, document.members.values())
 
 
-def whole_samples(items: Iterable[Sample | Problem]) -> Iterator[Sample | DroppedSample | Problem]:
-    """Drop the samples that damage has left incomplete, and report keys that come back."""
-    seen: dict[int, frozenset[str]] = {}
-    shapes: dict[frozenset[str], frozenset[str]] = {}  # one copy of each set of fields
-    neighbours: deque[frozenset[str]] = deque(maxlen=_NEIGHBOURS)
-    waiting: list[Sample] = []  # beside damage, before any intact sample has shown the usual fields
+def drop_incomplete_samples(items: Iterable[Sample | Problem]) -> Iterator[Sample | DroppedSample | Problem]:
+    """Drop the samples that damage has left incomplete, and report the keys that come back."""
+    # A shard can have millions of samples, so only each key's hash is kept, and each set of fields once.
+    fields_by_key_hash: dict[int, frozenset[str]] = {}
+    field_sets: dict[frozenset[str], frozenset[str]] = {}
+    neighbours: deque[frozenset[str]] = deque(
+        maxlen=_NEIGHBOURS
+    )  # These are the latest intact samples' fields.
+    # Samples beside damage wait here, as long as no intact sample has shown the usual fields.
+    waiting: list[Sample] = []
     for item in items:
         if isinstance(item, Problem):
             yield item
             continue
         fields = frozenset(item.members)
-        fields = shapes.setdefault(fields, fields)
-        earlier = seen.get(hash(item.key))
-        if earlier is not None and earlier & fields:
-            yield Problem("repeated_key", "an earlier sample has the same key", item.key, item.offset)
-            item.near_damage = True  # it may be one member that was appended anew
-        elif earlier is not None:
-            detail = f"its {', '.join(sorted(fields))} lies apart from its {', '.join(sorted(earlier))}"
-            yield Problem("scattered_sample", detail, item.key, item.offset)
-        seen[hash(item.key)] = fields
+        fields = field_sets.setdefault(fields, fields)
+
+        earlier_fields = fields_by_key_hash.get(hash(item.key))
+        if earlier_fields is not None:
+            yield _report_returning_key(item, fields, earlier_fields)
+            if earlier_fields & fields:
+                item.near_damage = True  # It may be no whole sample, but one member that was appended anew.
+        fields_by_key_hash[hash(item.key)] = fields
+
         if not item.near_damage:
             neighbours.append(fields)
-        if not neighbours and len(waiting) < _NEIGHBOURS:
-            waiting.append(item)
-            continue
-        if waiting or item.near_damage:
-            usual = frozenset.intersection(*neighbours) if neighbours else all_fields([*waiting, item])
-            yield from (judge_sample(sample, usual) for sample in [*waiting, item])
-            waiting = []
-        else:
+        if not waiting and not item.near_damage:
             yield judge_sample(item, fields)
-    yield from (judge_sample(sample, all_fields(waiting)) for sample in waiting)
+            continue
+        waiting.append(item)
+        if neighbours:
+            yield from _judge_samples(waiting, frozenset.intersection(*neighbours))
+            waiting = []
+        elif len(waiting) > _NEIGHBOURS:
+            yield from _judge_samples(waiting, all_fields(waiting))
+            waiting = []
+    yield from _judge_samples(waiting, all_fields(waiting))
 
 
 def judge_sample(sample: Sample, usual: frozenset[str] | None) -> Sample | DroppedSample:
-    """The sample if it is whole. `usual` is its neighbours' fields, or None if nothing shows them."""
+    """Return the sample if it is whole, and else the reason for dropping it.
+
+    `usual` is the fields that its neighbours have, or None if no sample shows what the fields should be.
+    """
     for member in sample.members.values():
         if member.state in (State.BROKEN, State.OVERSIZED):
             code = "broken_member" if member.state is State.BROKEN else "over_limit"
             return sample.drop(code, f"{member.name}: {member.state.value}")
-    if sample.near_damage and usual is None:
-        return sample.drop(
-            "incomplete_sample", "it lies beside damage, and no sample shows what it should hold"
-        )
-    if sample.near_damage and usual and (missing := usual - sample.members.keys()):
-        return sample.drop(
-            "incomplete_sample", f"it lies beside damage and lacks {', '.join(sorted(missing))}"
-        )
+    if not sample.near_damage:
+        return sample
+    if usual is None:
+        detail = "it lies beside damage, and no sample shows what it should hold"
+        return sample.drop("incomplete_sample", detail)
+    missing = usual - sample.members.keys()
+    if missing:
+        detail = f"it lies beside damage and lacks {', '.join(sorted(missing))}"
+        return sample.drop("incomplete_sample", detail)
     return sample
 
 
 def first_copies(events: Iterable[Event]) -> Iterator[Event]:
-    """Of the samples that share a key, keep the first that got this far."""
-    kept: set[int] = set()
+    """Drop each sample whose key an earlier sample of its shard has brought to this stage."""
+    kept_key_hashes: set[int] = set()
     for event in events:
         if isinstance(event, ShardBegin):
-            kept = set()
-        elif isinstance(event, Sample) and hash(event.key) in kept:
-            event = event.drop("repeated_key", "an earlier sample with this key was kept")
+            kept_key_hashes = set()
         elif isinstance(event, Sample):
-            kept.add(hash(event.key))
+            key_hash = hash(event.key)
+            if key_hash in kept_key_hashes:
+                event = event.drop("repeated_key", "an earlier sample with this key was kept")
+            else:
+                kept_key_hashes.add(key_hash)
         yield event
 
 
 def all_fields(samples: list[Sample]) -> frozenset[str] | None:
-    """The best guess at a whole sample's fields when all lie beside damage. One member shows nothing."""
+    """Guess a whole sample's fields from samples that all lie beside damage: every field that any has.
+
+    Return None if there is only a single member, which shows nothing.
+    """
     if len(samples) == 1 and len(samples[0].members) == 1:
         return None
     return frozenset(field for sample in samples for field in sample.members)
 
 
-def _junk(member: Member) -> Problem:
+def _judge_samples(samples: list[Sample], usual: frozenset[str] | None) -> Iterator[Sample | DroppedSample]:
+    for sample in samples:
+        yield judge_sample(sample, usual)
+
+
+def _report_returning_key(sample: Sample, fields: frozenset[str], earlier_fields: frozenset[str]) -> Problem:
+    """Describe a sample whose key came before: as a repeat if they share a field, and else as scattered."""
+    if earlier_fields & fields:
+        return Problem("repeated_key", "an earlier sample has the same key", sample.key, sample.offset)
+    detail = f"its {', '.join(sorted(fields))} lies apart from its {', '.join(sorted(earlier_fields))}"
+    return Problem("scattered_sample", detail, sample.key, sample.offset)
+
+
+def _report_junk(member: Member) -> Problem:
     return Problem("junk_member", f"{member.name} belongs to no sample", offset=member.offset)

@@ -6,12 +6,15 @@ from typing import Any
 from wdsproc.samples.fields import ORIGINAL_KEY, safe_key
 from wdsproc.samples.metadata import field_of
 
+# A piece's key adds to its recording's key a `~2` that parts equal names, a number such as `-00001`, or both.
+_PIECE_SUFFIX = r"((?:~\d+)?(?:-\d{5,})?)"
+
 
 def id_of(key: str, metadata: Any) -> str:
     """Return the name that the user knows a sample by, which is its key unless that had to be changed.
 
-    A piece can have inherited the original name of its recording. It then keeps what its key adds to that
-    name, so the pieces of `Ep. 1` are `Ep. 1-00000`, `Ep. 1-00001` and so on.
+    A piece can have inherited the original name of its recording. The piece's id then keeps what its key
+    adds, so the pieces of `Ep. 1` are `Ep. 1-00000`, `Ep. 1-00001` and so on.
     """
     original = field_of(metadata, ORIGINAL_KEY)
     if not isinstance(original, str):
@@ -19,8 +22,8 @@ def id_of(key: str, metadata: Any) -> str:
     is_piece = "recording" in metadata and "start" in metadata
     if not is_piece:
         return original
-    for stem in (safe_key(original), str(metadata["recording"])):
-        match = re.fullmatch(re.escape(stem) + r"((?:~\d+)?(?:-\d{5,})?)", key)
+    for recording_key in (safe_key(original), str(metadata["recording"])):
+        match = re.fullmatch(re.escape(recording_key) + _PIECE_SUFFIX, key)
         if match:
             return original + match[1]
     return key

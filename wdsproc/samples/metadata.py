@@ -1,4 +1,4 @@
-"""What a sample's JSON says of it: its fields and its speaker. Every command asks here."""
+"""Reading the fields and the speaker from a sample's JSON. Every command goes through this module."""
 
 from typing import Any
 
@@ -14,8 +14,12 @@ def field_of(metadata: Any, name: str) -> Any:
     if not isinstance(metadata, dict):
         return None
     outer, dot, inner = name.partition(".")
-    value = metadata.get(name) if name in metadata or not dot else field_of(metadata.get(outer), inner)
-    return value if value == value else None
+    if dot and name not in metadata:
+        return field_of(metadata.get(outer), inner)
+    value = metadata.get(name)
+    if value != value:  # Only NaN differs from itself.
+        return None
+    return value
 
 
 def speaker_of(metadata: Any) -> Any:
@@ -35,7 +39,7 @@ def value_of(metadata: Any, name: str) -> Any:
 
 
 def known_as(metadata: Any, name: str) -> Any:
-    """Return `value_of` the name, or None if that is blank."""
+    """Return the value that a user means by this name, as `value_of` does, but None for a blank one."""
     value = value_of(metadata, name)
     return None if _is_blank(value) else value
 

@@ -1,4 +1,4 @@
-"""The pieces that a recording is to be cut into, and the JSON that each of them inherits."""
+"""The pieces that a recording is to be cut into, and the JSON that each piece inherits."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,42 +12,65 @@ from wdsproc.samples.selection import Selection
 from wdsproc.tar.scanner import Member
 
 PIECES = "wdsproc_pieces"
-"""In the JSON of a recording that `pack` has stored whole, the list of its pieces."""
-_MARK = f'"{PIECES}"'.encode()
+"""The key under which the JSON of a recording that `pack` has stored whole lists the recording's pieces."""
+_PIECES_IN_JSON = f'"{PIECES}"'.encode()
 
 
 def without_captions(metadata: dict[str, Any], own: Iterable[str] = ()) -> dict[str, Any]:
-    names = {name.partition(".")[0].lower() for name in (*own, *Selection.caption_fields)}
-    return {name: value for name, value in metadata.items() if name.strip().lower() not in names}
+    """Return the JSON without the default caption fields, and without the job's `own` caption fields.
+
+    For a nested field such as `meta.title`, all of `meta` is left out.
+    """
+    caption_fields = (*own, *Selection.caption_fields)
+    caption_keys = {field.partition(".")[0].lower() for field in caption_fields}
+    return {key: value for key, value in metadata.items() if key.strip().lower() not in caption_keys}
 
 
 def give_pieces(sample: Sample, pieces: list[Piece], metadata: Any, selection: Selection) -> None:
-    """Each inherits the recording's JSON, but for its caption, which is not the piece's."""
-    whole = metadata if isinstance(metadata, dict) else {}
-    shared = without_captions(whole, selection.caption_fields)
+    """Attach the pieces to a recording's sample. Each piece inherits the recording's JSON, `metadata`.
+
+    The recording's caption is not inherited, since it is not the piece's, and neither are its other
+    members. The sample gets a remark if anything is lost in this way.
+    """
+    if not isinstance(metadata, dict):
+        metadata = {}
+    inherited = without_captions(metadata, selection.caption_fields)
     for piece in pieces:
-        piece.json = {"recording": sample.key, **shared, **piece.json}
-    others = [field for field in sample.members if fields.extension(field) not in fields.AUDIO]
-    if len(shared) < len(whole) or set(others) - {fields.json_field(others)}:
+        piece.json = {"recording": sample.key, **inherited, **piece.json}
+    lost_fields = {field for field in sample.members if fields.extension(field) not in fields.AUDIO}
+    lost_fields.discard(fields.json_field(lost_fields))
+    if len(inherited) < len(metadata) or lost_fields:
         sample.remarks += ("not_carried",)
     sample.pieces = pieces
 
 
 def listed_pieces(events: Iterable[Event], selection: Selection) -> Iterator[Event]:
-    """Those that `pack` has put in a recording's JSON."""
+    """Attach to each recording the pieces that `pack` has listed in its JSON."""
     for event in events:
-        if isinstance(event, Sample) and "json" in event.members and _MARK in event.members["json"].data:
+        # A search of the bytes spares nearly all samples the parsing.
+        if (
+            isinstance(event, Sample)
+            and "json" in event.members
+            and _PIECES_IN_JSON in event.members["json"].data
+        ):
             try:
-                metadata = fields.metadata_of(event.members)
-                if isinstance(metadata, dict) and PIECES in metadata:
-                    pieces = msgspec.convert(metadata.pop(PIECES), list[Piece])
-                    metadata.pop(fields.ORIGINAL_KEY, None)
-                    give_pieces(event, pieces, metadata, selection)
+                _give_listed_pieces(event, selection)
             except (DataError, msgspec.ValidationError) as error:
                 event = event.drop("bad_json", f"{event.key}.json: {error}")
         yield event
 
 
+def _give_listed_pieces(sample: Sample, selection: Selection) -> None:
+    metadata = fields.metadata_of(sample.members)
+    if isinstance(metadata, dict) and PIECES in metadata:
+        pieces = msgspec.convert(metadata.pop(PIECES), list[Piece])
+        metadata.pop(fields.ORIGINAL_KEY, None)  # That is the recording's name, not a piece's.
+        give_pieces(sample, pieces, metadata, selection)
+
+
 def put_json(sample: Sample, metadata: dict[str, Any]) -> None:
-    field, data = fields.json_field(sample.members), fields.json_bytes(metadata)
-    sample.members[field] = Member(f"{sample.key}.{field}", sample.offset, len(data), data)
+    """Make `metadata` the sample's JSON member, in place of any that it has."""
+    field = fields.json_field(sample.members)
+    data = fields.json_bytes(metadata)
+    name = f"{sample.key}.{field}"
+    sample.members[field] = Member(name=name, offset=sample.offset, size=len(data), data=data)

@@ -1,4 +1,4 @@
-"""Which samples and fields a job takes. All of this is part of the recipe."""
+"""The settings that say which samples and fields a job takes. All of them are part of the recipe."""
 
 from dataclasses import dataclass
 
@@ -20,17 +20,25 @@ _CAPTION_FIELDS = (
     "text_original",
 )
 CUTS = ("vad",)
-_PIECE_SECONDS = 30.0
+_DEFAULT_PIECE_SECONDS = 30.0
+_MIN_PIECE_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
 class Selection:
-    """`audio_fields=None` takes every member with an audio extension.
+    """Which samples and fields a job takes, and how it reads them.
 
-    Each of `caption_fields` is a key of the sample's JSON or else a member's field; the first that
-    holds text is used. The length limits apply to each recording, in seconds of the source.
-    `encoding` is that of text which is not UTF-8. `where` is a condition that a sample must meet.
-    `cut="vad"` cuts recordings that are longer than `max_seconds` (then 30 by default) at their pauses.
+    Attributes:
+        audio_fields: The fields of the recordings to encode. None takes every member with an audio extension.
+        caption_fields: Where to look for a caption. Each is a key of the sample's JSON, or else a member's
+            field. The first that holds text is used.
+        clip: Whether to add the captions' CLIP ids, as `clip.npy`.
+        keep_audio: Whether the output keeps the recordings beside their tokens.
+        min_seconds: The least length of each recording, in seconds of the source.
+        max_seconds: The greatest length of each recording, in seconds of the source.
+        encoding: The encoding of text that is not UTF-8.
+        where: A condition that a sample must meet.
+        cut: With `"vad"`, recordings longer than `max_seconds` (then 30 by default) are cut at their pauses.
     """
 
     audio_fields: tuple[str, ...] | None = None
@@ -52,16 +60,30 @@ class Selection:
         require_encoding(self.encoding)
         if self.where is not None and "repeated_sound" in Expression(self.where).measures:
             raise UsageError("repeated_sound is known only once all is tokenized: give it to export or load")
-        if self.cut not in (None, *CUTS):
+        self._settle_cut()
+        self._check_lengths()
+
+    def _settle_cut(self) -> None:
+        """Check `cut` against the other settings, and give `max_seconds` its default for cutting."""
+        if self.cut is None:
+            return
+        if self.cut not in CUTS:
             raise UsageError(f"--cut must be one of {', '.join(CUTS)}")
-        if self.cut and self.max_seconds is None:
-            object.__setattr__(self, "max_seconds", _PIECE_SECONDS)
-        if self.cut and (self.keep_audio or not (self.max_seconds or 0) >= 0.1):
+        max_seconds = self.max_seconds
+        if max_seconds is None:
+            max_seconds = _DEFAULT_PIECE_SECONDS
+            object.__setattr__(self, "max_seconds", max_seconds)  # A frozen dataclass refuses assignment.
+        is_long_enough = max_seconds >= _MIN_PIECE_SECONDS  # This is false for NaN too.
+        if self.keep_audio or not is_long_enough:
             raise UsageError(
                 "--cut needs a --max-seconds of 0.1 or more, and pieces have no file to --keep-audio"
             )
+
+    def _check_lengths(self) -> None:
         for flag, seconds in (("--min-seconds", self.min_seconds), ("--max-seconds", self.max_seconds)):
             if seconds is not None and not 0 <= seconds < float("inf"):
                 raise UsageError(f"{flag} must be a number of seconds, not {seconds}")
-        if self.max_seconds is not None and (self.min_seconds or 0) > self.max_seconds:
+        if self.min_seconds is None or self.max_seconds is None:
+            return
+        if self.min_seconds > self.max_seconds:
             raise UsageError("--min-seconds is above --max-seconds, so every sample would be left out")
