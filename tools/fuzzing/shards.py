@@ -5,7 +5,6 @@ import gzip
 import io
 import lzma
 import tarfile
-import tempfile
 
 import numpy as np
 import webdataset as wds
@@ -14,11 +13,9 @@ from devkit.scanning import scanned
 from devkit.shards import tar_bytes
 from wdsproc.folder.card import for_datasets
 from wdsproc.samples import fields
-from wdsproc.samples.events import Sample
 from wdsproc.samples.grouping import drop_incomplete_samples, group_adjacent_members
 from wdsproc.tar.headers import BLOCK, MAGIC, MAGIC_AT, parse_header, parse_pax
 from wdsproc.tar.scanner import Member
-from wdsproc.tar.skimming import skim
 from wdsproc.tar.writer import npy_bytes
 
 
@@ -52,20 +49,13 @@ def compressed_tars() -> list[bytes]:
 
 
 def try_scanner(data: bytes) -> None:
-    """A file, a stream and a scan of headers alone agree, with each other, the skim and `tarfile`."""
+    """A file, a stream and a scan of headers alone agree, with each other and with `tarfile`."""
     members, problems = scanned(data, "file")
     damaged = any(problem.is_damage for problem in problems)
     assert damaged == any(problem.is_damage for problem in scanned(data, "stream")[1]), "a stream differs"
-    events = list(drop_incomplete_samples(group_adjacent_members([*members, *problems])))
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(data)
-        file.flush()
-        plain = skim(file.name)
+    list(drop_incomplete_samples(group_adjacent_members([*members, *problems])))  # This must not raise.
     headers_only = scanned(data, "file", content=False)[1]
     assert damaged or not any(problem.is_damage for problem in headers_only), "headers alone look worse"
-    if plain:
-        assert not headers_only, "the skim missed a problem"
-        assert problems or plain.samples == len(events) == sum(isinstance(e, Sample) for e in events)
     if not problems:
         with contextlib.suppress(tarfile.TarError, ValueError), tarfile.open(fileobj=io.BytesIO(data)) as tar:
             theirs = [file.read() for each in tar if (file := tar.extractfile(each))]

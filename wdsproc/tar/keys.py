@@ -29,14 +29,3 @@ def split_name(name: str) -> tuple[str, str] | None:
         prefix, dot, extension = field.rpartition(".")
         field = prefix + dot + extension.lower()
     return folder + slash + stem, field
-
-
-def all_in_samples(lines: str, width: int) -> frozenset[str] | None:
-    """The fields of names, one a line, that come in like groups of `width`. None if any may be junk."""
-    parts = [split_name(name) for name in lines.split("\n", width)[:width]]
-    fields = frozenset(part[1] for part in parts if part)
-    if len(fields) < width or any(name.endswith(f".{f.lower()}") for name in _JUNK_FILES for f in fields):
-        return None
-    if "__" in lines and any(map(_JUNK_FOLDER.search, lines.split("\n"))):
-        return None
-    return None if width == 1 and DOCUMENT_NAME.search(lines) else fields
