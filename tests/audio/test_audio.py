@@ -22,8 +22,8 @@ from devkit.recordings import (
     with_id3,
 )
 from wdsproc import DataError
-from wdsproc.audio import recordings as audio
-from wdsproc.audio.decoders import DecoderError, with_libsndfile
+from wdsproc.audio import flac_decoding
+from wdsproc.audio.decoders import DecoderError, decode_with_libsndfile
 from wdsproc.audio.recordings import decode_audio
 from wdsproc.core import limits
 
@@ -167,16 +167,16 @@ def test_the_frames_of_another_flac_at_the_end_are_not_lost_unnoticed(samples, c
 def test_a_plain_flac_takes_the_quick_decoder_to_the_same_sound(channels, subtype, monkeypatch):
     data = by_soundfile(pcm(600_000, channels), "FLAC", subtype, 44100)
     with monkeypatch.context() as patch:
-        patch.setattr(audio, "_VALUES_AT_ONCE", 0)
+        patch.setattr(flac_decoding, "_MAX_VALUES_AT_ONCE", 0)
         streamed = decode_audio(data).clip
-    monkeypatch.delattr(audio, "with_ffmpeg")
+    monkeypatch.delattr(flac_decoding, "decode_with_ffmpeg")
     np.testing.assert_array_equal(decode_audio(data).clip.wave, streamed.wave)
 
 
 def test_a_long_flac_streams_to_the_same_sound(monkeypatch):
     at_once = decode_audio(FLAC).clip
-    monkeypatch.setattr(audio, "_VALUES_AT_ONCE", 1000)
-    monkeypatch.delattr(audio, "with_dr_flac")
+    monkeypatch.setattr(flac_decoding, "_MAX_VALUES_AT_ONCE", 1000)
+    monkeypatch.delattr(flac_decoding, "decode_with_dr_flac")
     np.testing.assert_array_equal(decode_audio(FLAC).clip.wave, at_once.wave)
     assert code_of(flipped(FLAC, 30)) == "flac_md5_mismatch"
 
@@ -238,7 +238,7 @@ def test_an_mp3_leaves_no_descriptor_open_whether_or_not_it_can_be_read():
         return len(os.listdir("/dev/fd"))
 
     before = count()
-    assert sum(len(block) for _, block in with_libsndfile(LOSSY["mp3"])) == len(SOUND)
+    assert sum(len(block) for _, block in decode_with_libsndfile(LOSSY["mp3"])) == len(SOUND)
     with pytest.raises(DecoderError):
-        list(with_libsndfile(b"\xff" + bytes(999)))
+        list(decode_with_libsndfile(b"\xff" + bytes(999)))
     assert count() == before

@@ -90,7 +90,7 @@ def test_whatever_a_decoder_raises_costs_one_sample(tmp_path, monkeypatch, error
     def broken(frame):
         raise error
 
-    monkeypatch.setattr(decoders, "_samples", broken)
+    monkeypatch.setattr(decoders, "_frame_to_block", broken)
     shard = write_tar(tmp_path / "0.tar", {"a.wav": WAV, "b.wav": by_ffmpeg(SOUND, "ipod", "aac")})
     assert tokenize_here(shard, tmp_path / "out").rejects == {"undecodable_audio": 1}
     assert codes(reports(shard)["0"]) == ["undecodable_audio"]
@@ -157,7 +157,7 @@ def test_too_long_a_recording_is_not_decoded(monkeypatch, name):
     monkeypatch.setattr(decoders, "_SECONDS_BEFORE_COUNTING", 2)
     assert (error := refusal()).code == "over_limit" and "--cut" in error.detail
     assert refusal(max_seconds=2).code == "above_max_seconds"
-    assert "needs_cut" in dict(decode_audio(data, into=Nowhere()).doubts)
+    assert "needs_cut" in dict(decode_audio(data, into=Nowhere()).warnings)
 
 
 def test_max_seconds_skips_what_is_past_the_limit_and_repair_keeps_it(tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 
 from devkit import recordings
 from fuzzing.mutations import mutated
-from wdsproc.audio.containers.layout import parts_of
+from wdsproc.audio.containers.parsing import find_parts
 from wdsproc.audio.destinations import Nowhere
 from wdsproc.audio.recordings import decode_audio, stated_shape
 
@@ -38,7 +38,7 @@ def joined(data: bytes, chance: random.Random) -> bytes:
 
 
 def try_containers(data: bytes) -> None:
-    parts = parts_of(data).parts
+    parts = find_parts(data).parts
     assert sum(len(part.data) for part in parts) <= len(data) + 12 * len(parts)
 
 

@@ -1,9 +1,13 @@
-"""The stages that turn a long recording into its pieces, each of which goes on as a sample."""
+"""The stage that replaces a long recording by its pieces, each of which goes on as a sample.
+
+A table may have listed the pieces already. Otherwise `--cut vad` finds them between the pauses. The recording
+is decoded once, onto disk, and each piece is then read from there.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 
-from wdsproc.audio.decoding import chosen_recordings, read_member
+from wdsproc.audio.decoding import choose_recordings, read_member
 from wdsproc.audio.destinations import DiskRecording
 from wdsproc.core.errors import DataError, UsageError
 from wdsproc.core.problems import Problem
@@ -22,17 +26,24 @@ from wdsproc.samples.pieces import give_pieces, put_json
 from wdsproc.samples.selection import Selection
 
 FindSpeech = Callable[[DiskRecording, int], list[tuple[int, int]]]
-_OVERSHOOT_SECONDS = 0.1  # lengths are rounded, and decoders differ by a frame or two of an MP3
+"""A function that takes a recording and its rate, and returns each piece's start and stop, in samples."""
+
+# A piece may end this far past its recording: lengths are rounded, and MP3 decoders differ by a frame or two.
+_OVERSHOOT_SECONDS = 0.1
 
 
 def span_of(piece: Piece, samples: int, rate: int, channels: int) -> tuple[int, int]:
-    """Raises DataError unless the recording has it."""
+    """Return the samples at which a piece starts and stops in a recording of this shape.
+
+    Raises DataError if the piece is empty, lies outside the recording, or names a channel that it lacks.
+    """
     seconds = samples / rate
     end = seconds if piece.end is None else piece.end
     if not 0 <= piece.start < seconds or not 0 <= end <= seconds + _OVERSHOOT_SECONDS:
         detail = f"it is {piece.start:g} to {end:g} s of a recording of {seconds:.3f} s"
         raise DataError("bad_segment", detail)
-    start, stop = round(piece.start * rate), min(round(end * rate), samples)
+    start = round(piece.start * rate)
+    stop = min(round(end * rate), samples)
     if stop <= start:
         raise DataError("bad_segment", f"it is empty, from {piece.start:g} to {end:g} s")
     if piece.channel and max(piece.channel) >= channels:
@@ -44,7 +55,10 @@ def span_of(piece: Piece, samples: int, rate: int, channels: int) -> tuple[int, 
 def cut_recordings(
     events: Iterable[Event], selection: Selection, find_speech: FindSpeech | None = None
 ) -> Iterator[Event]:
-    """Replace each recording by its pieces, and tally the time in which `find_speech` finds none."""
+    """Replace each recording by its pieces. A sample without listed pieces is cut only by `find_speech`.
+
+    Each `ShardEnd` gets a tally of the time in which `find_speech` found no speech.
+    """
     dropped_seconds = 0.0
     for event in events:
         if isinstance(event, ShardBegin):
@@ -54,68 +68,103 @@ def cut_recordings(
         if not isinstance(event, Sample) or not (event.pieces or find_speech):
             yield event
             continue
+        sample = event
         if selection.keep_audio:
-            raise UsageError(f"{event.key} is cut into pieces, which have no file: leave out --keep-audio")
-        with closing(DiskRecording([piece.channel for piece in event.pieces] or [None])) as tape:
+            raise UsageError(f"{sample.key} is cut into pieces, which have no file: leave out --keep-audio")
+
+        mixes = [piece.channel for piece in sample.pieces] or [None]
+        with closing(DiskRecording(mixes)) as recording:
             try:
-                field, *others = chosen_recordings(event, selection)
-                if others:
-                    detail = f"it has {field} and {others[0]}: choose the one to cut with --audio-fields"
-                    raise DataError("bad_segment", detail)
-                yield from read_member(event, field, as_audio=True, into=tape)
-                if find_speech and not event.pieces:
-                    dropped_seconds += _find_pieces(event, field, tape, selection, find_speech)
+                field = _choose_field_to_cut(sample, selection)
+                warnings = read_member(sample, field, as_audio=True, into=recording)
+                yield from warnings
+                if find_speech and not sample.pieces:
+                    dropped_seconds += _find_pieces(
+                        sample, field, recording, selection=selection, find_speech=find_speech
+                    )
             except DataError as error:
                 if error.code == "no_speech":
-                    dropped_seconds += event.clips[field].seconds
-                for key in [piece.key for piece in event.pieces] or [event.key]:
-                    yield DroppedSample(
-                        Problem(error.code, error.detail, key, event.offset), tuple(event.members)
-                    )
+                    dropped_seconds += sample.clips[field].seconds
+                yield from _drop_recording(sample, error)
                 continue
-            yield from _pieces(event, field, tape) if event.pieces else [event]
+            if sample.pieces:
+                yield from _read_pieces(sample, field, recording)
+            else:
+                yield sample
+
+
+def _choose_field_to_cut(sample: Sample, selection: Selection) -> str:
+    """Return the field of the sample's one chosen recording. Raises DataError if it has none or several."""
+    field, *other_fields = choose_recordings(sample, selection)
+    if other_fields:
+        detail = f"it has {field} and {other_fields[0]}: choose the one to cut with --audio-fields"
+        raise DataError("bad_segment", detail)
+    return field
+
+
+def _drop_recording(sample: Sample, error: DataError) -> Iterator[DroppedSample]:
+    """Leave out every piece of a recording for this reason, or the sample itself if it has no pieces."""
+    keys = [piece.key for piece in sample.pieces] or [sample.key]
+    for key in keys:
+        problem = Problem(error.code, error.detail, key=key, offset=sample.offset)
+        yield DroppedSample(problem, tuple(sample.members))
 
 
 def _find_pieces(
-    sample: Sample, field: str, tape: DiskRecording, selection: Selection, find_speech: FindSpeech
+    sample: Sample, field: str, recording: DiskRecording, selection: Selection, find_speech: FindSpeech
 ) -> float:
-    """Give a recording its pieces, and return the seconds that lie in none of them.
+    """Give the sample a piece for each stretch of speech, and return the seconds that lie in no piece.
 
-    One that is short enough stays whole, with its caption.
+    A recording that is short enough gets no pieces. It stays whole, and so it keeps its caption.
     """
-    clip, metadata = sample.clips[field], fields.metadata_of(sample.members, selection.encoding)
-    if clip.seconds > (selection.max_seconds or 0):
-        if not (spans := find_speech(tape, clip.rate)):
-            raise DataError("no_speech", f"no speech was found in the {clip.seconds:.1f} s of {field}")
-        pieces = [
-            Piece(f"{sample.key}-{n:05d}", a / clip.rate, b / clip.rate) for n, (a, b) in enumerate(spans)
-        ]
-        give_pieces(sample, pieces, metadata, selection)
-        kept_samples = sum(stop - start for start, stop in spans)
-        return (clip.samples - kept_samples) / clip.rate
-    sample.clips[field] = clip._replace(wave=tape.read(0, clip.samples))
-    sample.members = {f: each for f, each in sample.members.items() if f != field}
-    if isinstance(metadata, dict):
-        put_json(sample, {"recording": sample.key, "start": 0.0, "end": clip.seconds, **metadata})
-    return 0.0
+    clip = sample.clips[field]
+    metadata = fields.metadata_of(sample.members, selection.encoding)
+    if clip.seconds <= (selection.max_seconds or 0):
+        sample.clips[field] = clip._replace(wave=recording.read(0, clip.samples))
+        sample.members = {name: member for name, member in sample.members.items() if name != field}
+        if isinstance(metadata, dict):
+            put_json(sample, {"recording": sample.key, "start": 0.0, "end": clip.seconds, **metadata})
+        return 0.0
+
+    spans = find_speech(recording, clip.rate)
+    if not spans:
+        raise DataError("no_speech", f"no speech was found in the {clip.seconds:.1f} s of {field}")
+    pieces = [
+        Piece(key=f"{sample.key}-{number:05d}", start=start / clip.rate, end=stop / clip.rate)
+        for number, (start, stop) in enumerate(spans)
+    ]
+    give_pieces(sample, pieces, metadata, selection)
+    kept_samples = sum(stop - start for start, stop in spans)
+    return (clip.samples - kept_samples) / clip.rate
 
 
-def _pieces(recording: Sample, field: str, tape: DiskRecording) -> Iterator[Sample | DroppedSample]:
-    _, samples, rate, channels = recording.clips[field]
-    for piece in recording.pieces:
+def _read_pieces(sample: Sample, field: str, recording: DiskRecording) -> Iterator[Sample | DroppedSample]:
+    """Yield each of the sample's pieces as a sample of its own, with its clip and its JSON."""
+    whole = sample.clips[field]
+    for piece in sample.pieces:
         try:
-            start, stop = span_of(piece, samples, rate, channels)
+            start, stop = span_of(piece, whole.samples, whole.rate, whole.channels)
         except DataError as error:
-            yield DroppedSample(Problem(error.code, error.detail, piece.key, recording.offset))
+            yield DroppedSample(Problem(error.code, error.detail, key=piece.key, offset=sample.offset))
             continue
-        if piece.end is None or round(piece.end * rate) > samples:
-            piece.end = samples / rate
+        if piece.end is None or round(piece.end * whole.rate) > whole.samples:
+            piece.end = whole.seconds
         clip = Clip(
-            tape.read(start, stop, piece.channel), stop - start, rate, len(piece.channel or ()) or channels
+            wave=recording.read(start, stop, piece.channel),
+            samples=stop - start,
+            rate=whole.rate,
+            channels=len(piece.channel) if piece.channel else whole.channels,
         )
-        sample = Sample(piece.key, recording.offset, {}, clips={field: clip}, remarks=recording.remarks)
-        origin = recording.cut_from or {"key": recording.key}
-        sample.cut_from, recording.remarks = origin | {"start": start, "channel": piece.channel}, ()
-        sample.row = recording.piece_rows.get(piece.key, recording.row)
-        put_json(sample, piece.described())
-        yield sample
+        source_sample = sample.cut_from or {"key": sample.key}
+        piece_sample = Sample(
+            key=piece.key,
+            offset=sample.offset,
+            members={},
+            clips={field: clip},
+            remarks=sample.remarks,
+            cut_from=source_sample | {"start": start, "channel": piece.channel},
+            row=sample.piece_rows.get(piece.key, sample.row),
+        )
+        sample.remarks = ()  # Only the first piece carries the remarks, so the receipt counts them once.
+        put_json(piece_sample, piece.described())
+        yield piece_sample

@@ -1,147 +1,259 @@
-"""FLAC: its STREAMINFO, and the end of its last frame."""
+"""Reading a FLAC's header, and finding the end of its last frame.
+
+A FLAC is "fLaC", metadata blocks, and then frames of sound. The first block is always STREAMINFO.
+Numbers are big-endian.
+
+    Start of the file
+    Offset  Size  Content
+    0       4     "fLaC"
+    4       1     As in every block: whether it is the last (1 bit), and its type (7 bits, 0 for STREAMINFO)
+    5       3     As in every block: the size of its content, here 34
+    8       2     Fewest samples in a frame
+    10      2     Most samples in a frame
+    12      6     Fewest and most bytes in a frame
+    18      8     Rate (20 bits), channels - 1 (3), bits a sample - 1 (5), and samples (36, 0 if unknown)
+    26      16    MD5 of the decoded sound, or zeros
+
+    Frame
+    Offset  Size  Content
+    0       2     Sync code: FF F8 if all frames but the last have as many samples, and FF F9 otherwise
+    2       1     Codes for the number of samples (4 bits) and the rate (4)
+    3       1     Codes for the channels (4 bits) and the depth, which is the bits a sample (3); a spare bit
+    4       1+    After FF F8, the frame's number, coded as UTF-8 codes a character
+    ...           The rest of the header, the sound, and a CRC-16 of the whole frame
+"""
 
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from itertools import islice
 
+from wdsproc.audio.containers.flac_crc import find_crc_ends, has_valid_crc
 from wdsproc.audio.containers.parts import AudioPart, is_placeholder
 from wdsproc.audio.decoders import DecoderError, check_flac_frames
 from wdsproc.core.errors import DataError
 
+FLAC_MAGIC = b"fLaC"
+
+_BLOCK_HEADER_BYTES = 4
+_IS_LAST_BLOCK = 0x80
+_BLOCK_TYPE_MASK = 0x7F
+
+# These offsets count from the start of the file.
+_FIRST_BLOCK_AT = 4
+_STREAMINFO_SIZE_AT = 5
+_STREAMINFO_AT = 8
+_MAX_FRAME_SAMPLES_AT = 10
+_FORMAT_AT = 18
+_SAMPLES_AT = 21  # The count begins in the low half of this byte.
+_MD5_AT = 26
+_STREAMINFO_END = 42
+_STREAMINFO_SIZE = b"\0\0\x22"
+
+# These pick the fields out of the 64 bits at `_FORMAT_AT`.
+_RATE_SHIFT = 44
+_CHANNELS_SHIFT = 41
+_CHANNELS_MASK = 0b111
+_BITS_SHIFT = 36
+_BITS_MASK = 0b11111
+_SAMPLES_MASK = (1 << 36) - 1
+
+# These offsets count from the start of a frame.
+_CODES_AT = 2
+_DEPTH_CODE_AT = 3
+_FRAME_NUMBER_AT = 4
+_RATE_AND_DEPTH_MASK = 0x0F0F  # This applies to the two bytes at `_CODES_AT`.
+_RATE_CODE_MASK = 0x0F  # This applies to the first of the two bytes alone.
+_DEPTH_CODE_MASK = 0x0E  # This applies to the second alone.
+_FIXED_SIZE_SYNC = b"\xff\xf8"
+_VARIABLE_SIZE_SYNC = b"\xff\xf9"
+_SYNC_BYTES = 2
+_RATE_BY_CODE = (None, 88200, 176400, 192000, 8000, 16000, 22050, 24000, 32000, 44100, 48000, 96000)
+
+_MAX_FRAME_SAMPLES = 65535
+_MAX_FRAME_OVERHEAD_BYTES = 64
+# A sync code or a right CRC can occur by chance inside the sound, so this many of each are tried.
 _MAX_TRIES = 32
-_RATE_CODES = (None, 88200, 176400, 192000, 8000, 16000, 22050, 24000, 32000, 44100, 48000, 96000)
 
 
 @dataclass(frozen=True)
 class FlacInfo:
+    """What a FLAC's STREAMINFO block states.
+
+    Attributes:
+        bits: The bits in one sample of one channel.
+        samples: The samples in each channel, or 0 if the header does not know them.
+        md5: The MD5 of the decoded sound, or None if the encoder wrote none.
+        max_frame_samples: The most samples in one frame.
+    """
+
     rate: int
     channels: int
     bits: int
-    samples: int  # 0 if unknown
+    samples: int
     md5: bytes | None
-    block_samples: int  # the most in a frame
+    max_frame_samples: int
 
 
-def flac_info(data: bytes, start: int = 0) -> FlacInfo:
-    head = data[start : start + 42]
-    if len(head) < 42 or head[4] & 0x7F:
+def read_flac_info(data: bytes, start: int = 0) -> FlacInfo:
+    """Parse the STREAMINFO block of the FLAC at `start`. Raises DataError if the block is cut or missing."""
+    header = data[start : start + _STREAMINFO_END]
+    if len(header) < _STREAMINFO_END or header[_FIRST_BLOCK_AT] & _BLOCK_TYPE_MASK:
         raise DataError("undecodable_audio", "the FLAC's STREAMINFO block is cut or missing")
-    packed, md5 = int.from_bytes(head[18:26], "big"), head[26:]
-    rate, channels, bits = packed >> 44, (packed >> 41 & 7) + 1, (packed >> 36 & 31) + 1
-    samples, block_samples = packed & (1 << 36) - 1, int.from_bytes(head[10:12], "big")
-    if not any(md5) and is_placeholder(samples * channels * -(-bits // 8)):  # copied from a piped WAV
+    packed = int.from_bytes(header[_FORMAT_AT:_MD5_AT], "big")
+    channels = ((packed >> _CHANNELS_SHIFT) & _CHANNELS_MASK) + 1
+    bits = ((packed >> _BITS_SHIFT) & _BITS_MASK) + 1
+    samples = packed & _SAMPLES_MASK
+    md5 = header[_MD5_AT:]
+    has_md5 = any(md5)
+    sample_bytes = (bits + 7) // 8
+    # An encoder that reads a piped WAV copies that file's placeholder as its own length.
+    if not has_md5 and is_placeholder(samples * channels * sample_bytes):
         samples = 0
-    return FlacInfo(rate, channels, bits, samples, md5 if any(md5) else None, block_samples)
+    return FlacInfo(
+        rate=packed >> _RATE_SHIFT,
+        channels=channels,
+        bits=bits,
+        samples=samples,
+        md5=md5 if has_md5 else None,
+        max_frame_samples=int.from_bytes(header[_MAX_FRAME_SAMPLES_AT : _MAX_FRAME_SAMPLES_AT + 2], "big"),
+    )
 
 
-def first_flac_frame(data: bytes, start: int = 0) -> int:
-    """Where the metadata blocks end."""
-    position, last = start + 4, False
-    while not last and position < len(data):
-        last = data[position] > 127
-        position += 4 + int.from_bytes(data[position + 1 : position + 4], "big")
+def restate_flac_length(data: bytes, samples: int) -> bytes:
+    """Return the FLAC with another count of samples in its header.
+
+    A decoder may stop at that count. With a count of 0, it reads every frame there is.
+    """
+    previous_field = data[_SAMPLES_AT] & 0xF0
+    packed = (previous_field << 32) | samples
+    count = packed.to_bytes(_MD5_AT - _SAMPLES_AT, "big")
+    return b"".join([data[:_SAMPLES_AT], count, memoryview(data)[_MD5_AT:]])
+
+
+def read_flac(data: bytes, start: int) -> AudioPart:
+    """Return the FLAC at `start`, up to the end of its last frame.
+
+    Whatever follows is cut off, because PyAV 17 refuses it, and PyAV 18 passes over it even if it is sound.
+    """
+    info = read_flac_info(data, start)
+    first_frame = _find_first_frame(data, start)
+    end = _find_next_flac(data, first_frame)
+    # At worst a frame is not compressed, and a channel that holds a difference takes one more bit a sample.
+    frame_samples = info.max_frame_samples or _MAX_FRAME_SAMPLES
+    max_frame_bytes = _MAX_FRAME_OVERHEAD_BYTES + frame_samples * info.channels * (info.bits + 1) // 8
+
+    last_frame = _find_frame_ending_at(data, first_frame, end, max_frame_bytes)
+    # An MD5 is taken at one depth, so in a file that has one, a change of depth is damage.
+    if last_frame is not None and not info.md5 and _depths_differ(data, first_frame, last_frame):
+        raise DataError("unsupported_audio", "its bits a sample change")
+    # Zeros after a frame leave its CRC right, so they may be padding although a last frame was found.
+    if last_frame is None or data.endswith(bytes(3), 0, end):
+        streaminfo = data[start + _STREAMINFO_AT : start + _STREAMINFO_END]
+        end = _find_end_by_decoding(
+            data, streaminfo, first_frame=first_frame, end=end, max_frame_bytes=max_frame_bytes
+        )
+    return AudioPart(
+        data=data[start:end],
+        end=end,
+        marks_own_end=bool(info.samples or info.md5),
+        seconds=info.samples / info.rate if info.rate else 0.0,
+        ends_as_stated=last_frame is not None and _is_stated_last_frame(data, last_frame, info),
+    )
+
+
+def _find_first_frame(data: bytes, start: int) -> int:
+    """Return the offset at which the metadata blocks end."""
+    position = start + _FIRST_BLOCK_AT
+    while position < len(data):
+        is_last = data[position] & _IS_LAST_BLOCK
+        size = int.from_bytes(data[position + 1 : position + _BLOCK_HEADER_BYTES], "big")
+        position += _BLOCK_HEADER_BYTES + size
+        if is_last:
+            break
     return min(position, len(data))
 
 
-def flac_with_length(data: bytes, samples: int) -> bytes:
-    """Restate the count of samples, at which a decoder may stop. With 0, it reads every frame there is."""
-    stated = (data[21] & 0xF0) << 32 | samples
-    return b"".join([data[:21], stated.to_bytes(5, "big"), memoryview(data)[26:]])
+def _find_next_flac(data: bytes, position: int) -> int:
+    """Return the offset of the next FLAC's header after `position`, or the end of the data."""
+    while True:
+        position = data.find(FLAC_MAGIC, position + 1)
+        if position < 0:
+            return len(data)
+        if data.startswith(_STREAMINFO_SIZE, position + _STREAMINFO_SIZE_AT):
+            return position
 
 
-def flac_part(data: bytes, start: int) -> AudioPart:
-    """Up to its last frame. PyAV 17 refuses what follows, and 18 passes over it even if it is sound."""
-    info, first = flac_info(data, start), first_flac_frame(data, start)
-    end = first
-    while (end := data.find(b"fLaC", end + 1)) > 0 and not data.startswith(b"\0\0\x22", end + 5):
-        pass
-    end = len(data) if end < 0 else end
-    longest = 64 + (info.block_samples or 65535) * info.channels * (info.bits + 1) // 8
-    near = islice(_syncs(data, first, max(first, end - longest), end), _MAX_TRIES)
-    last = next((at for at in near if _has_its_crc(data[at:end])), None)
-    # With an MD5, which takes one depth, that is damage.
-    if last and not info.md5 and len({_depth(data, first), _depth(data, last)} - {0}) > 1:
-        raise DataError("unsupported_audio", "its bits a sample change")
-    if last is None or data.endswith(bytes(3), 0, end):
-        end = _end_of_frames(data, data[start + 8 : start + 42], first, end, longest)
-    seconds = info.samples / info.rate if info.rate else 0.0
-    is_regular = last is not None and _is_final_frame(data, last, info)
-    return AudioPart(
-        data[start:end], end, bool(info.samples or info.md5), seconds=seconds, is_regular=is_regular
-    )
+def _find_syncs_backwards(data: bytes, first_frame: int, start: int, end: int) -> Iterator[int]:
+    """Yield each offset in `data[start:end]` that has the first frame's sync code, from the last one back."""
+    sync = _VARIABLE_SIZE_SYNC if data.startswith(_VARIABLE_SIZE_SYNC, first_frame) else _FIXED_SIZE_SYNC
+    position = data.rfind(sync, start, end)
+    while position >= 0:
+        yield position
+        position = data.rfind(sync, start, position)
 
 
-def _is_final_frame(data: bytes, frame: int, info: FlacInfo) -> bool:
-    """Whether the frame has the stated rate, and the number that the last one has if all are of one size."""
-    if not info.samples or not info.block_samples or info.rate not in _RATE_CODES:
-        return False
-    number = (info.samples - 1) // info.block_samples
-    return (
-        number <= sys.maxunicode
-        and data.startswith(b"\xff\xf8", frame)
-        and data.startswith(chr(number).encode(errors="surrogatepass"), frame + 4)  # as FLAC codes it
-        and data[frame + 2] & 0x0F == _RATE_CODES.index(info.rate)
-    )
+def _find_frame_ending_at(data: bytes, first_frame: int, end: int, max_frame_bytes: int) -> int | None:
+    """Return the offset of a frame whose CRC says that it ends exactly at `end`, or None."""
+    earliest = max(first_frame, end - max_frame_bytes)
+    for frame in islice(_find_syncs_backwards(data, first_frame, earliest, end), _MAX_TRIES):
+        if has_valid_crc(data[frame:end]):
+            return frame
+    return None
 
 
-def _depth(data: bytes, frame: int) -> int:
-    return int.from_bytes(data[frame + 3 : frame + 4], "big") & 14
+def _find_end_by_decoding(
+    data: bytes, streaminfo: bytes, first_frame: int, end: int, max_frame_bytes: int
+) -> int:
+    """Return the end of the last frame that decodes. Raises DataError if a broken frame follows that one.
 
-
-def _syncs(data: bytes, first: int, start: int, end: int) -> Iterator[int]:
-    """Where a frame may begin, from the end backwards."""
-    sync = b"\xff\xf9" if data.startswith(b"\xff\xf9", first) else b"\xff\xf8"
-    while (end := data.rfind(sync, start, end)) >= 0:
-        yield end
-
-
-def _end_of_frames(data: bytes, streaminfo: bytes, first: int, end: int, longest: int) -> int:
-    """Of the last one that decodes. With none near the end, the decoder is left to say what is wrong."""
-
-    def kind(at: int) -> int:  # its rate and depth
-        return int.from_bytes(data[at + 2 : at + 4], "big") & 0x0F0F
-
-    alike = (at for at in _syncs(data, first, first, end) if kind(at) == kind(first))
-    for at in islice(alike, _MAX_TRIES):
-        for stop in islice(_crc_ends(data, at, min(at + longest, end)), _MAX_TRIES):
-            with suppress(DecoderError):
-                check_flac_frames(streaminfo, memoryview(data)[at:stop])
-                if stop < end and data.startswith(data[stop : min(stop + 2, end)], first):
-                    raise DataError("undecodable_audio", f"the FLAC's frame at byte {stop} is cut or damaged")
-                return stop
+    If no frame near the end decodes, this returns `end`, and leaves the decoder to say what is wrong.
+    """
+    first_codes = _rate_and_depth_codes(data, first_frame)
+    syncs = _find_syncs_backwards(data, first_frame, first_frame, end)
+    candidates = (sync for sync in syncs if _rate_and_depth_codes(data, sync) == first_codes)
+    for frame in islice(candidates, _MAX_TRIES):
+        crc_ends = find_crc_ends(data, frame, min(frame + max_frame_bytes, end))
+        for frame_end in islice(crc_ends, _MAX_TRIES):
+            try:
+                check_flac_frames(streaminfo, memoryview(data)[frame:frame_end])
+            except DecoderError:
+                continue
+            # Bytes that begin as the first frame does are a further frame, and not a tag or padding.
+            following = data[frame_end : min(frame_end + _SYNC_BYTES, end)]
+            if following and data.startswith(following, first_frame):
+                detail = f"the FLAC's frame at byte {frame_end} is cut or damaged"
+                raise DataError("undecodable_audio", detail)
+            return frame_end
     return end
 
 
-def _has_its_crc(frame: bytes) -> bool:
-    """Whether FLAC's polynomial, (x + 1)(x^15 + x + 1), divides it. A loop over bytes takes 30 times as long.
+def _rate_and_depth_codes(data: bytes, frame: int) -> int:
+    return int.from_bytes(data[frame + _CODES_AT : frame + _FRAME_NUMBER_AT], "big") & _RATE_AND_DEPTH_MASK
 
-    For a power of two k, x^15k leaves the same remainder as x^k + 1.
-    """
-    value = int.from_bytes(frame, "big")
-    if value.bit_count() % 2:
+
+def _depths_differ(data: bytes, frame: int, other_frame: int) -> bool:
+    """Tell whether two frames state different depths. A code of 0 states none, and refers to STREAMINFO."""
+    depth = _depth_code(data, frame)
+    other_depth = _depth_code(data, other_frame)
+    return depth != 0 and other_depth != 0 and depth != other_depth
+
+
+def _depth_code(data: bytes, frame: int) -> int:
+    # A slice gives 0 for a frame that is cut before this byte.
+    return int.from_bytes(data[frame + _DEPTH_CODE_AT : frame + _FRAME_NUMBER_AT], "big") & _DEPTH_CODE_MASK
+
+
+def _is_stated_last_frame(data: bytes, frame: int, info: FlacInfo) -> bool:
+    """Tell whether a frame has the stated rate, and the number that the last of equally long frames has."""
+    if not info.samples or not info.max_frame_samples or info.rate not in _RATE_BY_CODE:
         return False
-    while (bits := value.bit_length()) > 15:
-        k = 1 << ((bits - 1) // 15).bit_length() - 1
-        high = value >> 15 * k
-        value ^= high << 15 * k ^ high << k ^ high
-    return not value
-
-
-def _crc_ends(data: bytes, start: int, end: int) -> Iterator[int]:
-    """Each place up to which the bytes from `start` have a right CRC-16."""
-    crc, table = 0, _crc_table()
-    for at, byte in enumerate(data[start:end], start + 1):
-        crc = (crc & 0xFF) << 8 ^ table[crc >> 8 ^ byte]
-        if not crc:
-            yield at
-
-
-@cache
-def _crc_table() -> list[int]:
-    table = [byte << 8 for byte in range(256)]
-    for _ in range(8):
-        table = [crc << 1 ^ (0x18005 if crc >> 15 else 0) for crc in table]
-    return table
+    last_number = (info.samples - 1) // info.max_frame_samples
+    if last_number > sys.maxunicode:
+        return False
+    coded_number = chr(last_number).encode(errors="surrogatepass")
+    return (
+        data.startswith(_FIXED_SIZE_SYNC, frame)
+        and data.startswith(coded_number, frame + _FRAME_NUMBER_AT)
+        and (data[frame + _CODES_AT] & _RATE_CODE_MASK) == _RATE_BY_CODE.index(info.rate)
+    )

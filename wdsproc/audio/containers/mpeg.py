@@ -1,130 +1,160 @@
-"""MP3, MP2 and AAC's ADTS: runs of frames, which nothing but their own headers delimits."""
+"""Reading MP3, MP2 and AAC in ADTS. Such a file has no header of its own, and no mark at its end.
+
+It is one or more runs of frames, with tags or damage between the runs. `mpeg_frames.py` parses the frames.
+
+    run of frames | tag | run of frames | tag | next file, which has a Xing header or another codec
+"""
 
 import re
-import struct
-from functools import lru_cache
+from dataclasses import dataclass, field
 
-from wdsproc.audio.containers.parts import AudioPart, Doubt, unread
-from wdsproc.audio.containers.tags import after_tags, before_tags, is_filler
+from wdsproc.audio.containers.mpeg_frames import (
+    MPEG_HEADER_BYTES,
+    continues_earlier_frames,
+    is_adts,
+    read_xing_header,
+    walk_frames,
+)
+from wdsproc.audio.containers.parts import AudioPart, AudioWarning, unread_bytes_warning
+from wdsproc.audio.containers.tags import find_trailing_tags, is_filler, skip_tags
 from wdsproc.core.errors import DataError
 
-_SYNC = re.compile(rb"\xff(?=[\xe2-\xfd])")
-_RATES = (44100, 48000, 32000)
-_ADTS_RATES = (96000, 88200, 64000, 48000, 44100, 32000, 24000, 22050, 16000, 12000, 11025, 8000, 7350)
-_SLOW_KBPS = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)
-_KBPS = {
-    3: (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320),
-    2: (32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384),
-}
-_SURE_FRAMES = 5  # in a row, which no other bytes give by chance
-_MAX_TRIMMED_FRAMES = 5  # the Xing header's, and the delay and padding that it states
-_NONE = (0, 0.0)
+_SYNC_CODE = re.compile(rb"\xff(?=[\xe2-\xfd])")
+# FLAC frames can come without their file's header, and their sync code ends in one of these, as ADTS's can.
+_FLAC_SYNC_ENDINGS = b"\xf8\xf9"
+# No other bytes give this many valid frames in a row by chance.
+_CONVINCING_FRAMES = 5
+# A decoder drops the Xing header's own frame, and the delay and the padding that the header states.
+_MAX_TRIMMED_FRAMES = 5
+
+
+@dataclass
+class _Runs:
+    """The runs of frames that belong to one file.
+
+    Attributes:
+        spans: The offsets at which each run begins and ends.
+        frames: The frames in all runs, with the one that holds a Xing header.
+        end: The offset at which the file ends. It lies past the data if the last frame is cut.
+        next_file_follows: There are more frames after `end`, but they are another file's.
+    """
+
+    spans: list[tuple[int, int]]
+    frames: int
+    seconds: float
+    end: int
+    warnings: list[AudioWarning] = field(default_factory=list)
+    next_file_follows: bool = False
 
 
 def find_frames(data: bytes, start: int, end: int) -> int | None:
-    """Where the first run begins. One that is short counts only if it begins at `start`, or ends the file."""
-    for found in _SYNC.finditer(data, start, end):
-        frames, stop, _ = _walk(data, at := found.start(), _SURE_FRAMES)
-        like_flac = data[at + 1] in b"\xf8\xf9"  # whose frames can come without a header
-        if (
-            (frames > like_flac and at == start)
-            or frames == _SURE_FRAMES
-            or (frames > 1 and stop == len(data))
-        ):
-            return at
+    """Return the offset of the first run of frames that begins in `data[start:end]`, or None.
+
+    Other bytes can look like a few frames. So a short run counts only if it begins exactly at `start`, or
+    if it ends exactly where the data does.
+    """
+    for sync in _SYNC_CODE.finditer(data, start, end):
+        position = sync.start()
+        run = walk_frames(data, position, max_frames=_CONVINCING_FRAMES)
+        if run.frames == _CONVINCING_FRAMES:
+            return position
+        if run.frames > 1 and (position == start or run.end == len(data)):
+            return position
+        if run.frames == 1 and position == start and data[position + 1] not in _FLAC_SYNC_ENDINGS:
+            return position
     return None
 
 
-def mpeg_part(data: bytes, start: int, wrapped: bool = False) -> AudioPart:
-    """Its runs without what lies between them, up to the next file that has a Xing header of its own.
+def read_mpeg(data: bytes, start: int, is_wrapped: bool = False) -> AudioPart:
+    """Return the frames of the file at `start`, without the bytes that lie between its runs.
 
-    If it is `wrapped` in a WAV, that vouches for its end, even inside a frame.
+    Pass `is_wrapped` for the content of a WAV. The WAV vouches for the end, even if that is inside a frame.
     """
-    declared, size = _declared(data, start)
-    frames, end, seconds = _walk(data, start, declared and declared + 1)  # the header has a frame too
-    runs, doubts, at = [(start, end)], list[Doubt](), None
-    while end < len(data) and (at := find_frames(data, after_tags(data, end), len(data))) is not None:
-        other_codec = _is_adts(data[at : at + 2]) != _is_adts(data[start : start + 2])
-        if other_codec or _declared(data, at)[0] or (at > end and 0 < declared <= frames):
-            break
-        if at > end and not declared and not (is_filler(data, end, at) and any(data[end:at])):
-            if continues_earlier_frames(data, at) is not False:
-                raise DataError("undecodable_audio", f"its frames are damaged from byte {end} to {at}")
-            doubts.append(unread(end, at, "lie between frames"))
-        more, end, length = _walk(data, at)
-        frames, seconds = frames + more, seconds + length
-        if at > runs[-1][1] and frames > declared + 1 > 1:  # these are another file's
-            raise DataError("truncated_audio", f"the MP3 is cut before byte {at}, and other frames follow")
-        runs.append((at, end))
-        at = None
-    if wrapped and end > len(data):
-        first, end = runs.pop()[0], len(data)
-        runs.append((first, _walk(data, first, _walk(data, first)[0] - 1)[1]))
-    elif at is None and end != len(data):
-        in_a_header = frames != declared + 1 and len(data) - end < 4 and data[end : end + 1] == b"\xff"
-        if (in_a_header and not wrapped) or end > before_tags(data, start, len(data)):
+    xing = read_xing_header(data, start)
+    runs = _collect_runs(data, start, xing.frames)
+    if is_wrapped and runs.end > len(data):
+        _drop_cut_frame(data, runs)
+    elif not runs.next_file_follows and runs.end != len(data):
+        # The declared count leaves out the frame that holds it.
+        is_complete = runs.frames == xing.frames + 1
+        is_cut_in_header = not is_complete and not is_wrapped and _is_cut_header(data, runs.end)
+        if is_cut_in_header or runs.end > find_trailing_tags(data, start, len(data)):
             raise DataError("truncated_audio", "it ends inside a frame")
-    whole = b"".join(data[first:last] for first, last in runs)
-    # Encoders differ on whether the frame that holds the count is counted.
-    if frames < declared or (frames == declared and len(whole) < size):
-        raise DataError("truncated_audio", f"the MP3 declares {declared} frames but holds {frames - 1}")
-    counted = 0 < declared >= frames - 1  # or libsndfile would guess the length, and stop there
-    seconds *= max(frames - _MAX_TRIMMED_FRAMES * bool(declared), 0) / frames
-    return AudioPart(whole, end, counted, tuple(doubts), not counted, seconds)
+
+    frame_bytes = b"".join(data[run_start:run_end] for run_start, run_end in runs.spans)
+    # Some encoders do count the Xing header's own frame. With one frame too few, the declared size decides.
+    if runs.frames < xing.frames or (runs.frames == xing.frames and len(frame_bytes) < xing.size):
+        detail = f"the MP3 declares {xing.frames} frames but holds {runs.frames - 1}"
+        raise DataError("truncated_audio", detail)
+
+    declares_all_frames = xing.frames > 0 and xing.frames >= runs.frames - 1
+    trimmed_frames = _MAX_TRIMMED_FRAMES if xing.frames else 0
+    audible_share = max(runs.frames - trimmed_frames, 0) / runs.frames
+    return AudioPart(
+        data=frame_bytes,
+        end=runs.end,
+        marks_own_end=declares_all_frames,
+        warnings=tuple(runs.warnings),
+        needs_ffmpeg=not declares_all_frames,  # libsndfile would guess the length, and stop there.
+        seconds=runs.seconds * audible_share,
+    )
 
 
-def _walk(data: bytes, at: int, most: int = 0) -> tuple[int, int, float]:
-    """How many frames follow one another, where they end, and their seconds."""
-    frames, seconds = 0, 0.0
-    frame, width = (_adts_frame, 7) if _is_adts(data[at : at + 2]) else (_mpeg_frame, 4)
-    while not 0 < most == frames:
-        size, length = frame(data[at : at + width])
-        if not size:
+def _collect_runs(data: bytes, start: int, declared_frames: int) -> _Runs:
+    """Follow the runs of frames from `start` on, up to the next file. Raises DataError if frames are lost.
+
+    `declared_frames` is the count in the file's Xing header, or 0 if it has none.
+    """
+    max_frames = declared_frames + 1 if declared_frames else 0  # The Xing header has a frame too.
+    run = walk_frames(data, start, max_frames)
+    runs = _Runs(spans=[(start, run.end)], frames=run.frames, seconds=run.seconds, end=run.end)
+    while runs.end < len(data):
+        run_start = find_frames(data, skip_tags(data, runs.end), len(data))
+        if run_start is None:
             break
-        frames, at, seconds = frames + 1, at + size, seconds + length
-    return frames, at, seconds
+        follows_gap = run_start > runs.end
+        is_other_codec = is_adts(data[run_start : run_start + 2]) != is_adts(data[start : start + 2])
+        is_complete = 0 < declared_frames <= runs.frames
+        if is_other_codec or read_xing_header(data, run_start).frames or (follows_gap and is_complete):
+            runs.next_file_follows = True
+            break
+        if follows_gap and not declared_frames:
+            runs.warnings += _judge_gap(data, runs.end, run_start)
+
+        run = walk_frames(data, run_start)
+        runs.spans.append((run_start, run.end))
+        runs.frames += run.frames
+        runs.seconds += run.seconds
+        runs.end = run.end
+        # More frames than were declared show that those after the gap are another file's.
+        if follows_gap and declared_frames and runs.frames > max_frames:
+            detail = f"the MP3 is cut before byte {run_start}, and other frames follow"
+            raise DataError("truncated_audio", detail)
+    return runs
 
 
-@lru_cache(maxsize=4096)  # a file has a frame for every 26 ms, and few kinds of header
-def _mpeg_frame(header: bytes) -> tuple[int, float]:
-    """Its bytes and seconds, if this begins a frame of layer II or III with a stated bit rate."""
-    if len(header) < 4 or header[0] != 0xFF or header[1] < 0xE0:
-        return _NONE
-    version, layer = header[1] >> 3 & 3, 4 - (header[1] >> 1 & 3)
-    speed, rate = header[2] >> 4, header[2] >> 2 & 3
-    if version == 1 or layer not in (2, 3) or speed in (0, 15) or rate == 3:
-        return _NONE
-    hertz = _RATES[rate] >> {3: 0, 2: 1, 0: 2}[version]
-    samples = 576 if layer == 3 and version != 3 else 1152
-    kbps = (_KBPS[layer] if version == 3 else _SLOW_KBPS)[speed - 1]
-    return samples * 125 * kbps // hertz + (header[2] >> 1 & 1), samples / hertz
+def _judge_gap(data: bytes, start: int, end: int) -> list[AudioWarning]:
+    """Return the warnings about the bytes between two runs, in a file that declares no count of frames.
+
+    Tags and text are harmless, but a gap of zeros alone may be a hole. Raises DataError unless the frame
+    after such a gap surely begins a new stream.
+    """
+    if is_filler(data, start, end) and any(data[start:end]):
+        return []
+    begins_new_stream = continues_earlier_frames(data, end) is False
+    if not begins_new_stream:
+        raise DataError("undecodable_audio", f"its frames are damaged from byte {start} to {end}")
+    return [unread_bytes_warning(start, end, "lie between frames")]
 
 
-def _is_adts(header: bytes) -> bool:
-    return len(header) > 1 and header[0] == 0xFF and header[1] & 0xF6 == 0xF0
+def _drop_cut_frame(data: bytes, runs: _Runs) -> None:
+    """Take the last frame, which runs past the end of the data, out of the last span."""
+    run_start, _ = runs.spans[-1]
+    whole_frames = walk_frames(data, run_start).frames - 1
+    runs.spans[-1] = (run_start, walk_frames(data, run_start, max_frames=whole_frames).end)
+    runs.end = len(data)
 
 
-def _adts_frame(header: bytes) -> tuple[int, float]:
-    if len(header) < 7 or not _is_adts(header) or (rate := header[2] >> 2 & 15) >= len(_ADTS_RATES):
-        return _NONE
-    size = int.from_bytes(header[3:6], "big") >> 5 & 0x1FFF
-    return (size, 1024 * (1 + (header[6] & 3)) / _ADTS_RATES[rate]) if size > 7 else _NONE
-
-
-def _declared(data: bytes, start: int) -> tuple[int, int]:
-    """The frames and bytes in the Xing header of the frame at `start`, or zeros."""
-    at = max(data.find(b"Xing", start + 4, start + 44), data.find(b"Info", start + 4, start + 44))
-    if at < 0 or len(data) < at + 16 or not data[at + 7] & 1:
-        return 0, 0
-    frames, size = struct.unpack_from(">II", data, at + 8)
-    return frames, size if data[at + 7] & 2 else 0
-
-
-def continues_earlier_frames(data: bytes, at: int) -> bool | None:
-    """Most frames of layer III keep their first bits in those before them. Other frames do not tell."""
-    side = at + (4 if data[at + 1] & 1 else 6)
-    return any(data[side : side + 1]) if data[at + 1] & 6 == 2 else None
-
-
-def is_mpeg_audio(data: bytes) -> bool:
-    return bool(_mpeg_frame(data[:4])[0])
+def _is_cut_header(data: bytes, position: int) -> bool:
+    """Tell whether all that is left from `position` on is the beginning of a frame's header."""
+    return len(data) - position < MPEG_HEADER_BYTES and data.startswith(b"\xff", position)
