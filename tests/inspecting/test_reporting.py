@@ -115,8 +115,7 @@ def test_an_unfinished_or_harmed_folder_says_so(report, corpus, tmp_path):
 )
 def test_the_histogram_loses_no_recording(counts):
     bars = [
-        re.fullmatch(r"(.+) to (.+) s: ([\d,]+) clips?", t)
-        for *_, t in histogram(counts, "s", "clip")["bars"]
+        re.fullmatch(r"(.+) to (.+) s: ([\d,]+) clips?", t) for *_, t in histogram(counts, "s", "clip").bars
     ]
     bars = [(float(bar[1]), float(bar[2]), int(bar[3].replace(",", ""))) for bar in bars if bar]
     assert sum(number for _, _, number in bars) == sum(counts.values())

@@ -1,1 +1,11 @@
-"""`status`, `verify`, `listen` and `report`."""
+"""The commands that look at an output folder and change nothing in it.
+
+    statuses.py    `status` says how far the folder is.
+    verifying.py   `verify` checks the tars, and encodes a few recordings again to compare their tokens.
+    listening.py   `listen` turns one sample's codes back into sound.
+    reporting.py   `report` writes one HTML page, with `page/` and `excerpts.py`.
+
+Read `verifying.py` first, as it shows the path that the last three share. It opens the folder, loads the
+codecs that made it (`models.py`), chooses a few samples and finds their recordings in the sources
+(`originals.py`), and then compares.
+"""

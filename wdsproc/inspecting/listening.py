@@ -1,4 +1,4 @@
-"""Stored codes back to sound, with the publisher's decoder."""
+"""The `listen` command, which turns stored codes back into sound with the publisher's decoder."""
 
 import os
 from collections.abc import Sequence
@@ -8,17 +8,15 @@ from typing import Any
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import UsageError
 from wdsproc.folder.output import open_folder
+from wdsproc.folder.state import FolderState
 from wdsproc.folder.stored import IndexRow
-from wdsproc.folder.streams import token_field
-from wdsproc.inspecting.models import Vocoder, may_decode, require_codecs, wav_bytes
+from wdsproc.folder.streams import Stream, token_field
+from wdsproc.inspecting.files import encode_wav, require_local_file
+from wdsproc.inspecting.models import Vocoder, may_have_decoder, require_codecs
 from wdsproc.storage.scratch import write_atomically
-from wdsproc.storage.sources import TAR_SUFFIX, Transfer, redact
+from wdsproc.storage.sources import TAR_SUFFIX, Transfer
 
-
-def require_writable(path: str | os.PathLike[str]) -> None:
-    """Asked before the work, of a file that is to be written after it."""
-    if "://" in os.fspath(path) or os.path.isdir(path):
-        raise UsageError(f"{redact(os.fspath(path))}: -o must name a local file")
+_MAX_SHARDS_IN_MESSAGE = 5
 
 
 def listen(
@@ -34,41 +32,65 @@ def listen(
 ) -> dict[str, Any]:
     """Write one sample as a WAV, and return its path, shard, key, field, rate and seconds.
 
-    `shard` chooses among samples with the same key, and `field` (`mimi`, `en.mimi`) among its streams.
+    `shard` chooses among samples with the same key, and `field` (`mimi`, `en.mimi`) among a sample's streams.
     """
-    require_writable(path)
-    require_codecs(folder_state := open_folder(out, transfer))
-    names = [name for name in folder_state.finished if shard is None or name == TAR_SUFFIX.sub("", shard)]
-    rows = {
-        name: row
-        for name, index in folder_state.indexes(names, IndexRow)
-        for row in index
-        if row.key in (key, f"./{key}")
-    }
-    if not rows:
-        folder_state.require_intact(folder_state.planned)
-        raise UsageError(
-            f"{folder_state.url} has no sample with the key {key!r}" + (f" in {shard}" if shard else "")
-        )
-    if len(rows) > 1:
-        raise UsageError(
-            f"{key!r} is in {len(rows)} shards ({', '.join(list(rows)[:5])}): choose with --shard"
-        )
-    ((name, row),) = rows.items()
-    choices = [folder_state.axes.stream(each, True) for each in row.frames]
-    wanted = [
-        stream for stream in choices if stream.is_named([field.removesuffix(".npy")] if field else None)
-    ]
-    audible = [stream for stream in wanted if may_decode(folder_state, stream.kind)] or wanted[:1]
-    if len(audible) != 1:
-        raise UsageError(f"{key!r} has {', '.join(each.name for each in choices)}: choose one with --field")
-    (stream,) = audible
-    if not (vocoder := Vocoder(folder_state, stream.kind, codecs, device)):
+    require_local_file(path)
+    folder_state = open_folder(out, transfer)
+    require_codecs(folder_state)
+    shard_name, row = _find_sample(folder_state, key, shard)
+    stream = _choose_stream(folder_state, key, row, field)
+    vocoder = Vocoder(folder_state, stream.kind, codecs, device)
+    if not vocoder.can_decode:
         raise UsageError(f"{stream.kind} has no decoder: it cannot be turned back into sound")
-    source = next(
-        each for audio, each in row.source.items() if token_field(audio, stream.kind) == stream.field
-    )
-    wave = vocoder(stream.array(folder_state.samples_by_key(name, [row.key])[row.key]), source)
-    write_atomically(Path(path), wav_bytes(wave, vocoder.rate))
-    facts = {"shard": name, "key": row.key, "field": stream.name, "rate": vocoder.rate}
-    return {"path": os.fspath(path), **facts, "seconds": len(wave) / vocoder.rate}
+
+    audio_field = next(name for name in row.source if token_field(name, stream.kind) == stream.field)
+    sample = folder_state.samples_by_key(shard_name, [row.key])[row.key]
+    wave = vocoder.decode(stream.array(sample), row.source[audio_field])
+    write_atomically(Path(path), encode_wav(wave, vocoder.rate))
+    return {
+        "path": os.fspath(path),
+        "shard": shard_name,
+        "key": row.key,
+        "field": stream.name,
+        "rate": vocoder.rate,
+        "seconds": len(wave) / vocoder.rate,
+    }
+
+
+def _find_sample(folder_state: FolderState, key: str, shard: str | None) -> tuple[str, IndexRow]:
+    """Return the name of the one shard that has this key, and the key's row of its index."""
+    shard_names = list(folder_state.finished)
+    if shard is not None:
+        wanted_name = TAR_SUFFIX.sub("", shard)
+        shard_names = [name for name in shard_names if name == wanted_name]
+    wanted_keys = (key, f"./{key}")
+    row_by_shard = {}
+    for name, rows in folder_state.indexes(shard_names, IndexRow):
+        for row in rows:
+            if row.key in wanted_keys:
+                row_by_shard[name] = row
+
+    if not row_by_shard:
+        folder_state.require_intact(folder_state.planned)  # A damaged shard may be the true cause.
+        message = f"{folder_state.url} has no sample with the key {key!r}"
+        if shard:
+            message += f" in {shard}"
+        raise UsageError(message)
+    if len(row_by_shard) > 1:
+        examples = ", ".join(list(row_by_shard)[:_MAX_SHARDS_IN_MESSAGE])
+        raise UsageError(f"{key!r} is in {len(row_by_shard)} shards ({examples}): choose with --shard")
+    return row_by_shard.popitem()
+
+
+def _choose_stream(folder_state: FolderState, key: str, row: IndexRow, field: str | None) -> Stream:
+    """Return the sample's one stream that fits `field` and may have a decoder."""
+    streams = [folder_state.axes.stream(name, is_codes=True) for name in row.frames]
+    wanted_names = [field.removesuffix(".npy")] if field else None
+    wanted_streams = [stream for stream in streams if stream.is_named(wanted_names)]
+    candidates = [stream for stream in wanted_streams if may_have_decoder(folder_state, stream.kind)]
+    if not candidates:
+        candidates = wanted_streams[:1]  # The caller will then say that this stream has no decoder.
+    if len(candidates) != 1:
+        stream_names = ", ".join(stream.name for stream in streams)
+        raise UsageError(f"{key!r} has {stream_names}: choose one with --field")
+    return candidates[0]

@@ -1,11 +1,9 @@
-"""Loading the codecs that made a folder, as their publishers have them."""
+"""Loading the codecs that made a folder, in the form in which their publishers released them."""
 
-import io
 from collections.abc import Sequence
 from dataclasses import fields, replace
 
 import numpy as np
-import soundfile
 
 from wdsproc.codecs.devices import choose
 from wdsproc.codecs.protocol import StreamInfo
@@ -21,35 +19,38 @@ from wdsproc.folder.stored import Recording
 
 
 def require_codecs(folder_state: FolderState) -> None:
-    if (job := folder_state.recipe.job) != "tokenize":
+    """Raise UsageError unless `tokenize` wrote the folder, as no other job records a codec."""
+    job = folder_state.recipe.job
+    if job != "tokenize":
         raise UsageError(
             f"{folder_state.url} was written by `wdsproc {job}`, so it has no record of a codec to load"
         )
 
 
 def reference_settings(
-    folder_state: FolderState, stream: str, codecs: Sequence[CodecSettings], device: str | None
+    folder_state: FolderState, stream_name: str, codecs: Sequence[CodecSettings], device: str | None
 ) -> CodecSettings:
-    """The reference engine in fp32, set as the folder's runs were. `codecs` can say where files are now."""
-    stored, given = (
-        next((run.codecs[stream] for run in folder_state.runs if stream in run.codecs), None),
-        {c.name: c for c in codecs},
-    )
-    if stored is None:
-        raise UsageError(f"{folder_state.url} has no run record that says how {stream} was made")
-    settings = CodecSettings(
-        **{each.name: stored[each.name] for each in fields(CodecSettings) if each.name in stored}
-    )
-    if ":" in settings.name and settings.name not in given:  # a folder must not decide what code we import
+    """Return the settings with which the folder's runs made a stream, but for the reference engine in fp32.
+
+    `codecs` are the user's settings. They say where the weights and the centroids are, if those have moved,
+    and which codecs of the user's own may be imported.
+    """
+    settings = _recorded_settings(folder_state, stream_name)
+    user_settings = {codec.name: codec for codec in codecs}
+    # A name with a colon is `module:factory`, and a folder must not decide what code is imported.
+    if ":" in settings.name and settings.name not in user_settings:
         raise UsageError(
-            f"{stream} was made by {settings.name}: if you trust it, pass --codec {settings.name}"
+            f"{stream_name} was made by {settings.name}: if you trust it, pass --codec {settings.name}"
         )
-    recorded = folder_state.recipe.streams[stream]
-    for name in given:
-        recorded = migration.under_todays_name(recorded, name)
-    if recorded.codec in given:
-        settings = replace(settings, name=recorded.codec)
-    override = given.get(settings.name, CodecSettings())
+
+    # An earlier release may have recorded a plug-in under a name that is no longer the plug-in's.
+    stream_recipe = folder_state.recipe.streams[stream_name]
+    for codec_name in user_settings:
+        stream_recipe = migration.under_todays_name(stream_recipe, codec_name)
+    if stream_recipe.codec in user_settings:
+        settings = replace(settings, name=stream_recipe.codec)
+
+    override = user_settings.get(settings.name, CodecSettings())
     return replace(
         settings,
         weights=override.weights or settings.weights,
@@ -59,46 +60,60 @@ def reference_settings(
         precision="fp32",
         kernels="auto",
         device=device,
-        **migration.recorded_options(recorded),
+        **migration.recorded_options(stream_recipe),
     )
 
 
+def _recorded_settings(folder_state: FolderState, stream_name: str) -> CodecSettings:
+    """Return the codec's settings from the latest run that made the stream."""
+    for run in folder_state.runs:
+        if stream_name in run.codecs:
+            record = run.codecs[stream_name]
+            known_names = [field.name for field in fields(CodecSettings) if field.name in record]
+            return CodecSettings(**{name: record[name] for name in known_names})
+    raise UsageError(f"{folder_state.url} has no run record that says how {stream_name} was made")
+
+
 def require_same_model(folder_state: FolderState, info: StreamInfo, settings: CodecSettings) -> None:
-    stored = folder_state.recipe.streams.get(info.name)
-    if stored:
-        stored = migration.under_todays_name(stored, settings.name)
-    ours = StreamRecipe.of(info, replace(settings, precision=stored.precision if stored else "fp32"))
-    if found := differences(stored, ours):
-        raise UsageError(f"{settings.weights} is not what made {info.name}: {found[0]}; see --weights")
+    """Raise UsageError unless a loaded codec fits the folder's recipe in everything but its precision."""
+    stored_recipe = folder_state.recipe.streams.get(info.name)
+    precision = "fp32"
+    if stored_recipe:
+        stored_recipe = migration.under_todays_name(stored_recipe, settings.name)
+        precision = stored_recipe.precision
+    loaded_recipe = StreamRecipe.of(info, replace(settings, precision=precision))
+    mismatches = differences(stored_recipe, loaded_recipe)
+    if mismatches:
+        raise UsageError(f"{settings.weights} is not what made {info.name}: {mismatches[0]}; see --weights")
 
 
-def may_decode(folder_state: FolderState, stream: str) -> bool:
-    return folder_state.recipe.streams[stream].codec not in FEATURE_CODECS
+def may_have_decoder(folder_state: FolderState, stream_name: str) -> bool:
+    """Tell, without loading the stream's codec, whether it is of a kind that can have a decoder."""
+    return folder_state.recipe.streams[stream_name].codec not in FEATURE_CODECS
 
 
 class Vocoder:
-    """The publisher's decoder for one stream of a folder. It is false if the codec has none."""
+    """The publisher's decoder for one stream of a folder, which turns stored codes back into sound.
+
+    Not every codec has a decoder, so ask `can_decode` before using `decode` or `rate`.
+    """
 
     def __init__(
-        self, folder_state: FolderState, stream: str, codecs: Sequence[CodecSettings], device: str | None
+        self, folder_state: FolderState, stream_name: str, codecs: Sequence[CodecSettings], device: str | None
     ) -> None:
         self._codec = None
-        if may_decode(folder_state, stream):
-            settings = reference_settings(folder_state, stream, codecs, device)
+        if may_have_decoder(folder_state, stream_name):
+            settings = reference_settings(folder_state, stream_name, codecs, device)
             self._codec = load_codec(settings)
             require_same_model(folder_state, self._codec.info, settings)
-            self.rate, self.device = decoded_rate(self._codec), choose(device)
+            self.rate = decoded_rate(self._codec)
+            self._device = choose(device)
 
-    def __bool__(self) -> bool:
+    @property
+    def can_decode(self) -> bool:
         return getattr(self._codec, "decode", None) is not None
 
-    def __call__(self, codes: np.ndarray, source: Recording) -> np.ndarray:
-        """`[codebooks, frames]` to `[samples]`, no longer than the recording was."""
-        wave = decoded_sound(self._codec, codes, self.device)
-        return wave[: resampled_length(source.samples, source.rate, self.rate)]
-
-
-def wav_bytes(wave: np.ndarray, rate: int) -> bytes:
-    buffer = io.BytesIO()
-    soundfile.write(buffer, wave.clip(-1, 1), rate, "PCM_16", format="WAV")
-    return buffer.getvalue()
+    def decode(self, codes: np.ndarray, recording: Recording) -> np.ndarray:
+        """Turn `[codebooks, frames]` into float32 `[samples]`, no longer than the recording was."""
+        wave = decoded_sound(self._codec, codes, self._device)
+        return wave[: resampled_length(recording.samples, recording.rate, self.rate)]

@@ -1,26 +1,24 @@
-"""One page about an output folder, for the person who must decide whether to train on it."""
+"""The `report` command: one page about an output folder, for whoever must decide whether to train on it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from wdsproc.codecs.settings import CodecSettings
-from wdsproc.core.errors import DataError, TransferError, UsageError
+from wdsproc.core.errors import UsageError
 from wdsproc.folder.output import open_folder
-from wdsproc.folder.receipts import Receipt
-from wdsproc.folder.state import FolderState
-from wdsproc.folder.streams import token_field
-from wdsproc.folder.summary import folder_summary
-from wdsproc.inspecting.listening import require_writable
-from wdsproc.inspecting.models import Vocoder, require_codecs, wav_bytes
-from wdsproc.inspecting.originals import ChosenRows, Originals, choose_samples
-from wdsproc.inspecting.page.facts import MAX_NAMED, gather
-from wdsproc.inspecting.page.findings import findings, removable
-from wdsproc.inspecting.page.render import Excerpt, render
+from wdsproc.folder.summary import Summary, folder_summary
+from wdsproc.inspecting.excerpts import make_excerpts
+from wdsproc.inspecting.files import require_local_file
+from wdsproc.inspecting.models import Vocoder, require_codecs
+from wdsproc.inspecting.originals import Originals, choose_samples
+from wdsproc.inspecting.page.facts import MAX_NAMED, Facts
+from wdsproc.inspecting.page.findings import Finding, list_findings
+from wdsproc.inspecting.page.gathering import gather_facts
+from wdsproc.inspecting.page.render import Excerpt, render_page
 from wdsproc.inspecting.settings import MAX_CLIP_SECONDS, MAX_SHARDS
-from wdsproc.samples.captions import captions_of, main_caption, recording_name
 from wdsproc.storage.lists import Shards
 from wdsproc.storage.scratch import write_atomically
 from wdsproc.storage.sources import Transfer
@@ -40,79 +38,65 @@ def report(
 ) -> dict[str, Any]:
     """Write the page to `path`, and return its main figures. `exit_code` is 1 if a shard fails its receipt.
 
-    Codebooks and captions are counted in at most `max_shards` shards; all else covers the whole folder.
-    `clips` samples can be played. `sources` and `codecs` say where their shards and weights now are.
+    Codebooks and captions are counted in at most `max_shards` shards, and all else covers the whole folder.
+    The page can play `clips` samples. `sources` and `codecs` say where the input and the weights are, if they
+    have moved.
     """
     if clips < 0 or max_shards < 1:
         raise UsageError("--clips must be 0 or more, and --max-shards 1 or more")
-    require_writable(path)
+    require_local_file(path)
     folder_state = open_folder(out, transfer)
+
+    # The decoders and the sources come first, so that a wrong flag fails before the whole folder is read.
+    vocoders = {}
+    originals = None
     if clips:
         require_codecs(folder_state)
-    vocoders = {
-        name: Vocoder(folder_state, name, codecs, device) for name in folder_state.recipe.streams if clips
-    }
-    originals = Originals(folder_state, sources if clips else None, transfer)
-    summary, facts = folder_summary(folder_state), gather(folder_state, max_shards, seed)
+        vocoders = {name: Vocoder(folder_state, name, codecs, device) for name in folder_state.recipe.streams}
+        originals = Originals(folder_state, sources, transfer)
+
+    summary = folder_summary(folder_state)
+    facts = gather_facts(folder_state, max_shards, seed)
     excerpts: list[Excerpt] = []
-    if clips:
-        names = [name for name in folder_state.finished if name not in facts.unreadable]
-        chosen = choose_samples(folder_state, names, clips, seed, MAX_CLIP_SECONDS)
+    if originals is not None:
+        readable_names = [name for name in folder_state.finished if name not in facts.unreadable]
+        rows_by_shard = choose_samples(
+            folder_state, readable_names, max_samples=clips, seed=seed, max_seconds=MAX_CLIP_SECONDS
+        )
         with closing(originals):
-            for name, receipt in folder_state.receipts(chosen):
-                sounds = _source_sounds(originals, receipt, chosen[name])
-                excerpts += _excerpts(folder_state, name, chosen[name], sounds, vocoders)
-    found = [{"level": level, "text": text} for level, text in findings(summary, folder_state.recipe, facts)]
-    found += [{"level": level, "text": text, "where": where} for level, text, where in removable(facts)]
-    write_atomically(Path(path), render(folder_state, summary, facts, found, excerpts).encode())
+            excerpts = make_excerpts(folder_state, rows_by_shard, originals, vocoders)
+    findings = list_findings(summary, folder_state.recipe, facts)
+    page = render_page(folder_state, summary=summary, facts=facts, findings=findings, excerpts=excerpts)
+    write_atomically(Path(path), page.encode())
+    return _main_figures(path, summary=summary, facts=facts, findings=findings, clips=len(excerpts))
+
+
+def _main_figures(
+    path: str | os.PathLike[str], summary: Summary, facts: Facts, findings: Sequence[Finding], clips: int
+) -> dict[str, Any]:
+    """Return the figures of the page that `report --json` prints."""
+    hours = {}
+    for title, seconds_by_label in facts.seconds_by_label.items():
+        longest = seconds_by_label.most_common(MAX_NAMED)
+        hours[title.lower()] = {label: seconds / 3600 for label, seconds in longest}
+    codebooks = {}
+    for stream_name, code_counts in facts.code_counts.items():
+        codebooks[stream_name] = [codebook._asdict() for codebook in code_counts.summarize()]
     return {
         "path": os.fspath(path),
-        "findings": found,
-        "hours": {
-            title.lower(): {k: s / 3600 for k, s in each.most_common(MAX_NAMED)}
-            for title, each in facts.speakers.items()
-        },
+        "findings": [finding.to_json() for finding in findings],
+        "hours": hours,
         "exit_code": 1 if facts.unreadable else 0,
         "shards": summary.shards,
         "samples": summary.samples,
         "audio_seconds": summary.audio_seconds,
         "rejects": summary.rejects,
         "shards_read": facts.shards_read,
-        "codebooks": {name: codes.codebooks() for name, codes in facts.codes.items()},
-        "captions": {"total": facts.captions, "cut": facts.cut.count, "samples_without": facts.uncaptioned},
-        "clips": len(excerpts),
+        "codebooks": codebooks,
+        "captions": {
+            "total": facts.captions,
+            "cut": facts.cut_captions.count,
+            "samples_without": facts.uncaptioned_samples,
+        },
+        "clips": clips,
     }
-
-
-def _source_sounds(
-    originals: Originals, receipt: Receipt, rows: ChosenRows
-) -> dict[tuple[str, str], bytes | str]:
-    """By key and audio field, a WAV file or the reason why there is none."""
-    found: dict[tuple[str, str], bytes | str] = {}
-    try:
-        for key, audio, clip in originals.clips(receipt, rows):
-            found[key, audio] = wav_bytes(clip.wave, clip.rate)
-    except (TransferError, DataError) as error:
-        reason = f"{error} (see --sources)"
-        return {(key, audio): reason for key, row in rows.items() for audio in row.source} | found
-    return found
-
-
-def _excerpts(
-    folder_state: FolderState,
-    name: str,
-    rows: ChosenRows,
-    originals: dict[tuple[str, str], bytes | str],
-    vocoders: dict[str, Vocoder],
-) -> Iterator[Excerpt]:
-    names = folder_state.recipe.caption_fields
-    for key, sample in folder_state.samples_by_key(name, rows).items():
-        documents = sample.documents(names)
-        for audio, source in rows[key].source.items():
-            caption = main_caption(captions_of(documents, names, recording_name(audio)))
-            sounds = {"Source": originals[key, audio]}
-            for kind, vocoder in vocoders.items():
-                codes = folder_state.axes.stream(token_field(audio, kind), True).array(sample)
-                sound = wav_bytes(vocoder(codes, source), vocoder.rate) if vocoder else "It has no decoder."
-                sounds[f"From {kind}"] = sound
-            yield Excerpt(name, key, audio, caption, sounds)

@@ -1,4 +1,4 @@
-"""Where an output folder stands, during a run or after it."""
+"""The `status` command, which says how far an output folder is, during a run or after it."""
 
 import os
 
@@ -10,5 +10,5 @@ from wdsproc.storage.sources import Transfer
 def status(
     out: str | os.PathLike[str], *, accept_damaged: bool = False, transfer: Transfer = Transfer()
 ) -> Summary:
-    """Covers the shards of all runs into the folder, and writes nothing."""
+    """Summarize the shards of every run that has written to the folder `out`. This writes nothing."""
     return folder_summary(open_folder(out, transfer), accept_damaged)
