@@ -13,7 +13,7 @@ import pytest
 from devkit.forked import LOOPBACK, wait_until, wdsproc
 from tests.support.cluster import SHARDS, site, statuses, wait_until_gone  # noqa: F401
 from tests.support.web import web  # noqa: F401
-from wdsproc.cli.launch import gpus_to_launch_on, launch
+from wdsproc.cli.launch import count_ranks_to_launch, launch
 from wdsproc.core.errors import WdsprocError
 from wdsproc.folder.output import OutputFolder
 from wdsproc.storage.sources import Transfer
@@ -75,7 +75,7 @@ def test_when_one_command_uses_every_gpu(monkeypatch, flags, variables, ranks):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
     monkeypatch.setattr("os.environ", variables)
     unset = dict.fromkeys(("rank", "world_size", "name", "dry_run", "device"))
-    assert gpus_to_launch_on(Namespace(**unset | flags)) == ranks
+    assert count_ranks_to_launch(Namespace(**unset | flags)) == ranks
 
 
 def on_two_gpus(words):

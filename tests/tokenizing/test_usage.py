@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from devkit.shards import speech_members, write_tar
 from devkit.toy import TOY, Toy
 from wdsproc import RunSettings, Selection, tokenize
-from wdsproc.cli.output import summary_lines
+from wdsproc.cli.summaries import describe_summary
 from wdsproc.codecs.encoder import Encoder
 from wdsproc.runtime import usage
 from wdsproc.runtime.usage import WORKERS, DeviceMeter, Usage, WorkerClock, summarize_usage
@@ -108,7 +108,7 @@ def test_a_summary_says_that_one_shard_is_too_few_for_four_workers(job):
     assert waits["shards"] >= 3 * (waits["decoding"] + waits["reading"]) * 0.999 > 0
 
     summary.run["device"] = {"busy": 0.29, "waited_for": {"decoding": 0.2, "shards": 0.5, "rank": 0.01}}
-    assert list(summary_lines(summary))[-3:] == [
+    assert list(describe_summary(summary))[-3:] == [
         "  device: busy 29% of the time",
         "    50% idle for lack of shards: use more, and smaller ones",
         "    20% idle for decoding: that needs more cores, or more --workers if some are free",

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from wdsproc.cli import options
-from wdsproc.cli.output import at_most, emit
+from wdsproc.cli.output import limit_lines, print_result
 from wdsproc.core.text import count
 from wdsproc.exporting.settings import FormatOptions
 
@@ -15,30 +15,57 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--out", required=True, metavar="DIR", help="the folder to write, local or s3://"
     )
-    about = (
-        "npy, fairseq, parquet, neutts or qwen3tts; with --template, parquet (default), megatron or memmap"
+    parser.add_argument(
+        "--format",
+        help="npy, fairseq, parquet, neutts or qwen3tts; "
+        "with --template, parquet (default), megatron or memmap",
     )
-    parser.add_argument("--format", help=about)
-    about = "export only this split; shards in no split are train"
-    parser.add_argument("--split", metavar="NAME", help=about)
-    about = "codecs or recordings to export (default: all)"
-    parser.add_argument("--streams", type=options.names, default=(), metavar="A,B", help=about)
+    parser.add_argument(
+        "--split", metavar="NAME", help="export only this split; shards in no split are train"
+    )
+    parser.add_argument(
+        "--streams",
+        type=options.split_names,
+        default=(),
+        metavar="A,B",
+        help="codecs or recordings to export (default: all)",
+    )
     parser.add_argument("--where", metavar="EXPR", help=options.WHERE_HELP)
-    about = "make a validation split of whole groups, such as speaker=0.01"
-    parser.add_argument("--holdout", metavar="FIELD=SHARE", help=about)
+    parser.add_argument(
+        "--holdout",
+        metavar="FIELD=SHARE",
+        help="make a validation split of whole groups, such as speaker=0.01",
+    )
     parser.add_argument(
         "--workers", type=int, metavar="N", help="processes for each rank (default: its cores)"
     )
-    about = "replace or remove the files of an earlier export of these splits in DIR"
-    parser.add_argument("--overwrite", action="store_true", help=about)
-    about = "fairseq: files for each split (default %(default)s)"
-    parser.add_argument("--parts", type=int, default=FormatOptions.parts, metavar="N", help=about)
+    parser.add_argument(
+        "--overwrite",
+        action="store_true",
+        help="replace or remove the files of an earlier export of these splits in DIR",
+    )
+    parser.add_argument(
+        "--parts",
+        type=int,
+        default=FormatOptions.parts,
+        metavar="N",
+        help="fairseq: files for each split (default %(default)s)",
+    )
     parser.add_argument("--ref-audio", metavar="FILE", help="qwen3tts: the voice for all samples, at 24 kHz")
+    _add_language_model_flags(parser)
+    _add_parquet_flags(parser)
+    options.add_transfer_flags(parser)
+
+
+def _add_language_model_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("rows for a language model")
     group.add_argument("--template", metavar="NAME|FILE", help="tts, asr, audio, orpheus, llasa, or your own")
     group.add_argument("--tokenizer", metavar="REPO|PATH", help="the language model's, from Hugging Face")
     group.add_argument("--length", type=int, metavar="N", help="leave out, and name, samples with more ids")
     group.add_argument("--pack", action="store_true", help="fill rows of --length with several samples")
+
+
+def _add_parquet_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("parquet")
     group.add_argument("--codebook-first", action="store_true", help="[codebooks, frames], not time first")
     group.add_argument("--push", metavar="REPO", help="then upload to this dataset on the Hugging Face Hub")
@@ -46,35 +73,62 @@ def add_arguments(parser: ArgumentParser) -> None:
     group.add_argument(
         "--private", action="store_true", help="make the repository private; refuse a public one"
     )
-    options.add_transfer_flags(parser)
 
 
 def run(arguments: Namespace) -> int:
     from wdsproc.exporting.job import export
 
-    flags = "format split streams parts codebook_first overwrite push subset private where"
-    flags += " template tokenizer length pack holdout ref_audio workers"
-    chosen = {flag: getattr(arguments, flag) for flag in flags.split()}
-    chosen.update(transfer=options.transfer(arguments), announce=partial(_announce, arguments))
-    return export(arguments.tokens, arguments.out, progress=True, all_ranks=True, **chosen)["exit_code"]
+    result = export(
+        arguments.tokens,
+        arguments.out,
+        format=arguments.format,
+        split=arguments.split,
+        streams=arguments.streams,
+        where=arguments.where,
+        holdout=arguments.holdout,
+        workers=arguments.workers,
+        overwrite=arguments.overwrite,
+        parts=arguments.parts,
+        ref_audio=arguments.ref_audio,
+        template=arguments.template,
+        tokenizer=arguments.tokenizer,
+        length=arguments.length,
+        pack=arguments.pack,
+        codebook_first=arguments.codebook_first,
+        push=arguments.push,
+        subset=arguments.subset,
+        private=arguments.private,
+        transfer=options.make_transfer(arguments),
+        progress=True,
+        all_ranks=True,
+        announce=partial(_print_export, arguments),
+    )
+    return result["exit_code"]
 
 
-def _announce(arguments: Namespace, made: dict[str, Any]) -> None:
-    splits = ", ".join(f"{number:,} {split}" for split, number in made["splits"].items())
-    lines = [f"{made['out']}: {count(made['samples'], 'sample')} ({splits}) of {', '.join(made['streams'])}"]
-    if "rows" in made:
-        full = f", {made['filled']:.1%} full" if "filled" in made else ""
-        rows = count(sum(made["rows"].values()), "row")
+def _print_export(arguments: Namespace, result: dict[str, Any]) -> None:
+    """Print what the export holds, where it was pushed, and which shards it lacks."""
+    samples = count(result["samples"], "sample")
+    splits = ", ".join(f"{number:,} {split}" for split, number in result["splits"].items())
+    lines = [f"{result['out']}: {samples} ({splits}) of {', '.join(result['streams'])}"]
+    if "rows" in result:
+        lines.append(_describe_rows(result))
+    lines += limit_lines([f"  note: {note}" for note in result["notes"]])
+    if result["pushed"]:
+        lines.append(f"  pushed to {result['pushed']}")
+    missing_shards = result["missing_shards"]
+    if missing_shards:
+        push_remark = ", and was not pushed" if arguments.push else ""
         lines.append(
-            f"  {rows}{full}, with {count(made['ids'], 'id')}; the vocabulary has {made['vocab_size']:,}"
+            f"{arguments.tokens} is incomplete, so the export lacks {count(len(missing_shards), 'shard')}, "
+            f"such as {missing_shards[0]}{push_remark}. Finish it, and export again with --overwrite."
         )
-    lines += at_most([f"  note: {note}" for note in made["notes"]])
-    if made["pushed"]:
-        lines.append(f"  pushed to {made['pushed']}")
-    if missing := made["missing_shards"]:
-        lines.append(
-            f"{arguments.tokens} is incomplete, so the export lacks {count(len(missing), 'shard')}, such as "
-            f"{missing[0]}{', and was not pushed' if arguments.push else ''}. "
-            "Finish it, and export again with --overwrite."
-        )
-    emit(arguments, made, lines)
+    print_result(arguments, result, lines)
+
+
+def _describe_rows(result: dict[str, Any]) -> str:
+    line = f"  {count(sum(result['rows'].values()), 'row')}"
+    if "filled" in result:
+        line += f", {result['filled']:.1%} full"
+    line += f", with {count(result['ids'], 'id')}; the vocabulary has {result['vocab_size']:,}"
+    return line

@@ -2,8 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
-from wdsproc.cli import options
-from wdsproc.cli.output import at_most, emit
+from wdsproc.cli import codec_options, options
+from wdsproc.cli.output import limit_lines, print_result
 from wdsproc.codecs.registry import FEATURE_CODECS
 from wdsproc.tokenizing.settings import KMeansDefaults
 
@@ -22,24 +22,29 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="N",
         help="to fit on (default %(default)s)",
     )
-    about = "shards to draw them from (default %(default)s)"
-    parser.add_argument("--max-shards", type=int, default=KMeansDefaults.max_shards, metavar="N", help=about)
+    parser.add_argument(
+        "--max-shards",
+        type=int,
+        default=KMeansDefaults.max_shards,
+        metavar="N",
+        help="shards to draw them from (default %(default)s)",
+    )
     parser.add_argument(
         "--seed", type=int, default=KMeansDefaults.seed, help="of the draw and the fit (default %(default)s)"
     )
     parser.add_argument("--workers", type=int, metavar="N", help="loader processes")
-    options.add_engine_flags(parser)
-    options.add_codec_flags(parser, ("weights", "layer", "max_chunk", "normalize"))
+    codec_options.add_engine_flags(parser)
+    codec_options.add_codec_flags(parser, ("weights", "layer", "max_chunk", "normalize"))
     options.add_selection_flags(parser, captions=False)
     options.add_transfer_flags(parser)
 
 
 def run(arguments: Namespace) -> int:
-    (codec,) = options.codec_settings(arguments, [arguments.codec])
+    (codec,) = codec_options.make_codec_settings(arguments, [arguments.codec])
 
     from wdsproc.tokenizing.clustering import kmeans
 
-    made = kmeans(
+    result = kmeans(
         arguments.shards,
         arguments.out,
         arguments.clusters,
@@ -47,11 +52,15 @@ def run(arguments: Namespace) -> int:
         frames=arguments.frames,
         max_shards=arguments.max_shards,
         seed=arguments.seed,
-        selection=options.selection(arguments),
-        run=options.run_settings(arguments),
+        selection=options.make_selection(arguments),
+        run=options.make_run_settings(arguments),
     )
-    line = f"{made['path']}: {made['clusters']} centroids of layer {made['layer']}"
-    line += f", from {made['frames']:,} frames"
-    problems = [f"  {problem['url']}: {problem['code']}: {problem['detail']}" for problem in made["problems"]]
-    emit(arguments, made, [line, *at_most(problems)])
-    return made["exit_code"]
+    headline = (
+        f"{result['path']}: {result['clusters']} centroids of layer {result['layer']}, "
+        f"from {result['frames']:,} frames"
+    )
+    problem_lines = [
+        f"  {problem['url']}: {problem['code']}: {problem['detail']}" for problem in result["problems"]
+    ]
+    print_result(arguments, result, [headline, *limit_lines(problem_lines)])
+    return result["exit_code"]

@@ -1,4 +1,4 @@
-"""One plain command on a machine with several GPUs starts a rank for each, with torch's own launcher."""
+"""Starting a rank for each GPU with torch's own launcher, so that one plain command uses a whole machine."""
 
 import logging
 import multiprocessing
@@ -17,27 +17,38 @@ from wdsproc.core.errors import Stopped, UsageError, WdsprocError, WouldLoseWork
 from wdsproc.core.ranks import find_rank
 from wdsproc.runtime.link import host_store
 
+_HOST = "127.0.0.1"
 
-def gpus_to_launch_on(arguments: Namespace) -> int:
+
+def count_ranks_to_launch(arguments: Namespace) -> int:
+    """Return the number of GPUs, or 1 if this process is to do the work itself."""
     rank = find_rank(arguments.rank, arguments.world_size)
-    launched = rank.world_size > 1 or rank.launcher not in ("none", "srun")
-    single = arguments.name or arguments.dry_run or arguments.device not in (None, "cuda")
-    return 1 if launched or single else torch.cuda.device_count()
+    # A lone task of srun may have several GPUs. Any other launcher has chosen the number of ranks already.
+    if rank.world_size > 1 or rank.launcher not in ("none", "srun"):
+        return 1
+    has_single_input = bool(arguments.name)
+    has_single_device = arguments.device not in (None, "cuda")
+    if has_single_input or has_single_device or arguments.dry_run:
+        return 1
+    return torch.cuda.device_count()
 
 
 def launch(argv: Sequence[str], ranks: int) -> int:
-    """The ranks hand back their status or their error, so the command ends as a single process would."""
+    """Run the command `argv` in this many ranks, and return the highest of their exit statuses.
+
+    A rank that fails hands back its error, so the command ends as a single process would.
+    """
     from torch.distributed.elastic.multiprocessing.api import DefaultLogsSpecs, SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-    os.environ.setdefault("OMP_NUM_THREADS", "1")  # as under torchrun: the cores are for the workers
-    host = "127.0.0.1"
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # torchrun does the same. The cores are for the workers.
     try:
-        store = host_store(host, 0, multi_tenant=True)  # the launcher then shares it rather than open its own
+        # Port 0 takes any free port. The launcher shares a multi-tenant store, rather than open its own.
+        store = host_store(_HOST, 0, multi_tenant=True)
     except (RuntimeError, OSError) as error:
         raise WdsprocError(
-            f"cannot open a store on {host} for {ranks} ranks ({first_line(error)}): "
+            f"cannot open a store on {_HOST} for {ranks} ranks ({first_line(error)}): "
             "start one command for each GPU, with --device cuda:N, --rank and --world-size"
         ) from error
     config = LaunchConfig(
@@ -46,31 +57,41 @@ def launch(argv: Sequence[str], ranks: int) -> int:
         nproc_per_node=ranks,
         run_id=uuid.uuid4().hex,
         rdzv_backend="static",
-        rdzv_endpoint=f"{host}:{store.port}",
+        rdzv_endpoint=f"{_HOST}:{store.port}",
         rdzv_configs={"rank": 0},
-        local_addr=host,
+        local_addr=_HOST,
         max_restarts=0,
-        logs_specs=DefaultLogsSpecs(os.devnull),  # or it leaves a temporary folder behind
+        logs_specs=DefaultLogsSpecs(os.devnull),  # The default would leave a temporary folder behind.
     )
-    errors, report = multiprocessing.Pipe(duplex=False)
-    logging.disable(logging.ERROR)  # torch would add a page about each failure
+    error_receiver, error_sender = multiprocessing.Pipe(duplex=False)
+    logging.disable(logging.ERROR)  # torch would add a page about each failure.
     try:
-        return max(elastic_launch(config, _run_rank)(list(argv), report).values())
+        status_by_rank = elastic_launch(config, _run_rank)(list(argv), error_sender)
+        return max(status_by_rank.values())
     except SignalException as error:
         raise Stopped(error.sigval) from None
     except ChildFailedError as error:
-        if errors.poll():
-            raise errors.recv() from None
+        if error_receiver.poll():
+            raise error_receiver.recv() from None
         rank, failure = error.get_first_failure()
-        status = failure.exitcode
-        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-        raise WdsprocError(f"rank {rank} {how}; finished shards are kept, so run the command again") from None
+        ending = _describe_ending(failure.exitcode)
+        message = f"rank {rank} {ending}; finished shards are kept, so run the command again"
+        raise WdsprocError(message) from None
     finally:
         logging.disable(logging.NOTSET)
 
 
-def _run_rank(argv: list[str], report: Connection) -> int:
-    """A rank that fails exits, which has the launcher stop the others."""
+def _describe_ending(exit_code: int) -> str:
+    if exit_code < 0:
+        return f"was killed by {signal.Signals(-exit_code).name}"
+    return f"ended with status {exit_code}"
+
+
+def _run_rank(argv: list[str], error_sender: Connection) -> int:
+    """Run the command in one rank's process, and return its exit status.
+
+    A rank that fails sends its error to the launcher and exits, which makes the launcher stop the others.
+    """
     from wdsproc.cli.main import execute
 
     status = 1
@@ -80,9 +101,11 @@ def _run_rank(argv: list[str], report: Connection) -> int:
     except Stopped as stop:
         status = stop.exit_code
     except WouldLoseWork as error:
-        report.send(error)
+        error_sender.send(error)
     except WdsprocError as error:
-        report.send((UsageError if error.exit_code == 2 else WdsprocError)(str(error)))
+        # The launcher needs only the message, and a class that has the right exit status.
+        error_class = UsageError if error.exit_code == UsageError.exit_code else WdsprocError
+        error_sender.send(error_class(str(error)))
     except Exception:
         traceback.print_exc()
     os._exit(status)

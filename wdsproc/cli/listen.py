@@ -2,8 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
-from wdsproc.cli import stored
-from wdsproc.cli.output import emit
+from wdsproc.cli import codec_options, options
+from wdsproc.cli.output import print_result
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -12,18 +12,23 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("-o", "--out", required=True, metavar="FILE.wav", help="the file to write")
     parser.add_argument("--shard", metavar="NAME", help="where several shards have the key")
     parser.add_argument("--field", help="where the sample has several streams, such as mimi or en.mimi")
-    stored.add_flags(parser, sources=False)
+    codec_options.add_stored_codec_flags(parser)
+    options.add_transfer_flags(parser)
 
 
 def run(arguments: Namespace) -> int:
     from wdsproc.inspecting.listening import listen
 
-    made = listen(
-        arguments.folder, arguments.key, arguments.out, **stored.keywords(arguments, "shard", "field")
+    result = listen(
+        arguments.folder,
+        arguments.key,
+        arguments.out,
+        shard=arguments.shard,
+        field=arguments.field,
+        codecs=codec_options.make_stored_codec_settings(arguments),
+        device=arguments.device,
+        transfer=options.make_transfer(arguments),
     )
-    emit(
-        arguments,
-        made,
-        [f"{made['path']}: {made['seconds']:.2f} s at {made['rate']} Hz, from {made['field']}"],
-    )
+    line = f"{result['path']}: {result['seconds']:.2f} s at {result['rate']} Hz, from {result['field']}"
+    print_result(arguments, result, [line])
     return 0

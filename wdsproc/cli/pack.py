@@ -5,7 +5,7 @@ from dataclasses import asdict
 from functools import partial
 
 from wdsproc.cli import options
-from wdsproc.cli.corpus import CORPUS_HELP, add_corpus_flags, announce_corpus, corpus_settings
+from wdsproc.cli.corpus import CORPUS_HELP, add_corpus_flags, make_corpus_settings, print_job_summary
 from wdsproc.core.collector import importing_torch
 
 
@@ -32,8 +32,8 @@ def run(arguments: Namespace) -> int:
         arguments.out,
         split=arguments.split,
         encoding=arguments.encoding,
-        run=options.run_settings(arguments),
-        announce=partial(announce_corpus, arguments),
-        **asdict(corpus_settings(arguments)),
+        run=options.make_run_settings(arguments),
+        announce=partial(print_job_summary, arguments),
+        **asdict(make_corpus_settings(arguments)),
     )
     return summary.exit_code

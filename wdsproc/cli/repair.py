@@ -7,7 +7,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from wdsproc.cli import options
-from wdsproc.cli.output import at_most, emit, summary_lines
+from wdsproc.cli.output import limit_lines, print_result
+from wdsproc.cli.summaries import describe_summary
 
 if TYPE_CHECKING:
     from wdsproc.folder.summary import Summary
@@ -21,16 +22,26 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     from wdsproc.checking.repairing import repair
 
-    settings = options.run_settings(arguments)
-    return repair(
-        arguments.shards, arguments.out, run=settings, announce=partial(_announce, arguments)
-    ).exit_code
+    summary = repair(
+        arguments.shards,
+        arguments.out,
+        run=options.make_run_settings(arguments),
+        announce=partial(_print_summary_and_losses, arguments),
+    )
+    return summary.exit_code
 
 
-def _announce(arguments: Namespace, summary: Summary) -> None:
+def _print_summary_and_losses(arguments: Namespace, summary: Summary) -> None:
+    """Print the summary, and then the samples that the clean copies lack."""
     from wdsproc.folder.output import open_folder
 
-    folder_state = open_folder(summary.out, options.transfer(arguments)) if summary.rejects else None
-    lost = folder_state.rejected(folder_state.finished) if folder_state else []
-    lines = [f"  lost from {each['shard']}: {each['key']}: {each['code']}: {each['detail']}" for each in lost]
-    emit(arguments, summary.to_json() | {"lost": lost}, [*summary_lines(summary), *at_most(lines)])
+    lost_samples = []
+    if summary.rejects:
+        folder_state = open_folder(summary.out, options.make_transfer(arguments))
+        lost_samples = folder_state.rejected(folder_state.finished)
+    lost_lines = [
+        f"  lost from {sample['shard']}: {sample['key']}: {sample['code']}: {sample['detail']}"
+        for sample in lost_samples
+    ]
+    lines = [*describe_summary(summary), *limit_lines(lost_lines)]
+    print_result(arguments, summary.to_json() | {"lost": lost_samples}, lines)

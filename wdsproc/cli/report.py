@@ -1,9 +1,11 @@
 """Write one HTML page about an output folder, to decide whether to train on it."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from typing import Any
 
-from wdsproc.cli import stored
-from wdsproc.cli.output import emit
+from wdsproc.cli import codec_options, options
+from wdsproc.cli.output import print_result
 from wdsproc.core.text import count
 from wdsproc.inspecting.settings import MAX_CLIP_SECONDS, MAX_SHARDS
 
@@ -11,30 +13,51 @@ from wdsproc.inspecting.settings import MAX_CLIP_SECONDS, MAX_SHARDS
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("folder", metavar="OUT", help="the output folder, local or s3://")
     parser.add_argument("-o", "--out", required=True, metavar="FILE.html", help="the page to write")
-    about = "samples to play, source beside reconstruction; loads the publisher's decoder"
-    parser.add_argument("--clips", type=int, default=0, metavar="N", help=about)
-    about = "count codes and captions in at most this many shards (default %(default)s)"
-    parser.add_argument("--max-shards", type=int, default=MAX_SHARDS, metavar="N", help=about)
+    parser.add_argument(
+        "--clips",
+        type=int,
+        default=0,
+        metavar="N",
+        help="samples to play, source beside reconstruction; loads the publisher's decoder",
+    )
+    parser.add_argument(
+        "--max-shards",
+        type=int,
+        default=MAX_SHARDS,
+        metavar="N",
+        help="count codes and captions in at most this many shards (default %(default)s)",
+    )
     parser.add_argument("--seed", type=int, default=0, help="chooses those shards and clips")
-    stored.add_flags(parser, sources=True)
+    options.add_sources_flag(parser)
+    codec_options.add_stored_codec_flags(parser)
+    options.add_transfer_flags(parser)
 
 
 def run(arguments: Namespace) -> int:
     from wdsproc.inspecting.reporting import report
 
-    made = report(
+    figures = report(
         arguments.folder,
         arguments.out,
-        **stored.keywords(arguments, "clips", "max_shards", "seed", "sources"),
+        clips=arguments.clips,
+        max_shards=arguments.max_shards,
+        seed=arguments.seed,
+        sources=arguments.sources,
+        codecs=codec_options.make_stored_codec_settings(arguments),
+        device=arguments.device,
+        transfer=options.make_transfer(arguments),
     )
-    lines = [f"{made['path']}: {count(made['samples']['written'], 'sample')} of {arguments.folder}"]
-    lines += [
-        f"  {each['text']}" + (f" To leave out: --where '{each['where']}'" if "where" in each else "")
-        for each in made["findings"]
-    ]
-    if made["clips"] < arguments.clips:
-        lines.append(
-            f"  Only {count(made['clips'], 'clip')} of at most {MAX_CLIP_SECONDS:g} s found to play."
-        )
-    emit(arguments, made, lines)
-    return made["exit_code"]
+    print_result(arguments, figures, _describe_page(arguments, figures))
+    return figures["exit_code"]
+
+
+def _describe_page(arguments: Namespace, figures: dict[str, Any]) -> Iterator[str]:
+    """Yield where the page is, its findings, and whether it has fewer clips than the user asked for."""
+    yield f"{figures['path']}: {count(figures['samples']['written'], 'sample')} of {arguments.folder}"
+    for finding in figures["findings"]:
+        line = f"  {finding['text']}"
+        if "where" in finding:
+            line += f" To leave out: --where '{finding['where']}'"
+        yield line
+    if figures["clips"] < arguments.clips:
+        yield f"  Only {count(figures['clips'], 'clip')} of at most {MAX_CLIP_SECONDS:g} s found to play."

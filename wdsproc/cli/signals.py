@@ -1,4 +1,4 @@
-"""Stopping on SIGTERM and Ctrl-C: cleanly where we can, and in any case soon."""
+"""Stopping a command on SIGTERM and Ctrl-C: cleanly if possible, and in any case soon."""
 
 import contextlib
 import os
@@ -12,50 +12,62 @@ from typing import Any
 
 from wdsproc.core.errors import Stopped
 
-_STOPS = (signal.SIGINT, signal.SIGTERM)
-_CLEAN_UP_SECONDS = 10  # torchrun and SLURM send SIGKILL after 30
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_CLEAN_UP_SECONDS = 10  # torchrun and SLURM send SIGKILL after 30 seconds.
+_PARENT_POLL_SECONDS = 0.2
 
 
 @contextlib.contextmanager
 def stop_on_signals() -> Iterator[None]:
-    """Raises Stopped in the main thread. Afterwards a signal simply ends the process."""
-    stops: list[Stopped] = []
+    """Raise Stopped in the main thread if SIGINT or SIGTERM arrives during the block.
 
-    def stop(number: int, _frame: FrameType | None) -> None:
-        if not stops:  # a second signal must not interrupt the clean-up
-            stops.append(Stopped(number))
-            # A library may swallow the exception. Being killed is safe at any moment, so that will do.
-            last_resort = threading.Timer(_CLEAN_UP_SECONDS, os._exit, [stops[0].exit_code])
-            last_resort.daemon = True
-            last_resort.start()
-            raise stops[0]
+    After the block, a signal simply ends the process, unless the process is already stopping.
+    """
+    stop: Stopped | None = None
 
-    def swallowed(unraisable: Any) -> None:
-        if isinstance(unraisable.exc_value, Stopped):  # the signal came during a finalizer
-            os._exit(unraisable.exc_value.exit_code)
-        sys.__unraisablehook__(unraisable)
+    def raise_stopped(signal_number: int, _frame: FrameType | None) -> None:
+        nonlocal stop
+        if stop is not None:  # A second signal must not interrupt the clean-up.
+            return
+        stop = Stopped(signal_number)
+        # A library may swallow the exception. Being killed is safe at any moment, so that is the last resort.
+        kill_timer = threading.Timer(_CLEAN_UP_SECONDS, os._exit, [stop.exit_code])
+        kill_timer.daemon = True
+        kill_timer.start()
+        raise stop
 
-    sys.unraisablehook = swallowed
-    for number in _STOPS:
-        signal.signal(number, stop)
+    sys.unraisablehook = _exit_if_stop_was_swallowed
+    for signal_number in _STOP_SIGNALS:
+        signal.signal(signal_number, raise_stopped)
     try:
         yield
     except Exception:
-        if stops:  # an interrupted import, for one, turns it into an error of its own
-            raise stops[0] from None
+        if stop is not None:  # Some code, such as an import, turns Stopped into an error of its own.
+            raise stop from None
         raise
     finally:
-        for number in _STOPS:
-            signal.signal(number, signal.SIG_IGN if stops else signal.SIG_DFL)
+        for signal_number in _STOP_SIGNALS:
+            signal.signal(signal_number, signal.SIG_DFL if stop is None else signal.SIG_IGN)
+
+
+def _exit_if_stop_was_swallowed(unraisable: Any) -> None:
+    """Exit if the signal came during a finalizer, where Python would only print Stopped and go on."""
+    if isinstance(unraisable.exc_value, Stopped):
+        os._exit(unraisable.exc_value.exit_code)
+    sys.__unraisablehook__(unraisable)
 
 
 def stop_with_parent() -> None:
-    """A killed torchrun leaves its ranks running, holding GPUs that the next launch needs."""
-    parent, main = os.getppid(), threading.get_ident()
+    """Have SIGTERM sent to the calling thread once this process's parent is gone.
 
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        signal.pthread_kill(main, signal.SIGTERM)
+    A killed torchrun would otherwise leave its ranks running, holding GPUs that the next launch needs.
+    """
+    parent_pid = os.getppid()
+    main_thread_id = threading.get_ident()
 
-    threading.Thread(target=watch, daemon=True).start()
+    def watch_parent() -> None:
+        while os.getppid() == parent_pid:
+            time.sleep(_PARENT_POLL_SECONDS)
+        signal.pthread_kill(main_thread_id, signal.SIGTERM)
+
+    threading.Thread(target=watch_parent, daemon=True).start()
