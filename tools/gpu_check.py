@@ -49,9 +49,9 @@ def precisions_of(name: str, wanted: Sequence[str]) -> list[str]:
 
 def trial_went_well(settings: wdsproc.CodecSettings) -> bool:
     """Print the trial's verdict. Kernels that are merely slower are no fault."""
-    verdict = trial.verdict_on(settings)
-    print("The trial of Triton's kernels:", *verdict.splitlines(), sep="\n- ", end="\n\n", flush=True)
-    return not verdict.startswith(trial.FAULTS)
+    verdict = trial.obtain_verdict(settings)
+    print("The trial of Triton's kernels:", *verdict.text.splitlines(), sep="\n- ", end="\n\n", flush=True)
+    return verdict.fault is None
 
 
 def encoder_speed(settings: wdsproc.CodecSettings, corpus: Corpus) -> float:

@@ -55,9 +55,9 @@ def test_a_triton_that_passed_once_and_can_no_longer_compile_costs_one_line(monk
         raise OSError("Disk quota exceeded")
 
     pytest.importorskip("triton")
-    monkeypatch.setattr(choice, "_best", lambda *_: "triton")
+    monkeypatch.setattr(choice, "_name_fastest", lambda *_: "triton")
     assert choice.choose_kernels(CodecSettings("mimi", device="cpu")).name == "triton" and not notices()
-    monkeypatch.setattr("wdsproc.codecs.kernels.triton.launcher.Launcher.__call__", full)
+    monkeypatch.setattr("wdsproc.codecs.kernels.triton.launcher.Launcher.launch", full)
     assert choice.choose_kernels(CodecSettings("mimi", device="cpu")).name == "torch"
     (line,) = notices()
     assert "Disk quota exceeded" in line

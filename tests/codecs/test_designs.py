@@ -23,7 +23,7 @@ GAINS = (1.0, 1e-7, 7e4, 1e9)
 def with_designs(capability=(9, 0)):
     torch.manual_seed(0)
     kernels = guarded(capability, designs=DESIGNS)
-    kernels.launch.blocks = replace(kernels.launch.blocks, strand_rows=3)
+    kernels.launcher.sizes = replace(kernels.launcher.sizes, strand_rows=3)
     return kernels
 
 
@@ -64,8 +64,8 @@ def block_of(channels, shortcut=False, centre=2, inputs=None):
         ("walk", 200, {"channels": 64, "shortcut": True, "centre": 1}),
         ("walk", 20, {"channels": 32, "shortcut": True, "inputs": 8}),
         ("walk", 20, {"channels": 40, "centre": 1, "inputs": 6}),
-        ("paired", 67, {"channels": 128}),
-        ("paired", 5, {"channels": 70, "shortcut": True, "centre": 1}),
+        ("paired_products", 67, {"channels": 128}),
+        ("paired_products", 5, {"channels": 70, "shortcut": True, "centre": 1}),
     ],
 )
 def test_a_seanet_block_is_one_kernel(kernels, kernel, rows, shape):
@@ -73,7 +73,7 @@ def test_a_seanet_block_is_one_kernel(kernels, kernel, rows, shape):
     x = torch.randn(rows + 2, shape.get("inputs", shape["channels"]))
     runs = scattered(x, kernels)
     assert_close(kernels.on_runs(kernels.seanet_block(block)[0], runs), exact(x))
-    assert kernels.launch.launched == ["locate_rows", kernel]
+    assert kernels.launcher.launched == ["locate_rows", kernel]
 
 
 def stage_of(kernels, channels, stride):
@@ -92,7 +92,7 @@ def test_the_first_stage_pads_as_its_two_layers_would(kernels, channels, stride,
     stage, exact = stage_of(kernels, channels, stride)
     patches = pad(torch.randn(length, 7), (0, 1), value=1.0)
     assert_close(stage(pad(patches, (0, 0, stride + 2, -length % stride))), exact(patches))
-    assert kernels.launch.launched == ["walk"]
+    assert kernels.launcher.launched == ["walk"]
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_the_first_stage_pads_as_its_two_layers_would(kernels, channels, stride,
         (48, True, 9, True, ["depthwise_unit"]),
         (5, True, 1, False, ["depthwise_unit"]),
         (160, True, 3, False, ["depthwise_unit"]),
-        (20, False, 3, True, ["filter_channels", "paired"]),
+        (20, False, 3, True, ["filter_channels", "paired_products"]),
         (256, False, 1, False, ["split_rows", "wide_product", "product"]),
     ],
 )
@@ -111,7 +111,7 @@ def test_snake_unit(channels, depthwise, dilation, after, launched):
     x = torch.randn((70 if channels < 100 else 10) + 6 * dilation, channels)
     runs = scattered(x, kernels)
     assert_close(kernels.on_runs(kernels.snake_unit(unit)[0], runs), exact(x), 3e-6)
-    assert kernels.launch.launched[1:] == launched
+    assert kernels.launcher.launched[1:] == launched
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_wide_product(rows, channels, width, taps, stride):
     x, add = torch.randn((rows - 1) * stride + taps, channels), torch.randn(rows, width)
     exact = functional.gelu(convolved(x, weight, bias, stride) + add)
     assert_close(conv(x, add), exact)
-    assert kernels.launch.launched == ["split_rows", "wide_product"]
+    assert kernels.launcher.launched == ["split_rows", "wide_product"]
 
 
 @pytest.mark.parametrize("design", ["narrow_blocks", "paired_products", "depthwise_units", "wide_products"])
@@ -145,7 +145,7 @@ def test_no_loudness_overflows_or_touches_its_neighbours(design, steady_products
     together = run(torch.cat(clips))
     assert_close(together, exact(torch.cat(clips)), 3e-6)
     assert torch.equal(together[11 : 23 - reach], run(clips[1]))
-    assert kernels.fitting == {design}
+    assert kernels.applicable_designs == {design}
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_attention(kernels, lengths, width, gain):
     out = torch.empty(sum(lengths), 2, width)
     kernels.attention(lengths, None)(qkv, out)
     assert_close(out, torch.cat(exact), 1.5e-6)
-    assert kernels.launch.launched == ["split_keys", "attend_to_split"]
+    assert kernels.launcher.launched == ["split_keys", "attend_to_split"]
 
 
 @pytest.mark.filterwarnings("ignore:invalid value", "ignore:All-NaN")

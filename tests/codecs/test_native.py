@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from devkit.models import exact_snake, snake_cases, snake_unit_of
-from wdsproc.codecs.kernels.base import Kernels, Residual
+from wdsproc.codecs.kernels.base import Kernels, ResidualLayers
 from wdsproc.codecs.kernels.native import library as native_library
 from wdsproc.codecs.kernels.native.kernels import NativeKernels
 from wdsproc.codecs.kernels.native.library import open_library
@@ -77,7 +77,7 @@ def test_residual_block(native, channels, patch, groups, shortcut, centre, cuts)
         narrow = kernels.conv(*affine(channels // 2, channels, 3), 1, "elu")
         widen = kernels.conv(*affine(channels, channels // 2, 1), 1, "elu")
         skip = kernels.conv(*affine(channels, patch or channels, 1)) if shortcut else None
-        return kernels.residual(Residual(first, narrow, widen, skip, centre))
+        return kernels.residual(ResidualLayers(first, narrow, widen, skip, centre))
 
     ours, plain, x = block(native), block(PLAIN), torch.randn(4 * groups + 2, patch or channels)
     torch.testing.assert_close(native.on_runs(ours, in_pieces(x, cuts)), plain(x), rtol=1e-5, atol=2e-5)

@@ -11,15 +11,16 @@ import pytest
 import torch
 
 from wdsproc import CodecSettings
-from wdsproc.codecs.kernels import contest, trial
+from wdsproc.codecs.kernels import trial, trial_child
+from wdsproc.codecs.kernels.verdict import PASSED
 
 
 @pytest.fixture(autouse=True)
 def held(tmp_path, monkeypatch):
     """The trials that were held."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    trials, hold = [], trial._hold
-    monkeypatch.setattr(trial, "_hold", lambda settings: trials.append(settings) or hold(settings))
+    trials, hold = [], trial._run_trial
+    monkeypatch.setattr(trial, "_run_trial", lambda settings: trials.append(settings) or hold(settings))
     return trials
 
 
@@ -28,17 +29,17 @@ def contestant(manner):
 
 
 def verdict(settings):
-    return "\n".join(contest.judge(settings, lambda: None))
+    return "\n".join(trial_child.judge(settings, lambda: None))
 
 
 def test_ranks_share_one_silent_trial_that_keeps_only_the_right_and_faster_designs(held, notices):
     settings = contestant("designs")
-    assert trial.kept_designs(settings) == [] and not held
+    assert trial.read_kept_designs(settings) == [] and not held
     with ThreadPoolExecutor(3) as ranks:
         assert all(ranks.map(trial.passes, [settings] * 3))
     assert len(held) == 1 and not notices()
-    trial._held_here.clear()  # as in a later job
-    assert trial.kept_designs(replace(settings, kernels="triton")) == ["depthwise_units"]
+    trial._own_verdicts.clear()  # as in a later job
+    assert trial.read_kept_designs(replace(settings, kernels="triton")) == ["depthwise_units"]
     beginnings = [
         "passed",
         "narrow_blocks: failed (RuntimeError: CUDA error",
@@ -47,7 +48,7 @@ def test_ranks_share_one_silent_trial_that_keeps_only_the_right_and_faster_desig
         "wide_products: took",
         "the next design crashed (Segmentation fault)",
     ]
-    for line, beginning in zip(trial.verdict_on(settings).splitlines(), beginnings, strict=True):
+    for line, beginning in zip(trial.obtain_verdict(settings).text.splitlines(), beginnings, strict=True):
         assert line.startswith(beginning)
 
 
@@ -64,7 +65,7 @@ def test_a_child_that_does_not_come_through_costs_one_line(manner, said, notices
     before = psutil.Process().children(recursive=True)
     assert not trial.passes(contestant(manner))
     (line,) = notices()
-    assert trial.verdict_on(contestant(manner)).startswith(trial.FAULTS)
+    assert trial.obtain_verdict(contestant(manner)).fault
     assert said in line and "\n" not in line and capfd.readouterr() == ("", "")
     assert set(psutil.Process().children(recursive=True)) <= set(before)
 
@@ -84,27 +85,27 @@ def test_the_real_kernels_agree_and_are_too_slow_in_the_interpreter(name, precis
     assert verdict(replace(settings, layer=1) if name == "hubert" else settings).endswith("as long")
 
 
-@pytest.mark.parametrize(("error", "said"), [(0.015, trial.PASSED), (0.1, "differed from them by 10.00%")])
+@pytest.mark.parametrize(("error", "said"), [(0.015, PASSED), (0.1, "differed from them by 10.00%")])
 def test_at_bf16_torchs_own_error_hides_no_fault(monkeypatch, error, said):
     def run(settings, waves, alive):
         ours = settings.kernels == "triton"
         off = error if ours else {"fp32": 0, "tf32": 0.01, "bf16": 0.6}[settings.precision]
-        return contest._Result([np.full((2, 3), 1.0 + off)], 1 if ours else 2, True)
+        return trial_child._Measurement([np.full((2, 3), 1.0 + off)], 1 if ours else 2, True)
 
-    monkeypatch.setattr(contest, "_run", run)
-    monkeypatch.setattr(contest, "GPU_WINDOW_SECONDS", 1)
+    monkeypatch.setattr(trial_child, "_measure", run)
+    monkeypatch.setattr(trial_child, "GPU_WINDOW_SECONDS", 1)
     assert verdict(CodecSettings("hubert", device="cuda:0", precision="bf16")) == said
 
 
 def test_features_that_are_not_numbers_do_not_agree():
     good = [np.ones((2, 3), np.float16)] * 2
-    assert contest.distance(good, good) == 0
-    assert not contest.distance([good[0], good[0] * np.nan], good) <= 1
+    assert trial_child.measure_distance(good, good) == 0
+    assert not trial_child.measure_distance([good[0], good[0] * np.nan], good) <= 1
 
 
 def test_what_a_verdict_is_kept_for(held, monkeypatch, tmp_path, notices):
-    verdicts = iter(["was slow", *[trial.PASSED] * 5])
-    monkeypatch.setattr(trial, "_hold", lambda settings: held.append(settings) or next(verdicts))
+    verdicts = iter(["was slow", *[PASSED] * 5])
+    monkeypatch.setattr(trial, "_run_trial", lambda settings: held.append(settings) or next(verdicts))
 
     def after_two_days():
         for path in tmp_path.glob("wdsproc/trials/*"):
@@ -114,7 +115,7 @@ def test_what_a_verdict_is_kept_for(held, monkeypatch, tmp_path, notices):
     assert [trial.passes(contestant("")) for _ in range(2)] == [False, False]
     assert (len(held), len(notices())) == (1, 2)
     assert after_two_days() and after_two_days() and len(held) == 2
-    changes = [(trial, "_driver_version", lambda: b"1.2"), (trial, "_name", lambda _: "another GPU")]
+    changes = [(trial, "_driver_version", lambda: b"1.2"), (trial, "_device_name", lambda _: "another GPU")]
     for count, change in enumerate([*changes, (torch, "__version__", "9.9")], 3):
         monkeypatch.setattr(*change)
         assert trial.passes(contestant("")) and len(held) == count
@@ -123,5 +124,5 @@ def test_what_a_verdict_is_kept_for(held, monkeypatch, tmp_path, notices):
 
 def test_it_needs_no_cache(monkeypatch, tmp_path):
     (tmp_path / "wdsproc").write_text("not a folder")
-    monkeypatch.setattr(trial, "_hold", lambda _: "passed\nbest_scores: kept")
-    assert trial.passes(contestant("")) and trial.kept_designs(contestant("")) == ["best_scores"]
+    monkeypatch.setattr(trial, "_run_trial", lambda _: "passed\nbest_scores: kept")
+    assert trial.passes(contestant("")) and trial.read_kept_designs(contestant("")) == ["best_scores"]

@@ -13,7 +13,7 @@ from devkit.models import clips_of, exact_snake, snake_cases, snake_unit_of  # n
 from tests.support.exact import affine, assert_close, convolved, scattered  # noqa: E402
 from tests.support.guard import guarded  # noqa: E402
 from wdsproc.codecs.kernels.base import Kernels, LstmWeights, SeanetBlock  # noqa: E402
-from wdsproc.codecs.kernels.triton.launcher import Blocks, Launcher  # noqa: E402
+from wdsproc.codecs.kernels.triton.launcher import BlockSizes, Launcher  # noqa: E402
 from wdsproc.codecs.kernels.triton.rows import copy_rows  # noqa: E402
 from wdsproc.codecs.layers.lstm import Schedule  # noqa: E402
 from wdsproc.codecs.layers.quantizer import ResidualQuantizer  # noqa: E402
@@ -213,7 +213,7 @@ def test_a_wrong_shape_never_reaches_a_kernel():
 def test_the_guard_notices(table, fault):
     x = torch.zeros(64)[:32]
     with pytest.raises((AssertionError, triton.runtime.errors.InterpreterError), match=fault):
-        guarded().launch(copy_rows, (2, 1), x, torch.tensor(table), x, 32, 1, ROWS=16, COLUMNS=1)
+        guarded().launcher.launch(copy_rows, (2, 1), x, torch.tensor(table), x, 32, 1, ROWS=16, COLUMNS=1)
 
 
 @pytest.mark.parametrize(("signature", "rest"), [("x at SIZE", (16,)), ("x at", ())], ids=["3.3 on", "3.2"])
@@ -222,7 +222,7 @@ def test_later_steps_call_the_compiled_kernel_as_its_triton_expects(signature, r
     kernel.__getitem__.return_value.return_value = compiled
     compiled.src.signature = signature.split()
     launches = [((n, 1, 1), ("x", n)) for n in (3, 2)]
-    Launcher(PLAIN.device, Blocks()).repeat(kernel, launches, SIZE=16, maxnreg=255)
+    Launcher(PLAIN.device, BlockSizes()).repeat(kernel, launches, SIZE=16, maxnreg=255)
     kernel.__getitem__.return_value.assert_called_once_with("x", 3, SIZE=16, maxnreg=255)
     compiled.__getitem__.assert_called_once_with((2, 1, 1))
     compiled.__getitem__.return_value.assert_called_once_with("x", 2, *rest)

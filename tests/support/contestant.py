@@ -9,7 +9,7 @@ import torch
 from devkit.toy import Toy
 from wdsproc.codecs.fast import FastCodec
 from wdsproc.codecs.kernels.base import Kernels
-from wdsproc.codecs.kernels.designs import forced_designs
+from wdsproc.codecs.kernels.designs import find_forced_designs
 from wdsproc.codecs.packed import PackedClips
 
 SECONDS = {"hang": 1000, "slow": 0.6, "torch": 0.3, "designs": 0.15}
@@ -28,8 +28,8 @@ class Contestant(FastCodec):
         self.toy, self.calls = Toy(4), itertools.count()
         self.info, self.kernels, self.manner = self.toy.info, Kernels(torch.device("cpu")), manner
         if manner == "designs":
-            self.kernels.fitting.update(DESIGNED)
-            self.manner = DESIGNED[forced_designs()[-1]] if forced_designs() else manner
+            self.kernels.applicable_designs.update(DESIGNED)
+            self.manner = DESIGNED[find_forced_designs()[-1]] if find_forced_designs() else manner
 
     def _encode(self, clips):
         if self.manner == "crash":

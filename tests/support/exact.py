@@ -31,5 +31,5 @@ def scattered(x, kernels):
     if x.shape[1] < 16:
         tiles[5] = torch.cat([torch.zeros(1), x[cut:].flatten()])[1:].view(-1, x.shape[1])
     runs = np.array([(0, 0, 1), (0, ZEROS, len(x) > 1), (1, 1, len(x[2:cut])), (5, 0, len(x[cut:]))])
-    kernels.launch.tiles += tiles.values()
+    kernels.launcher.tiles += tiles.values()
     return Runs(tiles, *runs[runs[:, 2] > 0].T)

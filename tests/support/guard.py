@@ -8,17 +8,17 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpreterBuilder
 
 from wdsproc.codecs.kernels.triton.kernels import TritonKernels
-from wdsproc.codecs.kernels.triton.launcher import Blocks, Launcher
+from wdsproc.codecs.kernels.triton.launcher import BlockSizes, Launcher
 
 
 class Guard(Launcher):
     """Fails on an access outside the arguments and `tiles`, and on a race between two programs."""
 
     def __init__(self, capability):
-        super().__init__(torch.device("cpu"), Blocks.for_gpu(capability))
+        super().__init__(torch.device("cpu"), BlockSizes.for_gpu(capability))
         self.tiles, self.launched = [], []
 
-    def __call__(self, kernel, grid, *arguments, **constants):
+    def launch(self, kernel, grid, *arguments, **constants):
         self.launched.append(kernel.fn.__name__)
         named, touched = dict(zip(kernel.arg_names, arguments, strict=False)), {"load": [], "store": []}
         for base, table in (("x", "table"), ("add", "add_table")):
@@ -39,7 +39,7 @@ class Guard(Launcher):
 
         tensors = [x for x in tree_leaves((arguments, self.tiles)) if torch.is_tensor(x)]
         with watched("load", 1), watched("store", 2):
-            super().__call__(kernel, grid, *arguments, **constants)
+            super().launch(kernel, grid, *arguments, **constants)
         written = np.concatenate([places for _, places in touched["store"]])
         assert len(np.unique(written)) == len(written), "a place was written twice"
         for program, places in touched["load"]:

@@ -53,7 +53,7 @@ def _timed_launches(on_gpu: bool) -> Iterator[dict[str, list[Timer]]]:
     from wdsproc.codecs.kernels.triton.launcher import Launcher
 
     timers: dict[str, list[Timer]] = defaultdict(list)
-    launch = Launcher.__call__
+    launch = Launcher.launch
     repeat = Launcher.repeat
 
     def timed_launch(self: Launcher, kernel: Any, grid: Any, *arguments: Any, **constants: Any) -> Any:
@@ -62,10 +62,10 @@ def _timed_launches(on_gpu: bool) -> Iterator[dict[str, list[Timer]]]:
             return launch(self, kernel, grid, *arguments, **constants)
 
     def timed_steps(self: Launcher, kernel: Any, launches: Any, **constants: Any) -> None:
-        with _timing(timers["LSTM steps"], on_gpu), mock.patch.object(Launcher, "__call__", launch):
+        with _timing(timers["LSTM steps"], on_gpu), mock.patch.object(Launcher, "launch", launch):
             repeat(self, kernel, launches, **constants)
 
-    with mock.patch.multiple(Launcher, __call__=timed_launch, repeat=timed_steps):
+    with mock.patch.multiple(Launcher, launch=timed_launch, repeat=timed_steps):
         yield timers
 
 

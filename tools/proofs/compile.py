@@ -26,9 +26,9 @@ _TENSOR_CORES = re.compile(r"\b(HGMMA|HMMA|UTCHMMA)\b")
 _MULTIPLY = (
     "product",
     "attend",
-    "step",
+    "lstm_step",
     "walk",
-    "paired",
+    "paired_products",
     "depthwise_unit",
     "wide_product",
     "attend_to_split",

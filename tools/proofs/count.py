@@ -65,16 +65,16 @@ def _sizes(things: Any) -> list[int]:
 
 def cost_of(launch: Launch) -> Cost:
     given = launch.named
-    if launch.name == "step":  # the weights stay in the cache from step to step
+    if launch.name == "lstm_step":  # the weights stay in the cache from step to step
         units = len(given["states"]) * given["batch"] * given["width"]
         return Cost(4 * 8 * units, is_step=True)
     moved: float = sum(_sizes(launch.arguments))
     for base, table in (("x", "table"), ("base", "table"), ("add", "add_table")):
         if given.get(base) is not None and given.get(table) is not None:
             moved += len(given[table]) * given[base][0].nbytes - given[base].nbytes
-    if launch.name == "paired" and given["between"] is None:  # it adds the very rows that it has just read
-        moved -= given["out"].nbytes
-    if launch.name == "turn":  # two thirds of it, read and written
+    if launch.name == "paired_products" and given["between"] is None:
+        moved -= given["out"].nbytes  # it adds the very rows that it has just read
+    if launch.name == "rotate_heads":  # two thirds of it, read and written
         moved += given["qkv"].nbytes / 3
     if launch.name == "split_keys":  # it reads no queries
         moved -= given["qkv"].nbytes / 3

@@ -18,7 +18,7 @@ from wdsproc.codecs.fast import FastCodec
 from wdsproc.codecs.kernels.base import Kernels
 from wdsproc.codecs.kernels.designs import DESIGNS
 from wdsproc.codecs.kernels.triton.kernels import TritonKernels
-from wdsproc.codecs.kernels.triton.launcher import Blocks, Launcher
+from wdsproc.codecs.kernels.triton.launcher import BlockSizes, Launcher
 from wdsproc.codecs.packed import PackedClips
 from wdsproc.codecs.settings import CodecSettings
 
@@ -50,10 +50,10 @@ class Launch(NamedTuple):
 
 class Recorder(Launcher):
     def __init__(self, capability: tuple[int, int] = (9, 0)) -> None:
-        super().__init__(META, Blocks.for_gpu(capability))
+        super().__init__(META, BlockSizes.for_gpu(capability))
         self.launches: list[Launch] = []
 
-    def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         self.launches.append(Launch(kernel, arguments, constants))
 
     def kernels(self, precision: str = "fp32", designs: Sequence[str] = DESIGNS) -> Kernels:

@@ -14,6 +14,7 @@ from gpu.corpus import SMALL, Corpus
 from devkit import seeded
 from wdsproc import CodecSettings
 from wdsproc.codecs.encoder import Encoder
+from wdsproc.codecs.kernels.verdict import Verdict
 from wdsproc.codecs.layers.quantizer import ResidualQuantizer
 
 CPU = torch.device("cpu")
@@ -61,9 +62,9 @@ def test_each_layer_is_timed_once(tiny_weights):
         [CodecSettings("wavtokenizer", tiny_weights("wavtokenizer"), device="cpu", kernels="triton")]
     )
     _, timed = layers.time_encoder(encoder, [(seeded.sound(500, 16000), 16000)])
-    assert "filter_block" in [layer.name for layer in timed]
+    assert "resample_block" in [layer.name for layer in timed]
     kernels = {layer.name.partition(",")[0] for layer in timed}
-    assert {"walk", "product", "LSTM steps"} < kernels and "step" not in kernels
+    assert {"walk", "product", "LSTM steps"} < kernels and "lstm_step" not in kernels
     assert min(layer.seconds for layer in timed) > 0, "the rest would be below 0 if any were counted twice"
 
 
@@ -75,7 +76,7 @@ def test_a_gpu_gets_shards_for_its_speed_and_for_its_workers(corpus, monkeypatch
 
 def test_kernels_that_crashed_in_their_trial_are_not_run_again(monkeypatch, capsys):
     monkeypatch.setattr(gpu_check.devices, "choose", lambda _: torch.device("cuda:0"))
-    monkeypatch.setattr(gpu_check.trial, "verdict_on", lambda _: "crashed (Segmentation fault)")
+    monkeypatch.setattr(gpu_check.trial, "obtain_verdict", lambda _: Verdict("crashed (Segmentation fault)"))
     monkeypatch.setattr(gpu_check, "encoder_speed", lambda *_: 1.0)
     monkeypatch.setattr(gpu_check, "rows_of", rows_of := mock.Mock(return_value=[]))
     flags = argparse.Namespace(device=None, kernels=["triton", "torch"], precisions=["fp32"], small=True)

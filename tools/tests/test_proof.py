@@ -22,7 +22,7 @@ from devkit.shapes import codec_of  # noqa: E402
 from wdsproc import CodecSettings  # noqa: E402
 from wdsproc.codecs.kernels.designs import DESIGNS  # noqa: E402
 from wdsproc.codecs.kernels.triton.kernels import TritonKernels  # noqa: E402
-from wdsproc.codecs.kernels.triton.launcher import Blocks, Launcher  # noqa: E402
+from wdsproc.codecs.kernels.triton.launcher import BlockSizes, Launcher  # noqa: E402
 
 PROOF = Path(__file__).parents[2] / "tools" / "proof.py"
 
@@ -91,7 +91,9 @@ def test_the_emulation_shows_why_sums_are_drained():
     torch.manual_seed(0)
     weight, x, errors = torch.rand(16, 4096), torch.rand(16, 4096), []
     for depth in (64, 4096):
-        kernels = TritonKernels(Launcher(x.device, Blocks(depth=depth, shrink=True)), "fp32", 1 << 30)
+        kernels = TritonKernels(
+            Launcher(x.device, BlockSizes(depth=depth, fit_to_input=True)), "fp32", 1 << 30
+        )
         with emulate.tensor_cores():
             errors.append(
                 float((kernels.linear(weight)(x) / (x.double() @ weight.double().T) - 1).abs().max())

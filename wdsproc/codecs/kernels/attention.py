@@ -1,7 +1,8 @@
-"""torch's attention over clips packed end to end."""
+"""Attention with torch's operations, over clips that are packed end to end."""
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,12 +11,21 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from wdsproc.codecs.devices import upload
 
+# The most queries in one span. On a CPU, the limit applies only to attention with a sliding window.
 _CPU_QUERIES = 96
 _GPU_QUERIES = 512
 
 
+class _Span(NamedTuple):
+    """The rows that one call of torch's attention covers."""
+
+    queries: slice
+    keys: slice
+    mask: Tensor | None  # `[queries, keys]`, or None if every query sees every key
+
+
 class SpanAttention:
-    """Splits the queries into spans, each with the range of keys that it can see.
+    """An `Attention` that cuts the queries into spans, each with the range of keys that it can see.
 
     A CPU does least work with spans that stay inside a clip. A GPU wants few calls, so its spans are
     of one size whatever the clips, and a mask keeps the clips apart.
@@ -24,28 +34,42 @@ class SpanAttention:
     def __init__(
         self, lengths: Sequence[int], window: int | None, device: torch.device, on_gpu: bool
     ) -> None:
+        # Each of these arrays is `[rows]`. A row sees the keys from `key_start` to before `key_stop`.
         clip_stop = np.repeat(np.cumsum(lengths), lengths)
         clip_start = clip_stop - np.repeat(lengths, lengths)
         row = np.arange(len(clip_start))
-        first, stop = clip_start, clip_stop
         if window:
-            first, stop = np.maximum(clip_start, row + 1 - window), row + 1
-        if on_gpu:
-            begins = row % _GPU_QUERIES == 0
+            key_start = np.maximum(clip_start, row + 1 - window)
+            key_stop = row + 1
         else:
-            begins = (row - clip_start) % _CPU_QUERIES == 0 if window else row == clip_start
-        columns, firsts, stops = upload(np.stack([row, first, stop]), device)
-        self.spans = []
-        for a, b in pairwise([*np.flatnonzero(begins).tolist(), len(row)]):
-            queries, keys, mask = slice(a, b), slice(int(first[a]), int(stop[b - 1])), None
-            if first[a] < first[b - 1] or stop[a] < stop[b - 1]:
-                mask = (columns[keys] >= firsts[queries, None]) & (columns[keys] < stops[queries, None])
-            self.spans.append((queries, keys, mask))
+            key_start = clip_start
+            key_stop = clip_stop
+
+        if on_gpu:
+            starts_span = row % _GPU_QUERIES == 0
+        elif window:
+            starts_span = (row - clip_start) % _CPU_QUERIES == 0
+        else:
+            starts_span = row == clip_start
+        span_bounds = [*np.flatnonzero(starts_span).tolist(), len(row)]
+
+        device_row, device_key_start, device_key_stop = upload(np.stack([row, key_start, key_stop]), device)
+        self.spans: list[_Span] = []
+        for first, stop in pairwise(span_bounds):
+            last = stop - 1
+            queries = slice(first, stop)
+            keys = slice(int(key_start[first]), int(key_stop[last]))
+            mask = None
+            if key_start[first] < key_start[last] or key_stop[first] < key_stop[last]:
+                key = device_row[keys]
+                mask = (key >= device_key_start[queries, None]) & (key < device_key_stop[queries, None])
+            self.spans.append(_Span(queries=queries, keys=keys, mask=mask))
 
     def __call__(self, qkv: Tensor, out: Tensor) -> None:
-        query, key, value = qkv.permute(1, 2, 0, 3)[:, None]
+        """Attend over `[rows, 3, heads, head_width]`, and write into `[rows, heads, head_width]`."""
+        query, key, value = qkv.permute(1, 2, 0, 3)[:, None]  # each `[1, heads, rows, head_width]`
         for queries, keys, mask in self.spans:
-            seen = scaled_dot_product_attention(
+            attended = scaled_dot_product_attention(
                 query[:, :, queries], key[:, :, keys], value[:, :, keys], mask
             )
-            out[queries] = seen[0].transpose(0, 1)
+            out[queries] = attended[0].transpose(0, 1)

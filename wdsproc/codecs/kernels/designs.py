@@ -1,4 +1,8 @@
-"""The Triton kernels that a GPU gets only if the trial finds them right, and faster than the plain ones."""
+"""The names of the designs, which are the optional Triton kernels.
+
+Each design replaces one or more of the plain kernels in the layers to which it applies. A GPU gets a design
+only if the trial finds it right, and faster than the plain kernels.
+"""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -8,33 +12,36 @@ from contextvars import ContextVar
 from wdsproc.core.errors import UsageError
 
 DESIGNS = (
-    "narrow_blocks",
-    "first_stage",
-    "paired_products",
-    "depthwise_units",
-    "wide_products",
-    "split_attention",
-    "best_scores",
+    "narrow_blocks",  # triton/walk.py
+    "first_stage",  # triton/walk.py; it builds on narrow_blocks
+    "paired_products",  # triton/pair.py
+    "depthwise_units",  # triton/unit.py
+    "wide_products",  # triton/wide.py
+    "split_attention",  # triton/split_attention.py
+    "best_scores",  # triton/scores.py
 )
-"""In the order in which the trial tries them. `first_stage` builds on `narrow_blocks`."""
+"""The trial tries the designs in this order."""
 _VARIABLE = "WDSPROC_DESIGNS"
-_tried: ContextVar[Sequence[str] | None] = ContextVar("tried", default=None)
+_forced: ContextVar[Sequence[str] | None] = ContextVar("forced_designs", default=None)
 
 
 @contextmanager
-def trying(designs: Sequence[str]) -> Iterator[None]:
-    """Have the codecs that are loaded inside use these designs."""
-    token = _tried.set(designs)
+def force_designs(designs: Sequence[str]) -> Iterator[None]:
+    """Make the codecs that are loaded inside the block use these designs."""
+    token = _forced.set(designs)
     try:
         yield
     finally:
-        _tried.reset(token)
+        _forced.reset(token)
 
 
-def forced_designs() -> Sequence[str] | None:
-    """Return those that are being tried or that the environment names, or None if the trial is to choose."""
-    if _tried.get() is not None or _VARIABLE not in os.environ:
-        return _tried.get()
+def find_forced_designs() -> Sequence[str] | None:
+    """Return the designs that `force_designs` or the environment names, or None if the trial is to choose."""
+    forced = _forced.get()
+    if forced is not None:
+        return forced
+    if _VARIABLE not in os.environ:
+        return None
     names = os.environ[_VARIABLE].replace(",", " ").split()
     for name in names:
         if name not in DESIGNS:

@@ -1,4 +1,8 @@
-"""A layer's input, described and not yet copied: runs of rows from the tiles of the layer before."""
+"""A layer's input, described and not yet copied.
+
+A run, here, is a stretch of consecutive rows in one of the tiles that the layer before has made. A layer's
+input is a list of such runs, with rows of padding between the clips.
+"""
 
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
@@ -12,11 +16,18 @@ from wdsproc.codecs.devices import upload
 from wdsproc.codecs.packed import join
 
 ZEROS = -1
-"""As an offset: the run is one row of zeros."""
+"""A run with this offset is one row of zeros."""
 
 
 class Runs(NamedTuple):
-    """Run `i` is `counts[i]` rows of `tiles[sources[i]]`, from the row `offsets[i]` on."""
+    """A `[rows, channels]` input whose run `i` is `counts[i]` rows of `tiles[sources[i]]`, from `offsets[i]`.
+
+    Attributes:
+        tiles: The `[tile rows, channels]` tensors in which the rows lie, by their numbers.
+        sources: The `[runs]` numbers of the runs' tiles.
+        offsets: The `[runs]` first rows within those tiles, or `ZEROS`.
+        counts: The `[runs]` numbers of rows.
+    """
 
     tiles: Mapping[int, Tensor]
     sources: np.ndarray
@@ -24,33 +35,51 @@ class Runs(NamedTuple):
     counts: np.ndarray
 
     @classmethod
-    def whole(cls, x: Tensor) -> "Runs":
-        return cls({0: x}, *np.array([[0], [0], [len(x)]]))
+    def from_tensor(cls, x: Tensor) -> "Runs":
+        """Describe all of `[rows, channels]` as one run."""
+        return cls(tiles={0: x}, sources=np.array([0]), offsets=np.array([0]), counts=np.array([len(x)]))
 
     @property
     def any_tile(self) -> Tensor:
+        """Return one of the tiles, which all have the same channels, dtype and device."""
         return next(iter(self.tiles.values()))
 
-    def listed(self) -> Iterator[tuple[int, int, int]]:
+    def iterate(self) -> Iterator[tuple[int, int, int]]:
+        """Yield each run's source, offset and count."""
         return zip(self.sources.tolist(), self.offsets.tolist(), self.counts.tolist(), strict=True)
 
-    def joined(self) -> Tensor:
-        """`[rows, channels]`, by slices. It may be a view of a tile."""
-        zeros = self.any_tile.new_zeros(1, self.any_tile.shape[1])
-        return join(
-            [zeros if at == ZEROS else self.tiles[tile][at : at + n] for tile, at, n in self.listed()]
-        )
+    def join(self) -> Tensor:
+        """Return the `[rows, channels]` input by joining a slice for each run. It may be a view of a tile."""
+        zero_row = self.any_tile.new_zeros(1, self.any_tile.shape[1])
+        slices = []
+        for source, offset, count in self.iterate():
+            if offset == ZEROS:
+                slices.append(zero_row)
+            else:
+                slices.append(self.tiles[source][offset : offset + count])
+        return join(slices)
 
-    def gathered(self) -> Tensor:
-        """The same by indices, in a few calls however many the runs."""
-        ends, device = np.cumsum(self.counts), self.any_tile.device
-        firsts = ends - self.counts
-        bounds, shifts = upload(np.stack([ends, np.maximum(self.offsets, 0) - firsts]), device)
-        index = torch.arange(int(ends[-1]), device=device)
-        index += shifts.index_select(0, torch.searchsorted(bounds, index, right=True))
+    def gather(self) -> Tensor:
+        """Return the `[rows, channels]` input by indexing, in a few calls however many runs there are."""
+        device = self.any_tile.device
+        run_stops = np.cumsum(self.counts)
+        run_starts = run_stops - self.counts
+
+        # A row's number plus its run's shift is the row's number within its tile.
+        shifts = np.maximum(self.offsets, 0) - run_starts
+        device_stops, device_shifts = upload(np.stack([run_stops, shifts]), device)
+        index = torch.arange(int(run_stops[-1]), device=device)
+        index += device_shifts.index_select(0, torch.searchsorted(device_stops, index, right=True))
+
+        # Consecutive runs from one tile are copied in one call.
         out = self.any_tile.new_empty(len(index), self.any_tile.shape[1])
-        for first, stop in pairwise([0, *(np.flatnonzero(np.diff(self.sources)) + 1), len(ends)]):
-            rows = slice(int(firsts[first]), int(ends[stop - 1]))
-            torch.index_select(self.tiles[int(self.sources[first])], 0, index[rows], out=out[rows])
-        empty = firsts[self.offsets == ZEROS]
-        return out.index_fill_(0, upload(empty, device), 0) if len(empty) else out
+        tile_changes = np.flatnonzero(np.diff(self.sources)) + 1
+        for first_run, stop_run in pairwise([0, *tile_changes, len(run_stops)]):
+            tile = self.tiles[int(self.sources[first_run])]
+            rows = slice(int(run_starts[first_run]), int(run_stops[stop_run - 1]))
+            torch.index_select(tile, 0, index[rows], out=out[rows])
+
+        zero_rows = run_starts[self.offsets == ZEROS]
+        if len(zero_rows):
+            out.index_fill_(0, upload(zero_rows, device), 0)
+        return out

@@ -1,9 +1,8 @@
-"""Whether Triton's kernels can be trusted here, as found by a child process and then remembered.
+"""The trial, which finds out whether Triton's kernels can be trusted on this machine.
 
-An illegal access spoils a process's whole CUDA context, and a compiler can crash or hang. So the job never
-imports Triton before a child has come through.
-
-A verdict's first line is about the plain kernels. If they pass, a line follows for each design that fits.
+An illegal access spoils a process's whole CUDA context, and a compiler can crash or hang. So the kernels
+are tried in a child process, `trial_child.py`, and the job never imports Triton before a child has come
+through. This module starts the child, and keeps its verdict in a file for other ranks and later jobs.
 """
 
 import ctypes
@@ -22,7 +21,7 @@ from pathlib import Path
 
 import torch
 
-from wdsproc.codecs.kernels.designs import DESIGNS
+from wdsproc.codecs.kernels.verdict import PASSED, Fault, Verdict
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import TransferError
 from wdsproc.core.notices import notice
@@ -30,113 +29,146 @@ from wdsproc.core.ranks import local_rank
 from wdsproc.storage.children import ChildProcess
 from wdsproc.storage.scratch import cache_home
 
-PASSED = "passed"
-KEPT = "kept"
-FAULTS = ("gave no answer", "crashed", "failed")
-"""How a verdict begins if the kernels did not run to their end."""
-_STALL_SECONDS = 240  # the child's longest step is compiling, on a node whose cores may be busy
-_FAILURE_SECONDS = 24 * 3600  # a busy GPU can fail a trial, and that must not slow every later job
-_TRITONS = ("triton", "pytorch-triton")  # the second comes with torch's nightly builds
-_CHILD = (
+_STALL_SECONDS = 240  # The child's longest step is compiling, on a node whose cores may be busy.
+_FAILURE_EXPIRY_SECONDS = 24 * 3600  # A busy GPU can fail a trial, and that must not slow every later job.
+_TRITON_PACKAGES = ("triton", "pytorch-triton")  # The second comes with torch's nightly builds.
+_CHILD_SCRIPT = (
     "import sys; sys.path[:] = sys.argv[2:]; "
-    "from wdsproc.codecs.kernels.contest import hold_contest; hold_contest(sys.argv[1])"
+    "from wdsproc.codecs.kernels.trial_child import main; main(sys.argv[1])"
 )
-_held_here: dict[Path, str] = {}  # for want of a cache
+_own_verdicts: dict[Path, Verdict] = {}
+"""The verdicts of this process's own trials, in case their files cannot be written."""
 
 
 def passes(settings: CodecSettings) -> bool:
-    name, found = _name(settings.device), verdict_on(settings)
-    if not found.startswith(PASSED) and (local_rank() == 0 or name != _name("cuda:0")):
+    """Tell whether the plain kernels pass the trial, and give the user a notice if they do not."""
+    device_name = _device_name(settings.device)
+    verdict = obtain_verdict(settings)
+    if verdict.passed:
+        return True
+    # The first rank of a machine speaks for all ranks that have the same model of GPU.
+    if local_rank() == 0 or device_name != _device_name("cuda:0"):
         notice(
-            f"{settings.name} runs on torch's kernels, since in a trial on {name} Triton's {found}; "
-            f"delete {_path(settings)} to try again"
+            f"{settings.name} runs on torch's kernels, since in a trial on {device_name} "
+            f"Triton's {verdict.text}; delete {_verdict_path(settings)} to try again"
         )
-    return found.startswith(PASSED)
+    return False
 
 
-def kept_designs(settings: CodecSettings) -> list[str]:
-    """List the designs that a trial has kept. This holds none."""
-    path = _path(settings)
-    verdict = _held_here.get(path, "")
-    with suppress(OSError):
-        verdict = verdict or path.read_text(errors="replace")
-    return [name for name in DESIGNS if f"\n{name}: {KEPT}" in verdict]
+def read_kept_designs(settings: CodecSettings) -> list[str]:
+    """List the designs that an earlier trial has kept, without running a trial."""
+    path = _verdict_path(settings)
+    if path in _own_verdicts:
+        return _own_verdicts[path].kept_designs
+    try:
+        return Verdict(path.read_text(errors="replace")).kept_designs
+    except OSError:
+        return []
 
 
-def verdict_on(settings: CodecSettings) -> str:
-    """One rank holds the trial while the others that have such a GPU wait for its verdict."""
-    path, verdict = _path(settings), ""
+def obtain_verdict(settings: CodecSettings) -> Verdict:
+    """Return the stored verdict, or run the trial and store its verdict.
+
+    A lock lets one rank run the trial while the other ranks that have such a GPU wait for its verdict.
+    """
+    path = _verdict_path(settings)
     with ExitStack() as stack:
-        with suppress(OSError):  # without a cache, each process holds its own trial
+        with suppress(OSError):  # Without a cache folder, each process runs its own trial.
             path.parent.mkdir(parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context(path.with_suffix(".lock").open("a")), fcntl.LOCK_EX)
-        with suppress(OSError):
-            verdict = path.read_text(errors="replace")
-            if not verdict.startswith(PASSED) and time.time() - path.stat().st_mtime > _FAILURE_SECONDS:
-                verdict = ""
-        if not verdict:
-            verdict = _held_here[path] = _hold(settings)
+            lock_file = stack.enter_context(path.with_suffix(".lock").open("a"))
+            fcntl.flock(lock_file, fcntl.LOCK_EX)
+        verdict = _read_unexpired_verdict(path)
+        if not verdict.text:
+            verdict = Verdict(_run_trial(settings))
+            _own_verdicts[path] = verdict
             with suppress(OSError):
-                path.write_text(verdict, errors="replace")
+                path.write_text(verdict.text, errors="replace")
     return verdict
 
 
-def _path(settings: CodecSettings) -> Path:
-    return cache_home() / "trials" / _key(settings)
+def _read_unexpired_verdict(path: Path) -> Verdict:
+    """Read a stored verdict. Return an empty one if there is none, or if it is a failure that has expired."""
+    verdict = Verdict("")
+    with suppress(OSError):
+        verdict = Verdict(path.read_text(errors="replace"))
+        if not verdict.passed and time.time() - path.stat().st_mtime > _FAILURE_EXPIRY_SECONDS:
+            return Verdict("")
+    return verdict
 
 
-def _hold(settings: CodecSettings) -> str:
-    """The child writes an empty line after each step, and each line of its verdict as soon as it has it.
+def _run_trial(settings: CodecSettings) -> str:
+    """Run the child, and return the text of the verdict.
 
-    So a design that ends the child costs only itself and those after it.
+    The child writes an empty line after each step, and each line of its verdict as soon as it has the line.
+    So a design that ends the child costs only itself and the designs after it.
     """
-    command = [sys.executable, "-c", _CHILD, json.dumps(asdict(settings), default=str), *map(str, sys.path)]
-    said = bytearray()
-    fault = _run_child(command, said)
-    lines = [line for line in said.decode(errors="replace").splitlines() if line]
-    if lines[:1] != [PASSED]:
-        return fault or "".join(lines[:1]) or "failed (without a word)"
-    if fault:
-        lines.append(f"the next design {fault}")
-    return "\n".join(lines)
+    settings_json = json.dumps(asdict(settings), default=str)
+    command = [sys.executable, "-c", _CHILD_SCRIPT, settings_json, *map(str, sys.path)]
+    output = bytearray()
+    bad_ending = _run_child(command, output)
+    lines = [line for line in output.decode(errors="replace").splitlines() if line]
+
+    if lines and lines[0] == PASSED:
+        if bad_ending:
+            lines.append(f"the next design {bad_ending}")
+        return "\n".join(lines)
+    if bad_ending:
+        return bad_ending
+    if lines:
+        return lines[0]
+    return Fault.FAILED.describe("without a word")
 
 
-def _run_child(command: list[str], said: bytearray) -> str | None:
-    """Gather its output in `said`. Return how it ended, unless that was well."""
+def _run_child(command: list[str], output: bytearray) -> str | None:
+    """Run the command, and append what it prints to `output`. If it ends badly, describe the fault."""
     try:
         with closing(ChildProcess(command, _STALL_SECONDS)) as child:
-            for chunk in iter(lambda: child.read(1 << 16), b""):
-                said += chunk
-            status, errors = child.wait()
+            while chunk := child.read(1 << 16):
+                output += chunk
+            status, stderr = child.wait()
     except TransferError as error:
-        return f"gave no answer ({error})"
+        return Fault.NO_ANSWER.describe(error)
     if status < 0:
-        return f"crashed ({signal.strsignal(-status)})"
-    return f"failed ({errors[-200:]})" if status else None
+        return Fault.CRASHED.describe(signal.strsignal(-status))
+    if status > 0:
+        return Fault.FAILED.describe(stderr[-200:])
+    return None
 
 
-def _key(settings: CodecSettings) -> str:
-    """All that a verdict depends on. Triton builds its launcher with the C compiler and Python's headers."""
-    facts = (
-        _name(settings.device),
+def _verdict_path(settings: CodecSettings) -> Path:
+    return cache_home() / "trials" / _hash_conditions(settings)
+
+
+def _hash_conditions(settings: CodecSettings) -> str:
+    """Hash everything on which a verdict depends, so that any change leads to a new trial."""
+    triton_versions = [package.version for name in _TRITON_PACKAGES for package in distributions(name=name)]
+    # Triton builds its launcher with the C compiler and Python's headers.
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    triton_variables = [(name, value) for name, value in os.environ.items() if name.startswith("TRITON_")]
+    codecs_package = Path(__file__).parent.parent
+    conditions = (
+        _device_name(settings.device),
         _driver_version(),
-        (torch.__version__, [each.version for name in _TRITONS for each in distributions(name=name)]),
-        (sys.version, sys.base_prefix, os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")),
-        sorted(item for item in os.environ.items() if item[0].startswith("TRITON_")),
+        (torch.__version__, triton_versions),
+        (sys.version, sys.base_prefix, compiler),
+        sorted(triton_variables),
         replace(settings, device=None, kernels="auto"),
-        [source.read_bytes() for source in sorted(Path(__file__).parent.parent.rglob("*.py"))],
+        [source.read_bytes() for source in sorted(codecs_package.rglob("*.py"))],
     )
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr(conditions).encode()).hexdigest()[:16]
 
 
-def _name(device: str | None) -> str:
-    return "the CPU" if device == "cpu" else torch.cuda.get_device_name(device)
+def _device_name(device: str | None) -> str:
+    if device == "cpu":
+        return "the CPU"
+    return torch.cuda.get_device_name(device)
 
 
 def _driver_version() -> bytes:
-    text = ctypes.create_string_buffer(80)
+    """Ask NVIDIA's management library for the driver's version, which is empty without that library."""
+    version = ctypes.create_string_buffer(80)
     with suppress(OSError):
         library = ctypes.CDLL("libnvidia-ml.so.1")
         library.nvmlInit_v2()
-        library.nvmlSystemGetDriverVersion(text, len(text))
-    return text.value
+        library.nvmlSystemGetDriverVersion(version, len(version))
+    return version.value

@@ -6,61 +6,92 @@
 
 #include <string.h>
 
-/* Turns each column of scores[keys, width] into exp(score - the highest), and gives the columns' sums.
- * Column 0 is the query at row `place`. With a `window`, a query sees that many keys up to itself. */
-static void exponentiate(float *scores, size keys, size width, size place, size window, float *sums) {
+/* Replaces each of scores[keys, width] by exp(score - its column's highest), and writes the columns' sums to
+ * sums[width]. Column 0 is the query in the same row as key `first_query`. With a `window`, a query sees
+ * that many keys up to itself, and any other key gets 0. */
+static void exponentiate(float *scores, size keys, size width, size first_query, size window, float *sums) {
     for (size column = 0; column < width; column += LANES) {
-        const vec hidden = splat(-__builtin_inff());
-        vec query, highest = hidden, sum = {0};
-        for (int i = 0; i < LANES; i++) query[i] = place + column + i;
+        const vec masked = broadcast(-__builtin_inff());
+        vec query_rows;
+        vec highest = masked;
+        vec sum = {0};
+        for (int i = 0; i < LANES; i++) query_rows[i] = first_query + column + i;
         float *x = scores + column;
         for (size k = 0; k < keys; k++) {
-            vec back = query - (float)k, score = AT(x + k * width);
-            bits visible = (bits)((back >= 0.0f) & (back < (float)window));
-            if (window) AT(x + k * width) = score = pick(visible, score, hidden);
-            highest = HIGHER(highest, score);
+            vec distance = query_rows - (float)k;
+            vec score = VEC_AT(x + k * width);
+            vec_bits visible = (vec_bits)((distance >= 0.0f) & (distance < (float)window));
+            if (window) VEC_AT(x + k * width) = score = where(visible, score, masked);
+            highest = VEC_MAX(highest, score);
         }
         for (size k = 0; k < keys; k++) {
-            vec score = AT(x + k * width);
-            sum += AT(x + k * width) = pick((bits)(score == hidden), (vec){0}, exp_negative(score - highest));
+            vec score = VEC_AT(x + k * width);
+            sum += VEC_AT(x + k * width) =
+                where((vec_bits)(score == masked), (vec){0}, exp_negative(score - highest));
         }
-        AT(sums + column) = sum;
+        VEC_AT(sums + column) = sum;
     }
 }
 
-/* qkv[rows, 3, heads, depth] to out[rows, heads, depth]. Without `scratch`, only says how many floats
- * that needs. */
-size attend(const float *qkv, size rows, size heads, size depth, size window, float *out, float *scratch) {
-    const size all = heads * depth, span = rounded_up(rows, 2 * LINE) + LINE;
-    const size most = window ? least(rows, window + PANEL) : rows;
-    if (!scratch) return (rows + span + PANEL) * depth + (most + 1) * PANEL + LINE;
-    unsigned mode = flush_subnormals();
-    float *keys = take(&scratch, rows * depth), *values = take(&scratch, depth * span);
-    float *panel = take(&scratch, depth * PANEL), *sums = take(&scratch, PANEL), *scores = scratch;
-    const float scale = 1.0f / _mm_cvtss_f32(_mm_sqrt_ss(_mm_set_ss(depth)));
-    for (size head = 0; head < heads; head++, qkv += depth, out += depth) {
+/* Computes out[rows, heads, head_width] from qkv[rows, 3, heads, head_width]. A `window` of 0 lets each
+ * query see the whole clip. Without `scratch`, it only returns how many floats of scratch space it needs. */
+size attend(const float *qkv, size rows, size heads, size head_width, size window, float *out, float *scratch) {
+    const size all_heads = heads * head_width;
+    const size value_step = round_up(rows, 2 * LINE) + LINE; /* an odd number of cache lines */
+    const size max_keys = window ? min_of(rows, window + PANEL) : rows;
+    if (!scratch) return (rows + value_step + PANEL) * head_width + (max_keys + 1) * PANEL + LINE;
+
+    unsigned old_mode = flush_subnormals();
+    float *keys = take_scratch(&scratch, rows * head_width);         /* [rows, head_width] */
+    float *values = take_scratch(&scratch, head_width * value_step); /* [head_width, rows] */
+    float *panel = take_scratch(&scratch, head_width * PANEL); /* [head_width, width]: queries, then outputs */
+    float *sums = take_scratch(&scratch, PANEL);               /* [width] */
+    float *scores = scratch;                                   /* [key_count, width] */
+    const float scale = 1.0f / _mm_cvtss_f32(_mm_sqrt_ss(_mm_set_ss(head_width)));
+
+    for (size head = 0; head < heads; head++, qkv += head_width, out += head_width) {
         for (size r = 0; r < rows; r++) {
-            memcpy(keys + r * depth, qkv + (3 * r + 1) * all, depth * sizeof(float));
-            for (size d = 0; d < depth; d++) values[d * span + r] = qkv[(3 * r + 2) * all + d];
+            memcpy(keys + r * head_width, qkv + (3 * r + 1) * all_heads, head_width * sizeof(float));
+            for (size d = 0; d < head_width; d++) values[d * value_step + r] = qkv[(3 * r + 2) * all_heads + d];
         }
-        for (size at = 0; at < rows; at += PANEL) {
-            size count = least(rows - at, PANEL), width = rounded_up(count, LANES);
-            size first = window && at >= window ? at + 1 - window : 0;
-            size seen = (window ? at + count : rows) - first;
-            upcoming nothing = {{keys, keys}, {keys, keys}};
+        for (size first_query = 0; first_query < rows; first_query += PANEL) {
+            size queries = min_of(rows - first_query, PANEL);
+            size width = round_up(queries, LANES); /* The clip's last query is repeated to fill a vector. */
+            size first_key = window && first_query >= window ? first_query + 1 - window : 0;
+            size key_count = (window ? first_query + queries : rows) - first_key;
+            prefetch_ranges nothing = {.next = {keys, keys}, .end = {keys, keys}};
             for (size r = 0; r < width; r++) {
-                const float *query = qkv + 3 * least(at + r, rows - 1) * all;
-                for (size d = 0; d < depth; d++) panel[d * width + r] = scale * query[d];
+                const float *query = qkv + 3 * min_of(first_query + r, rows - 1) * all_heads;
+                for (size d = 0; d < head_width; d++) panel[d * width + r] = scale * query[d];
             }
-            product scoring = {keys + first * depth, depth, seen, depth, panel, width, .out = scores};
-            product mixing = {values + first, span, depth, seen, scores, width, .out = panel};
-            near_product(&scoring, &nothing);
-            exponentiate(scores, seen, width, at - first, window, sums);
-            near_product(&mixing, &nothing);
-            for (size r = 0; r < count; r++)
-                for (size d = 0; d < depth; d++) out[(at + r) * all + d] = panel[d * width + r] / sums[r];
+            product scoring = {
+                .x = keys + first_key * head_width,
+                .step = head_width,
+                .rows = key_count,
+                .depth = head_width,
+                .weights = panel,
+                .width = width,
+                .out = scores,
+            };
+            product mixing = {
+                .x = values + first_key,
+                .step = value_step,
+                .rows = head_width,
+                .depth = key_count,
+                .weights = scores,
+                .width = width,
+                .out = panel,
+            };
+            multiply_cached(&scoring, &nothing);
+            exponentiate(scores, key_count, width, first_query - first_key, window, sums);
+            multiply_cached(&mixing, &nothing);
+            for (size r = 0; r < queries; r++) {
+                for (size d = 0; d < head_width; d++) {
+                    out[(first_query + r) * all_heads + d] = panel[d * width + r] / sums[r];
+                }
+            }
         }
     }
-    _mm_setcsr(mode);
+    _mm_setcsr(old_mode);
     return 0;
 }

@@ -3,47 +3,73 @@
 import ctypes
 import struct
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import cast
 
-import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from wdsproc.codecs.kernels.base import Activation, Residual, tap_major
-from wdsproc.codecs.kernels.native.library import ACTIVATION_CODES, address, floats, in_panels, with_scratch
-from wdsproc.codecs.kernels.native.winograd import WinogradForm
+from wdsproc.codecs.kernels.base import Activation, ResidualLayers
+from wdsproc.codecs.kernels.native.library import ACTIVATION_CODES, call_with_scratch
+from wdsproc.codecs.kernels.native.memory import (
+    FLOAT_BYTES,
+    address_of,
+    empty_floats,
+    pack_panels,
+    require_rows,
+)
+from wdsproc.codecs.kernels.native.winograd import WinogradForm, transform_to_four_points
 from wdsproc.codecs.kernels.runs import ZEROS, Runs
+from wdsproc.codecs.kernels.weights import to_tap_major
 
-_SIX_POINTS_FROM = 64  # outputs; with fewer, mixing the points costs more than it saves
+_MIN_WIDTH_FOR_SIX_POINTS = 64  # With fewer output channels, mixing the points costs more than it saves.
 
 
-class _Plan(ctypes.Structure):
-    """`conv` in native.c."""
+class _ConvPlan(ctypes.Structure):
+    """The struct `conv` of native.c, which explains the fields."""
 
     _fields_ = [
-        *(
-            (name, ctypes.c_int64)
-            for name in ("step", "reach", "depth", "width", "activation", "winograd_taps")
-        ),
-        *((name, ctypes.c_void_p) for name in ("weights", "bias", "odd_weights", "form")),
+        ("step", ctypes.c_int64),
+        ("reach", ctypes.c_int64),
+        ("depth", ctypes.c_int64),
+        ("width", ctypes.c_int64),
+        ("activation", ctypes.c_int64),
+        ("winograd_taps", ctypes.c_int64),
+        ("weights", ctypes.c_void_p),
+        ("bias", ctypes.c_void_p),
+        ("odd_weights", ctypes.c_void_p),
+        ("form", ctypes.c_void_p),
     ]
 
 
-class ReadsRuns(ABC):
-    """What can read its input where it lies, in pieces."""
+class RunsLayer(ABC):
+    """A layer that can read its input where the runs lie, so that they need not be joined first."""
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.on_runs(Runs.whole(x))
+        return self.forward_runs(Runs.from_tensor(x))
 
     @abstractmethod
-    def on_runs(self, runs: Runs) -> Tensor: ...
+    def forward_runs(self, runs: Runs) -> Tensor:
+        """Map the `[rows, channels]` that `runs` describes to `[output rows, width]`."""
 
 
-class NativeConv(ReadsRuns):
-    """`stride` rows side by side make one wide row. A kernel with 2, 3 or 7 taps over those runs in
-    Winograd's form. Three taps at stride 2 are two taps on the even rows and a product on the odd ones.
+class NativeConv(RunsLayer):
+    """A `Conv` that native.c computes, in Winograd's form where that applies.
+
+    `stride` input rows side by side make one wide row, so `stride` taps make one wide tap. The number of
+    wide taps decides how the convolution runs:
+
+    - With 7 wide taps, or with 3 and many output channels, it runs in a `WinogradForm`.
+    - With 2 or 3 wide taps, it runs in Winograd's form at 4 points.
+    - Three taps at stride 2 are two taps on the even rows, at 4 points, and a product on the odd rows.
+    - Any other convolution is one product, as is any whose input channels do not fill whole vectors.
 
     Only 7 taps at stride 1, on a whole number of vectors, may have a `dilation`.
+
+    Attributes:
+        reach: The number of input rows from an output's first tap to its last.
+        spare_columns: The number of output channels that C computes only to fill its last vector.
+        zero_row: The `[channels]` zeros from which rows of padding are read.
     """
 
     def __init__(
@@ -51,87 +77,139 @@ class NativeConv(ReadsRuns):
         library: ctypes.CDLL,
         weight: Tensor,
         bias: Tensor | None,
-        stride: int,
-        activation: Activation,
+        stride: int = 1,
+        activation: Activation = "identity",
         dilation: int = 1,
     ) -> None:
-        self.library, self.stride = library, stride
-        self.width, self.channels, self.taps = weight.shape
-        self.spare = -self.width % library.lanes()
-        self.zeros = floats(self.channels).zero_()
-        self.odd: Tensor | None = None
-        fits = self.channels % library.lanes() == 0
-        if fits and (self.taps, stride) == (3, 2):
-            self.odd, wide = in_panels(library, weight[:, :, 1].T), tap_major(weight[:, :, ::2]).chunk(2)
+        self.library = library
+        self.stride = stride
+        self.width, self.channels, taps = weight.shape
+        self.reach = taps
+        self.spare_columns = -self.width % library.lanes()
+        self.zero_row = empty_floats(self.channels).zero_()
+        self.odd_weights: Tensor | None = None
+        wide_taps = self._cut_into_wide_taps(weight)
+
+        self.form: WinogradForm | None = None
+        form_address = 0
+        winograd_taps = 0
+        if len(wide_taps) == 7 or (len(wide_taps) == 3 and self.width >= _MIN_WIDTH_FOR_SIX_POINTS):
+            self.form = WinogradForm(library, wide_taps, dilation)
+            form_address = ctypes.addressof(self.form.plan)
+            self.weights = self.form.weights
+            self.group = self.form.group
+            self.reach = (taps - 1) * dilation + 1
+        elif len(wide_taps) > 1:
+            winograd_taps = len(wide_taps)
+            self.weights = pack_panels(library, *transform_to_four_points(wide_taps))
+            self.group = 5 - winograd_taps  # Four wide rows give so many outputs.
         else:
-            fits = fits and self.taps in (2 * stride, 3 * stride, 7 * stride)
-            wide = tap_major(weight).chunk(self.taps // stride if fits else 1)
-        self.form = None
-        if len(wide) == 7 or (len(wide) == 3 and self.width >= _SIX_POINTS_FROM):
-            self.form = WinogradForm(library, wide, dilation)
-            self.weights, self.group = self.form.weights, self.form.group
-            self.taps = (self.taps - 1) * dilation + 1
-        elif fits:
-            even = wide[0] + wide[2] if len(wide) == 3 else wide[0]
-            points = (wide[0], (even + wide[1]) / 2, (even - wide[1]) / 2, wide[-1])
-            self.weights, self.group = in_panels(library, *points), 5 - len(wide)
-        else:
-            self.weights, self.group = in_panels(library, wide[0]), 1
-        self.bias = None if bias is None else pad(bias, (0, self.spare)).contiguous()
-        self.plan = _Plan(
-            *(stride * self.channels, self.taps * self.channels, len(wide[0]), self.width + self.spare),
-            *(ACTIVATION_CODES[activation], len(wide) if fits and not self.form else 0),
-            *(self.weights.data_ptr(), address(self.bias), address(self.odd)),
-            self.form and ctypes.addressof(self.form.plan),
+            self.weights = pack_panels(library, wide_taps[0])
+            self.group = 1
+
+        self.bias: Tensor | None = None
+        if bias is not None:
+            self.bias = pad(bias, (0, self.spare_columns)).contiguous()
+        self.plan = _ConvPlan(
+            step=stride * self.channels,
+            reach=self.reach * self.channels,
+            depth=len(wide_taps[0]),
+            width=self.width + self.spare_columns,
+            activation=ACTIVATION_CODES[activation],
+            winograd_taps=winograd_taps,
+            weights=self.weights.data_ptr(),
+            bias=address_of(self.bias),
+            odd_weights=address_of(self.odd_weights),
+            form=form_address,
         )
-        self.address = ctypes.addressof(self.plan)
+        self.plan_address = ctypes.addressof(self.plan)
+
+    def _cut_into_wide_taps(self, weight: Tensor) -> Sequence[Tensor]:
+        """Return a `[depth, width]` matrix for each wide tap, or a single matrix for a plain product.
+
+        For three taps at stride 2, set `odd_weights` to the middle tap and return the other two.
+        """
+        taps = weight.shape[2]
+        stride = self.stride
+        fills_vectors = self.channels % self.library.lanes() == 0
+        if fills_vectors and taps == 3 and stride == 2:
+            self.odd_weights = pack_panels(self.library, weight[:, :, 1].T)
+            return to_tap_major(weight[:, :, ::2]).chunk(2)
+        if fills_vectors and taps in (2 * stride, 3 * stride, 7 * stride):
+            return to_tap_major(weight).chunk(taps // stride)
+        return [to_tap_major(weight)]
 
     def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
-        return self.on_runs(Runs.whole(x), add)
+        return self.forward_runs(Runs.from_tensor(x), add)
 
-    def on_runs(self, runs: Runs, add: Tensor | None = None) -> Tensor:
-        x, width = Pieces(runs, self, self.taps, self.stride, self.group), self.width + self.spare
+    def forward_runs(self, runs: Runs, add: Tensor | None = None) -> Tensor:
+        """Return `activation(conv(runs) + add)`, where `add` is `[output rows, width]` like the result."""
+        segments = SegmentTable(runs, reader=self, reach=self.reach, stride=self.stride, group=self.group)
+        rows = segments.output_rows
+        padded_width = self.width + self.spare_columns
         if add is not None:
-            add = checked_floats(pad(add, (0, self.spare)) if self.spare else add, width).view(x.rows, width)
-        out = floats(x.rows, width)
-        with_scratch(self.library.convolve, self.address, x.table, x.rows, address(add), out.data_ptr())
-        return out[:, : self.width] if self.spare else out
-
-
-class NativeResidual(ReadsRuns):
-    """None of the convolutions may have spare columns."""
-
-    def __init__(self, block: Residual) -> None:
-        self.convs = cast("tuple[NativeConv, ...]", block[:4])  # kept, as the plan points into them
-        first, self.narrow, widen, _ = self.convs
-        self.reader, self.width = first or self.narrow, widen.width
-        self.plan = struct.pack("5q", *(conv.address if conv else 0 for conv in self.convs), block.centre)
-
-    def on_runs(self, runs: Runs) -> Tensor:
-        x = Pieces(runs, self.reader, self.narrow.taps, 1, self.narrow.group)
-        out = floats(x.rows, self.width)
-        with_scratch(self.narrow.library.residual, self.plan, x.table, x.rows, out.data_ptr())
+            if self.spare_columns:
+                add = pad(add, (0, self.spare_columns))
+            add = require_rows(add, padded_width).view(rows, padded_width)
+        out = empty_floats(rows, padded_width)
+        call_with_scratch(
+            self.library.convolve, self.plan_address, segments.packed, rows, address_of(add), out.data_ptr()
+        )
+        if self.spare_columns:
+            return out[:, : self.width]
         return out
 
 
-class Pieces:
-    """An array of native.c's `piece` for `reader`, and how many rows a layer makes of as many."""
+class NativeResidual(RunsLayer):
+    """SEANet's residual block as one call of native.c. None of its convolutions may have spare columns."""
 
-    def __init__(self, runs: Runs, reader: NativeConv, taps: int, stride: int, group: int) -> None:
+    def __init__(self, block: ResidualLayers) -> None:
+        self.block = block  # The plan points into the block's convolutions.
+        self.narrow = cast(NativeConv, block.narrow)
+        self.reader = cast(NativeConv, block.first or block.narrow)
+        self.width = cast(NativeConv, block.widen).width
+        addresses = []
+        for conv in (block.first, block.narrow, block.widen, block.shortcut):
+            addresses.append(cast(NativeConv, conv).plan_address if conv else 0)
+        self.plan = struct.pack("5q", *addresses, block.centre)  # the struct `residual_block`
+
+    def forward_runs(self, runs: Runs) -> Tensor:
+        narrow = self.narrow
+        segments = SegmentTable(runs, reader=self.reader, reach=narrow.reach, stride=1, group=narrow.group)
+        rows = segments.output_rows
+        out = empty_floats(rows, self.width)
+        call_with_scratch(narrow.library.residual, self.plan, segments.packed, rows, out.data_ptr())
+        return out
+
+
+class SegmentTable:
+    """A layer's input as native.c takes it: an array of the struct `segment`, with one for each run.
+
+    The rows must have the channels of the convolution `reader`, which also lends its row of zeros. `reach`,
+    `stride` and `group` are the whole layer's.
+
+    Attributes:
+        packed: The bytes of the array.
+        output_rows: The number of rows that the layer makes of this input.
+    """
+
+    def __init__(self, runs: Runs, reader: NativeConv, reach: int, stride: int, group: int) -> None:
         channels = reader.channels
-        self.tiles = {number: checked_floats(tile, channels) for number, tile in runs.tiles.items()}
-        starts = {number: tile.data_ptr() for number, tile in self.tiles.items()}
-        zeros, table = reader.zeros.data_ptr(), []
-        for tile, at, count in runs.listed():
-            table += [zeros if at == ZEROS else starts[tile] + 4 * channels * at, count * channels]
-        self.table = struct.pack(f"{len(table)}q", *table)
-        self.rows = (sum(table[1::2]) // channels - taps) // stride + 1
-        if self.rows % group:
-            raise ValueError(f"{self.rows} rows are not whole groups of {group}")
+        # A tile that was not contiguous has been copied, and the copy must live as long as the table.
+        self.tiles = {number: require_rows(tile, channels) for number, tile in runs.tiles.items()}
+        tile_addresses = {number: tile.data_ptr() for number, tile in self.tiles.items()}
+        zeros_address = reader.zero_row.data_ptr()
+        row_bytes = FLOAT_BYTES * channels
 
-
-def checked_floats(x: Tensor, channels: int) -> Tensor:
-    """C trusts its pointers, so a wrong shape or type has to stop here."""
-    if x.shape[1] != channels or x.dtype != torch.float32:
-        raise ValueError(f"expected float32 [rows, {channels}], got {x.dtype} {list(x.shape)}")
-    return x.contiguous()
+        fields: list[int] = []
+        input_rows = 0
+        for source, offset, count in runs.iterate():
+            if offset == ZEROS:
+                fields += [zeros_address, count * channels]
+            else:
+                fields += [tile_addresses[source] + offset * row_bytes, count * channels]
+            input_rows += count
+        self.packed = struct.pack(f"{len(fields)}q", *fields)
+        self.output_rows = (input_rows - reach) // stride + 1
+        if self.output_rows % group:
+            raise ValueError(f"{self.output_rows} rows are not whole groups of {group}")

@@ -1,4 +1,4 @@
-"""The kernels of `native.c`."""
+"""`Kernels` for x86 CPUs, which hands each operation to `native.c` where the sizes allow that."""
 
 import ctypes
 from collections.abc import Sequence
@@ -11,39 +11,37 @@ from wdsproc.codecs.kernels.base import (
     Activation,
     Attention,
     Conv,
-    Direction,
     GroupedConv,
     Kernels,
-    Residual,
+    LstmDirection,
+    ResidualLayers,
     RowMap,
     SnakeUnit,
 )
-from wdsproc.codecs.kernels.native.conv import NativeConv, NativeResidual, ReadsRuns
-from wdsproc.codecs.kernels.native.library import (
-    ACTIVATION_CODES,
-    LINE,
-    floats,
-    in_panels,
-    with_scratch,
-)
-from wdsproc.codecs.kernels.native.snake import ChannelFilter, NativeSnakeUnit
+from wdsproc.codecs.kernels.native.conv import NativeConv, NativeResidual, RunsLayer
+from wdsproc.codecs.kernels.native.library import ACTIVATION_CODES, call_with_scratch
+from wdsproc.codecs.kernels.native.memory import CACHE_LINE_FLOATS, empty_floats, pack_panels
+from wdsproc.codecs.kernels.native.snake import UNIT_TAPS, ChannelFilter, NativeSnakeUnit
 from wdsproc.codecs.kernels.native.spectral import SpectralConv
 from wdsproc.codecs.kernels.runs import Runs
 
 
 class NativeKernels(Kernels):
-    """Each call runs on the calling thread and releases the interpreter's lock."""
+    """The operations in C, in fp32. Each call runs on the calling thread and releases the interpreter's lock.
+
+    Most C functions work on whole vectors only, and leave a layer of any other width to the base class.
+    """
 
     name = "native"
 
     def __init__(self, library: ctypes.CDLL) -> None:
         super().__init__(torch.device("cpu"))
         self.library = library
-        self.lanes: int = library.lanes()
-        self.tile_values = 1 << 20  # the C code cuts a tile into blocks that stay in cache
+        self.vector_floats: int = library.lanes()
+        self.tile_values = 1 << 20  # The C code itself cuts a tile into blocks that stay in cache.
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        if activation == "identity" or x.numel() % self.lanes:
+        if activation == "identity" or not self._fills_vectors(x.numel()):
             return super().activate(x, activation)
         x = x.contiguous()
         out = torch.empty_like(x)
@@ -51,71 +49,96 @@ class NativeKernels(Kernels):
         return out
 
     def argmax(self, scores: Tensor) -> Tensor:
-        return torch.from_numpy(scores.numpy().argmax(1))  # vectorized, which torch's is not
+        return torch.from_numpy(scores.numpy().argmax(1))  # numpy's is vectorized, and torch's is not.
 
     def conv(
         self, weight: Tensor, bias: Tensor | None, stride: int = 1, activation: Activation = "identity"
     ) -> Conv:
-        return NativeConv(self.library, weight, bias, stride, activation)
+        return NativeConv(self.library, weight, bias, stride=stride, activation=activation)
 
-    def residual(self, block: Residual) -> RowMap:
-        if any(isinstance(conv, NativeConv) and conv.spare for conv in block):
+    def residual(self, block: ResidualLayers) -> RowMap:
+        convs = (block.first, block.narrow, block.widen, block.shortcut)
+        if any(isinstance(conv, NativeConv) and conv.spare_columns for conv in convs):
             return super().residual(block)
         return NativeResidual(block)
 
     def snake(self, alpha: Tensor) -> RowMap:
-        return (
-            super().snake(alpha)
-            if len(alpha) % self.lanes
-            else ChannelFilter(self.library, len(alpha), alpha)
-        )
+        if not self._fills_vectors(len(alpha)):
+            return super().snake(alpha)
+        return ChannelFilter(self.library, len(alpha), alpha=alpha)
 
     def depthwise(self, weight: Tensor, bias: Tensor, dilation: int = 1) -> RowMap:
-        if len(weight) % self.lanes:
+        if not self._fills_vectors(len(weight)):
             return super().depthwise(weight, bias, dilation)
-        return ChannelFilter(self.library, len(weight), None, weight, bias, dilation)
+        return ChannelFilter(self.library, len(weight), conv=(weight, bias), dilation=dilation)
 
     def snake_unit(self, unit: SnakeUnit) -> tuple[RowMap, int]:
-        if len(unit.before) % self.lanes or unit.wide[0].shape[2] != 7:
+        if not self._fills_vectors(len(unit.before)) or unit.taps != UNIT_TAPS:
             return super().snake_unit(unit)
-        fused = NativeSnakeUnit(self.library, unit)
-        return fused, fused.group
+        layer = NativeSnakeUnit(self.library, unit)
+        return layer, layer.group
 
     def on_runs(self, run: RowMap, runs: Runs) -> Tensor:
-        if isinstance(run, ReadsRuns):
-            return run.on_runs(runs)
+        if isinstance(run, RunsLayer):
+            return run.forward_runs(runs)
         return super().on_runs(run, runs)
 
     def grouped_conv(self, weight: Tensor, bias: Tensor, groups: int) -> GroupedConv:
         return SpectralConv(weight, bias, groups)
 
     def attention(self, lengths: Sequence[int], window: int | None) -> Attention:
+        """Build an attention that calls C once for each clip."""
+
         def run(qkv: Tensor, out: Tensor) -> None:
-            rows, heads, width = out.shape
-            fits = qkv.shape == (rows, 3, heads, width)
-            if not fits or not all(x.is_contiguous() and x.dtype == torch.float32 for x in (qkv, out)):
-                raise ValueError(f"expected contiguous float32 {[rows, 3, heads, width]}, got {qkv.shape}")
-            for clip, place in zip(qkv.split(list(lengths)), out.split(list(lengths)), strict=True):
-                sizes = len(clip), heads, width, window or 0
-                with_scratch(self.library.attend, clip.data_ptr(), *sizes, place.data_ptr())
+            rows, heads, head_width = out.shape
+            qkv_shape = (rows, 3, heads, head_width)
+            plain_floats = all(x.is_contiguous() and x.dtype == torch.float32 for x in (qkv, out))
+            if qkv.shape != qkv_shape or not plain_floats:
+                raise ValueError(f"expected contiguous float32 {list(qkv_shape)}, got {qkv.shape}")
+            for clip_qkv, clip_out in zip(qkv.split(list(lengths)), out.split(list(lengths)), strict=True):
+                call_with_scratch(
+                    self.library.attend,
+                    clip_qkv.data_ptr(),
+                    len(clip_qkv),
+                    heads,
+                    head_width,
+                    window or 0,
+                    clip_out.data_ptr(),
+                )
 
         return run
 
-    def lstm_direction(self, w_in: Tensor, w_hidden: Tensor, b_in: Tensor, b_hidden: Tensor) -> Direction:
+    def lstm_direction(self, w_in: Tensor, w_hidden: Tensor, b_in: Tensor, b_hidden: Tensor) -> LstmDirection:
+        """Build a direction that takes the input products of all steps at once, and then steps in C."""
         width = w_hidden.shape[1]
-        if width % self.lanes:
+        if not self._fills_vectors(width):
             return super().lstm_direction(w_in, w_hidden, b_in, b_hidden)
-        project, recurrent = self.linear(w_in, b_in + b_hidden), in_panels(self.library, w_hidden.T)
+        project_input = self.linear(w_in, b_in + b_hidden)
+        recurrent_weights = pack_panels(self.library, w_hidden.T)
+        # Rows of the hidden state that lie a power of two apart would all fall into one cache set.
+        hidden_step = width + CACHE_LINE_FLOATS
 
-        def run(x: Tensor, batches: np.ndarray, hidden: Tensor, cell: Tensor) -> Tensor:
-            gates, out, sizes = project(x), floats(len(x), width), np.ascontiguousarray(batches, np.int64)
-            # Rows that lie a power of two apart would all fall into one cache set.
-            spaced = floats(len(hidden), width + LINE)[:, :width].copy_(hidden)
+        def run(x: Tensor, batch_sizes: np.ndarray, hidden: Tensor, cell: Tensor) -> Tensor:
+            gates = project_input(x)  # `[rows, 4 * width]`
+            out = empty_floats(len(x), width)
+            batch_sizes = np.ascontiguousarray(batch_sizes, np.int64)
+            spaced_hidden = empty_floats(len(hidden), hidden_step)[:, :width]
+            spaced_hidden.copy_(hidden)
             self.library.lstm(
-                *(gates.data_ptr(), sizes.ctypes.data, len(sizes), recurrent.data_ptr(), width),
-                *(spaced.data_ptr(), width + LINE, cell.data_ptr(), out.data_ptr()),
+                gates.data_ptr(),
+                batch_sizes.ctypes.data,
+                len(batch_sizes),
+                recurrent_weights.data_ptr(),
+                width,
+                spaced_hidden.data_ptr(),
+                hidden_step,
+                cell.data_ptr(),
+                out.data_ptr(),
             )
-            hidden.copy_(spaced)
+            hidden.copy_(spaced_hidden)
             return out
 
         return run
+
+    def _fills_vectors(self, floats: int) -> bool:
+        return floats % self.vector_floats == 0

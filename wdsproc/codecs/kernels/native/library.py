@@ -1,20 +1,20 @@
-"""Loading the build of `native.c` that this CPU runs, and memory in the form that it reads."""
+"""Finds and loads the build of `native.c` that this CPU can run, and calls its functions."""
 
 import ctypes
-import math
 import warnings
 from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
 
-import numpy as np
 import torch
-from torch import Tensor
-from torch.nn.functional import pad
+
+from wdsproc.codecs.kernels.native.memory import empty_floats
 
 ACTIVATION_CODES = {"identity": 0, "elu": 1, "gelu": 2}
-LINE = 16  # floats in a cache line
+"""The numbers that the enum in vectors.h gives the activations."""
 _REVISION = 4
+"""What `revision` in native.c must return. Both are raised whenever the C functions' arguments change."""
+_ARGUMENT_TYPES = {"p": ctypes.c_void_p, "n": ctypes.c_int64}  # a pointer, and a number
 _SIGNATURES = {
     "activate": "pnnp",
     "convolve": "ppnppp",
@@ -27,14 +27,23 @@ _SIGNATURES = {
 
 
 @cache
-def installed_library() -> ctypes.CDLL | None:
+def find_library() -> ctypes.CDLL | None:
+    """Load the build for this CPU's vector instructions, or return None if no usable build is installed."""
     capability = torch.backends.cpu.get_cpu_capability().lower()
-    spec = find_spec(f"{__package__}._native_{capability}") if capability in ("avx2", "avx512") else None
-    return open_library(spec.origin) if spec and spec.origin else None
+    if capability not in ("avx2", "avx512"):
+        return None
+    spec = find_spec(f"{__package__}._native_{capability}")
+    if not spec or not spec.origin:
+        return None
+    return open_library(spec.origin)
 
 
 def open_library(path: str) -> ctypes.CDLL | None:
-    """None for a build of other sources, which a checkout keeps after `git pull`. Calling it would crash."""
+    """Load a build, and declare its functions' arguments.
+
+    Warn and return None for a build of other sources, which a checkout keeps after `git pull`. Calling such
+    a build would crash.
+    """
     library = ctypes.CDLL(path)
     if not hasattr(library, "revision") or library.revision() != _REVISION:
         message = f"{path} is out of date, so torch's slower kernels are used: install wdsproc again"
@@ -42,43 +51,17 @@ def open_library(path: str) -> ctypes.CDLL | None:
         return None
     for name, signature in _SIGNATURES.items():
         function = getattr(library, name)
-        function.argtypes = [ctypes.c_void_p if kind == "p" else ctypes.c_int64 for kind in signature]
+        function.argtypes = [_ARGUMENT_TYPES[letter] for letter in signature]
         function.restype = ctypes.c_int64
     return library
 
 
-def in_panels(library: ctypes.CDLL, *weights: Tensor) -> Tensor:
-    """Each `[depth, width]` in the order that a product reads it, with zeros to fill the last vector."""
-    (depth, width), panel, block = weights[0].shape, library.panel(), library.depth_block()
-    missing = -width % library.lanes()
-    packed = _on_huge_pages(len(weights), depth, width + missing)
-    whole = (width + missing) // panel * panel
-    for weight, plane in zip(weights, packed, strict=True):
-        for rows, place in zip(weight.split(block), plane.split(block), strict=True):
-            rows = pad(rows, (0, missing)) if missing else rows
-            panels, rest = place.view(-1).tensor_split([whole * len(rows)])
-            shape = (whole // panel, panel)
-            panels.view(shape[0], len(rows), panel).copy_(rows[:, :whole].unflatten(1, shape).transpose(0, 1))
-            rest.view_as(rows[:, whole:]).copy_(rows[:, whole:])
-    return packed
+def call_with_scratch(function: Callable[..., int], *arguments: object) -> None:
+    """Call a C function whose last argument is scratch space.
 
-
-def with_scratch(function: Callable[..., int], *arguments: object) -> None:
-    """torch allocates the scratch space, so that running out of memory raises."""
-    scratch = floats(function(*arguments, None))
+    Given a null pointer there, the function only returns how many floats it needs. torch allocates them, so
+    that running out of memory raises an exception.
+    """
+    scratch_floats = function(*arguments, None)
+    scratch = empty_floats(scratch_floats)
     function(*arguments, scratch.data_ptr())
-
-
-def floats(*shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32, device="cpu")
-
-
-def address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
-
-
-def _on_huge_pages(*shape: int) -> Tensor:
-    """numpy asks for them, which spares page faults and TLB misses, but does not align to cache lines."""
-    count = math.prod(shape)
-    values = np.empty(count + LINE, np.float32)
-    return torch.from_numpy(values[-values.ctypes.data % 64 // 4 :][:count]).view(shape)

@@ -1,79 +1,125 @@
-/* Winograd's form at 6 or 7 points, by the matrices that winograd.py works out.
+/* Convolutions in Winograd's form at 6 or 7 points, by the matrices that winograd.py works out.
  *
- * A tile is as many input rows as points, `dilation` apart, and gives MADE output rows. Its rows are mixed
- * into the points, each is multiplied by weights of its own, and the sums are mixed into the outputs.
- * A kernel of more than MADE taps has a second part, whose points are those of the following tile. */
+ * A patch is as many input rows as there are points, `dilation` apart, and gives PATCH_OUTPUTS output rows.
+ * Its rows are mixed into the points, each point is multiplied by weights of its own, and the sums are mixed
+ * into the outputs. A convolution of more than PATCH_OUTPUTS taps has a second part, whose points are those
+ * of the following patch. */
 #pragma once
 #include "products.h"
 
-#define MADE 4
-#define MOST_POINTS 7
+#define PATCH_OUTPUTS 4
+#define MAX_POINTS 7
 
+/* The plan of `WinogradForm` in winograd.py. */
 typedef struct {
-    size points, dilation;
-    size second_points;       /* that the second part has weights for */
-    size block;               /* rows to take at once */
-    const float *into, *back; /* [points, points] and [MADE, points] */
-} form;
+    size points;
+    size dilation;
+    size second_part_points;        /* how many points the second part has weights for, or 0 without one */
+    size block_rows;                /* how many output rows to compute at a time */
+    const float *rows_to_points;    /* [points, points] */
+    const float *points_to_outputs; /* [PATCH_OUTPUTS, points] */
+} winograd_form;
 
-INLINE size tiles_read(const form *f, size rows) {
-    return rows / MADE + (f->second_points ? f->dilation : 0);
+/* Counts the patches that so many output rows need, including those that only the second part reads. */
+INLINE size count_input_patches(const winograd_form *form, size rows) {
+    return rows / PATCH_OUTPUTS + (form->second_part_points ? form->dilation : 0);
 }
 
-INLINE size first_row(const form *f, size tile) {
-    return tile / f->dilation * f->dilation * MADE + tile % f->dilation;
+/* Returns a patch's first row. Each `dilation` patches interleave, and together cover one stretch of rows. */
+INLINE size first_row_of_patch(const winograd_form *form, size patch) {
+    return patch / form->dilation * form->dilation * PATCH_OUTPUTS + patch % form->dilation;
 }
 
-INLINE size room_for_points(const form *f, size rows, size depth, size width) {
-    return f->points * (tiles_read(f, rows) * (depth + LINE) + rows / MADE * width) + 2 * LINE;
+/* Counts the floats of scratch space that `convolve_in_form` needs. */
+INLINE size scratch_for_form(const winograd_form *form, size rows, size depth, size width) {
+    return form->points * (count_input_patches(form, rows) * (depth + LINE) + rows / PATCH_OUTPUTS * width) +
+           2 * LINE;
 }
 
-/* out[o] = bias + add[o] + the sum over i of matrix[o, i] * x[i], for rows of `width` that are `step` apart.
- * The last input is at `last`, and each other one `apart` from the one before. */
-INLINE void mix(const int inputs, size outputs, const float *matrix, size width, const float *x, size apart,
-                const float *last, const float *bias, const float *add, float *out, size step) {
+/* Mixes rows of `width` floats: out[o] = bias + add[o] + the sum over i of matrix[o, i] * x[i].
+ *
+ * The input rows lie `input_step` apart, except that the last is at `last_input`. The rows of `add` and `out`
+ * lie `output_step` apart. `bias` and `add` may be null. */
+INLINE void mix_rows(const int inputs, size outputs, const float *matrix, size width, const float *x,
+                     size input_step, const float *last_input, const float *bias, const float *add, float *out,
+                     size output_step) {
     for (size c = 0; c < width; c += LANES) {
-        vec in[MOST_POINTS];
-        UNROLLED for (int i = 0; i < inputs; i++) in[i] = AT((i + 1 < inputs ? x + i * apart : last) + c);
+        vec in[MAX_POINTS];
+        UNROLLED for (int i = 0; i < inputs; i++) {
+            in[i] = VEC_AT((i + 1 < inputs ? x + i * input_step : last_input) + c);
+        }
         for (size o = 0; o < outputs; o++) {
             vec sum = {0};
             UNROLLED for (int i = 0; i < inputs; i++) sum += matrix[o * inputs + i] * in[i];
-            if (bias) sum += AT(bias + c);
-            if (add) sum += AT(add + o * step + c);
-            AT(out + o * step + c) = sum;
+            if (bias) sum += VEC_AT(bias + c);
+            if (add) sum += VEC_AT(add + o * output_step + c);
+            VEC_AT(out + o * output_step + c) = sum;
         }
     }
 }
 
-INLINE void with_points(const int points, const form *f, const product *p, float *scratch, upcoming *next) {
-    const size d = f->dilation, width = p->width, span = p->depth + LINE;
-    const size tiles = p->rows / MADE, read = tiles_read(f, p->rows), apart = d * p->step;
-    float *mixed = take(&scratch, points * read * span), *sums = take(&scratch, points * tiles * width);
-    for (size n = 0; n < read; n++) {
-        const float *x = p->x + first_row(f, n) * p->step;
-        /* A tile that only the second part reads lacks its last row, and that part has no use for it. */
-        const float *last = n < tiles ? x + (points - 1) * apart : x;
-        mix(points, points, f->into, p->depth, x, apart, last, 0, 0, mixed + n * span, read * span);
+/* The body of `convolve_in_form`, for a constant number of points. */
+INLINE void convolve_at_points(const int points, const winograd_form *form, const product *p, float *scratch,
+                               prefetch_ranges *prefetch) {
+    const size dilation = form->dilation;
+    const size width = p->width;
+    const size point_step = p->depth + LINE;
+    const size patches = p->rows / PATCH_OUTPUTS;
+    const size input_patches = count_input_patches(form, p->rows);
+    const size input_step = dilation * p->step;
+    float *mixed = take_scratch(&scratch, points * input_patches * point_step); /* [points, patches, depth] */
+    float *sums = take_scratch(&scratch, points * patches * width);             /* [points, patches, width] */
+
+    /* Mix each patch's rows into its points. */
+    for (size patch = 0; patch < input_patches; patch++) {
+        const float *x = p->x + first_row_of_patch(form, patch) * p->step;
+        /* A patch that only the second part reads lacks its last row, and that part has no use for the row. */
+        const float *last_input = patch < patches ? x + (points - 1) * input_step : x;
+        mix_rows(points, points, form->rows_to_points, p->depth, x, input_step, last_input, 0, 0,
+                 mixed + patch * point_step, input_patches * point_step);
     }
-    const float *w = p->w;
+
+    /* Multiply each point by its weights. Where the second part has weights too, add its product. */
+    const float *weights = p->weights;
     for (int point = 0; point < points; point++) {
-        for (int part = 0; part <= (point < f->second_points); part++, w += p->depth * width) {
-            float *out = sums + point * tiles * width;
-            product one = {mixed + (point * read + part * d) * span, span, tiles, p->depth, w, width,
-                           .add = part ? out : 0, .out = out};
-            next ? near_product(&one, next) : short_product(&one);
+        for (int part = 0; part <= (point < form->second_part_points); part++, weights += p->depth * width) {
+            float *out = sums + point * patches * width;
+            product at_point = {
+                .x = mixed + (point * input_patches + part * dilation) * point_step,
+                .step = point_step,
+                .rows = patches,
+                .depth = p->depth,
+                .weights = weights,
+                .width = width,
+                .add = part ? out : 0,
+                .out = out,
+            };
+            if (prefetch) {
+                multiply_cached(&at_point, prefetch);
+            } else {
+                multiply_few_rows(&at_point);
+            }
         }
     }
-    for (size n = 0; n < tiles; n++) {
-        const size at = first_row(f, n) * width;
-        const float *x = sums + n * width, *last = x + (points - 1) * tiles * width;
-        const float *add = p->add ? p->add + at : 0;
-        mix(points, MADE, f->back, width, x, tiles * width, last, p->bias, add, p->out + at, d * width);
+
+    /* Mix each patch's sums into its outputs. */
+    for (size patch = 0; patch < patches; patch++) {
+        const size offset = first_row_of_patch(form, patch) * width;
+        const float *x = sums + patch * width;
+        const float *last_input = x + (points - 1) * patches * width;
+        const float *add = p->add ? p->add + offset : 0;
+        mix_rows(points, PATCH_OUTPUTS, form->points_to_outputs, width, x, patches * width, last_input, p->bias,
+                 add, p->out + offset, dilation * width);
     }
-    if (p->activation) apply(p->out, p->rows * width, p->activation, p->out);
+    if (p->activation) apply_activation(p->out, p->rows * width, p->activation, p->out);
 }
 
-/* `p` describes the convolution. Without `next`, the weights are too many to stay in cache. */
-static void in_form(const form *f, const product *p, float *scratch, upcoming *next) {
-    f->points == 6 ? with_points(6, f, p, scratch, next) : with_points(7, f, p, scratch, next);
+/* Computes the convolution that `p` describes. Without `prefetch`, the weights are too many for the cache. */
+static void convolve_in_form(const winograd_form *form, const product *p, float *scratch,
+                             prefetch_ranges *prefetch) {
+    if (form->points == 6) {
+        convolve_at_points(6, form, p, scratch, prefetch);
+    } else {
+        convolve_at_points(7, form, p, scratch, prefetch);
+    }
 }

@@ -5,66 +5,90 @@ import struct
 
 from torch import Tensor
 
-from wdsproc.codecs.kernels.base import SnakeUnit, snake_factors
-from wdsproc.codecs.kernels.native.conv import NativeConv, Pieces, ReadsRuns, checked_floats
-from wdsproc.codecs.kernels.native.library import address, floats, with_scratch
+from wdsproc.codecs.kernels.base import SnakeUnit
+from wdsproc.codecs.kernels.native.conv import NativeConv, RunsLayer, SegmentTable
+from wdsproc.codecs.kernels.native.library import call_with_scratch
+from wdsproc.codecs.kernels.native.memory import address_of, empty_floats, require_rows
 from wdsproc.codecs.kernels.runs import Runs
+from wdsproc.codecs.kernels.weights import snake_factors
 
+UNIT_TAPS = 7
+# A depthwise unit takes about so many values at a time, in whole groups of rows.
 _BLOCK_VALUES = 4096
+_GROUP_ROWS = 12  # `TALL_ROWS` in products.h
+_MIN_GROUPS = 4
 
 
 class ChannelFilter:
-    """A depthwise convolution with a `[channels, 1, taps]` weight, Snake with `alpha`, or both in turn."""
+    """A layer that treats each channel by itself: a depthwise convolution, a Snake, or both in that order.
+
+    `conv` is a `[width, 1, taps]` weight and a `[width]` bias, and `alpha` is the Snake's `[width]` alphas.
+    """
 
     def __init__(
         self,
         library: ctypes.CDLL,
         width: int,
-        alpha: Tensor | None,
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
+        conv: tuple[Tensor, Tensor] | None = None,
         dilation: int = 1,
+        alpha: Tensor | None = None,
     ) -> None:
         self.library = library
-        self.width, taps = width, 1 if weight is None else weight.shape[2]
-        self.extra = (taps - 1) * dilation
-        self._held = (
-            None if weight is None else weight[:, 0].T.contiguous(),
-            bias,
-            None if alpha is None else snake_factors(alpha),
-        )
-        pointers = (address(tensor) or 0 for tensor in self._held)
-        self.plan = ctypes.create_string_buffer(struct.pack("6q", self.width, taps, dilation, *pointers))
+        self.width = width
+        self.weights: Tensor | None = None  # `[taps, width]`
+        self.bias: Tensor | None = None
+        self.alphas: Tensor | None = None  # `[2, width]`
+        taps = 1
+        if conv:
+            weight, self.bias = conv
+            taps = weight.shape[2]
+            self.weights = weight[:, 0].T.contiguous()
+        if alpha is not None:
+            self.alphas = snake_factors(alpha)
+        self.extra_rows = (taps - 1) * dilation  # The input has so many more rows than the output.
+        addresses = (address_of(self.weights), address_of(self.bias), address_of(self.alphas))
+        fields = struct.pack("6q", width, taps, dilation, *addresses)  # the struct `channel_filter`
+        self.plan = ctypes.create_string_buffer(fields)
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = checked_floats(x, self.width)
-        out = floats(len(x) - self.extra, self.width)
+        """Map `[rows, width]` to `[rows - extra_rows, width]`."""
+        x = require_rows(x, self.width)
+        out = empty_floats(len(x) - self.extra_rows, self.width)
         self.library.channelwise(self.plan, x.data_ptr(), len(out), out.data_ptr())
         return out
 
 
-class NativeSnakeUnit(ReadsRuns):
-    """Its width must be a multiple of the vectors'."""
+class NativeSnakeUnit(RunsLayer):
+    """A `SnakeUnit` as one call of native.c. It must have `UNIT_TAPS`, and channels that fill vectors."""
 
     def __init__(self, library: ctypes.CDLL, unit: SnakeUnit) -> None:
-        self.mix = NativeConv(library, *unit.mix, 1, "identity")
-        self.taps, width, dense = unit.reach, self.mix.width, None
+        self.mix = NativeConv(library, *unit.mix)
+        self.reach = unit.reach
+        width = self.mix.width
+        dense = None
         if unit.is_depthwise:
-            between = ChannelFilter(library, width, unit.between, *unit.wide, unit.dilation)
-            block = 12 * max(_BLOCK_VALUES // width // 12, 4)
+            between = ChannelFilter(library, width, unit.wide, dilation=unit.dilation, alpha=unit.between)
+            block_rows = _GROUP_ROWS * max(_BLOCK_VALUES // width // _GROUP_ROWS, _MIN_GROUPS)
+            self.group = 1
         else:
-            between = ChannelFilter(library, width, unit.between)
-            dense = NativeConv(library, *unit.wide, 1, "identity", unit.dilation)
+            between = ChannelFilter(library, width, alpha=unit.between)
+            dense = NativeConv(library, *unit.wide, dilation=unit.dilation)
             assert dense.form
-            block = dense.form.block
-        self.group = dense.group if dense else 1
-        after = None if unit.after is None else ChannelFilter(library, width, unit.after)
-        self._held = (ChannelFilter(library, width, unit.before), between, after, dense, self.mix)
-        pointers = (ctypes.addressof(part.plan) if part else 0 for part in self._held)
-        self.plan = struct.pack("7q", *pointers, self.taps - 1, block)
+            block_rows = dense.form.block_rows
+            self.group = dense.group
+        after = None
+        if unit.after is not None:
+            after = ChannelFilter(library, width, alpha=unit.after)
+        before = ChannelFilter(library, width, alpha=unit.before)
 
-    def on_runs(self, runs: Runs) -> Tensor:
-        x = Pieces(runs, self.mix, self.taps, 1, self.group)
-        out = floats(x.rows, self.mix.width)
-        with_scratch(self.mix.library.unit, self.plan, x.table, x.rows, out.data_ptr())
+        self.layers = (before, between, after, dense, self.mix)  # The plan points into these layers.
+        addresses = [ctypes.addressof(layer.plan) if layer else 0 for layer in self.layers]
+        extra_rows = self.reach - 1
+        self.plan = struct.pack("7q", *addresses, extra_rows, block_rows)  # the struct `snake_unit`
+
+    def forward_runs(self, runs: Runs) -> Tensor:
+        segments = SegmentTable(runs, reader=self.mix, reach=self.reach, stride=1, group=self.group)
+        rows = segments.output_rows
+        out = empty_floats(rows, self.mix.width)
+        call_with_scratch(self.mix.library.unit, self.plan, segments.packed, rows, out.data_ptr())
         return out

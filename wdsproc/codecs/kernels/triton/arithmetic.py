@@ -1,8 +1,9 @@
-"""float32's accuracy from float16 tensor cores, and activations that need no libdevice.
+"""The arithmetic that gets float32's accuracy from float16 tensor cores.
 
-A float32 is a high float16 plus a low one, so a product is high·high + high·low + low·high, short of a
-part in 2²². float16 ends at 65,504, so each row of each block is first scaled by the power of two that
-brings its own peak just under 2¹⁵. No input can overflow, and no row's result depends on another row.
+A float32 is a high float16 plus a low one, which we call its halves. So a product is high·high + high·low +
+low·high, short of a part in 2²². float16 ends at 65,504, so each row of each block is first scaled by the
+power of two that brings its own peak just under 2¹⁵. No input can overflow, and no row's result depends on
+another row.
 
 Tensor cores truncate their running sums. So a product covers 64 terms, or 128 where those are all, and its
 caller adds it into a float32 sum as it undoes the scale.
@@ -14,104 +15,76 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
-PEAK = tl.constexpr(2.0**14)
-"""What a value of 1 is scaled to, where none is larger."""
-LOG2_E = tl.constexpr(1.4426950408889634)
-IDENTITY, ELU, GELU = (tl.constexpr(number) for number in range(3))
-ACTIVATIONS = {"identity": IDENTITY.value, "elu": ELU.value, "gelu": GELU.value}
+UNIT_SCALE = tl.constexpr(2.0**14)
+"""Values that are never larger than 1 need no search for their peak, and are scaled by this."""
 
 
 @triton.jit
-def halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def split_halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Split a float32 block into its high and its low float16 half, each of the block's shape."""
     high = x.to(tl.float16)
-    return high, (x - high.to(tl.float32)).to(tl.float16)
+    remainder = x - high.to(tl.float32)
+    return high, remainder.to(tl.float16)
 
 
 @triton.jit
-def scaled_halves(x: tl.tensor, axis: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Scaled by the peak along `axis`, and the factors that undo that."""
-    exponent = tl.maximum(tl.max(tl.abs(x), axis).to(tl.int32, bitcast=True) >> 23, 15)
+def scale_and_split(x: tl.tensor, axis: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Scale a block by its peaks along `axis`. Return both halves, and the factors that undo the scales.
+
+    For `[rows, terms]` and axis 1, the halves are `[rows, terms]` and the factors are `[rows]`.
+    """
+    # A float32 has 23 bits below its exponent, whose bias is 127. The scale gives the peak the exponent 14.
+    # The floor of 15 keeps both the scale and its inverse normal numbers, even for a row of zeros.
+    peak = tl.max(tl.abs(x), axis)
+    exponent = tl.maximum(peak.to(tl.int32, bitcast=True) >> 23, 15)
     scale = ((2 * 127 + 14 - exponent) << 23).to(tl.float32, bitcast=True)
-    high, low = halves(x * tl.expand_dims(scale, axis))
-    return high, low, ((exponent - 14) << 23).to(tl.float32, bitcast=True)
+    high, low = split_halves(x * tl.expand_dims(scale, axis))
+    unscale = ((exponent - 14) << 23).to(tl.float32, bitcast=True)
+    return high, low, unscale
 
 
 @triton.jit
-def multiply(
-    a: tl.tensor, a_low: tl.tensor, b: tl.tensor, b_low: tl.tensor, EXACT: tl.constexpr
+def multiply_halves(
+    a_high: tl.tensor, a_low: tl.tensor, b_high: tl.tensor, b_low: tl.tensor, EXACT: tl.constexpr
 ) -> tl.tensor:
-    """The small products go first, while the sum has room for their bits. Without them, it is TF32's."""
-    if EXACT:  # noqa: SIM108 - Triton compiles only the branch that is taken
-        out = tl.dot(a, b, tl.dot(a, b_low, tl.dot(a_low, b)))
+    """Multiply the halves of `[rows, terms]` by the halves of `[terms, columns]`, into `[rows, columns]`.
+
+    The two small products go first, while the sum has room for their bits. Without `EXACT` they are left
+    out, and the result is as accurate as TF32's.
+    """
+    if EXACT:
+        total = tl.dot(a_low, b_high)
+        total = tl.dot(a_high, b_low, total)
+        total = tl.dot(a_high, b_high, total)
     else:
-        out = tl.dot(a, b)
-    return out
+        total = tl.dot(a_high, b_high)
+    return total
 
 
 @triton.jit
 def load_weights(block: tl.tensor, COLUMNS: tl.constexpr, DEPTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The `[DEPTH, COLUMNS]` halves of one of `split_weights`'s blocks."""
-    places = block + tl.arange(0, DEPTH)[:, None] + tl.arange(0, COLUMNS)[None, :] * DEPTH
-    return tl.load(places), tl.load(places + COLUMNS * DEPTH)
+    """Load the high and the low `[DEPTH, COLUMNS]` half of one block that `split_weights` has made."""
+    pointers = block + tl.arange(0, DEPTH)[:, None] + tl.arange(0, COLUMNS)[None, :] * DEPTH
+    high = tl.load(pointers)
+    low = tl.load(pointers + COLUMNS * DEPTH)
+    return high, low
 
 
 def split_weights(weight: Tensor, columns: int, depth: int) -> tuple[Tensor, Tensor]:
-    """`[groups, out, in, taps]` to float16 blocks, and the `[groups * out]` factors that undo their scales.
+    """Scale each output's weights by their peak, split them into halves, and cut them into blocks.
 
-    The blocks are `[groups, out / columns, taps, in / depth, 2, columns, depth]`, filled up with zeros.
+    `weight` is `[groups, out, in, taps]`. Return the float16 blocks, filled up with zeros, as
+    `[groups, out / columns, taps, in / depth, 2, columns, depth]`, and the `[groups * out]` factors that
+    undo the scales.
     """
-    _, exponent = torch.frexp(weight.abs().amax((2, 3), keepdim=True).clamp(min=2.0**-100))
-    undo = torch.exp2(exponent - 15.0)
-    scaled = pad(weight / undo, (0, 0, 0, -weight.shape[2] % depth, 0, -weight.shape[1] % columns))
+    peaks = weight.abs().amax((2, 3), keepdim=True).clamp(min=2.0**-100)
+    _, exponent = torch.frexp(peaks)
+    unscale = torch.exp2(exponent - 15.0)
+    missing_outputs = -weight.shape[1] % columns
+    missing_inputs = -weight.shape[2] % depth
+    scaled = pad(weight / unscale, (0, 0, 0, missing_inputs, 0, missing_outputs))
     high = scaled.half()
-    both = torch.stack([high, (scaled - high.float()).half()])
-    blocks = both.unflatten(3, (-1, depth)).unflatten(2, (-1, columns)).permute(1, 2, 6, 4, 0, 3, 5)
-    return blocks.contiguous(), undo.flatten()
-
-
-@triton.jit
-def elu(x: tl.tensor) -> tl.tensor:
-    """Near 0, `exp(x) - 1` would cancel. There a polynomial is fitted to its ratio to `x`, within 2e-8."""
-    below = tl.minimum(x, 0.0)
-    ratio = 1 + below * (0.499998663 + below * (0.166629869 + below * (0.0413486507 + below * 0.00723193502)))
-    return tl.where(x < -0.35, tl.exp2(below * LOG2_E) - 1, x * ratio)
-
-
-@triton.jit
-def gelu(x: tl.tensor) -> tl.tensor:
-    return 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
-
-
-@triton.jit
-def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == ELU:
-        x = elu(x)
-    elif ACTIVATION == GELU:
-        x = gelu(x)
-    return x
-
-
-@triton.jit
-def snake(x: tl.tensor, alphas: tl.tensor, channels: int, live: tl.tensor) -> tl.tensor:
-    """`alphas` points into `snake_factors`. The sine is worked out as in native/vectors.h.
-
-    The first two parts of pi are short, so that their products are exact where no FMA is used.
-    """
-    angle = x * tl.load(alphas, live, 0.0)
-    turns = tl.floor(angle * 0.318309886 + 0.5)
-    r = angle - turns * 3.140625 - turns * 9.67502593994140625e-4 - turns * 1.509957990978376e-7
-    u = tl.minimum(r * r, 2.5)
-    high = (u * -3.6202098e-06 + 0.000139289377) * u - 0.0031722941
-    square = (((high * u + 0.0444431278) * u - 0.333333083) * u + 1) * u
-    return x + square * tl.load(alphas + channels, live, 0.0)
-
-
-@triton.jit
-def tanh(x: tl.tensor) -> tl.tensor:
-    less_one = elu(-2 * tl.minimum(tl.abs(x), 50.0))
-    return tl.where(x < 0, less_one, -less_one) / (2 + less_one)
-
-
-@triton.jit
-def sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1 / (1 + tl.exp(tl.minimum(-x, 80.0)))
+    halves = torch.stack([high, (scaled - high.float()).half()])
+    # This is `[2, groups, out / columns, columns, in / depth, depth, taps]`.
+    blocks = halves.unflatten(3, (-1, depth)).unflatten(2, (-1, columns))
+    return blocks.permute(1, 2, 6, 4, 0, 3, 5).contiguous(), unscale.flatten()

@@ -9,140 +9,184 @@ import triton.language as tl
 from torch import Tensor
 
 from wdsproc.codecs.devices import upload
-from wdsproc.codecs.kernels.triton.arithmetic import PEAK, halves, multiply, scaled_halves
-from wdsproc.codecs.kernels.triton.launcher import Launcher, fitted
+from wdsproc.codecs.kernels.triton.arithmetic import (
+    UNIT_SCALE,
+    multiply_halves,
+    scale_and_split,
+    split_halves,
+)
+from wdsproc.codecs.kernels.triton.launcher import Launcher, fit_side
 from wdsproc.codecs.packed import in_blocks
+
+ANY_HEAD_WIDTH = 1 << 16
+"""A block always holds a whole head, so this limit on its side is never reached."""
+MAX_NARROW_HEAD_WIDTH = 64
+"""Wider heads get smaller blocks of keys."""
 
 
 class ClipAttention:
-    """A program takes one head of one block of queries. Blocks are counted from their clip's first row."""
+    """An `Attention` on the kernel `attend`. Blocks of queries are counted from their clip's first row."""
 
-    def __init__(self, launch: Launcher, exact: bool, lengths: Sequence[int], window: int | None) -> None:
-        self.launch, self.exact, self.window, self.rows = launch, exact, window, sum(lengths)
-        sizes = np.array(lengths)
-        self.queries = launch.blocks.for_count(max(lengths), launch.blocks.queries)
-        clip, first = in_blocks(sizes, self.queries)
-        table = np.stack([(np.cumsum(sizes) - sizes)[clip], sizes[clip], first], 1)
-        self.table = upload(table.astype(np.int32), launch.device)
+    def __init__(self, launcher: Launcher, exact: bool, lengths: Sequence[int], window: int | None) -> None:
+        self.launcher = launcher
+        self.exact = exact
+        self.window = window
+        self.rows = sum(lengths)
+        self.block_queries = launcher.sizes.choose_side(max(lengths), launcher.sizes.queries)
+        clip_lengths = np.array(lengths)
+        clip_starts = np.cumsum(clip_lengths) - clip_lengths
+        clip_of_block, first_query = in_blocks(clip_lengths, self.block_queries)
+        block_table = np.stack([clip_starts[clip_of_block], clip_lengths[clip_of_block], first_query], 1)
+        self.block_table = upload(block_table.astype(np.int32), launcher.device)
 
     def __call__(self, qkv: Tensor, out: Tensor) -> None:
+        """Attend over `[rows, 3, heads, width]`, and write into `[rows, heads, width]`."""
         _, heads, width = out.shape
-        check_shapes(qkv, out, self.rows)
-        blocks, padded = self.launch.blocks, fitted(width, 1 << 16)
-        self.launch(
+        check_attention_shapes(qkv, out, self.rows)
+        padded_width = fit_side(width, ANY_HEAD_WIDTH)
+        block_keys = self.launcher.sizes.keys
+        if padded_width > MAX_NARROW_HEAD_WIDTH:
+            block_keys //= 4
+        self.launcher.launch(
             attend,
-            (len(self.table), heads),
-            *(qkv, self.table, out, heads, width, self.window or 0, width**-0.5),
+            (len(self.block_table), heads),
+            qkv,
+            self.block_table,
+            out,
+            heads,
+            width,
+            self.window or 0,
+            width**-0.5,
             WINDOWED=bool(self.window),
             EXACT=self.exact,
-            QUERIES=self.queries,
-            KEYS=blocks.keys if padded <= 64 else blocks.keys // 4,
-            WIDTH=padded,
+            QUERIES=self.block_queries,
+            KEYS=block_keys,
+            WIDTH=padded_width,
             num_warps=4,
             num_stages=2,
         )
 
 
-def rotate(launch: Launcher, qkv: Tensor, cos: Tensor, sin: Tensor) -> None:
+def rotate(launcher: Launcher, qkv: Tensor, cos: Tensor, sin: Tensor) -> None:
+    """Rotate the queries and keys of `[rows, 3, heads, width]` in place, by `[rows, width / 2]` angles."""
     rows, _, heads, width = qkv.shape
-    _check(qkv, (rows, 3, heads, width))
-    for each in (cos, sin):
-        _check(each, (rows, width // 2))
-    half = fitted(width // 2, 1 << 16)
-    size = launch.blocks.for_count(rows, max(launch.blocks.values // half, 1))
-    launch(
-        turn,
-        (triton.cdiv(rows, size), 2 * heads),
-        qkv,
-        cos,
-        sin,
-        rows,
-        heads,
-        width // 2,
-        ROWS=size,
-        HALF=half,
+    half_width = width // 2
+    _check_shape(qkv, (rows, 3, heads, width))
+    _check_shape(cos, (rows, half_width))
+    _check_shape(sin, (rows, half_width))
+    columns = fit_side(half_width, ANY_HEAD_WIDTH)
+    block_rows = launcher.sizes.choose_side(rows, max(launcher.sizes.values // columns, 1))
+    grid = (triton.cdiv(rows, block_rows), 2 * heads)
+    launcher.launch(
+        rotate_heads, grid, qkv, cos, sin, rows, heads, half_width, ROWS=block_rows, COLUMNS=columns
     )
 
 
-def check_shapes(qkv: Tensor, out: Tensor, rows: int) -> None:
-    """A kernel trusts its pointers, so the wrong arguments of an `Attention` have to stop here."""
-    _check(qkv, (rows, 3, *out.shape[1:]))
-    _check(out, (rows, *out.shape[1:]))
+def check_attention_shapes(qkv: Tensor, out: Tensor, rows: int) -> None:
+    """Raise ValueError for the wrong arguments of an `Attention`, because a kernel trusts its pointers."""
+    _check_shape(qkv, (rows, 3, *out.shape[1:]))
+    _check_shape(out, (rows, *out.shape[1:]))
 
 
-def _check(x: Tensor, shape: tuple[int, ...]) -> None:
+def _check_shape(x: Tensor, shape: tuple[int, ...]) -> None:
     if x.shape != shape or x.dtype != torch.float32 or not x.is_contiguous():
         raise ValueError(f"expected contiguous float32 {list(shape)}, got {x.dtype} {list(x.shape)}")
 
 
 @triton.jit(do_not_specialize=["heads", "window"])
 def attend(
-    qkv: tl.tensor,
-    table: tl.tensor,
-    out: tl.tensor,
+    qkv: tl.tensor,  # `[rows, 3, heads, width]`
+    block_table: tl.tensor,  # `[blocks, 3]`: the clip's first row, its length, and the first query within it
+    out: tl.tensor,  # `[rows, heads, width]`
     heads: int,
     width: int,
     window: int,
-    temperature: float,
+    score_scale: float,
     WINDOWED: tl.constexpr,
     EXACT: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """`table` is `[blocks, 3]`: the clip's first row, its length, and the block's first row within it."""
-    table += 3 * tl.program_id(0)
-    start, length, first = tl.load(table).to(tl.int64), tl.load(table + 1), tl.load(table + 2)
-    column = tl.arange(0, WIDTH)[None, :]
-    part, wanted = heads * width, column < width
-    qkv += start * 3 * part + tl.program_id(1) * width
-    query = tl.minimum(first + tl.arange(0, QUERIES), length - 1)[:, None]
-    q, q_low, q_undo = scaled_halves(tl.load(qkv + query.to(tl.int64) * 3 * part + column, wanted, 0.0), 1)
-    q_undo = (q_undo * temperature)[:, None]
-    first_key, stop = 0, length
+    """Compute attention. One program makes the `[QUERIES, WIDTH]` outputs of one head for one block.
+
+    It passes over the keys `KEYS` at a time, with a running softmax: whenever a query's highest score rises,
+    that query's sums so far are scaled down to match.
+    """
+    block_table += 3 * tl.program_id(0)
+    clip_start = tl.load(block_table).to(tl.int64)
+    clip_length = tl.load(block_table + 1)
+    first_query = tl.load(block_table + 2)
+    column = tl.arange(0, WIDTH)[None, :]  # `[1, WIDTH]`
+    all_heads = heads * width
+    column_mask = column < width
+    qkv += clip_start * 3 * all_heads + tl.program_id(1) * width
+    query = tl.minimum(first_query + tl.arange(0, QUERIES), clip_length - 1)[:, None]  # `[QUERIES, 1]`
+    q = tl.load(qkv + query.to(tl.int64) * 3 * all_heads + column, column_mask, 0.0)  # `[QUERIES, WIDTH]`
+    q_high, q_low, q_unscale = scale_and_split(q, 1)
+    q_factor = (q_unscale * score_scale)[:, None]
+    key_start = 0
+    key_stop = clip_length
     if WINDOWED:
-        first_key, stop = tl.maximum(first + 1 - window, 0), tl.minimum(first + QUERIES, length)
+        key_start = tl.maximum(first_query + 1 - window, 0)
+        key_stop = tl.minimum(first_query + QUERIES, clip_length)
 
-    # The lowest finite number, as a row may see no key of the first blocks.
-    peak = tl.full([QUERIES], -3.4e38, tl.float32)
-    weight, total = tl.zeros([QUERIES], tl.float32), tl.zeros([QUERIES, WIDTH], tl.float32)
-    for at in range(first_key, stop, KEYS):
-        key = at + tl.arange(0, KEYS)
-        rows = qkv + tl.minimum(key, stop - 1)[:, None].to(tl.int64) * 3 * part + column
-        k, k_low, k_undo = scaled_halves(tl.load(rows + part, wanted, 0.0), 1)
-        scores = multiply(q, q_low, tl.trans(k), tl.trans(k_low), EXACT) * q_undo * k_undo[None, :]
-        seen = key[None, :] < stop
+    # The maximum starts as the lowest finite number, because a query may see no key of the first blocks.
+    max_score = tl.full([QUERIES], -3.4e38, tl.float32)
+    share_sum = tl.zeros([QUERIES], tl.float32)
+    total = tl.zeros([QUERIES, WIDTH], tl.float32)
+    for first_key in range(key_start, key_stop, KEYS):
+        key = first_key + tl.arange(0, KEYS)  # `[KEYS]`
+        key_rows = qkv + tl.minimum(key, key_stop - 1)[:, None].to(tl.int64) * 3 * all_heads + column
+        k = tl.load(key_rows + all_heads, column_mask, 0.0)  # `[KEYS, WIDTH]`
+        k_high, k_low, k_unscale = scale_and_split(k, 1)
+        scores = multiply_halves(q_high, q_low, tl.trans(k_high), tl.trans(k_low), EXACT)  # `[QUERIES, KEYS]`
+        scores = scores * q_factor * k_unscale[None, :]
+        visible = key[None, :] < key_stop
         if WINDOWED:
-            seen = (key[None, :] <= query) & (key[None, :] > query - window)
-        scores = tl.where(seen, scores, float("-inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        shares, fade = tl.exp(scores - higher[:, None]) * PEAK, tl.exp(peak - higher)
-        p, p_low = halves(shares)
-        v, v_low, v_undo = scaled_halves(tl.load(rows + 2 * part, wanted, 0.0), 0)
-        total = total * fade[:, None] + multiply(p, p_low, v, v_low, EXACT) * v_undo[None, :]
-        weight, peak = weight * fade + tl.sum(shares, 1), higher
+            visible = (key[None, :] <= query) & (key[None, :] > query - window)
+        scores = tl.where(visible, scores, float("-inf"))
 
-    out += (start + query) * part + tl.program_id(1) * width + column
-    tl.store(out, total / weight[:, None], wanted & (first + tl.arange(0, QUERIES) < length)[:, None])
+        # `UNIT_SCALE` is in both the total and the sum of the shares, so the last division removes it.
+        new_max_score = tl.maximum(max_score, tl.max(scores, 1))
+        shares = tl.exp(scores - new_max_score[:, None]) * UNIT_SCALE  # `[QUERIES, KEYS]`
+        rescale = tl.exp(max_score - new_max_score)  # `[QUERIES]`
+        shares_high, shares_low = split_halves(shares)
+        v = tl.load(key_rows + 2 * all_heads, column_mask, 0.0)  # `[KEYS, WIDTH]`
+        v_high, v_low, v_unscale = scale_and_split(v, 0)  # The sum runs over the keys, so columns are scaled.
+        total *= rescale[:, None]
+        total += multiply_halves(shares_high, shares_low, v_high, v_low, EXACT) * v_unscale[None, :]
+        share_sum = share_sum * rescale + tl.sum(shares, 1)
+        max_score = new_max_score
+
+    out += (clip_start + query) * all_heads + tl.program_id(1) * width + column
+    attended = total / share_sum[:, None]
+    query_mask = first_query + tl.arange(0, QUERIES) < clip_length
+    tl.store(out, attended, column_mask & query_mask[:, None])
 
 
 @triton.jit(do_not_specialize=["rows", "heads"])
-def turn(
-    qkv: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
+def rotate_heads(
+    qkv: tl.tensor,  # `[rows, 3, heads, 2 * half_width]`
+    cos: tl.tensor,  # `[rows, half_width]`
+    sin: tl.tensor,  # `[rows, half_width]`
     rows: int,
     heads: int,
-    half: int,
+    half_width: int,
     ROWS: tl.constexpr,
-    HALF: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    """The second axis of the grid runs over the heads of the queries, and on over those of the keys."""
-    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    column = tl.arange(0, HALF)[None, :]
-    live = (row < rows) & (column < half)
-    c, s = tl.load(cos + row * half + column, live), tl.load(sin + row * half + column, live)
-    qkv += (row * 3 * heads + tl.program_id(1)) * 2 * half + column
-    first, second = tl.load(qkv, live), tl.load(qkv + half, live)
-    tl.store(qkv, first * c - second * s, live)
-    tl.store(qkv + half, second * c + first * s, live)
+    """Apply the rotary embedding in place. One program rotates `ROWS` rows of one head.
+
+    The second axis of the grid runs over the heads of the queries, and on over the heads of the keys.
+    """
+    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]  # `[ROWS, 1]`
+    column = tl.arange(0, COLUMNS)[None, :]
+    mask = (row < rows) & (column < half_width)
+    cosine = tl.load(cos + row * half_width + column, mask)  # `[ROWS, COLUMNS]`, as are the blocks below
+    sine = tl.load(sin + row * half_width + column, mask)
+    qkv += (row * 3 * heads + tl.program_id(1)) * 2 * half_width + column
+    first_half = tl.load(qkv, mask)
+    second_half = tl.load(qkv + half_width, mask)
+    tl.store(qkv, first_half * cosine - second_half * sine, mask)
+    tl.store(qkv + half_width, second_half * cosine + first_half * sine, mask)

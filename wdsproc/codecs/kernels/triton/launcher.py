@@ -1,4 +1,4 @@
-"""Launching kernels, and the shapes of their blocks."""
+"""Launches kernels, and holds the sizes of their blocks."""
 
 import threading
 from collections.abc import Iterable
@@ -10,19 +10,40 @@ import torch
 Grid = tuple[int, ...]
 
 ALL_REGISTERS = 255
-"""As `maxnreg`. Without it, ptxas spills a few bytes of some kernels to fit one more on a multiprocessor."""
+"""A value for `maxnreg`. Without it, ptxas spills a few bytes of some kernels, in order to fit one more
+program on a multiprocessor."""
+_MIN_BLOCK_SIDE = 16  # Tensor cores take no shorter side.
+_HOPPER_AND_BLACKWELL = ((9, 0), (10, 0))
 
 
 @dataclass(frozen=True)
-class Blocks:
-    """The most that one program takes. On a GPU they never follow the input, so nothing compiles twice."""
+class BlockSizes:
+    """The most that one program takes. On a GPU the sizes never follow the input, so nothing compiles twice.
+
+    Attributes:
+        rows: The output rows of a product.
+        columns: The output channels of a product.
+        depth: The terms that one turn of a product's loop adds to each sum.
+        stages: How many turns of that loop have their loads in flight at once.
+        fused_rows: The rows of the kernels that fuse several layers, or in walk.py the strands.
+        stage_strands: The strands of a whole stage in walk.py. A stage fetches weights at every step, so
+            more strands share them.
+        strand_rows: The output rows that one strand of walk.py makes.
+        walk_stages: The `stages` of walk.py.
+        queries: The queries of an attention.
+        keys: The keys that one turn of an attention's loop takes.
+        clips: The clips of an LSTM's step.
+        gates: The gates of an LSTM's step, of which each hidden unit has four.
+        values: The values of a kernel that multiplies no matrices.
+        fit_to_input: Whether blocks shrink to fit a small input, which pays only in the interpreter.
+    """
 
     rows: int = 128
     columns: int = 128
     depth: int = 64
     stages: int = 3
-    fused_rows: int = 64  # of the kernels that fuse several layers, or strands that walk side by side
-    stage_strands: int = 128  # a whole stage fetches weights at every step, so more strands share them
+    fused_rows: int = 64
+    stage_strands: int = 128
     strand_rows: int = 32
     walk_stages: int = 2
     queries: int = 64
@@ -30,24 +51,34 @@ class Blocks:
     clips: int = 64
     gates: int = 64
     values: int = 1024
-    shrink: bool = False
+    fit_to_input: bool = False
 
     @classmethod
-    def for_gpu(cls, capability: tuple[int, int]) -> "Blocks":
-        """Other tensor cores than Hopper's and Blackwell's read both operands from registers, and most of
-        those GPUs have only 99 kB of shared memory."""
-        return (
-            cls()
-            if capability in ((9, 0), (10, 0))
-            else cls(rows=64, depth=32, keys=32, fused_rows=32, stage_strands=32, walk_stages=1)
-        )
+    def for_gpu(cls, capability: tuple[int, int]) -> "BlockSizes":
+        """Return the sizes for a GPU of this compute capability.
 
-    def for_count(self, count: int, most: int) -> int:
-        """The side of a block along an axis whose length the input decides."""
-        return fitted(count, most) if self.shrink else most
+        Other tensor cores than Hopper's and Blackwell's read both operands from registers, and most GPUs
+        with such cores have only 99 kB of shared memory. So they get smaller blocks.
+        """
+        if capability in _HOPPER_AND_BLACKWELL:
+            return cls()
+        return cls(rows=64, depth=32, keys=32, fused_rows=32, stage_strands=32, walk_stages=1)
+
+    def choose_side(self, count: int, max_side: int) -> int:
+        """Choose the side of a block along an axis whose length, `count`, the input decides."""
+        if self.fit_to_input:
+            return fit_side(count, max_side)
+        return max_side
+
+    def choose_channel_side(self, channels: int, max_side: int) -> int:
+        """Choose the side of a block along the channels. On a GPU it divides them if it can."""
+        if self.fit_to_input:
+            return fit_side(channels, max_side)
+        largest_dividing_power_of_two = channels & -channels
+        return fit_side(largest_dividing_power_of_two, max_side)
 
 
-INTERPRETED = Blocks(
+INTERPRETER_SIZES = BlockSizes(
     rows=16384,
     columns=512,
     fused_rows=8192,
@@ -57,45 +88,58 @@ INTERPRETED = Blocks(
     clips=256,
     gates=4096,
     values=1 << 17,
-    shrink=True,
+    fit_to_input=True,
 )
-"""The interpreter pays much for each operation, and for each value too."""
+"""The interpreter pays much for each operation, so its blocks are large. It pays for each value too, so they
+shrink to fit."""
 
 
 class Launcher:
-    """Lanes launch side by side, but Triton's compiler is not made for threads."""
+    """Launches kernels on one device, and lets only one thread compile at a time.
 
-    _compiling = threading.Lock()
+    Lanes launch side by side, but Triton's compiler is not made for threads. Every launch passes through
+    here, so tests and tools can also watch them all.
+    """
 
-    def __init__(self, device: torch.device, blocks: Blocks) -> None:
-        self.device, self.blocks = device, blocks
-        self._known: set[tuple[Any, ...]] = set()
+    _compile_lock = threading.Lock()
 
-    def __call__(self, kernel: Any, grid: Grid, *arguments: Any, **constants: Any) -> Any:
-        """Returns the compiled kernel, of which the interpreter has none."""
+    def __init__(self, device: torch.device, sizes: BlockSizes) -> None:
+        self.device = device
+        self.sizes = sizes
+        self._compiled_variants: set[tuple[Any, ...]] = set()
+
+    def launch(self, kernel: Any, grid: Grid, *arguments: Any, **constants: Any) -> Any:
+        """Launch a kernel and return its compiled form, which is None in the interpreter.
+
+        Only constants and compiler options may go by keyword, because the keywords' values tell one compiled
+        variant from another.
+        """
         variant = (kernel.fn, *constants.values(), *(argument is None for argument in arguments))
-        if variant in self._known:
+        if variant in self._compiled_variants:
             return kernel[grid](*arguments, **constants)
-        with self._compiling:
+        with self._compile_lock:
             compiled = kernel[grid](*arguments, **constants)
-        self._known.add(variant)
+        self._compiled_variants.add(variant)
         return compiled
 
     def repeat(self, kernel: Any, launches: Iterable[tuple[Grid, tuple[Any, ...]]], **constants: Any) -> None:
-        """For three-axis grids, and arguments that differ only in what the kernel is not specialized on.
+        """Launch a kernel once for each grid and its arguments.
 
-        Triton then has to find the variant only once, which takes the host longer than a launch does.
+        Triton then has to find the variant only once, which takes the host longer than a launch does. Each
+        grid must have three axes, and the arguments may differ only in what the kernel is not specialized on.
         """
-        compiled, last = None, [constants[name] for name in kernel.arg_names if name in constants]
+        constant_values = [constants[name] for name in kernel.arg_names if name in constants]
+        compiled = None
         for grid, arguments in launches:
             if compiled is None:
-                compiled = self(kernel, grid, *arguments, **constants)
-            elif len(compiled.src.signature) == len(arguments):  # Triton 3.2 takes no constants here
+                compiled = self.launch(kernel, grid, *arguments, **constants)
+            elif len(compiled.src.signature) == len(arguments):  # Triton 3.2 takes no constants here.
                 compiled[grid](*arguments)
             else:
-                compiled[grid](*arguments, *last)
+                compiled[grid](*arguments, *constant_values)
 
 
-def fitted(size: int, most: int) -> int:
-    """The side of a block that holds `size`, if one can. Tensor cores take no side under 16."""
-    return min(max(1 << (size - 1).bit_length(), 16), most)
+def fit_side(size: int, max_side: int) -> int:
+    """Return the shortest side of a block that holds `size`, but at most `max_side`."""
+    power_of_two = 1 << (size - 1).bit_length()
+    return min(max(power_of_two, _MIN_BLOCK_SIDE), max_side)

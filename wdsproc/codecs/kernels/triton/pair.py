@@ -1,32 +1,41 @@
 """A convolution and the 1 × 1 convolution after it as one kernel, so that nothing between them is stored.
 
-That is a SEANet block which is too wide to walk along, or a dense Snake unit but for its first Snake.
+This is the design `paired_products`. Such a pair is a SEANet block that is too wide for walk.py, or all of a
+dense Snake unit after its first Snake.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from wdsproc.codecs.kernels.base import Affine, snake_factors
-from wdsproc.codecs.kernels.triton.arithmetic import elu, load_weights, scaled_halves, snake
-from wdsproc.codecs.kernels.triton.launcher import ALL_REGISTERS, Launcher, fitted
-from wdsproc.codecs.kernels.triton.rows import Rows, aligned_rows, checked_rows, output_rows
-from wdsproc.codecs.kernels.triton.sums import SplitLayer, biased, convolved, row_starts, times
+from wdsproc.codecs.kernels.base import Affine
+from wdsproc.codecs.kernels.triton.activations import elu, snake, upload_alphas
+from wdsproc.codecs.kernels.triton.arithmetic import load_weights, scale_and_split
+from wdsproc.codecs.kernels.triton.conv_parts import (
+    SplitLayer,
+    convolve_block,
+    find_row_offsets,
+    multiply_split,
+    unscale_and_bias,
+)
+from wdsproc.codecs.kernels.triton.launcher import ALL_REGISTERS, Launcher, fit_side
+from wdsproc.codecs.kernels.triton.rows import Rows, count_output_rows, find_alignment, require_rows
 
-MAX_HIDDEN = 128  # one program must hold all the first convolution's outputs
-_COLUMNS = 64
+MAX_HIDDEN = 128  # One program must hold all the first convolution's outputs.
+_MAX_COLUMNS = 64
 
 
 class ProductPair:
-    """Computes `last(second(middle(first(x))) + shortcut(skip))`.
+    """Two convolutions and a skip connection, on the kernel `paired_products`.
 
-    Without `between`, the input and both activations are ELU's. With it, `middle` is a Snake with those
-    alphas, and `last` is one with `after`, if that is given.
+    Without `between`, it computes SEANet's `elu(second(elu(first(elu(x)))) + shortcut(skip))`. With the
+    alphas `between`, it computes a Snake unit's `after(second(between(first(x))) + skip)`. Both `shortcut`
+    and the Snake `after` are optional.
     """
 
     def __init__(
         self,
-        launch: Launcher,
+        launcher: Launcher,
         exact: bool,
         first: Affine,
         second: Affine,
@@ -36,43 +45,51 @@ class ProductPair:
         between: Tensor | None = None,
         after: Tensor | None = None,
     ) -> None:
-        self.launch = launch
+        self.launcher = launcher
         self.exact = exact
         self.dilation = dilation
         self.hidden, self.channels, self.taps = first[0].shape
-        self.padded_hidden = fitted(self.hidden, MAX_HIDDEN)
-        self.columns = fitted(self.channels, _COLUMNS)
-        self.depth = fitted(self.channels, launch.blocks.depth)
-        device = launch.device
-        self.layers = (
-            SplitLayer.of(*first, self.padded_hidden, self.depth, device),
-            SplitLayer.of(*second, self.columns, self.padded_hidden, device),
-            SplitLayer.of(*shortcut, self.columns, self.depth, device) if shortcut else None,
-        )
-        self.alphas = [None if each is None else snake_factors(each).to(device) for each in (between, after)]
+        self.reach = (self.taps - 1) * dilation + 1
+        self.padded_hidden = fit_side(self.hidden, MAX_HIDDEN)
+        self.columns = fit_side(self.channels, _MAX_COLUMNS)
+        self.depth = fit_side(self.channels, launcher.sizes.depth)
+        device = launcher.device
+        self.first = SplitLayer.from_weight(*first, self.padded_hidden, self.depth, device)
+        self.second = SplitLayer.from_weight(*second, self.columns, self.padded_hidden, device)
+        self.shortcut: SplitLayer | None = None
+        if shortcut:
+            self.shortcut = SplitLayer.from_weight(*shortcut, self.columns, self.depth, device)
+        self.between = upload_alphas(between, device)
+        self.after = upload_alphas(after, device)
 
     def __call__(self, x: Rows, skip: Rows) -> Tensor:
-        source = checked_rows(x.base, self.channels)
-        rows = output_rows(x, (self.taps - 1) * self.dilation + 1, add=skip)
-        out = source.new_empty(rows, self.channels)
-        block_rows = self.launch.blocks.for_count(rows, self.launch.blocks.fused_rows)
-        self.launch(
-            paired,
+        """Map `[rows + reach - 1, channels]` and a `[rows, channels]` skip to `[rows, channels]`."""
+        base = require_rows(x.base, self.channels)
+        rows = count_output_rows(x, self.reach, add=skip)
+        out = base.new_empty(rows, self.channels)
+        sizes = self.launcher.sizes
+        block_rows = sizes.choose_side(rows, sizes.fused_rows)
+        self.launcher.launch(
+            paired_products,
             (triton.cdiv(rows, block_rows),),
-            *(
-                source,
-                x.table,
-                checked_rows(skip.base, self.channels),
-                skip.table,
-                *self.layers,
-                *self.alphas,
-            ),
-            *(out, rows, self.dilation, self.taps),
+            base,
+            x.table,
+            require_rows(skip.base, self.channels),
+            skip.table,
+            self.first,
+            self.second,
+            self.shortcut,
+            self.between,
+            self.after,
+            out,
+            rows,
+            self.dilation,
+            self.taps,
             CHANNELS=self.channels,
             HIDDEN=self.hidden,
             GATHER=x.table is not None,
             GATHER_ADD=skip.table is not None,
-            ALIGNMENT=4 if aligned_rows(x) and aligned_rows(skip) else 1,
+            ALIGNMENT=find_alignment(x, skip),
             EXACT=self.exact,
             ROWS=block_rows,
             PADDED_HIDDEN=self.padded_hidden,
@@ -88,17 +105,17 @@ class ProductPair:
 @triton.jit(
     do_not_specialize=["rows", "dilation", "taps"], do_not_specialize_on_alignment=["table", "add_table"]
 )
-def paired(
-    x: tl.tensor,
+def paired_products(
+    x: tl.tensor,  # `[input rows, CHANNELS]`
     table: tl.tensor,
-    add: tl.tensor,
+    add: tl.tensor,  # the `[rows, CHANNELS]` skip
     add_table: tl.tensor,
-    first: SplitLayer,
-    second: SplitLayer,
-    shortcut: SplitLayer | None,
-    between: tl.tensor | None,
-    after: tl.tensor | None,
-    out: tl.tensor,
+    first: SplitLayer,  # from `CHANNELS` to `HIDDEN`, with `taps` taps
+    second: SplitLayer,  # from `HIDDEN` to `CHANNELS`
+    shortcut: SplitLayer | None,  # from `CHANNELS` to `CHANNELS`
+    between: tl.tensor | None,  # `[2, HIDDEN]`
+    after: tl.tensor | None,  # `[2, CHANNELS]`
+    out: tl.tensor,  # `[rows, CHANNELS]`
     rows: int,
     dilation: int,
     taps: int,
@@ -113,41 +130,50 @@ def paired(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    wanted = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    row = tl.minimum(wanted, rows - 1)
-    unit = tl.arange(0, PADDED_HIDDEN)[None, :]
-    inner = convolved(
-        x, table, None, first.halves, row, rows,
-        stride=1, dilation=dilation, taps=taps, terms=CHANNELS, channels=CHANNELS,
+    """Compute a `ProductPair`. One program makes all channels of `ROWS` output rows.
+
+    It keeps the first convolution's result in registers, and makes `COLUMNS` outputs of the second at a time.
+    """
+    unclamped_row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)  # `[ROWS]`
+    row = tl.minimum(unclamped_row, rows - 1)
+    hidden_channel = tl.arange(0, PADDED_HIDDEN)[None, :]
+    hidden = convolve_block(  # `[ROWS, PADDED_HIDDEN]`
+        x=x, table=table, clip_bounds=None, weights=first.halves, row=row, rows=rows,
+        stride=1, dilation=dilation, taps=taps, tap_terms=CHANNELS, channels=CHANNELS,
         GATHER=GATHER, BOUNDED=False, ELU_FIRST=between is None, ALIGNMENT=ALIGNMENT, EXACT=EXACT,
         ROWS=ROWS, COLUMNS=PADDED_HIDDEN, DEPTH=DEPTH,
     )  # fmt: skip
-    inner = biased(inner, first, unit, unit < HIDDEN)
-    if between is None:  # noqa: SIM108 - Triton compiles only the branch that is taken
-        inner = elu(inner)
+    hidden = unscale_and_bias(hidden, first, hidden_channel, hidden_channel < HIDDEN)
+    if between is None:
+        hidden = elu(hidden)
     else:
-        inner = snake(inner, between + unit, HIDDEN, unit < HIDDEN)
-    activated = scaled_halves(inner, 1)
+        hidden = snake(hidden, between + hidden_channel, HIDDEN, hidden_channel < HIDDEN)
+    split_hidden = scale_and_split(hidden, 1)
 
-    for block in tl.range((CHANNELS + COLUMNS - 1) // COLUMNS, num_stages=1, disable_licm=True):
-        column = (block * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-        live = column < CHANNELS
+    for column_block in tl.range((CHANNELS + COLUMNS - 1) // COLUMNS, num_stages=1, disable_licm=True):
+        column = (column_block * COLUMNS + tl.arange(0, COLUMNS))[None, :]  # `[1, COLUMNS]`
+        column_mask = column < CHANNELS
+        # The `[ROWS, COLUMNS]` total begins as the skip connection.
         if shortcut is None:
-            start = row_starts(add_table, row, CHANNELS, GATHER_ADD, ALIGNMENT)
-            total = tl.load(add + start[:, None] + column, live, 0.0)
+            offset = find_row_offsets(add_table, row, CHANNELS, GATHER_ADD, ALIGNMENT)
+            total = tl.load(add + offset[:, None] + column, column_mask, 0.0)
         else:
-            block_size: tl.constexpr = (CHANNELS + DEPTH - 1) // DEPTH * 2 * COLUMNS * DEPTH
-            total = convolved(
-                add, add_table, None, shortcut.halves + block * block_size, row, rows,
-                stride=1, dilation=1, taps=1, terms=CHANNELS, channels=CHANNELS,
+            shortcut_size: tl.constexpr = (CHANNELS + DEPTH - 1) // DEPTH * 2 * COLUMNS * DEPTH
+            shortcut_weights = shortcut.halves + column_block * shortcut_size
+            total = convolve_block(
+                x=add, table=add_table, clip_bounds=None, weights=shortcut_weights, row=row, rows=rows,
+                stride=1, dilation=1, taps=1, tap_terms=CHANNELS, channels=CHANNELS,
                 GATHER=GATHER_ADD, BOUNDED=False, ELU_FIRST=False, ALIGNMENT=ALIGNMENT, EXACT=EXACT,
                 ROWS=ROWS, COLUMNS=COLUMNS, DEPTH=DEPTH,
             )  # fmt: skip
-            total = biased(total, shortcut, column, live)
-        weights = load_weights(second.halves + block * (2 * COLUMNS * PADDED_HIDDEN), COLUMNS, PADDED_HIDDEN)
-        total += biased(times(activated, weights, EXACT), second, column, live)
+            total = unscale_and_bias(total, shortcut, column, column_mask)
+        second_block = second.halves + column_block * (2 * COLUMNS * PADDED_HIDDEN)
+        second_weights = load_weights(second_block, COLUMNS, PADDED_HIDDEN)
+        second_product = multiply_split(split_hidden, second_weights, EXACT)
+        total += unscale_and_bias(second_product, second, column, column_mask)
         if between is None:
             total = elu(total)
         if after is not None:
-            total = snake(total, after + column, CHANNELS, live)
-        tl.store(out + row.to(tl.int64)[:, None] * CHANNELS + column, total, live & (wanted < rows)[:, None])
+            total = snake(total, after + column, CHANNELS, column_mask)
+        destination = out + row.to(tl.int64)[:, None] * CHANNELS + column
+        tl.store(destination, total, column_mask & (unclamped_row < rows)[:, None])

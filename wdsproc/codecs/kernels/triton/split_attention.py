@@ -1,6 +1,7 @@
 """Attention over whole clips, with the keys and values scaled and split once, in a pass of their own.
 
-The plain kernel splits them again for each block of queries, which takes more of its time than the softmax.
+This is the design `split_attention`. The plain kernel splits the keys and values again for each block of
+queries, which takes more of its time than the softmax.
 """
 
 from collections.abc import Sequence
@@ -12,146 +13,204 @@ import triton.language as tl
 from torch import Tensor
 
 from wdsproc.codecs.devices import upload
-from wdsproc.codecs.kernels.triton.arithmetic import LOG2_E, PEAK, halves, multiply, scaled_halves
-from wdsproc.codecs.kernels.triton.attention import check_shapes
-from wdsproc.codecs.kernels.triton.launcher import ALL_REGISTERS, Launcher, fitted
+from wdsproc.codecs.kernels.triton.activations import LOG2_E
+from wdsproc.codecs.kernels.triton.arithmetic import (
+    UNIT_SCALE,
+    multiply_halves,
+    scale_and_split,
+    split_halves,
+)
+from wdsproc.codecs.kernels.triton.attention import (
+    ANY_HEAD_WIDTH,
+    MAX_NARROW_HEAD_WIDTH,
+    check_attention_shapes,
+)
+from wdsproc.codecs.kernels.triton.launcher import ALL_REGISTERS, Launcher, fit_side
 from wdsproc.codecs.packed import in_blocks
 
 
 class SplitAttention:
-    """Keys and queries come in blocks, which are counted from their clip's first row."""
+    """An `Attention` without a sliding window, on the kernels `split_keys` and `attend_to_split`.
 
-    def __init__(self, launch: Launcher, exact: bool, lengths: Sequence[int]) -> None:
-        self.launch = launch
+    Keys and queries come in blocks, which are counted from their clip's first row.
+    """
+
+    def __init__(self, launcher: Launcher, exact: bool, lengths: Sequence[int]) -> None:
+        self.launcher = launcher
         self.exact = exact
         self.lengths = np.array(lengths)
-        self.queries = launch.blocks.for_count(max(lengths), launch.blocks.queries)
+        self.block_queries = launcher.sizes.choose_side(max(lengths), launcher.sizes.queries)
+        # The tables of key blocks and of query blocks depend on the keys in a block, and so on the heads.
         self._tables: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, qkv: Tensor, out: Tensor) -> None:
+        """Attend over `[rows, 3, heads, width]`, and write into `[rows, heads, width]`."""
         _, heads, width = out.shape
-        check_shapes(qkv, out, int(self.lengths.sum()))
-        padded = fitted(width, 1 << 16)
-        keys = self.launch.blocks.keys if padded <= 64 else max(self.launch.blocks.keys // 4, 16)
-        if keys not in self._tables:
-            self._tables[keys] = (self._table(keys, keys), self._table(self.queries, keys))
-        key_table, query_table = self._tables[keys]
-        split = qkv.new_empty(heads, len(key_table), 4, keys, padded, dtype=torch.float16)
-        undo = qkv.new_empty(heads, len(key_table), keys + padded)
-        self.launch(
+        check_attention_shapes(qkv, out, int(self.lengths.sum()))
+        padded_width = fit_side(width, ANY_HEAD_WIDTH)
+        block_keys = self.launcher.sizes.keys
+        if padded_width > MAX_NARROW_HEAD_WIDTH:
+            block_keys = max(block_keys // 4, 16)
+        if block_keys not in self._tables:
+            self._tables[block_keys] = (
+                self._build_table(block_keys, block_keys),
+                self._build_table(self.block_queries, block_keys),
+            )
+        key_table, query_table = self._tables[block_keys]
+
+        key_blocks = len(key_table)
+        halves = qkv.new_empty(heads, key_blocks, 4, block_keys, padded_width, dtype=torch.float16)
+        unscales = qkv.new_empty(heads, key_blocks, block_keys + padded_width)
+        self.launcher.launch(
             split_keys,
-            (len(key_table), heads),
-            *(qkv, key_table, split, undo, heads, width),
-            KEYS=keys,
-            WIDTH=padded,
+            (key_blocks, heads),
+            qkv,
+            key_table,
+            halves,
+            unscales,
+            heads,
+            width,
+            KEYS=block_keys,
+            WIDTH=padded_width,
         )
-        self.launch(
+        self.launcher.launch(
             attend_to_split,
             (len(query_table), heads),
-            *(qkv, query_table, split, undo, out, len(key_table), heads, width, width**-0.5 * LOG2_E.value),
+            qkv,
+            query_table,
+            halves,
+            unscales,
+            out,
+            key_blocks,
+            heads,
+            width,
+            width**-0.5 * LOG2_E.value,
             EXACT=self.exact,
-            QUERIES=self.queries,
-            KEYS=keys,
-            WIDTH=padded,
+            QUERIES=self.block_queries,
+            KEYS=block_keys,
+            WIDTH=padded_width,
             num_warps=4,
             num_stages=2,
             maxnreg=ALL_REGISTERS,
         )
 
-    def _table(self, size: int, keys: int) -> Tensor:
-        """Describe each block of `size` rows, in `[blocks, 4]`.
+    def _build_table(self, block_rows: int, block_keys: int) -> Tensor:
+        """Describe each block of `block_rows` rows, in a `[blocks, 4]` table.
 
-        That is its clip's first row, length and first block of keys, and its own first row within the clip.
+        The columns are the first row, the length and the first key block of the block's clip, and then the
+        block's own first row within that clip.
         """
         lengths = self.lengths
-        clip, first = in_blocks(lengths, size)
-        key_blocks = -(-lengths // keys)
-        of_clips = np.stack([np.cumsum(lengths) - lengths, lengths, np.cumsum(key_blocks) - key_blocks], 1)
-        return upload(np.column_stack([of_clips[clip], first]).astype(np.int32), self.launch.device)
+        key_blocks = -(-lengths // block_keys)
+        clip_starts = np.cumsum(lengths) - lengths
+        first_key_blocks = np.cumsum(key_blocks) - key_blocks
+        clip_table = np.stack([clip_starts, lengths, first_key_blocks], 1)
+        clip_of_block, first_row = in_blocks(lengths, block_rows)
+        block_table = np.column_stack([clip_table[clip_of_block], first_row])
+        return upload(block_table.astype(np.int32), self.launcher.device)
 
 
 @triton.jit(do_not_specialize=["heads"])
 def split_keys(
-    qkv: tl.tensor,
-    table: tl.tensor,
-    split: tl.tensor,
-    undo: tl.tensor,
+    qkv: tl.tensor,  # `[rows, 3, heads, width]`
+    block_table: tl.tensor,  # `[key blocks, 4]`, from `_build_table`
+    halves: tl.tensor,  # the `[heads, key blocks, 4, KEYS, WIDTH]` output
+    unscales: tl.tensor,  # the `[heads, key blocks, KEYS + WIDTH]` output
     heads: int,
     width: int,
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """For one block of one head, store the halves of its keys and values, and what undoes their scales."""
-    table += 4 * tl.program_id(0)
+    """Scale and split the keys and values. One program takes one block of `KEYS` rows of one head.
+
+    It stores both halves of the keys, and then both halves of the values. Each key has a scale, and each
+    column of the values has one.
+    """
+    block_table += 4 * tl.program_id(0)
     key = tl.arange(0, KEYS)
     column = tl.arange(0, WIDTH)
-    row = tl.load(table).to(tl.int64) + tl.minimum(tl.load(table + 3) + key, tl.load(table + 1) - 1)
-    part = heads * width
-    qkv += row[:, None] * 3 * part + tl.program_id(1) * width + column[None, :]
-    k, k_low, k_undo = scaled_halves(tl.load(qkv + part, column[None, :] < width, 0.0), 1)
-    v, v_low, v_undo = scaled_halves(tl.load(qkv + 2 * part, column[None, :] < width, 0.0), 0)
+    clip_start = tl.load(block_table).to(tl.int64)
+    row_in_clip = tl.load(block_table + 3) + key  # `[KEYS]`
+    clip_length = tl.load(block_table + 1)
+    row = clip_start + tl.minimum(row_in_clip, clip_length - 1)
+    all_heads = heads * width
+    qkv += row[:, None] * 3 * all_heads + tl.program_id(1) * width + column[None, :]
+    k = tl.load(qkv + all_heads, column[None, :] < width, 0.0)  # `[KEYS, WIDTH]`
+    k_high, k_low, k_unscale = scale_and_split(k, 1)
+    v = tl.load(qkv + 2 * all_heads, column[None, :] < width, 0.0)  # `[KEYS, WIDTH]`
+    v_high, v_low, v_unscale = scale_and_split(v, 0)
 
     block = tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
-    split += block * 4 * KEYS * WIDTH + key[:, None] * WIDTH + column[None, :]
-    tl.store(split, k)
-    tl.store(split + KEYS * WIDTH, k_low)
-    tl.store(split + 2 * KEYS * WIDTH, v)
-    tl.store(split + 3 * KEYS * WIDTH, v_low)
-    undo += block * (KEYS + WIDTH)
-    tl.store(undo + key, k_undo)
-    tl.store(undo + KEYS + column, v_undo)
+    halves += block * 4 * KEYS * WIDTH + key[:, None] * WIDTH + column[None, :]
+    tl.store(halves, k_high)
+    tl.store(halves + KEYS * WIDTH, k_low)
+    tl.store(halves + 2 * KEYS * WIDTH, v_high)
+    tl.store(halves + 3 * KEYS * WIDTH, v_low)
+    unscales += block * (KEYS + WIDTH)
+    tl.store(unscales + key, k_unscale)
+    tl.store(unscales + KEYS + column, v_unscale)
 
 
 @triton.jit(do_not_specialize=["key_blocks", "heads"])
 def attend_to_split(
-    qkv: tl.tensor,
-    table: tl.tensor,
-    split: tl.tensor,
-    undo: tl.tensor,
-    out: tl.tensor,
+    qkv: tl.tensor,  # `[rows, 3, heads, width]`, of which only the queries are read
+    block_table: tl.tensor,  # `[query blocks, 4]`, from `_build_table`
+    halves: tl.tensor,  # `[heads, key_blocks, 4, KEYS, WIDTH]`
+    unscales: tl.tensor,  # `[heads, key_blocks, KEYS + WIDTH]`
+    out: tl.tensor,  # `[rows, heads, width]`
     key_blocks: int,
     heads: int,
     width: int,
-    temperature: float,
+    score_scale: float,
     EXACT: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """`temperature` makes the scores exponents of 2."""
-    table += 4 * tl.program_id(0)
-    length = tl.load(table + 1)
-    query = tl.load(table + 3) + tl.arange(0, QUERIES)
-    row = (tl.load(table).to(tl.int64) + tl.minimum(query, length - 1))[:, None]
+    """Attend to what `split_keys` has stored. One program makes `[QUERIES, WIDTH]` outputs of one head.
+
+    The running softmax is that of `attention.attend`, but `score_scale` makes the scores exponents of 2.
+    """
+    block_table += 4 * tl.program_id(0)
+    clip_length = tl.load(block_table + 1)
+    query = tl.load(block_table + 3) + tl.arange(0, QUERIES)  # `[QUERIES]`
+    clip_start = tl.load(block_table).to(tl.int64)
+    row = (clip_start + tl.minimum(query, clip_length - 1))[:, None]  # `[QUERIES, 1]`
     key = tl.arange(0, KEYS)
     column = tl.arange(0, WIDTH)[None, :]
-    in_row = tl.program_id(1) * width + column
-    q, q_low, q_undo = scaled_halves(tl.load(qkv + row * 3 * heads * width + in_row, column < width, 0.0), 1)
-    q_undo = (q_undo * temperature)[:, None]
-    first_block = tl.program_id(1).to(tl.int64) * key_blocks + tl.load(table + 2)
-    split += first_block * 4 * KEYS * WIDTH
-    undo += first_block * (KEYS + WIDTH)
-    in_block = key[:, None] * WIDTH + column
+    column_in_row = tl.program_id(1) * width + column  # `[1, WIDTH]`
+    q = tl.load(qkv + row * 3 * heads * width + column_in_row, column < width, 0.0)  # `[QUERIES, WIDTH]`
+    q_high, q_low, q_unscale = scale_and_split(q, 1)
+    q_factor = (q_unscale * score_scale)[:, None]
+    first_block = tl.program_id(1).to(tl.int64) * key_blocks + tl.load(block_table + 2)
+    halves += first_block * 4 * KEYS * WIDTH
+    unscales += first_block * (KEYS + WIDTH)
+    offsets = key[:, None] * WIDTH + column  # `[KEYS, WIDTH]`
 
-    peak = tl.full([QUERIES], float("-inf"), tl.float32)
-    weight = tl.zeros([QUERIES], tl.float32)
+    max_score = tl.full([QUERIES], float("-inf"), tl.float32)
+    share_sum = tl.zeros([QUERIES], tl.float32)
     total = tl.zeros([QUERIES, WIDTH], tl.float32)
-    for at in range(0, length, KEYS):
-        k = tl.trans(tl.load(split + in_block))
-        k_low = tl.trans(tl.load(split + KEYS * WIDTH + in_block))
-        scores = multiply(q, q_low, k, k_low, EXACT) * q_undo * tl.load(undo + key)[None, :]
-        scores = tl.where(key[None, :] < length - at, scores, float("-inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        shares = tl.exp2(scores - higher[:, None]) * PEAK
-        fade = tl.exp2(peak - higher)
-        p, p_low = halves(shares)
-        v = tl.load(split + 2 * KEYS * WIDTH + in_block)
-        v_low = tl.load(split + 3 * KEYS * WIDTH + in_block)
-        total = total * fade[:, None] + multiply(p, p_low, v, v_low, EXACT) * tl.load(undo + KEYS + column)
-        weight = weight * fade + tl.sum(shares, 1)
-        peak = higher
-        split += 4 * KEYS * WIDTH
-        undo += KEYS + WIDTH
+    for first_key in range(0, clip_length, KEYS):
+        k_high = tl.trans(tl.load(halves + offsets))  # `[WIDTH, KEYS]`
+        k_low = tl.trans(tl.load(halves + KEYS * WIDTH + offsets))
+        scores = multiply_halves(q_high, q_low, k_high, k_low, EXACT) * q_factor  # `[QUERIES, KEYS]`
+        scores *= tl.load(unscales + key)[None, :]
+        scores = tl.where(key[None, :] < clip_length - first_key, scores, float("-inf"))
 
-    wanted = (query < length)[:, None] & (column < width)
-    tl.store(out + row * heads * width + in_row, total / weight[:, None], wanted)
+        new_max_score = tl.maximum(max_score, tl.max(scores, 1))
+        shares = tl.exp2(scores - new_max_score[:, None]) * UNIT_SCALE  # `[QUERIES, KEYS]`
+        rescale = tl.exp2(max_score - new_max_score)  # `[QUERIES]`
+        shares_high, shares_low = split_halves(shares)
+        v_high = tl.load(halves + 2 * KEYS * WIDTH + offsets)  # `[KEYS, WIDTH]`
+        v_low = tl.load(halves + 3 * KEYS * WIDTH + offsets)
+        total *= rescale[:, None]
+        weighted_values = multiply_halves(shares_high, shares_low, v_high, v_low, EXACT)
+        total += weighted_values * tl.load(unscales + KEYS + column)
+        share_sum = share_sum * rescale + tl.sum(shares, 1)
+        max_score = new_max_score
+        halves += 4 * KEYS * WIDTH
+        unscales += KEYS + WIDTH
+
+    mask = (query < clip_length)[:, None] & (column < width)
+    destination = out + row * heads * width + column_in_row
+    tl.store(destination, total / share_sum[:, None], mask)

@@ -1,7 +1,9 @@
 """SNAC's unit as one kernel: a Snake, a depthwise convolution, a Snake, a 1 × 1 convolution and the skip.
 
-A strand is a run of outputs that lie `dilation` apart, and so share their inputs. One thread makes a strand
-of a channel, and works out the Snake once for each of those inputs, rather than once for each tap. The
+This is the design `depthwise_units`.
+
+A strand is a series of outputs that lie `dilation` apart, and so share their inputs. One thread makes a
+strand of a channel, and works out the Snake once for each of those inputs, rather than once for each tap. The
 strands are then laid one below the other, as the rows of a product.
 """
 
@@ -9,59 +11,82 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from wdsproc.codecs.kernels.base import SnakeUnit, snake_factors
-from wdsproc.codecs.kernels.triton.arithmetic import load_weights, scaled_halves, snake
-from wdsproc.codecs.kernels.triton.launcher import ALL_REGISTERS, Launcher, fitted
-from wdsproc.codecs.kernels.triton.rows import Rows, RowsKernel, aligned_rows, checked_rows, output_rows
-from wdsproc.codecs.kernels.triton.sums import SplitLayer, Tensors, biased, row_starts, times
+from wdsproc.codecs.kernels.base import SnakeUnit
+from wdsproc.codecs.kernels.triton.activations import snake, upload_alphas
+from wdsproc.codecs.kernels.triton.arithmetic import load_weights, scale_and_split
+from wdsproc.codecs.kernels.triton.conv_parts import (
+    SplitLayer,
+    Tensors,
+    find_row_offsets,
+    multiply_split,
+    unscale_and_bias,
+)
+from wdsproc.codecs.kernels.triton.launcher import ALL_REGISTERS, Launcher, fit_side
+from wdsproc.codecs.kernels.triton.rows import (
+    Rows,
+    RowsLayer,
+    count_output_rows,
+    find_alignment,
+    require_rows,
+)
 
-_COLUMNS = 128
-MAX_CHANNELS = 3 * _COLUMNS  # each block of columns filters all channels again
+_MAX_COLUMNS = 128
+MAX_CHANNELS = 3 * _MAX_COLUMNS  # Each block of columns filters all channels again.
+_MAX_DEPTH = 32
 _STRAND_ROWS = tl.constexpr(8)
-_HALVINGS = tl.constexpr(3)  # of a strand's rows, down to one
+_LOG2_STRAND_ROWS = tl.constexpr(3)
 
 
-class DepthwiseUnit(RowsKernel):
-    """A `SnakeUnit` that `is_depthwise`."""
+class DepthwiseUnit(RowsLayer):
+    """A `SnakeUnit` that `is_depthwise`, on the kernel `depthwise_unit`."""
 
-    def __init__(self, launch: Launcher, exact: bool, unit: SnakeUnit) -> None:
-        self.launch = launch
+    def __init__(self, launcher: Launcher, exact: bool, unit: SnakeUnit) -> None:
+        self.launcher = launcher
         self.exact = exact
         self.dilation = unit.dilation
         self.reach = unit.reach
-        self.channels, _, self.taps = unit.wide[0].shape
-        self.columns = fitted(self.channels, _COLUMNS)
+        weight, bias = unit.wide
+        self.channels, _, self.taps = weight.shape
+        self.columns = fit_side(self.channels, _MAX_COLUMNS)
         # A depth that divides the channels wastes no Snake.
-        self.depth = fitted(self.channels if launch.blocks.shrink else self.channels & -self.channels, 32)
-        self.mix = SplitLayer.of(*unit.mix, self.columns, self.depth, launch.device)
-        parts = (
-            snake_factors(unit.before),
-            unit.wide[0][:, 0].T,
-            unit.wide[1],
-            snake_factors(unit.between),
-            None if unit.after is None else snake_factors(unit.after),
-        )
-        self.parts = [None if part is None else part.to(launch.device).contiguous() for part in parts]
+        self.depth = launcher.sizes.choose_channel_side(self.channels, _MAX_DEPTH)
+        device = launcher.device
+        self.mix = SplitLayer.from_weight(*unit.mix, self.columns, self.depth, device)
+        self.before = upload_alphas(unit.before, device)
+        self.filters = weight[:, 0].T.to(device).contiguous()
+        self.filter_biases = bias.to(device).contiguous()
+        self.between = upload_alphas(unit.between, device)
+        self.after = upload_alphas(unit.after, device)
 
-    def on_rows(self, x: Rows) -> Tensor:
-        source = checked_rows(x.base, self.channels)
-        rows = output_rows(x, self.reach)
-        out = source.new_empty(rows, self.channels)
-        all_strands = triton.cdiv(rows, self.dilation * _STRAND_ROWS.value) * self.dilation
-        block_rows = self.launch.blocks.for_count(
-            all_strands * _STRAND_ROWS.value, self.launch.blocks.fused_rows
-        )
-        strands = block_rows // _STRAND_ROWS.value
-        self.launch(
+    def forward_rows(self, x: Rows) -> Tensor:
+        """Map `[rows + reach - 1, channels]` to `[rows, channels]`."""
+        base = require_rows(x.base, self.channels)
+        rows = count_output_rows(x, self.reach)
+        out = base.new_empty(rows, self.channels)
+        sizes = self.launcher.sizes
+        strand_rows = _STRAND_ROWS.value
+        strands = triton.cdiv(rows, self.dilation * strand_rows) * self.dilation
+        block_strands = sizes.choose_side(strands * strand_rows, sizes.fused_rows) // strand_rows
+        self.launcher.launch(
             depthwise_unit,
-            (triton.cdiv(all_strands, strands) * triton.cdiv(self.channels, self.columns),),
-            *(source, x.table, *self.parts, self.mix, out, rows, self.dilation),
+            (triton.cdiv(strands, block_strands) * triton.cdiv(self.channels, self.columns),),
+            base,
+            x.table,
+            self.before,
+            self.filters,
+            self.filter_biases,
+            self.between,
+            self.after,
+            self.mix,
+            out,
+            rows,
+            self.dilation,
             CHANNELS=self.channels,
             TAPS=self.taps,
             GATHER=x.table is not None,
-            ALIGNMENT=4 if aligned_rows(x) else 1,
+            ALIGNMENT=find_alignment(x),
             EXACT=self.exact,
-            STRANDS=strands,
+            STRANDS=block_strands,
             COLUMNS=self.columns,
             DEPTH=self.depth,
             num_warps=4,
@@ -72,34 +97,36 @@ class DepthwiseUnit(RowsKernel):
 
 
 @triton.jit
-def _first_rows(strand: tl.tensor, dilation: int) -> tl.tensor:
-    """Each `dilation` strands interleave, and together cover one stretch of rows."""
+def _find_first_rows(strand: tl.tensor, dilation: int) -> tl.tensor:
+    """Return each strand's first row. Each `dilation` strands interleave, and cover one stretch of rows."""
     return strand // dilation * dilation * _STRAND_ROWS + strand % dilation
 
 
 @triton.jit
-def _stacked(outputs: "Tensors", STRANDS: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
-    """Turn a `[STRANDS, DEPTH]` for each place in a strand into `[STRANDS * places, DEPTH]`."""
-    for level in tl.static_range(_HALVINGS):
+def _stack_strands(outputs: "Tensors", STRANDS: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
+    """Turn one `[STRANDS, DEPTH]` block for each row of a strand into `[STRANDS * _STRAND_ROWS, DEPTH]`."""
+    # `tl.join` stacks only two blocks, along a new last axis. So each level halves the number of blocks.
+    for level in tl.static_range(_LOG2_STRAND_ROWS):
         pairs: "Tensors" = ()  # noqa: UP037
-        for place in tl.static_range(_STRAND_ROWS >> (level + 1)):
-            pairs += (tl.join(outputs[place], outputs[place + (_STRAND_ROWS >> (level + 1))]),)
+        for index in tl.static_range(_STRAND_ROWS >> (level + 1)):
+            pairs += (tl.join(outputs[index], outputs[index + (_STRAND_ROWS >> (level + 1))]),)
         outputs = pairs
-    by_strand = tl.reshape(outputs[0], [STRANDS, DEPTH, _STRAND_ROWS])
-    return tl.reshape(tl.permute(by_strand, [0, 2, 1]), [STRANDS * _STRAND_ROWS, DEPTH])
+    rows_last = tl.reshape(outputs[0], [STRANDS, DEPTH, _STRAND_ROWS])
+    depth_last = tl.permute(rows_last, [0, 2, 1])
+    return tl.reshape(depth_last, [STRANDS * _STRAND_ROWS, DEPTH])
 
 
 @triton.jit(do_not_specialize=["rows", "dilation"], do_not_specialize_on_alignment=["table"])
 def depthwise_unit(
-    x: tl.tensor,
+    x: tl.tensor,  # `[input rows, CHANNELS]`
     table: tl.tensor,
-    before: tl.tensor,
-    filters: tl.tensor,
-    filter_biases: tl.tensor,
-    between: tl.tensor,
-    after: tl.tensor | None,
-    mix: SplitLayer,
-    out: tl.tensor,
+    before: tl.tensor,  # `[2, CHANNELS]`
+    filters: tl.tensor,  # `[TAPS, CHANNELS]`
+    filter_biases: tl.tensor,  # `[CHANNELS]`
+    between: tl.tensor,  # `[2, CHANNELS]`
+    after: tl.tensor | None,  # `[2, CHANNELS]`
+    mix: SplitLayer,  # from `CHANNELS` to `CHANNELS`
+    out: tl.tensor,  # `[rows, CHANNELS]`
     rows: int,
     dilation: int,
     CHANNELS: tl.constexpr,
@@ -111,41 +138,51 @@ def depthwise_unit(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """`filters` is `[TAPS, CHANNELS]`. Programs that share rows are neighbours, for the cache's sake."""
+    """Compute a depthwise Snake unit. One program makes `COLUMNS` columns of all rows of `STRANDS` strands.
+
+    Programs that share rows are neighbours in the grid, so that they find those rows in the cache.
+    """
     column_blocks: tl.constexpr = (CHANNELS + COLUMNS - 1) // COLUMNS
     depth_blocks: tl.constexpr = (CHANNELS + DEPTH - 1) // DEPTH
     column_block = tl.program_id(0) % column_blocks
     first_strand = tl.program_id(0) // column_blocks * STRANDS
-    first_row = _first_rows(first_strand + tl.arange(0, STRANDS), dilation)
-    last_input = rows - 1 + (TAPS - 1) * dilation
+    first_row = _find_first_rows(first_strand + tl.arange(0, STRANDS), dilation)  # `[STRANDS]`
+    last_input_row = rows - 1 + (TAPS - 1) * dilation
 
+    # Each turn filters `DEPTH` channels, and adds their share of the 1 × 1 convolution to the total.
     total = tl.zeros([STRANDS * _STRAND_ROWS, COLUMNS], tl.float32)
-    for block in range(depth_blocks):
-        channel = (block * DEPTH + tl.arange(0, DEPTH))[None, :]
-        live = channel < CHANNELS
+    for depth_block in range(depth_blocks):
+        channel = (depth_block * DEPTH + tl.arange(0, DEPTH))[None, :]  # `[1, DEPTH]`
+        channel_mask = channel < CHANNELS
+        # Both tuples hold a `[STRANDS, DEPTH]` block for each position along the strands.
         inputs: "Tensors" = ()  # noqa: UP037
-        for place in tl.static_range(_STRAND_ROWS + TAPS - 1):
-            source = tl.minimum(first_row + place * dilation, last_input)
-            start = row_starts(table, source, CHANNELS, GATHER, ALIGNMENT)
-            values = tl.load(x + start[:, None] + channel, live, 0.0)
-            inputs += (snake(values, before + channel, CHANNELS, live),)
+        for position in tl.static_range(_STRAND_ROWS + TAPS - 1):
+            input_row = tl.minimum(first_row + position * dilation, last_input_row)
+            offset = find_row_offsets(table, input_row, CHANNELS, GATHER, ALIGNMENT)
+            values = tl.load(x + offset[:, None] + channel, channel_mask, 0.0)
+            inputs += (snake(values, before + channel, CHANNELS, channel_mask),)
         outputs: "Tensors" = ()  # noqa: UP037
-        for place in tl.static_range(_STRAND_ROWS):
-            filtered = tl.broadcast_to(tl.load(filter_biases + channel, live, 0.0), [STRANDS, DEPTH])
+        for position in tl.static_range(_STRAND_ROWS):
+            bias = tl.load(filter_biases + channel, channel_mask, 0.0)
+            filtered = tl.broadcast_to(bias, [STRANDS, DEPTH])
             for tap in tl.static_range(TAPS):
-                filtered += inputs[place + tap] * tl.load(filters + tap * CHANNELS + channel, live, 0.0)
-            outputs += (snake(filtered, between + channel, CHANNELS, live),)
-        weights = mix.halves + (column_block * depth_blocks + block) * (2 * COLUMNS * DEPTH)
-        inner = scaled_halves(_stacked(outputs, STRANDS, DEPTH), 1)
-        total += times(inner, load_weights(weights, COLUMNS, DEPTH), EXACT)
+                tap_weight = tl.load(filters + tap * CHANNELS + channel, channel_mask, 0.0)
+                filtered += inputs[position + tap] * tap_weight
+            outputs += (snake(filtered, between + channel, CHANNELS, channel_mask),)
+        mix_block = mix.halves + (column_block * depth_blocks + depth_block) * (2 * COLUMNS * DEPTH)
+        split_hidden = scale_and_split(_stack_strands(outputs, STRANDS, DEPTH), 1)
+        total += multiply_split(split_hidden, load_weights(mix_block, COLUMNS, DEPTH), EXACT)
 
-    within = tl.arange(0, STRANDS * _STRAND_ROWS)
-    wanted = _first_rows(first_strand + within // _STRAND_ROWS, dilation) + within % _STRAND_ROWS * dilation
-    row = tl.minimum(wanted, rows - 1)
-    column = (column_block * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    live = column < CHANNELS
-    start = row_starts(table, row + TAPS // 2 * dilation, CHANNELS, GATHER, ALIGNMENT)
-    total = biased(total, mix, column, live) + tl.load(x + start[:, None] + column, live, 0.0)
+    row_in_block = tl.arange(0, STRANDS * _STRAND_ROWS)
+    strand_start = _find_first_rows(first_strand + row_in_block // _STRAND_ROWS, dilation)
+    unclamped_row = strand_start + row_in_block % _STRAND_ROWS * dilation  # `[STRANDS * _STRAND_ROWS]`
+    row = tl.minimum(unclamped_row, rows - 1)
+    column = (column_block * COLUMNS + tl.arange(0, COLUMNS))[None, :]  # `[1, COLUMNS]`
+    column_mask = column < CHANNELS
+    skip_offset = find_row_offsets(table, row + TAPS // 2 * dilation, CHANNELS, GATHER, ALIGNMENT)
+    total = unscale_and_bias(total, mix, column, column_mask)
+    total += tl.load(x + skip_offset[:, None] + column, column_mask, 0.0)
     if after is not None:
-        total = snake(total, after + column, CHANNELS, live)
-    tl.store(out + row.to(tl.int64)[:, None] * CHANNELS + column, total, live & (wanted < rows)[:, None])
+        total = snake(total, after + column, CHANNELS, column_mask)
+    destination = out + row.to(tl.int64)[:, None] * CHANNELS + column
+    tl.store(destination, total, column_mask & (unclamped_row < rows)[:, None])
