@@ -26,8 +26,8 @@ def test_tokens_fill_their_holes_and_the_index_finds_each_sample():
 
     draft = draft_of(samples, ["a", "b"])
     draft.fill([codes, features])
-    tar = b"".join(draft.pieces)
-    rows = [json.loads(line) for line in draft.index_lines([codes, features], offset=512).splitlines()]
+    tar = b"".join(draft.chunks)
+    rows = [json.loads(line) for line in draft.format_index_lines([codes, features], offset=512).splitlines()]
 
     assert [(row["key"], row["row"]) for row in rows] == [(key, "{row}") for key in KEYS]
     assert rows[1]["frames"] == {"{en}.a.npy": 2, "fr.a.npy": 3, "{en}.b.npy": 1, "fr.b.npy": 1}
@@ -37,4 +37,4 @@ def test_tokens_fill_their_holes_and_the_index_finds_each_sample():
     assert list(members) == ["clip.npy", *rows[1]["frames"], "txt"]
     assert np.load(io.BytesIO(members["fr.a.npy"])).tolist() == [[3, 4, 5], [13, 14, 15]]
     assert np.load(io.BytesIO(members["fr.b.npy"])).tolist() == [[40_002, 40_003]]
-    assert dict(draft.typed_fields([codes, features]))["b.npy"] == "float32[][]"
+    assert dict(draft.list_field_types([codes, features]))["b.npy"] == "float32[][]"

@@ -74,12 +74,12 @@ def test_a_pack_is_refused_while_another_has_yet_to_write_its_first_shard(corpor
 
 
 def test_a_pack_that_comes_and_goes_while_another_plans_keeps_its_shards(corpora, tmp_path, monkeypatch):
-    def leased(*arguments):
+    def hold_lease(*arguments):
         monkeypatch.undo()
         wdsproc.pack(corpora[1], tmp_path / "out")
-        return leases.leased(*arguments)
+        return leases.hold_lease(*arguments)
 
-    monkeypatch.setattr(opening, "leased", leased)
+    monkeypatch.setattr(opening, "hold_lease", hold_lease)
     assert "2 samples (s3, s4) would go" in outcome(wdsproc.pack, corpora[0], tmp_path / "out")
     assert held(tmp_path / "out") == texts([3, 4]) and wdsproc.status(tmp_path / "out").complete
 

@@ -139,7 +139,7 @@ def test_the_codec_goes_on_while_a_window_is_written(many_windows, monkeypatch):
 
 def test_nothing_is_published_after_a_write_that_failed(many_windows, tmp_path, monkeypatch):
     def add_all(sink, problems, draft, tokens):
-        if '"s06"' in draft.index:  # so late that the shard's end is queued behind it
+        if '"s06"' in draft.index_format:  # so late that the shard's end is queued behind it
             raise OSError("No space left on device")
         real(sink, problems, draft, tokens)
 

@@ -1,7 +1,8 @@
-"""What a tar holds, in the terms that tell whether another tar holds it too: each sample's sound and text.
+"""Describing a tar's samples by their sound and their text, to tell whether another tar holds them too.
 
-A sample is its sound, and not its key. `tokenize` stores a hash of the decoded sound in the index. Any
-other sample is known by a hash of the members that hold its sound: its recordings, or else its arrays.
+A sample is known by its sound, and not by its key. `tokenize` stores a hash of the decoded sound in the
+index. Any other sample is known by a hash of the members that hold its sound: its recordings, or else its
+arrays. `folder/losses.py` compares two such descriptions.
 """
 
 import tarfile
@@ -18,9 +19,9 @@ from wdsproc.core.errors import DataError, TransferError
 from wdsproc.core.hashing import file_sha256
 from wdsproc.corpus.utterances import AUDIO_COLUMNS
 from wdsproc.folder.members import StoredSample, samples_in
-from wdsproc.folder.receipts import Receipt, finished_receipt
+from wdsproc.folder.receipts import Receipt, parse_finished_receipt
 from wdsproc.folder.records import index_path, parse_record, receipt_path, tar_path
-from wdsproc.folder.stored import IndexRow, index_hash
+from wdsproc.folder.stored import SILENCE_DB, IndexRow, hash_index
 from wdsproc.samples import fields
 from wdsproc.samples.captions import CLIP_FIELD
 from wdsproc.samples.pieces import PIECES
@@ -29,134 +30,165 @@ from wdsproc.storage.registry import is_local
 from wdsproc.storage.scratch import temporary_home
 from wdsproc.storage.stores import Store
 
-CAPTION = "text"
-"""All captions count under this name, so that moving one from `sentence` to a `.txt` loses nothing."""
-SILENCE_DB = -200
+# All captions count under this one name, so that moving a caption from `sentence` to a `.txt` loses nothing.
+_CAPTION = "text"
 # These fields only name a sample or its file, and come and go with the form of a table.
 _NAMING_FIELDS = {fields.ORIGINAL_KEY, "recording", "__key__", "key", "id", *AUDIO_COLUMNS}
+# Every tar header that wdsproc writes has this mode, the time 0 and no user name.
+_OWN_FILE_MODE = 0o444
+
+_NamedValue = tuple[str, Any]
+"""A value that a sample has beside its sound, under a name such as `speaker` or `meta.title`."""
 
 
 @dataclass(frozen=True)
-class HeldSample:
+class SampleDescription:
     """One sample of a tar, or one of the pieces that `pack` has listed in a recording's JSON.
 
-    `member_key` is the key in the tar, which for a piece is its recording's, and `span` is the piece's place
-    in that recording. `decoded` and `stored` are the two hashes of the sound, where they are known.
-    `texts` counts the fields that hold text, and `numbers` names those that hold a number. `members_hash`
-    covers all members but the tokens of a decoded sound. If only the index of a tar could be read, `texts`
-    is None, and pieces are not known.
+    Attributes:
+        key: The key of the sample or of the piece.
+        member_key: The key in the tar, which for a piece is its recording's.
+        lengths: The length and rate of each recording, as in `24122/16000`. It is empty without an index.
+        decoded_xxh3: The hash of the decoded sound, if that is known.
+        stored_xxh3: The hash of the members that hold the sound, if that is known.
+        is_silent: Whether the sound is known to be digital silence.
+        span: A piece's start, end and channel in its recording, as text. It is empty for a whole sample.
+        texts: The number of values that hold text, by name. It is None if only the tar's index could be
+            read, and then no pieces are known either.
+        numbers: The names of the values that are numbers.
+        members_hash: A hash of all members, apart from the tokens of a decoded sound.
     """
 
     key: str
     member_key: str
     lengths: str
-    decoded: str | None
-    stored: str | None
+    decoded_xxh3: str | None
+    stored_xxh3: str | None
     is_silent: bool
     span: str = ""
     texts: Counter[str] | None = None
     numbers: set[str] = field(default_factory=set)
     members_hash: str | None = None
 
-    def equals(self, other: "HeldSample") -> bool:
-        """Tell whether the two are known to have the same key, sound and members."""
-        is_known = self.members_hash is not None
-        mine, theirs = ((each.key, each.decoded, each.members_hash) for each in (self, other))
-        return is_known and mine == theirs
-
-
-def sound_fields(present: Iterable[str]) -> list[str]:
-    """Return the fields of the members that hold a sample's sound."""
-    present = list(present)
-    arrays = [name for name in present if fields.extension(name) == "npy" and name != CLIP_FIELD]
-    return fields.audio_among(present) or arrays
+    def is_same_as(self, other: "SampleDescription") -> bool:
+        """Tell whether the two samples are known to have the same key, sound and members."""
+        return (
+            self.members_hash is not None
+            and self.members_hash == other.members_hash
+            and self.key == other.key
+            and self.decoded_xxh3 == other.decoded_xxh3
+        )
 
 
 def stored_hash(members: Mapping[str, bytes]) -> str | None:
     """Hash the members that hold a sample's sound, whatever their names. Return None if there are none."""
-    hashes = sorted(xxhash.xxh3_64_hexdigest(members[name]) for name in sound_fields(members))
+    hashes = sorted(xxhash.xxh3_64_hexdigest(members[name]) for name in _find_sound_fields(members))
     return "".join(hashes) or None
 
 
-def from_index(row: IndexRow) -> HeldSample:
+def describe_row(row: IndexRow) -> SampleDescription:
     """Describe a sample from its line of the index alone."""
     recordings = list(row.source.values())
-    hashes = sorted(each.xxh3 or "" for each in recordings)
-    return HeldSample(
+    hashes = sorted(recording.xxh3 or "" for recording in recordings)
+    lengths = sorted(f"{recording.samples}/{recording.rate}" for recording in recordings)
+    return SampleDescription(
         key=row.key,
         member_key=row.key,
-        lengths=" ".join(sorted(f"{each.samples}/{each.rate}" for each in recordings)),
-        decoded="".join(hashes) or None,
-        stored=row.xxh3,
-        is_silent=bool(recordings) and all(each.rms_db == SILENCE_DB for each in recordings),
+        lengths=" ".join(lengths),
+        decoded_xxh3="".join(hashes) or None,
+        stored_xxh3=row.xxh3,
+        is_silent=bool(recordings) and all(recording.rms_db == SILENCE_DB for recording in recordings),
     )
 
 
-def index_rows(index: bytes | None) -> list[IndexRow]:
-    """Parse an index that no receipt may vouch for. A missing or damaged one has no rows."""
-    with suppress(ValueError):
-        return [parse_record(line, IndexRow) for line in (index or b"").splitlines()]
-    return []
+def parse_unchecked_index(index: bytes | None) -> list[IndexRow]:
+    """Parse an index without checking it against a receipt. A missing or damaged index has no rows."""
+    if index is None:
+        return []
+    try:
+        return [parse_record(line, IndexRow) for line in index.splitlines()]
+    except ValueError:
+        return []
 
 
-def describe_tar(tar: BinaryIO, rows: Sequence[IndexRow]) -> list[HeldSample]:
-    """Describe each sample of a tar of ours. The `rows` of its index may be missing, or be another tar's."""
-    by_place = {(row.key, row.offset): row for row in rows}
-    # In a rehearsal, a sample that is nothing but sound has no member.
-    held = [
-        replace(from_index(row), texts=Counter(), members_hash=_hash_of({})) for row in rows if not row.size
-    ]
+def describe_tar(tar: BinaryIO, rows: Sequence[IndexRow]) -> list[SampleDescription]:
+    """Describe each sample of a tar that wdsproc wrote. The `rows` may be missing, or be another tar's."""
+    descriptions = []
+    for row in rows:
+        # A dry run makes no tokens, so a sample that is nothing but sound has a row and no member.
+        if not row.size:
+            descriptions.append(replace(describe_row(row), texts=Counter(), members_hash=_hash_members({})))
+
+    rows_by_place = {(row.key, row.offset): row for row in rows}
     tar.seek(0)
     for sample in samples_in(tar):
-        held += _describe(sample, by_place.get((sample.key, sample.offset)))
-    return held
+        descriptions += _describe_sample(sample, rows_by_place.get((sample.key, sample.offset)))
+    return descriptions
 
 
-def read_contents(store: Store, name: str) -> list[HeldSample] | None:
-    """Describe the shard that is stored under `name` now. Return None if the tar there is not one of ours."""
-    receipt = finished_receipt(store.read(receipt_path(name)))
+def describe_stored_shard(store: Store, name: str) -> list[SampleDescription] | None:
+    """Describe the samples that are stored under this shard name, as well as the shard's condition allows.
+
+    Return an empty list if there is no tar, and None if another program wrote the tar.
+    """
+    receipt = parse_finished_receipt(store.read(receipt_path(name)))
     index = store.read(index_path(name))
-    with _local_file(store, tar_path(name)) as tar:
+    with _open_locally(store, tar_path(name)) as tar:
         if tar is None:
             return []
         if receipt and file_sha256(tar) == receipt.sha256:  # type: ignore[arg-type]
-            return describe_tar(tar, _vouched_rows(index, receipt))
+            return describe_tar(tar, _parse_index_if_intact(index, receipt))
         tar.seek(0)
         if is_foreign(tar, has_receipt=receipt is not None):
             return None
-        if receipt:  # the tar is corrupt, so only its index can be believed
-            return [from_index(row) for row in _vouched_rows(index, receipt)]
-        with suppress(ValueError):
-            return describe_tar(tar, index_rows(index))
-        return [from_index(row) for row in index_rows(index)]
+        if receipt:  # The tar is corrupt, so only its index can be believed.
+            return [describe_row(row) for row in _parse_index_if_intact(index, receipt)]
+
+        # Without a receipt nothing can be checked, so the tar is believed unless it cannot be parsed.
+        rows = parse_unchecked_index(index)
+        try:
+            return describe_tar(tar, rows)
+        except ValueError:
+            return [describe_row(row) for row in rows]
 
 
 def is_foreign(tar: Any, has_receipt: bool) -> bool:
-    """Tell from its first header whether another program wrote this file.
+    """Tell from its first header whether another program wrote this file, which need only have `read`.
 
-    A file that is no tar at all is a corrupt shard of ours if there is a receipt for it.
+    A file that is no tar at all counts as a corrupt shard of wdsproc's if there is a receipt for it.
     """
     try:
         with tarfile.open(fileobj=tar, mode="r|") as archive:
-            first = archive.next()
+            header = archive.next()
     except tarfile.TarError:
         return not has_receipt
-    return first is not None and (first.mode, first.mtime, first.uname) != (0o444, 0, "")
+    if header is None:  # The tar is empty.
+        return False
+    return header.mode != _OWN_FILE_MODE or header.mtime != 0 or header.uname != ""
 
 
-def _vouched_rows(index: bytes | None, receipt: Receipt) -> list[IndexRow]:
-    if index is not None and receipt.index_xxh3 in (None, index_hash(index)):
-        return index_rows(index)
+def _find_sound_fields(members: Mapping[str, bytes]) -> list[str]:
+    """Return the fields of the members that hold a sample's sound: its recordings, or else its arrays."""
+    names = list(members)
+    recordings = fields.audio_among(names)
+    if recordings:
+        return recordings
+    return [name for name in names if fields.extension(name) == "npy" and name != CLIP_FIELD]
+
+
+def _parse_index_if_intact(index: bytes | None, receipt: Receipt) -> list[IndexRow]:
+    if index is not None and receipt.index_xxh3 in (None, hash_index(index)):
+        return parse_unchecked_index(index)
     return []
 
 
 @contextmanager
-def _local_file(store: Store, path: str) -> Iterator[BinaryIO | None]:
+def _open_locally(store: Store, path: str) -> Iterator[BinaryIO | None]:
     """Open a stored file, from a temporary copy if it is remote. Yield None if it does not exist."""
     url = store.locate(path)
     if is_local(url):
         try:
-            file: Any = open(url, "rb")  # noqa: SIM115 - entered below
+            file = open(url, "rb")  # noqa: SIM115 - The `with` below closes it.
         except FileNotFoundError:
             yield None
             return
@@ -175,73 +207,100 @@ def _local_file(store: Store, path: str) -> Iterator[BinaryIO | None]:
         yield copy
 
 
-def _describe(sample: StoredSample, row: IndexRow | None) -> list[HeldSample]:
-    whole = from_index(row or IndexRow(sample.key, sample.offset, 0, {}, {}))
-    # Arrays stand for the sound only where the index says that they are tokens. A rehearsal makes none.
-    if fields.audio_among(sample.members) or (row and row.frames):
-        whole = replace(whole, stored=stored_hash(sample.members))
-    tokens = row.frames if row and whole.decoded else {}
-    members = {name: data for name, data in sample.members.items() if name not in tokens}
-    whole = replace(whole, members_hash=_hash_of(members))
-    values = _values_of(sample)
-    pieces = [piece for name, listed in values if name == PIECES for piece in _dicts_in(listed)]
-    values = [(name, value) for name, value in values if name != PIECES]
+def _describe_sample(sample: StoredSample, row: IndexRow | None) -> list[SampleDescription]:
+    """Describe a sample, or each of its pieces if its JSON lists any. `row` is its line of the index."""
+    if row is None:
+        row = IndexRow(key=sample.key, offset=sample.offset, size=0, frames={}, source={})
+    whole = describe_row(row)
+    # Arrays stand for the sound only where the index says that they are tokens. A dry run makes none.
+    if fields.audio_among(sample.members) or row.frames:
+        whole = replace(whole, stored_xxh3=stored_hash(sample.members))
+    token_fields = row.frames if whole.decoded_xxh3 else {}
+    members = {name: data for name, data in sample.members.items() if name not in token_fields}
+    whole = replace(whole, members_hash=_hash_members(members))
+
+    values: list[_NamedValue] = []
+    pieces: list[dict[str, Any]] = []
+    for name, value in _list_values(sample):
+        if name != PIECES:
+            values.append((name, value))
+        elif isinstance(value, list):
+            pieces += [piece for piece in value if isinstance(piece, dict)]
     if not pieces:
-        return [_with_fields(whole, values)]
-    held = []
+        return [_add_texts_and_numbers(whole, values)]
+
+    descriptions = []
     for piece in pieces:
         span = str([piece.get("start"), piece.get("end"), piece.get("channel")])
-        own_values = list(_flattened("", piece.get("json", {})))
-        held.append(_with_fields(replace(whole, key=str(piece.get("key")), span=span), values + own_values))
-    return held
+        description = replace(whole, key=str(piece.get("key")), span=span)
+        piece_values = list(_flatten_json("", piece.get("json", {})))
+        descriptions.append(_add_texts_and_numbers(description, values + piece_values))
+    return descriptions
 
 
-def _hash_of(members: Mapping[str, bytes]) -> str:
+def _hash_members(members: Mapping[str, bytes]) -> str:
     hashes = [(name, xxhash.xxh3_64_intdigest(data)) for name, data in members.items()]
     return xxhash.xxh3_64_hexdigest(ascii(hashes).encode())
 
 
-def _values_of(sample: StoredSample) -> list[tuple[str, Any]]:
-    """List all that a sample has beside its sound, as pairs of a name and a value."""
-    derived = {CLIP_FIELD, *sound_fields(sample.members)}
-    values: list[tuple[str, Any]] = []
+def _list_values(sample: StoredSample) -> list[_NamedValue]:
+    """List all that a sample has beside its sound and its CLIP ids."""
+    skipped = {CLIP_FIELD, *_find_sound_fields(sample.members)}
+    values: list[_NamedValue] = []
     for name, data in sample.members.items():
-        kind = fields.extension(name)
-        if name in derived:
+        if name in skipped:
             continue
-        if kind in fields.JSON:
+        extension = fields.extension(name)
+        if extension in fields.JSON:
             with suppress(DataError):
                 # `repair` stores text in any encoding. Latin-1 reads all of it well enough to compare it.
                 text = fields.read_text(data, encoding="latin-1")
-                values += _flattened("", fields.parse_json(text))
+                values += _flatten_json("", fields.parse_json(text))
         elif data.strip():
-            values.append((CAPTION if kind in fields.TEXT else name, "a member that is not blank"))
+            # It matters only that the member holds something, so any text can stand for its content.
+            value_name = _CAPTION if extension in fields.TEXT else name
+            values.append((value_name, "a member that is not blank"))
     return values
 
 
-def _flattened(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _flatten_json(path: str, value: Any) -> Iterator[_NamedValue]:
     """Yield the values in nested JSON objects under names such as `meta.title`. A bare value is a caption."""
     if not isinstance(value, dict):
-        yield path or CAPTION, value
+        yield path or _CAPTION, value
         return
-    for key, inner in value.items():
+    for key, inner_value in value.items():
         name = key.strip().lower()
-        yield from _flattened(f"{path}.{name}" if path else name, inner)
+        inner_path = f"{path}.{name}" if path else name
+        yield from _flatten_json(inner_path, inner_value)
 
 
-def _with_fields(sample: HeldSample, values: Iterable[tuple[str, Any]]) -> HeldSample:
+def _add_texts_and_numbers(sample: SampleDescription, values: Iterable[_NamedValue]) -> SampleDescription:
+    """Return the description with its `texts` and `numbers` set from these values."""
     texts: Counter[str] = Counter()
     numbers = set()
     for name, value in values:
         if name in Selection.caption_fields:
-            captions = value if isinstance(value, list) else [value]
-            plain = sum(_is_number(each) or (isinstance(each, str) and _has_text(each)) for each in captions)
-            texts[CAPTION] += plain or _has_text(value)
+            texts[_CAPTION] += _count_captions(value)
         elif _is_number(value):
             numbers.add(name)
         elif name not in _NAMING_FIELDS and _has_text(value):
             texts[name] += 1
     return replace(sample, texts=texts, numbers=numbers)
+
+
+def _count_captions(value: Any) -> int:
+    """Count the captions in the value of a caption field. A number is a caption too.
+
+    Text that lies only in nested lists or objects counts as one caption.
+    """
+    items = value if isinstance(value, list) else [value]
+    captions = 0
+    for item in items:
+        if _is_number(item) or (isinstance(item, str) and item.strip()):
+            captions += 1
+    if not captions and _has_text(value):
+        return 1
+    return captions
 
 
 def _has_text(value: Any) -> bool:
@@ -253,8 +312,5 @@ def _has_text(value: Any) -> bool:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, (int, float)) and value == value  # NaN is how a table spells an empty cell
-
-
-def _dicts_in(value: Any) -> list[dict[str, Any]]:
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+    # NaN, the only value that differs from itself, is how a table spells an empty cell.
+    return isinstance(value, (int, float)) and value == value

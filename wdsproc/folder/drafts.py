@@ -1,4 +1,10 @@
-"""Samples as they will be written, but for their tokens. A loader worker makes this, and spares the rank."""
+"""A window's samples as they will be written, with holes where their tokens go.
+
+A loader worker makes the draft, which spares the rank the work for each sample. The rank only encodes the
+window, fills the holes and writes the result. In the tar, a sample's members lie in this order:
+
+    the arrays that it has already (such as `clip.npy`) | a hole for each codec and clip | its other members
+"""
 
 import json
 from collections.abc import Sequence
@@ -8,8 +14,9 @@ from functools import cache
 import numpy as np
 
 from wdsproc.core.problems import Problem
-from wdsproc.folder.card import field_type, for_datasets
+from wdsproc.folder.card import for_datasets
 from wdsproc.folder.contents import stored_hash
+from wdsproc.folder.field_types import find_member_type
 from wdsproc.folder.streams import token_field
 from wdsproc.samples.arrays import PackedTokens
 from wdsproc.samples.events import Sample
@@ -18,129 +25,157 @@ from wdsproc.tar.writer import PIECES_OF_ARRAY, Chunk, array_pieces, joined_if_s
 
 @dataclass
 class Draft:
-    """A run of samples as a part of their tar and of its index, with holes where the tokens go.
+    """Consecutive samples as a part of their tar and of its index, with holes where the tokens go.
 
-    `pieces` are the tar's bytes. Sample `i` ends with the piece `last_pieces[i]`.
-    `holes` has a list for each codec, with the member's name and the first empty piece for each clip.
-    `index` is a format string for all offsets, then all sizes, and then each codec's numbers of frames.
-    `types` pairs each field with its type, or with the number of the codec whose tokens it holds.
-    `more_pieces` counts the pieces beyond the first of each recording that is stored whole.
+    Attributes:
+        holes: A list for each codec. For each clip, it has the name of the token member and the position
+            in `chunks` of the first of the empty chunks that are kept for that member.
+        chunks: The tar's bytes.
+        last_chunks: For each sample, the position in `chunks` of its last chunk.
+        index_format: The lines of the index as a format string. Its arguments are all samples' offsets,
+            then all their sizes, and then each codec's number of frames for each clip.
+        field_types: Each field with its type, or with the number of the codec whose tokens it holds.
+        remarks: The samples' remarks about text, which the receipt counts.
+        seconds: The length of all the samples' sound.
+        extra_pieces: The number of pieces beyond the first of each recording that is stored whole.
     """
 
     holes: list[list[tuple[str, int]]]
-    pieces: list[Chunk] = field(default_factory=list)
-    last_pieces: list[int] = field(default_factory=list)
-    index: str = ""
-    types: list[tuple[str, str | int]] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+    last_chunks: list[int] = field(default_factory=list)
+    index_format: str = ""
+    field_types: list[tuple[str, str | int]] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     seconds: float = 0.0
-    more_pieces: int = 0
+    extra_pieces: int = 0
 
     def __len__(self) -> int:
-        return len(self.last_pieces)
+        return len(self.last_chunks)
 
     def fill(self, tokens: Sequence[PackedTokens]) -> None:
         """Put each codec's tokens into its holes."""
-        for holes, of_codec in zip(self.holes, tokens, strict=True):
-            for (name, hole), array in zip(holes, of_codec.of_each_clip(), strict=True):
-                self.pieces[hole : hole + PIECES_OF_ARRAY] = array_pieces(name, array)
+        for holes, codec_tokens in zip(self.holes, tokens, strict=True):
+            for (member_name, start), array in zip(holes, codec_tokens.of_each_clip(), strict=True):
+                self.chunks[start : start + PIECES_OF_ARRAY] = array_pieces(member_name, array)
 
-    def index_lines(self, tokens: Sequence[PackedTokens], offset: int) -> str:
-        """Return the lines for the filled draft, if it is written at `offset`."""
-        ends = np.cumsum(list(map(len, self.pieces)))[self.last_pieces]
-        sizes = np.diff(ends, prepend=0)
-        offsets = offset + ends - sizes
-        frames = [count for of_codec in tokens for count in of_codec.frames]
-        return self.index.format(*offsets.tolist(), *sizes.tolist(), *frames)
+    def format_index_lines(self, tokens: Sequence[PackedTokens], offset: int) -> str:
+        """Return the index's lines for the filled draft, if that is written at `offset` in the tar."""
+        chunk_ends = np.cumsum(list(map(len, self.chunks)))
+        sample_ends = chunk_ends[self.last_chunks]
+        sizes = np.diff(sample_ends, prepend=0)
+        offsets = offset + sample_ends - sizes
+        frames = [count for codec_tokens in tokens for count in codec_tokens.frames]
+        return self.index_format.format(*offsets.tolist(), *sizes.tolist(), *frames)
 
-    def typed_fields(self, tokens: Sequence[PackedTokens]) -> list[tuple[str, str]]:
-        """Pair each field with its type, in the order in which they first occur."""
-        return [
-            (name, kind if isinstance(kind, str) else _array_type(tokens[kind].whole))
-            for name, kind in self.types
-        ]
+    def list_field_types(self, tokens: Sequence[PackedTokens]) -> list[tuple[str, str]]:
+        """Pair each field with its type, in the order in which the pairs first occur."""
+        pairs = []
+        for name, type_or_codec in self.field_types:
+            if isinstance(type_or_codec, str):
+                pairs.append((name, type_or_codec))
+            else:
+                pairs.append((name, _name_array_type(tokens[type_or_codec].whole)))
+        return pairs
 
 
 def draft_of(samples: Sequence[Sample], streams: Sequence[str] = ()) -> Draft:
-    """`streams` names the codecs. Their tokens go between the arrays that a sample has and its members."""
-    clips = sum(len(sample.clips) for sample in samples)
-    draft = Draft(holes=[[] for _ in streams] if clips else [])
-    types: dict[tuple[str, str | int], None] = {}
-    lines = []
+    """Lay out these samples, with a hole for each clip in each of the `streams`, which name the codecs."""
+    sample_count = len(samples)
+    clip_count = sum(len(sample.clips) for sample in samples)
+    draft = Draft(holes=[])
+    if clip_count:
+        draft.holes = [[] for _ in streams]
+    first_frames_argument = 2 * sample_count  # The offsets and the sizes come before the frames.
+    field_types: dict[tuple[str, str | int], None] = {}  # A dict serves as a set that keeps its order.
+    index_lines = []
     for number, sample in enumerate(samples):
-        frames = [f"{_literal(json.dumps(name))}: {count}" for name, count in sample.frames.items()]
-        before = []
+        frames_entries = [
+            f"{_escape_braces(json.dumps(name))}: {count}" for name, count in sample.frames.items()
+        ]
+
+        array_chunks = []
         for name, array in sample.arrays.items():
-            before += array_pieces(f"{sample.key}.{name}", array)
-            types[name, _array_type(array)] = None
-        draft.pieces += joined_if_small(before)
+            array_chunks += array_pieces(f"{sample.key}.{name}", array)
+            field_types[name, _name_array_type(array)] = None
+        draft.chunks += joined_if_small(array_chunks)
 
-        for codec, holes in enumerate(draft.holes):
+        for codec_number, holes in enumerate(draft.holes):
             for audio_field in sample.clips:
-                name = token_field(audio_field, streams[codec])
-                place_of_frames = 2 * len(samples) + codec * clips + len(holes)
-                frames.append(f"{_literal(json.dumps(name))}: {{{place_of_frames}}}")
-                holes.append((f"{sample.key}.{name}", len(draft.pieces)))
-                draft.pieces += [b""] * PIECES_OF_ARRAY
-                types[name, codec] = None
+                name = token_field(audio_field, streams[codec_number])
+                frames_argument = first_frames_argument + codec_number * clip_count + len(holes)
+                frames_entries.append(f"{_escape_braces(json.dumps(name))}: {{{frames_argument}}}")
+                holes.append((f"{sample.key}.{name}", len(draft.chunks)))
+                draft.chunks += [b""] * PIECES_OF_ARRAY
+                field_types[name, codec_number] = None
 
-        after = []
+        member_chunks = []
         for name, member in sample.members.items():
-            after += member_pieces(member.name, member.data)
-            types[name, field_type(name, member.data)] = None
-        draft.pieces += joined_if_small(after)
+            member_chunks += member_pieces(member.name, member.data)
+            field_types[name, find_member_type(name, member.data)] = None
+        draft.chunks += joined_if_small(member_chunks)
 
-        draft.last_pieces.append(len(draft.pieces) - 1)
-        lines.append(_index_line(sample, offset=number, size=len(samples) + number, frames=frames))
+        draft.last_chunks.append(len(draft.chunks) - 1)
+        line = _make_line_format(
+            sample, offset_argument=number, size_argument=sample_count + number, frames_entries=frames_entries
+        )
+        index_lines.append(line)
         draft.remarks += sample.remarks
         draft.seconds += sum(clip.seconds for clip in sample.clips.values())
-        draft.more_pieces += max(len(sample.pieces) - 1, 0)
-    draft.index = "".join(lines)
-    draft.types = list(types)
+        draft.extra_pieces += max(len(sample.pieces) - 1, 0)
+    draft.index_format = "".join(index_lines)
+    draft.field_types = list(field_types)
     return draft
 
 
 def warnings_of(sample: Sample) -> list[Problem]:
-    """List what a receipt should say about the members of a sample that is written."""
-    return [
-        warning
-        for name, member in sample.members.items()
-        for warning in for_datasets(sample.key, name, member)
-    ]
+    """List the warnings that a receipt should give about the members of a sample that is written."""
+    warnings: list[Problem] = []
+    for name, member in sample.members.items():
+        warnings += for_datasets(sample.key, name, member)
+    return warnings
 
 
-def _index_line(sample: Sample, offset: int, size: int, frames: Sequence[str]) -> str:
-    """Return a format string for an `IndexRow`. `offset` and `size` are the places of its arguments."""
-    rest: dict[str, object] = {
-        "source": {
-            name: {"samples": clip.samples, "rate": clip.rate, "channels": clip.channels}
-            | (sample.levels or {}).get(name, {})
-            for name, clip in sample.clips.items()
-        }
-    }
+def _make_line_format(
+    sample: Sample, offset_argument: int, size_argument: int, frames_entries: Sequence[str]
+) -> str:
+    """Return the JSON of the sample's `IndexRow` as a format string, with its numbers left open.
+
+    The two `_argument`s are positions among the arguments of `str.format`. Each of the `frames_entries` is
+    a format string already, such as `"mimi.npy": {4}`.
+    """
+    levels = sample.levels or {}
+    recordings = {}
+    for name, clip in sample.clips.items():
+        shape = {"samples": clip.samples, "rate": clip.rate, "channels": clip.channels}
+        recordings[name] = shape | levels.get(name, {})
+
+    known_fields: dict[str, object] = {"source": recordings}
+    source_key = sample.key
     if sample.cut_from:
-        rest["piece"] = sample.cut_from
-    source_key = sample.cut_from["key"] if sample.cut_from else sample.key
+        known_fields["piece"] = sample.cut_from
+        source_key = sample.cut_from["key"]
     if sample.row not in (None, source_key):
-        rest["row"] = sample.row
-    if not sample.levels:  # which hold the hash of the decoded sound
-        rest["xxh3"] = stored_hash({name: member.data for name, member in sample.members.items()})
-    start = _literal('{"key": ' + json.dumps(sample.key))
-    place = f'"offset": {{{offset}}}, "size": {{{size}}}'
-    end = _literal(json.dumps(rest).removeprefix("{"))
-    return f'{start}, {place}, "frames": ' + "{{" + ", ".join(frames) + "}}, " + f"{end}\n"
+        known_fields["row"] = sample.row
+    if not levels:  # Levels include the hash of the decoded sound, so no other hash is needed beside them.
+        known_fields["xxh3"] = stored_hash({name: member.data for name, member in sample.members.items()})
+
+    start = _escape_braces('{"key": ' + json.dumps(sample.key))
+    place = f'"offset": {{{offset_argument}}}, "size": {{{size_argument}}}'
+    frames = '"frames": {{' + ", ".join(frames_entries) + "}}"
+    end = _escape_braces(json.dumps(known_fields).removeprefix("{"))
+    return f"{start}, {place}, {frames}, {end}\n"
 
 
-def _literal(text: str) -> str:
+def _escape_braces(text: str) -> str:
     """Keep `str.format` from reading anything into the text."""
     return text.replace("{", "{{").replace("}", "}}")
 
 
-def _array_type(array: np.ndarray) -> str:
-    return _name_of(array.dtype) + "[]" * array.ndim
+def _name_array_type(array: np.ndarray) -> str:
+    return _name_dtype(array.dtype) + "[]" * array.ndim
 
 
 @cache
-def _name_of(dtype: np.dtype) -> str:
-    """numpy works the name out anew each time, which takes as long as drafting a member."""
+def _name_dtype(dtype: np.dtype) -> str:
+    """Return `dtype.name`, which numpy works out anew each time. That takes as long as drafting a member."""
     return dtype.name

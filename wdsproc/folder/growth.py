@@ -1,11 +1,21 @@
-"""Laying out a source's shards in a folder that may hold an earlier job on it.
+"""Deciding which rows of a corpus go into which shard, in a folder that may hold an earlier job on it.
 
-A folder grows by new shards: each row that was packed before keeps its shard, and new rows get new ones.
-Only the splits that the source has now are looked at. Whether a shard may change is for the guard to say.
+A folder grows by new shards: each row that was packed before keeps its shard, and new rows get new shards.
+Only the splits that the corpus has at present are looked at. Whether a shard may change is for the guard to
+say.
+
+The listing's `first_cut` is the layout that a first job on the corpus would choose. Compared with that, each
+shard of an earlier job is one of these:
+
+    settled   The first cut gives the shard just the rows that it has. That is the common case, and quick
+              to see.
+    retired   The user has deleted its tar, and some or all of its files. It is not written again.
+    kept      It is any other shard. `folder/matching.py` finds its rows one by one, and it is written again
+              if they have changed, or removed if none is left.
 """
 
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
@@ -17,7 +27,7 @@ from wdsproc.corpus.listing import CorpusListing
 from wdsproc.corpus.splits import TRAIN
 from wdsproc.corpus.utterances import Utterance
 from wdsproc.folder import migration
-from wdsproc.folder.matching import Match, Matcher
+from wdsproc.folder.matching import Match, RowMatcher
 from wdsproc.folder.packed_rows import read_packed_rows
 from wdsproc.folder.receipts import FINISHED
 from wdsproc.folder.state import FolderState
@@ -25,17 +35,20 @@ from wdsproc.storage.disk_map import DiskMap
 from wdsproc.storage.lists import natural_order
 from wdsproc.storage.sources import Source
 
-# A source with nothing but `train/` is packed without a folder, so the two are one split.
-_SAME_SPLIT = {"": TRAIN, TRAIN: ""}
+# A source with nothing but `train/` is packed without a folder, so these two folders are one split.
+_ALTERNATIVE_FOLDERS = {"": TRAIN, TRAIN: ""}
 
 
 @dataclass
 class ShardLayout:
-    """`shards` are those that stand for the source, and `changed` names the ones that have other rows now.
+    """The shards that a corpus is to have in an output folder, and what becomes of the earlier ones.
 
-    `removed` names the earlier shards that no row has a place in any more. `retired` names those whose tar
-    the user has deleted, with some or all of their files. Their names and keys stay taken, as tokens may
-    be all that is left.
+    Attributes:
+        shards: The shards that stand for the corpus.
+        changed: The names of those among them whose rows differ from the stored ones.
+        removed: The names of the earlier shards in which no row has a place any more.
+        retired: The names of the earlier shards whose tar the user has deleted, with some or all of their
+            files. Their names and keys stay taken, as tokens may be all that is left of them.
     """
 
     shards: list[Source]
@@ -45,205 +58,259 @@ class ShardLayout:
 
 
 def lay_out(folder_state: FolderState, listing: CorpusListing, afresh: bool) -> ShardLayout:
-    """Decide on the shards, whose rows are then in the `listing`. `afresh` disregards where rows are now."""
-    folders = _folders_of_splits(folder_state, listing)
-    known = [name for name in folder_state.known if posixpath.dirname(name) in folders.values()]
-    finished = {
-        name
-        for name in known
-        if name in folder_state.receipt_summaries and folder_state.receipt_summaries[name].status in FINISHED
+    """Decide on the corpus's shards, and leave each shard's rows in the `listing`.
+
+    With `afresh`, the rows are cut into shards as by a first job, wherever they were packed before.
+    """
+    folder_by_split = _find_folders_of_splits(folder_state, listing)
+    known = {name for name in folder_state.known if posixpath.dirname(name) in folder_by_split.values()}
+    once_finished = {
+        name for name, receipt in folder_state.receipt_summaries.items() if receipt.status in FINISHED
     }
-    earlier = finished | folder_state.with_tars.intersection(known)
+    earlier = known & (once_finished | folder_state.with_tars)
+
     if afresh:
-        layout = ShardLayout(list(listing.first_cut.values()))
-        layout.removed = folder_state.with_tars.intersection(known) - listing.first_cut.keys()
+        layout = ShardLayout(shards=list(listing.first_cut.values()))
+        layout.removed = (known & folder_state.with_tars) - listing.first_cut.keys()
     else:
-        layout = _Growth(folder_state, listing, folders, earlier).lay_out()
-    names = {shard.name for shard in layout.shards}
-    layout.removed |= set(known) - earlier - names  # they were planned, but never written
-    layout.removed -= names
-    layout.retired = _deleted_shards(folder_state, listing, earlier) - names - layout.removed
+        layout = _Growth(folder_state, listing, folder_by_split, earlier).extend_layout()
+
+    names_in_use = {shard.name for shard in layout.shards}
+    never_written = known - earlier
+    layout.removed = (layout.removed | never_written) - names_in_use
+    # A deleted tar counts if it lay in one of these splits, or came from this very source.
+    own_shards = earlier | _find_shards_of_source(folder_state, listing)
+    deleted = (own_shards & once_finished) - folder_state.with_tars
+    layout.retired = deleted - names_in_use - layout.removed
     layout.shards.sort(key=lambda shard: natural_order(shard.name))
     return layout
 
 
-def _deleted_shards(folder_state: FolderState, listing: CorpusListing, earlier: set[str]) -> set[str]:
-    """Name the shards without a tar that were finished once, of these splits or of this very source."""
-    this = (listing.origin.known_as, listing.origin.split)
-    own = {shard.name for run in folder_state.runs if (run.source, run.split) == this for shard in run.shards}
-    finished = {name for name, brief in folder_state.receipt_summaries.items() if brief.status in FINISHED}
-    return (finished & (own | earlier)) - folder_state.with_tars
+def _find_shards_of_source(folder_state: FolderState, listing: CorpusListing) -> set[str]:
+    """Name the shards of the runs that had this corpus and this `--split`."""
+    names: set[str] = set()
+    for run in folder_state.runs:
+        if run.source == listing.origin.known_as and run.split == listing.origin.split:
+            names.update(shard.name for shard in run.shards)
+    return names
 
 
-def _folders_of_splits(folder_state: FolderState, listing: CorpusListing) -> dict[str, str]:
-    """Find the folder that holds the earlier shards of each split."""
-    splits = set(map(posixpath.dirname, listing.first_cut))
-    in_use = set(map(posixpath.dirname, folder_state.known))
-    own_runs = (run for run in folder_state.runs if run.source == listing.origin.known_as)
+def _find_folders_of_splits(folder_state: FolderState, listing: CorpusListing) -> dict[str, str]:
+    """Find the folder that holds the earlier shards of each split. It usually has the split's own name."""
+    splits = {posixpath.dirname(name) for name in listing.first_cut}
+    folders_in_use = {posixpath.dirname(name) for name in folder_state.known}
+    own_runs = [run for run in folder_state.runs if run.source == listing.origin.known_as]
     own_folders = {posixpath.dirname(shard.name) for run in own_runs for shard in run.shards}
-    folders = {}
+    unclaimed_folders = own_folders - splits
+
+    folder_by_split = {}
     for split in splits:
-        other = _SAME_SPLIT.get(split, split)
-        was_elsewhere = split not in in_use and other in own_folders - splits
-        folders[split] = other if was_elsewhere else split
-    return folders
+        alternative = _ALTERNATIVE_FOLDERS.get(split, split)
+        if split not in folders_in_use and alternative in unclaimed_folders:
+            folder_by_split[split] = alternative
+        else:
+            folder_by_split[split] = split
+    return folder_by_split
 
 
 class _Growth:
-    """Fits the rows into the `earlier` shards, and cuts those that are left into new ones.
+    """Fits a corpus's rows into the shards that are there, and cuts the other rows into new shards.
 
-    A shard is settled if a first job on today's source would give it just the rows that it has. That is
-    the common case, and quick to see. Only for the other shards are the rows matched one by one.
+    `earlier` names the shards of the corpus's splits that have a tar, or were finished once.
     """
 
     def __init__(
-        self, folder_state: FolderState, listing: CorpusListing, folders: dict[str, str], earlier: set[str]
+        self,
+        folder_state: FolderState,
+        listing: CorpusListing,
+        folder_by_split: dict[str, str],
+        earlier: set[str],
     ) -> None:
         self.folder_state = folder_state
         self.listing = listing
-        self.folders = folders
+        self.folder_by_split = folder_by_split
         self.earlier = earlier
         self.keys = Keys()
-        self.matcher = Matcher(listing)
-        self.stored = {
-            name: listing.source(receipt.source.url, receipt.source.size, name)
-            for name, receipt in folder_state.receipts(earlier)
-            if receipt.status in FINISHED
-        }
+        self.matcher = RowMatcher(listing)
+        self.recorded_sources: dict[str, Source] = {}  # Each is as its shard's receipt describes it.
+        for name, receipt in folder_state.receipts(earlier):
+            if receipt.status in FINISHED:
+                self.recorded_sources[name] = listing.source(receipt.source.url, receipt.source.size, name)
 
-    def lay_out(self) -> ShardLayout:
+    def extend_layout(self) -> ShardLayout:
+        """Return the layout. Its `retired`, and the removal of unwritten shards, are left to the caller."""
         first_cut = self.listing.first_cut
-        # A shard's address ends in the fingerprint of its rows, and its receipt repeats that.
-        settled = {
-            name for name, shard in first_cut.items() if self.stored.get(name) == _as_in_a_receipt(shard)
-        }
-        settled |= {
-            name
-            for name, shard in first_cut.items()
-            if migration.stands_for(self.folder_state.listing, self.stored.get(name), shard)
-        }
+        settled = {name for name, shard in first_cut.items() if self._is_settled(name, shard)}
         unsettled = sorted(self.earlier - settled, key=natural_order)
         if not unsettled:
-            return ShardLayout(list(first_cut.values()))
-        self._add_places(unsettled)
-        new_rows = self.matcher.match(self._rows_of(name for name in first_cut if name not in settled))
-        retired = list(filter(self._is_retired, unsettled))
-        living = sorted(set(unsettled).difference(retired), key=natural_order)
+            return ShardLayout(shards=list(first_cut.values()))
 
-        # The keys that stay are reserved first, so that no other row takes one of those.
+        self._give_places_to_matcher(unsettled)
+        unplaced_rows = self._read_rows(name for name in first_cut if name not in settled)
+        new_rows = self.matcher.match(unplaced_rows)
+        retired = [name for name in unsettled if self._is_retired(name)]
+        kept = sorted(set(unsettled).difference(retired), key=natural_order)
+
+        # The keys that stay are reserved first, so that no other row takes one of them.
         for name in settled:
-            self._reserve_keys(self.listing.spool[name])
+            self._reserve_keys(name, self._list_keys_in_first_cut(name))
         for name in retired:
-            self._reserve(name, self._keys_of_deleted_rows(name))
-        for name in living:
-            self._reserve(name, self._unchanged_keys(name))
+            self._reserve_keys(name, self._list_keys_of_deleted_rows(name))
+        for name in kept:
+            self._reserve_keys(name, self._list_unchanged_keys(name))
 
-        layout = ShardLayout([first_cut[name] for name in settled])
-        for name in living:
-            self._rebuild(name, layout)
-        rows = chain(self._survivors(retired), map(self._numbered_freely, new_rows))
-        limit = self.listing.origin.settings.shard_size
-        for batch in cut(rows, limit, self.keys, self.earlier - layout.removed, self._planned_sizes()):
-            layout.shards.append(self.listing.add(batch))
-            if batch.name in layout.removed:
-                layout.changed.add(batch.name)
+        layout = ShardLayout(shards=[first_cut[name] for name in settled])
+        for name in kept:
+            self._add_kept_shard(name, layout)
+        rows_without_shard = chain(self._find_surviving_rows(retired), map(self._give_free_number, new_rows))
+        self._add_new_shards(rows_without_shard, layout)
         return layout
 
-    def _planned_sizes(self) -> dict[str, int | None]:
-        """Return the sizes of the shards that earlier runs have planned, and none has written so far."""
-        planned = (shard for run in reversed(self.folder_state.runs) for shard in run.shards)
-        return {shard.name: shard.size for shard in planned if shard.name not in self.earlier}
+    def _is_settled(self, name: str, shard: Source) -> bool:
+        """Tell whether the stored shard has just the rows that the first cut gives it."""
+        recorded = self.recorded_sources.get(name)
+        # A shard's address ends in the fingerprint of its rows. Its receipt repeats that, without secrets.
+        if recorded == replace(shard, url=shard.shown):
+            return True
+        return migration.had_same_rows(self.folder_state.listing, recorded, shard)
 
-    def _add_places(self, names: list[str]) -> None:
-        """A row that was packed again after its tar was deleted belongs where it was packed last."""
+    def _give_places_to_matcher(self, names: list[str]) -> None:
+        """Tell the matcher which rows these shards hold. A row that fits several gets the one added first.
+
+        A row that was packed again after its tar was deleted belongs where it was packed last. So the shards
+        with tars are added first, and then the others from the last to the first.
+        """
         with_tars = [name for name in names if name in self.folder_state.with_tars]
-        without = [name for name in reversed(names) if name not in self.folder_state.with_tars]
-        rows = DiskMap()
-        for name, packed in read_packed_rows(self.folder_state, names):
-            rows.add(name, packed)
-        for name in with_tars + without:
+        without_tars = [name for name in reversed(names) if name not in self.folder_state.with_tars]
+        rows_by_shard = DiskMap()
+        for name, packed_rows in read_packed_rows(self.folder_state, names):
+            rows_by_shard.add(name, packed_rows)
+        for name in with_tars + without_tars:
             self.matcher.add_shard(
-                posixpath.dirname(name), name, rows.get(name)[0], name in self.folder_state.with_tars
+                split=posixpath.dirname(name),
+                shard=name,
+                rows=rows_by_shard.get(name)[0],
+                has_tar=name in self.folder_state.with_tars,
             )
 
-    def _rows_of(self, names: Iterable[str]) -> Iterator[Utterance]:
+    def _read_rows(self, names: Iterable[str]) -> Iterator[Utterance]:
+        """Yield the rows of these shards of the first cut, each with its folder as its split."""
         for name in names:
             for row in self.listing.spool[name].rows.values():
-                yield structs.replace(row, split=self.folders[row.split])
-
-    def _reserve_keys(self, batch: Batch) -> None:
-        for key in batch.rows:
-            self._reserve(batch.name, [key, *batch.piece_keys.get(key, ())])
-
-    def _reserve(self, shard: str, keys: Iterable[str]) -> None:
-        for key in keys:
-            self.keys.reserve(posixpath.dirname(shard), key)
+                yield structs.replace(row, split=self.folder_by_split[row.split])
 
     def _is_retired(self, name: str) -> bool:
-        """A deleted tar is written again only with all its samples, as its tokens stand for those."""
+        """Tell whether the shard's tar is deleted and cannot be made again as it was.
+
+        A deleted tar is written again only with all its samples, because its tokens stand for all of them.
+        """
         if name in self.folder_state.with_tars:
             return False
-        present = {match.place.position for match in self.matcher.matches(name) if match.row.size}
-        written = {n for n, packed in enumerate(self.matcher.packed_rows(name)) if packed.sound}
+        present = self._find_positions_with_files(name)
+        packed_rows = self.matcher.get_packed_rows(name)
+        written = {position for position, packed in enumerate(packed_rows) if packed.sound}
         return not present or not written <= present
 
-    def _survivors(self, retired: Iterable[str]) -> Iterator[Utterance]:
+    def _find_positions_with_files(self, name: str) -> set[int]:
+        """Return the positions of the shard's rows that are still in the corpus, with their files."""
+        return {match.place.position for match in self.matcher.get_matches(name) if match.row.size}
+
+    def _find_surviving_rows(self, retired: Collection[str]) -> Iterator[Utterance]:
         """Yield the rows of retired shards whose files are still there."""
         for name in retired:
-            for match in self.matcher.matches(name):
+            for match in self.matcher.get_matches(name):
                 if match.row.size:
-                    yield _as_packed(match)
+                    yield _restore_number(match)
 
-    def _keys_of_deleted_rows(self, name: str) -> Iterator[str]:
-        present = {match.place.position for match in self.matcher.matches(name) if match.row.size}
-        for position, packed in enumerate(self.matcher.packed_rows(name)):
+    def _reserve_keys(self, shard: str, keys: Iterable[str]) -> None:
+        split = posixpath.dirname(shard)
+        for key in keys:
+            self.keys.reserve(split, key)
+
+    def _list_keys_in_first_cut(self, name: str) -> Iterator[str]:
+        batch = self.listing.spool[name]
+        for key in batch.rows:
+            yield key
+            yield from batch.piece_keys.get(key, ())
+
+    def _list_keys_of_deleted_rows(self, name: str) -> Iterator[str]:
+        present = self._find_positions_with_files(name)
+        for position, packed in enumerate(self.matcher.get_packed_rows(name)):
             if position not in present:
-                yield from (packed.key, *packed.pieces)
+                yield packed.key
+                yield from packed.pieces
 
-    def _unchanged_keys(self, name: str) -> Iterator[str]:
-        for match in self.matcher.matches(name):
+    def _list_unchanged_keys(self, name: str) -> Iterator[str]:
+        """Yield the keys of the shard's unchanged rows, and the numbers that its changed rows keep."""
+        for match in self.matcher.get_matches(name):
             if match.is_unchanged:
-                yield from (match.place.packed.key, *match.place.packed.pieces)
+                yield match.place.packed.key
+                yield from match.place.packed.pieces
             elif match.row.is_numbered:
-                yield _as_packed(match).name
+                yield _restore_number(match).name
 
-    def _rebuild(self, name: str, layout: ShardLayout) -> None:
-        """Add the shard to the layout, with the rows that have a place in it."""
-        matches = self.matcher.matches(name)
+    def _add_kept_shard(self, name: str, layout: ShardLayout) -> None:
+        """Add the shard to the layout with the rows that have a place in it, or remove it if none has."""
+        matches = self.matcher.get_matches(name)
         if not matches:
             layout.removed.add(name)
             return
+
         batch = Batch(name)
+        unchanged_count = 0
         for match in matches:
-            row = _as_packed(match)
-            packed = match.place.packed
+            row = _restore_number(match)
             if match.is_unchanged:
-                batch.add(packed.key, row, packed.pieces)
-            else:
-                key = row.name if row.is_numbered else self.keys.take(row.split, row.name)
-                batch.add(key, row, self.keys.take_for_pieces(row, key))
+                unchanged_count += 1
+                batch.add(match.place.packed.key, row, match.place.packed.pieces)
+                continue
+            key = row.name  # A number has been reserved already.
+            if not row.is_numbered:
+                key = self.keys.take(row.split, row.name)
+            batch.add(key, row, self.keys.take_for_pieces(row, key))
         shard = self.listing.add(batch)
-        is_same = sum(match.is_unchanged for match in matches) == len(self.matcher.packed_rows(name))
-        if is_same and name in self.stored:
-            layout.shards.append(self.stored[name])
+
+        is_unchanged = unchanged_count == len(self.matcher.get_packed_rows(name))
+        if is_unchanged and name in self.recorded_sources:
+            layout.shards.append(self.recorded_sources[name])
         else:
             layout.shards.append(shard)
             layout.changed.add(name)
 
-    def _numbered_freely(self, row: Utterance) -> Utterance:
+    def _add_new_shards(self, rows: Iterable[Utterance], layout: ShardLayout) -> None:
+        """Cut the rows into shards, and add those to the layout. They may take removed shards' names."""
+        limit = self.listing.origin.settings.shard_size
+        taken_names = self.earlier - layout.removed
+        planned_sizes = self._find_planned_sizes()
+        for batch in cut(rows, limit, self.keys, taken=taken_names, planned_sizes=planned_sizes):
+            layout.shards.append(self.listing.add(batch))
+            if batch.name in layout.removed:
+                layout.changed.add(batch.name)
+
+    def _find_planned_sizes(self) -> dict[str, int | None]:
+        """Return the sizes of the shards that earlier runs have planned, and none has written so far."""
+        sizes = {}
+        for run in reversed(self.folder_state.runs):  # The latest run comes last, so its size stays.
+            for shard in run.shards:
+                if shard.name not in self.earlier:
+                    sizes[shard.name] = shard.size
+        return sizes
+
+    def _give_free_number(self, row: Utterance) -> Utterance:
+        """Return a new row. If it has only a number for a name, it gets a number that is no one's key."""
         if not row.is_numbered:
             return row
-        return structs.replace(row, name=str(self.keys.free_number(row.split, int(row.name))))
+        number = self.keys.free_number(row.split, int(row.name))
+        return structs.replace(row, name=str(number))
 
 
-def _as_in_a_receipt(shard: Source) -> Source:
-    return replace(shard, url=shard.shown)
-
-
-def _as_packed(match: Match) -> Utterance:
-    """Return the row. If it has only a number for a name, it keeps the one that it was packed under."""
+def _restore_number(match: Match) -> Utterance:
+    """Return the matched row. If it has only a number for a name, it gets the one it was packed under."""
     if not match.row.is_numbered:
         return match.row
     packed = match.place.packed
-    # Without a version, the key is that of the tar's sample: `7-0` for the first of row 7's several.
-    return structs.replace(match.row, name=packed.key if packed.version else packed.key.removesuffix("-0"))
+    name = packed.key
+    if not packed.version:
+        # This row was recovered from the tar, so its key is a sample's: `7-0` for the first of row 7's.
+        name = name.removesuffix("-0")
+    return structs.replace(match.row, name=name)

@@ -1,29 +1,41 @@
-"""What a folder would lose if one tar took the place of another, or would then hold twice."""
+"""Finding what a folder would lose if one tar took the place of another, and telling the user about it."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from wdsproc.core.errors import WouldLoseWork
 from wdsproc.core.text import count, printable
-from wdsproc.folder.contents import HeldSample
+from wdsproc.folder.contents import SampleDescription
 
-SAMPLES, SOUND, FIELD, REPEATS = "samples", "sound", "field", "repeats"
+# These are the values of `Loss.kind`.
+SAMPLES = "samples"
+SOUND = "sound"
+FIELD = "field"
+REPEATS = "repeats"
+
 _MAX_KEYS = 20
 _KEYS_SHOWN = 3
 _LOSSES_SHOWN = 20
 
-Pair = tuple[HeldSample, HeldSample]
-"""A sample as the folder holds it, and as a new shard has it."""
-Identity = Callable[[HeldSample], Hashable]
+Pair = tuple[SampleDescription, SampleDescription]
+"""A sample as the folder holds it, and the same sample as a new shard has it."""
 
 
 class Loss(Struct, frozen=True):
-    """What would become of `samples` of the samples in `shard`, of which `keys` names the first 20.
+    """What a run would do to some samples of one stored shard.
 
-    The `kind` is `samples` if they would go, `sound` if their keys would get another sound, and `field` if
-    they would lose that field. It is `repeats` if `source` holds them too, and `keys` then names them all.
+    Attributes:
+        shard: The name of the stored shard.
+        kind: `samples` if they would go, `sound` if their keys would get another sound, `field` if they
+            would lose a field, and `repeats` if they would be written to a second shard.
+        samples: How many samples that concerns.
+        keys: The first 20 of their keys. For `repeats` it has all keys, as they may have to be moved.
+        source: The source of the new shard.
+        field: The field that would be lost.
+        cause: Why this would happen, in words for the user.
     """
 
     shard: str
@@ -38,33 +50,51 @@ class Loss(Struct, frozen=True):
         keys = ", ".join(self.keys[:_KEYS_SHOWN])
         if self.samples > _KEYS_SHOWN:
             keys += " and others"
-        fate = {
+        fates = {
             SAMPLES: "would go",
             SOUND: "would get another sound",
             FIELD: f"would lose the {self.field}",
             REPEATS: f"would be written again, from {self.source}",
-        }[self.kind]
-        line = f"{self.shard}.tar: {count(self.samples, 'sample')} ({keys}) {fate}"
-        return f"{line}: {self.cause}" if self.cause else line
+        }
+        line = f"{self.shard}.tar: {count(self.samples, 'sample')} ({keys}) {fates[self.kind]}"
+        if self.cause:
+            line += f": {self.cause}"
+        return line
 
 
-def loss_of(
+class Pairing(NamedTuple):
+    """The samples of an old shard and of a new one, matched by their sound.
+
+    Attributes:
+        pairs: Each old sample whose sound the new shard has, with the new sample that has it.
+        unpaired: The other old samples.
+        gained: The other new samples.
+    """
+
+    pairs: list[Pair]
+    unpaired: list[SampleDescription]
+    gained: list[SampleDescription]
+
+
+def make_loss(
     shard: str,
     kind: str,
-    samples: Sequence[HeldSample],
+    samples: Sequence[SampleDescription],
+    *,
     source: str | None = None,
     field: str | None = None,
     cause: str | None = None,
 ) -> Loss:
+    """Return the `Loss` of these samples, with as many of their keys as its kind needs."""
     named = samples if kind == REPEATS else samples[:_MAX_KEYS]
     keys = [sample.key for sample in named]
-    return Loss(shard, kind, len(samples), keys, source=source, field=field, cause=cause)
+    return Loss(shard, kind, samples=len(samples), keys=keys, source=source, field=field, cause=cause)
 
 
-def refusal(
+def make_refusal(
     url: str, losses: Sequence[Loss], outcome: str, advice: Sequence[str] = (), has_consent: bool = False
 ) -> WouldLoseWork:
-    """Make the error that says what would go. `outcome` says what the run has done before it stopped."""
+    """Return the error that says what would go. `outcome` says what the run has done before it stopped."""
     lines = [f"this run would lose or repeat finished work in {url}, so {outcome}:"]
     lines += [f"  {loss}" for loss in losses[:_LOSSES_SHOWN]]
     if len(losses) > _LOSSES_SHOWN:
@@ -81,76 +111,107 @@ def refusal(
     return WouldLoseWork("\n".join(map(printable, lines)))
 
 
-def pair_up(
-    old: Sequence[HeldSample], new: Sequence[HeldSample]
-) -> tuple[list[tuple[HeldSample, HeldSample | None]], list[HeldSample]]:
-    """Give each old sample the new one that has its sound, if any. Also return the new ones that are left.
+def pair_by_sound(
+    old_samples: Sequence[SampleDescription], new_samples: Sequence[SampleDescription]
+) -> Pairing:
+    """Give each old sample the new one that has its sound, if there is one that is still free.
 
     Among several samples with one sound, those with the same key go together.
     """
-    identity = _identity_for(old, new)
-    free: dict[Hashable, dict[int, HeldSample]] = defaultdict(dict)
-    by_key = {}
-    for number, sample in enumerate(new):
-        free[identity(sample)][number] = sample
-        by_key[identity(sample), sample.key] = number
-    partners = [free[identity(each)].pop(by_key.get((identity(each), each.key), -1), None) for each in old]
-    for number, sample in enumerate(old):
-        others = free[identity(sample)]
-        if partners[number] is None and others:
-            partners[number] = others.pop(next(iter(others)))
-    gained = [sample for others in free.values() for sample in others.values()]
-    return list(zip(old, partners, strict=True)), gained
+    identify = _choose_identity(old_samples, new_samples)
+    # For each sound, this has the new samples that are not paired yet, by their position.
+    free: dict[Hashable, dict[int, SampleDescription]] = defaultdict(dict)
+    position_by_sound_and_key = {}
+    for position, sample in enumerate(new_samples):
+        sound = identify(sample)
+        free[sound][position] = sample
+        position_by_sound_and_key[sound, sample.key] = position
+
+    # First, pair the samples that have both the same sound and the same key.
+    partners: list[SampleDescription | None] = []
+    for sample in old_samples:
+        sound = identify(sample)
+        if (sound, sample.key) in position_by_sound_and_key:
+            position = position_by_sound_and_key[sound, sample.key]
+            partners.append(free[sound].pop(position, None))
+        else:
+            partners.append(None)
+
+    # Then give each of the other old samples the first free one with its sound.
+    pairs = []
+    unpaired = []
+    for sample, partner in zip(old_samples, partners, strict=True):
+        if partner is None:
+            candidates = free[identify(sample)]
+            if not candidates:
+                unpaired.append(sample)
+                continue
+            first_position = next(iter(candidates))
+            partner = candidates.pop(first_position)
+        pairs.append((sample, partner))
+
+    gained = [sample for candidates in free.values() for sample in candidates.values()]
+    return Pairing(pairs=pairs, unpaired=unpaired, gained=gained)
 
 
-def replacement_losses(
-    shard: str,
-    source: str,
-    pairs: Sequence[tuple[HeldSample, HeldSample | None]],
-    gained: Iterable[HeldSample],
-    why_gone: Callable[[str], str],
+def find_replacement_losses(
+    shard: str, source: str, pairing: Pairing, explain_absence: Callable[[str], str]
 ) -> Iterator[Loss]:
-    """Yield what the old samples of `pairs` would lose. `why_gone` explains why a key was not written."""
-    new_keys = {sample.key for sample in gained}
-    gone = [old for old, new in pairs if new is None and old.key not in new_keys]
-    changed = [old for old, new in pairs if new is None and old.key in new_keys]
+    """Yield what the old shard of a pairing would lose. `explain_absence` says why a key was not written."""
+    gained_keys = {sample.key for sample in pairing.gained}
+    gone = [sample for sample in pairing.unpaired if sample.key not in gained_keys]
+    changed = [sample for sample in pairing.unpaired if sample.key in gained_keys]
     if gone:
-        yield loss_of(shard, SAMPLES, gone, source, cause=why_gone(gone[0].key))
+        yield make_loss(shard, SAMPLES, gone, source=source, cause=explain_absence(gone[0].key))
     if changed:
-        yield loss_of(shard, SOUND, changed, source, cause=f"{source} has other sound under those keys")
-    yield from field_losses(shard, source, [(old, new) for old, new in pairs if new])
+        cause = f"{source} has other sound under those keys"
+        yield make_loss(shard, SOUND, changed, source=source, cause=cause)
+    yield from find_field_losses(shard, source, pairing.pairs)
 
 
-def field_losses(shard: str, source: str, pairs: Iterable[Pair]) -> Iterator[Loss]:
-    """Yield the fields that hold text in the old samples of `pairs`, and nothing in the new ones."""
-    stripped: dict[str, list[HeldSample]] = defaultdict(list)
-    for old, new in pairs:
-        if old.texts is not None and new.texts is not None:
-            for name in (old.texts - new.texts).keys() - new.numbers:
-                stripped[name].append(old)
-    for name, samples in sorted(stripped.items()):
-        yield loss_of(shard, FIELD, samples, source, field=name, cause=f"it is empty or absent in {source}")
+def find_field_losses(shard: str, source: str, pairs: Iterable[Pair]) -> Iterator[Loss]:
+    """Yield a loss for each field that holds text in old samples, and fewer texts or none in the new ones.
 
-
-def _identity_for(old: Sequence[HeldSample], new: Sequence[HeldSample]) -> Identity:
-    """Choose the best measure of sameness that both sides have.
-
-    That is the decoded sound between two runs of `tokenize`, and else the stored bytes. A rehearsal has no
-    tokens to hold against an index without hashes, so it goes by keys and lengths.
+    A text that has become a number is no loss.
     """
-    samples = [*old, *new]
-    knows_pieces = all(sample.texts is not None for sample in samples)
+    samples_by_field: dict[str, list[SampleDescription]] = defaultdict(list)
+    for old, new in pairs:
+        if old.texts is None or new.texts is None:
+            continue
+        missing_texts = old.texts - new.texts
+        for name in missing_texts.keys() - new.numbers:
+            samples_by_field[name].append(old)
+    cause = f"it is empty or absent in {source}"
+    for name, samples in sorted(samples_by_field.items()):
+        yield make_loss(shard, FIELD, samples, source=source, field=name, cause=cause)
 
-    def has(hash_name: str) -> bool:
-        return all(any(getattr(each, hash_name) for each in side) for side in (old, new))
 
-    hash_name = next(filter(has, ("decoded", "stored")), None)
-    knows_lengths = all(sample.lengths for sample in samples)
+def _choose_identity(
+    old_samples: Sequence[SampleDescription], new_samples: Sequence[SampleDescription]
+) -> Callable[[SampleDescription], Hashable]:
+    """Return a function that gives two samples equal values if they count as the same sound.
 
-    def identity(sample: HeldSample) -> Hashable:
+    It uses the best measure that both sides have. That is the decoded sound between two runs of `tokenize`,
+    and else the stored bytes. A dry run has no tokens to compare with a shard whose index has no hashes, so
+    it goes by keys and lengths.
+    """
+    sides = (old_samples, new_samples)
+    both_have_decoded = all(any(sample.decoded_xxh3 for sample in side) for side in sides)
+    both_have_stored = all(any(sample.stored_xxh3 for sample in side) for side in sides)
+    all_samples = [*old_samples, *new_samples]
+    knows_pieces = all(sample.texts is not None for sample in all_samples)
+    knows_lengths = all(sample.lengths for sample in all_samples)
+
+    def identify(sample: SampleDescription) -> Hashable:
         span = sample.span if knows_pieces else ""
-        if hash_name and getattr(sample, hash_name):
-            return getattr(sample, hash_name), span
-        return sample.member_key, sample.lengths if knows_lengths else "", span
+        sound_hash = None
+        if both_have_decoded:
+            sound_hash = sample.decoded_xxh3
+        elif both_have_stored:
+            sound_hash = sample.stored_xxh3
+        if sound_hash:
+            return sound_hash, span
+        lengths = sample.lengths if knows_lengths else ""
+        return sample.member_key, lengths, span
 
-    return identity
+    return identify

@@ -1,9 +1,13 @@
-"""The samples of our own tars, which need none of the scanner's care once their hash is checked."""
+"""Reading samples out of the tars that wdsproc wrote.
+
+Once such a tar's hash is checked, it needs none of the care that `tar/scanner.py` gives to input shards.
+This code runs for every sample that `load` and `export` read, so it does as little as it can.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 
@@ -11,78 +15,145 @@ from wdsproc.core.errors import DataError
 from wdsproc.samples import fields
 from wdsproc.tar.headers import BLOCK, decode_name, parse_pax
 
-# Parsing an .npy header costs more than all the rest of a short sample, and few are distinct.
-_layouts: dict[bytes, tuple[np.dtype, tuple[int, ...], str, int]] = {}
-_MAX_LAYOUTS = 20_000
-_DOCUMENTS = fields.JSON | fields.TEXT
+# These are the places of the fields in a tar header.
+_NAME = slice(0, 100)
+_OCTAL_SIZE = slice(124, 135)
+_TYPE = slice(156, 157)
+_PAX_TYPE = b"x"  # Such a member holds the long name of the member that follows it.
+
+# An .npy file begins with a magic string, its version, and the length of the header that follows.
+_NPY_MAJOR_VERSION = slice(6, 7)
+_NPY_HEADER_LENGTH = slice(8, 10)
+_NPY_1_PREFIX_BYTES = 10
+_NPY_2_PREFIX_BYTES = 12  # From version 2 on, the length takes four bytes.
+
+_DOCUMENT_EXTENSIONS = fields.JSON | fields.TEXT
 # `pack` and `tokenize` write UTF-8. Only `repair`, which copies bytes, can have stored other text.
 _CONVERT_ADVICE = "convert the source's text to UTF-8 and repair it again, or tokenize it with --encoding"
 
 
+class _ArrayLayout(NamedTuple):
+    """How the values lie in an .npy file of `file_size` bytes. They begin at `offset`."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    order: Literal["C", "F"]
+    offset: int
+    file_size: int
+
+
+# Parsing an .npy header costs more than all the rest of a short sample, and few headers are distinct.
+_layouts_by_header: dict[bytes, _ArrayLayout] = {}
+_MAX_CACHED_LAYOUTS = 20_000
+
+
 @dataclass(slots=True)
 class StoredSample:
-    """`members` is by field."""
+    """One sample of an output shard.
+
+    Attributes:
+        key: The sample's key.
+        offset: Where its first header begins in the bytes that were read.
+        members: The content of each member, by field.
+    """
 
     key: str
     offset: int
     members: dict[str, bytes]
 
     def array(self, field: str) -> np.ndarray:
-        """Read-only, over the member's own memory."""
+        """Return an .npy member as a read-only array over the member's own memory."""
         if field not in self.members:
             raise DataError("incomplete_sample", f"{self.key} has no {field}")
         return _view_array(self.members[field])
 
     def metadata(self) -> Any:
+        """Return the sample's own JSON, parsed, or an empty dict if it has none."""
         field = fields.json_field(self.members)
-        only = {field: self.members[field]} if field in self.members else {}
-        return StoredSample(self.key, self.offset, only).documents().get(field, {})
+        if field not in self.members:
+            return {}
+        json_only = StoredSample(self.key, self.offset, {field: self.members[field]})
+        return json_only.documents()[field]
 
     def documents(self, caption_fields: Iterable[str] = ()) -> dict[str, Any]:
-        """The members that hold JSON or text, by field, as `find_captions` takes them."""
+        """Return the members that hold JSON, parsed, and those that hold text, decoded, by field.
+
+        A member with any other extension but `npy` is read as text if `caption_fields` names it. The result
+        has the form in which `samples/captions.py` looks for captions.
+        """
         parsed = {}
         for field, data in self.members.items():
-            kind = fields.extension(field)
-            if kind in _DOCUMENTS or (field in caption_fields and kind != "npy"):
+            extension = fields.extension(field)
+            if extension in _DOCUMENT_EXTENSIONS or (field in caption_fields and extension != "npy"):
                 try:
                     text = fields.read_text(data, advice=_CONVERT_ADVICE)
-                    parsed[field] = fields.parse_json(text) if kind in fields.JSON else text
+                    if extension in fields.JSON:
+                        parsed[field] = fields.parse_json(text)
+                    else:
+                        parsed[field] = text
                 except DataError as error:
                     raise DataError(error.code, f"{self.key}.{field}: {error.detail}") from error
         return parsed
 
 
 def samples_in(tar: BinaryIO) -> Iterator[StoredSample]:
-    """Up to the end marker, or the end. Raises ValueError for what is no header of ours."""
-    sample, start = None, 0
-    extended: dict[bytes, bytes] = {}
-    while (header := tar.read(BLOCK)) and header[0]:
-        size = int(header[124:135], 8)
-        content, end = tar.read(size), tar.seek(-size % BLOCK, 1)
-        if header[156:157] == b"x":
-            extended = parse_pax(content) or {}
+    """Yield a tar's samples, up to its end marker or the end of the file.
+
+    Raise ValueError at a block that is no header as wdsproc writes them.
+    """
+    sample = None
+    member_start = 0  # A member begins at its pax header, if it has one.
+    pax_fields: dict[bytes, bytes] = {}
+    while header := tar.read(BLOCK):
+        if not header[0]:  # The end marker is all zeros.
+            break
+        size = int(header[_OCTAL_SIZE], 8)
+        content = tar.read(size)
+        member_end = tar.seek(-size % BLOCK, 1)  # This skips the padding.
+        if header[_TYPE] == _PAX_TYPE:
+            pax_fields = parse_pax(content) or {}
             continue
-        name, extended = decode_name(extended.get(b"path") or header[:100].partition(b"\0")[0]), {}
+        name = decode_name(pax_fields.get(b"path") or header[_NAME].partition(b"\0")[0])
+        pax_fields = {}
+
+        # The key ends at the first dot after the last slash.
         dot = name.find(".", name.rfind("/") + 1)
-        if sample is None or sample.key != name[:dot]:
+        key = name[:dot]
+        field = name[dot + 1 :]
+        if not field.islower():
+            field = fields.stem(field) + fields.extension(field).lower()
+
+        if sample is None or sample.key != key:
             if sample:
                 yield sample
-            sample = StoredSample(name[:dot], start, {})
-        field, start = name[dot + 1 :], end
-        sample.members[field if field.islower() else fields.stem(field) + fields.extension(field).lower()] = (
-            content
-        )
+            sample = StoredSample(key, member_start, {})
+        sample.members[field] = content
+        member_start = member_end
     if sample:
         yield sample
 
 
 def _view_array(data: bytes) -> np.ndarray:
-    head = data[: 10 + int.from_bytes(data[8:10], "little") + 2 * (data[6:7] != b"\1")]
-    layout = _layouts.get(head)
-    if layout is None or layout[3] != len(data):
-        dtype, shape = fields.npy_layout(data)
-        if len(_layouts) > _MAX_LAYOUTS:
-            _layouts.clear()
-        layout = _layouts[head] = dtype, shape, "F" if b"'fortran_order': True" in head else "C", len(data)
-    dtype, shape, order, size = layout
-    return np.ndarray(shape, dtype, data, size - math.prod(shape) * dtype.itemsize, order=order)  # type: ignore[arg-type]
+    """Return the array in the bytes of an .npy file, without copying it."""
+    prefix_bytes = _NPY_1_PREFIX_BYTES if data[_NPY_MAJOR_VERSION] == b"\1" else _NPY_2_PREFIX_BYTES
+    header = data[: prefix_bytes + int.from_bytes(data[_NPY_HEADER_LENGTH], "little")]
+    layout = _layouts_by_header.get(header)
+    if layout is None or layout.file_size != len(data):
+        layout = _parse_layout(data, header)
+        if len(_layouts_by_header) > _MAX_CACHED_LAYOUTS:
+            _layouts_by_header.clear()
+        _layouts_by_header[header] = layout
+    return np.ndarray(layout.shape, layout.dtype, data, layout.offset, order=layout.order)
+
+
+def _parse_layout(data: bytes, header: bytes) -> _ArrayLayout:
+    """Return the layout of an .npy file that begins with this header."""
+    dtype, shape = fields.npy_layout(data)
+    value_bytes = math.prod(shape) * dtype.itemsize
+    return _ArrayLayout(
+        dtype=dtype,
+        shape=shape,
+        order="F" if b"'fortran_order': True" in header else "C",
+        offset=len(data) - value_bytes,
+        file_size=len(data),
+    )

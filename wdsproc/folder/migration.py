@@ -1,7 +1,8 @@
 """Bringing what releases 0.1.0 and 0.2.0 stored up to date, so that all other code knows only today's form.
 
-Nothing here changes a file, or makes a job behave as an earlier release did. If a default has changed
-since a folder was begun, its job is told which flags let it go on. Both releases call themselves 0.1.0.
+Records are converted as they are read. Nothing here changes a file, or makes a job behave as an earlier
+release did. If a default has changed since a folder was begun, its job is told which flags let it go on.
+Both releases call themselves 0.1.0 in their records.
 """
 
 import hashlib
@@ -29,6 +30,7 @@ from wdsproc.storage.sources import Source
 
 _INT16_CODES = 1 << 15
 _UINT16_CODES = 1 << 16
+# This is the text of a dataset card as it was written before cards had seals.
 _UNSEALED_TEXT = re.compile(
     r"\n# (Token|WebDataset) shards\n\n"
     r"[\d,]+ samples? in [\d,]+ shards?(, from [\d,.]+ \w+ of audio)?, by `wdsproc \w+`\.\n\n"
@@ -42,7 +44,7 @@ _UNSEALED_TEXT = re.compile(
 # Recipes and codes
 
 
-def upgraded_recipe(recipe: Recipe) -> Recipe:
+def upgrade_recipe(recipe: Recipe) -> Recipe:
     """Give each stream a type that holds its codes. 0.1.0 recorded int16 however large the codebook was."""
     streams = {
         name: structs.replace(stream, dtype=code_type(stream.dtype, stream.codebook_size))
@@ -51,8 +53,11 @@ def upgraded_recipe(recipe: Recipe) -> Recipe:
     return structs.replace(recipe, streams=streams)
 
 
-def unwrapped_codes(array: np.ndarray, codebook_size: int | None, key: str) -> np.ndarray:
-    """Restore the codes from 32,768 up, which 0.1.0 let wrap round in int16. Other arrays are kept."""
+def unwrap_codes(array: np.ndarray, codebook_size: int | None, key: str) -> np.ndarray:
+    """Restore the codes from 32,768 up, which 0.1.0 let wrap round in int16.
+
+    Any other array is returned as it is. `key` names the sample in the error for codes beyond recovery.
+    """
     if array.dtype != np.int16 or codebook_size is None or codebook_size <= _INT16_CODES:
         return array
     if codebook_size > _UINT16_CODES:
@@ -68,49 +73,52 @@ def recorded_options(stream: StreamRecipe) -> dict[str, Any]:
     options = {name: stream.settings.get(name) for name in ("layer", "normalize", "normalize_eps")}
     if "peak_db" in stream.settings:
         options["normalize"] = stream.settings["peak_db"] is not None
-    known = CODECS[stream.codec].options if stream.codec in CODECS else ()
-    return {name: value for name, value in options.items() if name in known and value is not None}
+    if stream.codec not in CODECS:
+        return {}
+    codec_options = CODECS[stream.codec].options
+    return {name: value for name, value in options.items() if name in codec_options and value is not None}
 
 
 def under_todays_name(stored: StreamRecipe, codec: str) -> StreamRecipe:
     """Rename a stream's codec to `codec`, if that is the `module:factory` of the plug-in that had its name.
 
-    Earlier releases let a plug-in keep a name such as `dac`, which now always means our own codec.
+    Earlier releases let a plug-in keep a name such as `dac`, which today always means wdsproc's codec.
     """
     if ":" in codec and installed_plugins().get(stored.codec) == codec:
         return structs.replace(stored, codec=codec)
     return stored
 
 
-def with_todays_names(stored: Recipe, wanted: Recipe) -> Recipe:
-    """Apply `under_todays_name` to each stored stream that a job wants to add to."""
+def upgrade_codec_names(stored: Recipe, wanted: Recipe) -> Recipe:
+    """Apply `under_todays_name` to each stored stream that the `wanted` recipe has too."""
     streams = dict(stored.streams)
     for name in stored.streams.keys() & wanted.streams.keys():
         streams[name] = under_todays_name(stored.streams[name], wanted.streams[name].codec)
     return structs.replace(stored, streams=streams)
 
 
-def flags_to_resume(stored: Recipe, wanted: Recipe) -> list[str]:
+def list_flags_to_resume(stored: Recipe, wanted: Recipe) -> list[str]:
     """List the flags that a job must add, where a default has changed since its folder was begun."""
     flags = []
     if stored.fields and wanted.fields and stored.fields.captions != wanted.fields.captions:
         flags.append(f"--caption-fields {','.join(stored.fields.captions)}")
     for name, stream in stored.streams.items():
-        other = wanted.streams.get(name)
-        if other == stream:
+        wanted_stream = wanted.streams.get(name)
+        if wanted_stream == stream:
             continue
         plugin = installed_plugins().get(stream.codec)
         if plugin and stream.codec in CODECS:
             flags.append(f"--codec {plugin} if that plug-in made it")
-        elif other and other.codec == stream.codec:
-            flags.extend(_option_flags(stream, other, name_the_codec=len(stored.streams) > 1))
+        elif wanted_stream and wanted_stream.codec == stream.codec:
+            flags.extend(_list_option_flags(stream, wanted_stream, name_the_codec=len(stored.streams) > 1))
     return flags
 
 
-def _option_flags(stored: StreamRecipe, wanted: StreamRecipe, name_the_codec: bool) -> Iterator[str]:
-    given = recorded_options(wanted)
+def _list_option_flags(stored: StreamRecipe, wanted: StreamRecipe, name_the_codec: bool) -> Iterator[str]:
+    """Yield a flag, such as `--layer 6` or `--layer hubert=6`, for each stored option that is not wanted."""
+    wanted_options = recorded_options(wanted)
     for option, value in recorded_options(stored).items():
-        if given.get(option) == value:
+        if wanted_options.get(option) == value:
             continue
         if isinstance(value, bool):
             value = "yes" if value else "no"
@@ -122,7 +130,7 @@ def _option_flags(stored: StreamRecipe, wanted: StreamRecipe, name_the_codec: bo
 # Runs, receipts and indexes
 
 
-def outdated_by_size(
+def find_outdated_by_size(
     receipt_summaries: Mapping[str, ReceiptSummary], latest: Mapping[str, tuple[Run, PlannedShard]]
 ) -> Iterator[tuple[str, str]]:
     """Yield the name and run of each shard whose source an earlier release then found to have another size.
@@ -130,42 +138,46 @@ def outdated_by_size(
     0.1.0 stored no comparison. The only trace is the size in `latest`, the last run that listed each shard.
     """
     for name, (run, planned) in latest.items():
-        brief = receipt_summaries.get(name)
-        if brief is None or run.versions.get("wdsproc") != "0.1.0":
+        receipt = receipt_summaries.get(name)
+        if receipt is None or run.versions.get("wdsproc") != "0.1.0":
             continue
-        if brief.started < run.started and planned.size not in (None, brief.source_size):
-            yield name, brief.run
+        if receipt.started < run.started and planned.size not in (None, receipt.source_size):
+            yield name, receipt.run
 
 
-def folders_that_are_splits(recipe: Recipe, runs: Sequence[Run], shards: Iterable[str]) -> set[str]:
+def find_split_folders(recipe: Recipe, runs: Sequence[Run], shards: Iterable[str]) -> set[str]:
     """Name the folders that earlier releases took for splits, whatever their names."""
     if recipe.job == "pack":
         return set(map(posixpath.dirname, shards))
     return {folder for run in runs for folder in run.splits or ()}
 
 
-def unstored_split(name: str, run: Run | None, folders: Collection[str]) -> str:
-    """Decide on the split of a shard as a job would today. Earlier releases stored none."""
-    return split_of_shard(name, run.root if run else None, folders) or TRAIN
+def infer_split(name: str, run: Run | None, split_folders: Collection[str]) -> str:
+    """Decide on the split of a shard as a job would today, because earlier releases stored none."""
+    root = run.root if run else None
+    return split_of_shard(name, root, split_folders) or TRAIN
 
 
-def stands_for(files: Container[str], stored: Source | None, today: Source) -> bool:
+def had_same_rows(paths: Container[str], stored: Source | None, today: Source) -> bool:
     """Tell whether a deleted tar of an earlier release had the rows that its name has today.
 
-    Those releases recorded no rows, and their fingerprints cannot be made again, so its size must do.
+    `paths` are the folder's files, and `stored` is the shard's source as its receipt describes it. Those
+    releases recorded no rows, and their fingerprints cannot be made again, so the source's size must do.
     """
-    has_more_to_go_by = tar_path(today.name) in files or rows_path(today.name) in files
-    return stored is not None and not has_more_to_go_by and stored.size == today.size
-
-
-def index_lacks_frames(recipe: Recipe, brief: ReceiptSummary) -> bool:
-    """Tell whether a shard has arrays and comes from 0.1.0's `repair`, which did not count their frames."""
-    if recipe.job != "repair" or brief.index_xxh3:
+    has_better_evidence = tar_path(today.name) in paths or rows_path(today.name) in paths
+    if stored is None or has_better_evidence:
         return False
-    return any(field.endswith("npy") for field in brief.fields)
+    return stored.size == today.size
 
 
-def notes_on_guessed_text(text_counts: Mapping[str, int]) -> list[str]:
+def index_lacks_frames(recipe: Recipe, receipt: ReceiptSummary) -> bool:
+    """Tell whether a shard has arrays and comes from 0.1.0's `repair`, which did not count their frames."""
+    if recipe.job != "repair" or receipt.index_xxh3:
+        return False
+    return any(field.endswith("npy") for field in receipt.fields)
+
+
+def list_notes_on_guessed_text(text_counts: Mapping[str, int]) -> list[str]:
     """Warn of the members whose encoding an earlier release guessed, as its receipts have counted them."""
     guessed = text_counts.get("not_utf8")
     if not guessed:
@@ -191,8 +203,8 @@ def is_unsealed_card(keys: dict[str, Any], front: str, text: str) -> bool:
             "dataset_info": {"features": keys["dataset_info"]["features"]},
             "tags": ["webdataset", "wdsproc"],
         }
-        whole_folders = all(str(pattern).endswith("*.tar") for pattern in patterns)
-        return whole_folders and yaml.safe_dump(expected, sort_keys=False) == front
+        names_whole_folders = all(str(pattern).endswith("*.tar") for pattern in patterns)
+        return names_whole_folders and yaml.safe_dump(expected, sort_keys=False) == front
     return False
 
 
@@ -205,17 +217,22 @@ def upgraded_reader_settings(
     indexes: Iterable[tuple[str, Sequence[IndexRow]]],
     fields: Sequence[str],
 ) -> Mapping[str, Any]:
-    """Return a position's settings with today's digest of the data, if theirs is 0.1.0's of the same data.
+    """Return a reader's `current` settings if 0.1.0 saved them for the same data, and else the `saved` ones.
 
-    `indexes` gives the SHA-256 of each of the reader's shards, and the rows that it reads. That takes every
-    index, so it is used only if the digest is all that differs.
+    The key `data` holds a digest of the data, which 0.1.0 made in another way. That digest is made again
+    here from `indexes`, which gives the SHA-256 of each of the reader's shards and the rows that the reader
+    uses. That takes every index, so it is done only if the digest is all that differs.
     """
-    if saved == current or {**saved, "data": current["data"]} != current:
+    only_digest_differs = saved != current and {**saved, "data": current["data"]} == current
+    if not only_digest_differs:
         return saved
     digest = hashlib.sha256()
     row_type = np.dtype([("offset", "i8"), ("size", "i8"), ("frames", "i4")])
     for sha256, rows in indexes:
-        table = [(row.offset, row.size, max(row.frames.get(field, 0) for field in fields)) for row in rows]
+        table = []
+        for row in rows:
+            frames = max(row.frames.get(field, 0) for field in fields)
+            table.append((row.offset, row.size, frames))
         digest.update(sha256.encode() + np.array(table, row_type).tobytes())
     if digest.hexdigest()[:16] == saved.get("data"):
         return current
@@ -236,8 +253,8 @@ def saved_stride(state: Mapping[str, Any], loader_batch: int, template_or_accele
 def doubt_about_position(state: Mapping[str, Any], template_or_accelerate: bool) -> str | None:
     """Return the warning that is due if the loader, and not the reader, turns out to make the batches.
 
-    There, earlier releases took each batch in `state_dict(done=N)` for one sample. A state does not say
-    whether it was made that way.
+    With such a loader, earlier releases counted each batch in `state_dict(done=N)` as one sample. A saved
+    state does not say whether it was made that way. Return None if the state is beyond doubt.
     """
     if "stride" in state or template_or_accelerate or not state["position"]:
         return None

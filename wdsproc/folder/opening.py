@@ -1,4 +1,8 @@
-"""The step from planning a run to writing it, which `pack`, `tokenize` and `repair` all take here."""
+"""The step from planning a run to writing its shards, which `pack`, `tokenize` and `repair` all take here.
+
+It is also where finished work is removed once the user has consented, and where a run is taken back if the
+guard stops it midway.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,8 +15,8 @@ from wdsproc.core.notices import notice
 from wdsproc.core.ranks import Rank
 from wdsproc.core.text import count
 from wdsproc.folder.guard import CONSENT
-from wdsproc.folder.leases import clear_dead_leases, leased
-from wdsproc.folder.losses import REPEATS, Loss, refusal
+from wdsproc.folder.leases import clear_dead_leases, hold_lease
+from wdsproc.folder.losses import REPEATS, Loss, make_refusal
 from wdsproc.folder.output import OutputFolder
 from wdsproc.folder.runs import Comparison, Run
 from wdsproc.folder.sink import WriterIdentity
@@ -22,7 +26,12 @@ from wdsproc.storage.sources import Source
 
 
 class Changes(Struct, frozen=True):
-    """What a run has found of the shards that are there, and the names of those that it will remove."""
+    """What a run's plan means for the shards that the folder has already.
+
+    Attributes:
+        comparison: What the run has found of the finished shards.
+        removed: The names of the shards that the run will remove.
+    """
 
     comparison: Comparison
     removed: list[str]
@@ -40,19 +49,27 @@ def open_run(
 ) -> Iterator[FolderState]:
     """Lease the shards in `todo`, remove what the user has consented to, and record the run.
 
-    Yields the `folder_state` itself, or a new one if this or another job has changed the folder since.
+    Yield the very object `folder_state`, or a new snapshot if this job or another has changed the folder
+    since it was taken. The lease lasts until the block ends.
     """
-    with ExitStack() as held:
-        if rank.index == 0:
+    is_leader = rank.index == 0
+    with ExitStack() as stack:
+        if is_leader:
             clear_dead_leases(folder.store, folder_state.listing)
         if todo:
-            others_came = held.enter_context(leased(folder.store, run, todo, folder_state.listing))
-            folder_state = folder.read_state() if others_came else folder_state
-        folder_state = give_up(
-            folder, folder_state, changes.removed, losses, WriterIdentity(run.id, rank.index)
-        )
-        # The tasks of a job array need not each store the same long list.
-        folder.record_run(run, unless_in=folder_state.listing if rank.index else None)
+            other_job_appeared = stack.enter_context(
+                hold_lease(folder.store, run, todo, folder_state.listing)
+            )
+            if other_job_appeared:
+                folder_state = folder.read_state()
+
+        author = WriterIdentity(run=run.id, rank=rank.index)
+        folder_state = give_up(folder, folder_state, removed=changes.removed, losses=losses, author=author)
+
+        if is_leader:
+            folder.record_run(run)
+        else:  # The tasks of a job array need not each store the same long list.
+            folder.record_run(run, unless_in=folder_state.listing)
         folder.record_comparison(run, changes.comparison)
         yield folder_state
 
@@ -60,11 +77,15 @@ def open_run(
 def refuse_midway(
     folder: OutputFolder, folder_state: FolderState, run: str, losses: Sequence[Loss], redo: str | None
 ) -> WouldLoseWork:
-    """Make the error for shards that the guard refused when they were about to be published."""
-    outcome = "nothing was changed" if folder.retract(folder_state, run) else "these shards were not written"
+    """Take back a run whose shards the guard refused at publication, and return the error to raise.
+
+    `run` is the run's id. Any shard that the run has published stays.
+    """
+    was_retracted = folder.retract_run(folder_state, run)
+    outcome = "nothing was changed" if was_retracted else "these shards were not written"
     folder.describe()
     advice = ["The run may have stopped before it came to further such shards. --dry-run lists them all."]
-    return refusal(folder.url, losses, outcome, advice, has_consent=redo in CONSENT)
+    return make_refusal(folder.url, losses, outcome=outcome, advice=advice, has_consent=redo in CONSENT)
 
 
 def give_up(
@@ -74,21 +95,30 @@ def give_up(
     losses: Iterable[Loss],
     author: WriterIdentity,
 ) -> FolderState:
-    """With the user's consent, remove these shards, and take repeats out of their earlier shards.
+    """Remove the shards in `removed`, and take the repeats among `losses` out of their earlier shards.
 
-    Returns the `folder_state` itself if there was nothing to do, and else a new one.
+    The caller must have the user's consent. Return the very object `folder_state` if there was nothing to
+    do, and else a new snapshot.
     """
-    moved: dict[str, set[str]] = defaultdict(set)
+    moved_keys: dict[str, set[str]] = defaultdict(set)
     for loss in losses:
         if loss.kind == REPEATS:
-            moved[loss.shard].update(loss.keys)
-    names = set(removed)
-    for name, keys in moved.items():
-        if name not in folder_state.finished or not trim_shard(folder_state, name, keys, author):
-            names.add(name)
-    with_tars = sorted(names & folder_state.with_tars)
+            moved_keys[loss.shard].update(loss.keys)
+
+    to_remove = set(removed)
+    for name, keys in moved_keys.items():
+        if name not in folder_state.finished:  # An unfinished shard can only go whole.
+            to_remove.add(name)
+            continue
+        has_samples_left = trim_shard(folder_state, name, keys, author)
+        if not has_samples_left:
+            to_remove.add(name)
+
+    with_tars = sorted(to_remove & folder_state.with_tars)
     if with_tars:
         notice(f"removing {count(len(with_tars), 'shard')}, such as {with_tars[0]}.tar")
-    if names:
-        folder.withdraw(folder_state, names)
-    return folder.read_state() if names or moved else folder_state
+    if to_remove:
+        folder.remove_shards(folder_state, to_remove)
+    if to_remove or moved_keys:
+        return folder.read_state()
+    return folder_state

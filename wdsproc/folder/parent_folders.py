@@ -1,5 +1,9 @@
-"""What is known of input shards that lie in an output folder of ours."""
+"""Finding an input shard's parent folder: the output folder in which the shard lies, if there is one.
 
+The output of `pack` is such a folder when `tokenize` reads it. Its records give the shard's hash and split.
+"""
+
+from dataclasses import replace
 from typing import NamedTuple
 
 from wdsproc.core.errors import TransferError
@@ -11,50 +15,65 @@ from wdsproc.storage.sources import Transfer
 
 
 class ParentFolder(NamedTuple):
-    """The folder, and the shard's name in it."""
+    """A snapshot of an input shard's parent folder, and the name that the shard has in that folder."""
 
     folder_state: FolderState
     name: str
 
 
 class ParentFolders:
-    """Looks at each folder once."""
+    """Finds the parent folders of input shards, and looks at each folder only once."""
 
     def __init__(self, transfer: Transfer) -> None:
-        self.transfer = Transfer(transfer.retries, transfer.stall_seconds, *[transfer.aws_input] * 2)
-        self._found: dict[str, FolderState | TransferError | None] = {}
+        # An output folder is read with the output's aws options, but these folders belong to the input.
+        self.transfer = replace(transfer, aws_output=transfer.aws_input)
+        self._results_by_folder: dict[str, FolderState | TransferError | None] = {}
 
     def find(self, url: str) -> ParentFolder | None:
-        """Raises TransferError where a transfer keeps it from telling."""
-        place = absolute(url) if has_folders(url) else None
-        folder_state = self._above(place) if place else None
-        if isinstance(folder_state, TransferError):
-            raise folder_state
-        name = place[len(folder_state.url) + 1 :].removesuffix(".tar") if place and folder_state else ""
-        return (
-            ParentFolder(folder_state, name)
-            if folder_state and name in folder_state.receipt_summaries
-            else None
-        )
+        """Return the shard's parent folder, or None if no output folder has a receipt for the shard.
 
-    def _above(self, place: str) -> FolderState | TransferError | None:
-        folder = place.rpartition("/")[0]
-        if len(folder) < len(top_of(place) or "/"):
+        Raise TransferError if a failed transfer leaves the question open.
+        """
+        if not has_folders(url):
             return None
-        if folder not in self._found:
+        shard_url = absolute(url)
+        result = self._search_above(shard_url)
+        if isinstance(result, TransferError):
+            raise result
+        if result is None:
+            return None
+        path_in_folder = shard_url[len(result.url) + 1 :]
+        name = path_in_folder.removesuffix(".tar")
+        if name not in result.receipt_summaries:
+            return None
+        return ParentFolder(folder_state=result, name=name)
+
+    def _search_above(self, url: str) -> FolderState | TransferError | None:
+        """Return the nearest output folder above this address, or the error that stopped the search.
+
+        The search ends at the top of the bucket or of the file system. An error is remembered like a folder,
+        so that each shard below does not wait for the same transfer to fail again.
+        """
+        folder = url.rpartition("/")[0]
+        top = top_of(url) or "/"
+        if len(folder) < len(top):
+            return None
+        if folder not in self._results_by_folder:
             try:
-                ours = self._has_recipe(folder)
-                self._found[folder] = (
-                    OutputFolder(folder, self.transfer).read_state() if ours else self._above(folder)
-                )
+                if self._has_recipe(folder):
+                    self._results_by_folder[folder] = OutputFolder(folder, self.transfer).read_state()
+                else:
+                    self._results_by_folder[folder] = self._search_above(folder)
             except TransferError as error:
-                self._found[folder] = error
-        return self._found[folder]
+                self._results_by_folder[folder] = error
+        return self._results_by_folder[folder]
 
     def _has_recipe(self, folder: str) -> bool:
+        """Tell whether this is an output folder. One whose recipe may not be read counts as none."""
         try:
             return backend_for(folder, self.transfer).fetch(f"{folder}/{RECIPE}") is not None
         except TransferError as error:
-            if error.permanent:  # without the right to list, S3 answers so for a file that is not there
+            # Without the right to list a bucket, S3 denies access to a file that is not there.
+            if error.permanent:
                 return False
             raise

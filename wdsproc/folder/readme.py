@@ -1,11 +1,18 @@
 """Keeping a folder's README.md up to date without undoing what its user has written there.
 
-The card has two parts that are ours: some lines of the front matter, and the text. Each ends in a seal, which
-is a hash of that part. The seals show what the user has edited.
+wdsproc owns two parts of the card: some lines of the front matter, and the text. Each part ends in a seal,
+which is a hash of that part, so the seals show what the user has edited:
+
+    ---
+    # wdsproc keeps these lines up to date, ...
+    configs: ...
+    # end of wdsproc's lines SEAL
+    ---
+    The text ...
+    <!-- wdsproc SEAL -->
 """
 
 import re
-from contextlib import suppress
 from typing import Any
 
 import xxhash
@@ -13,7 +20,7 @@ import yaml
 
 from wdsproc.core.notices import notice
 from wdsproc.folder import migration
-from wdsproc.folder.card import card_text, front_matter
+from wdsproc.folder.card import make_card_text, make_front_matter
 from wdsproc.folder.records import CARD
 from wdsproc.folder.state import FolderState
 
@@ -21,27 +28,37 @@ README = "README.md"
 _OPENING = "# wdsproc keeps these lines up to date, unless you edit them. Add your own keys outside them.\n"
 _SEALED_FRONT = re.compile(rf"{re.escape(_OPENING)}(.*?)# end of wdsproc's lines \w+\n", re.DOTALL)
 _SEALED_TEXT = re.compile(r"(.*)\n<!-- wdsproc \w+ -->\n", re.DOTALL)
-_PARTS = re.compile(r"---\r?\n(.*?\n)---\r?\n(.*)", re.DOTALL)
+_FRONT_AND_TEXT = re.compile(r"---\r?\n(.*?\n)---\r?\n(.*)", re.DOTALL)
+_KEYS_FOR_LOADING = ("configs", "dataset_info")
 
 
-def card_files(folder_state: FolderState) -> dict[str, bytes]:
-    """Return the card by its path. If the user's README.md cannot be kept true, ours goes beside it."""
-    keys = front_matter(folder_state)
-    front = _sealed_front(yaml.safe_dump(keys, sort_keys=False))
-    text = _sealed_text(f"\n{card_text(folder_state)}")
-    card = f"---\n{front}---\n{text}"
-    stored = folder_state.store.read(README) if README in folder_state.listing else None
+def make_card_files(folder_state: FolderState) -> dict[str, bytes]:
+    """Return the up-to-date README.md by its path.
+
+    If the user's edits keep it from describing the folder, also return `card.md`, which has the lines that
+    the user must copy. Once `card.md` exists, it is kept up to date too.
+    """
+    store = folder_state.store
+    front_matter = make_front_matter(folder_state)
+    front = _seal_front(yaml.safe_dump(front_matter, sort_keys=False))
+    text = _seal_text(f"\n{make_card_text(folder_state)}")
+    card = _join_card(front, text).encode()
+
+    stored = None
+    if README in folder_state.listing:
+        stored = store.read(README)
     if stored is None:
-        return {README: card.encode()}
-    readme = _updated(stored.decode(errors="surrogateescape"), front, text)
+        return {README: card}
+
+    readme = _update_readme(stored.decode(errors="surrogateescape"), front, text)
     files = {README: readme.encode(errors="surrogateescape")}
-    theirs = _front_keys(readme)
-    is_true = all(theirs.get(key) == keys[key] for key in ("configs", "dataset_info"))
-    if not is_true or CARD in folder_state.listing:
-        files[CARD] = card.encode()
-    if not is_true and folder_state.store.read(CARD) != files[CARD]:
+    readme_keys = _parse_front_matter(readme)
+    describes_folder = all(readme_keys.get(key) == front_matter[key] for key in _KEYS_FOR_LOADING)
+    if not describes_folder or CARD in folder_state.listing:
+        files[CARD] = card
+    if not describes_folder and store.read(CARD) != card:
         notice(
-            f"{folder_state.store.locate(README)} has your edits and is kept, "
+            f"{store.locate(README)} has your edits and is kept, "
             "but `datasets` needs other `configs` "
             f"or `dataset_info` to load all of the folder: copy them from {CARD}"
         )
@@ -49,44 +66,69 @@ def card_files(folder_state: FolderState) -> dict[str, bytes]:
 
 
 def has_untouched_card(folder_state: FolderState) -> bool:
-    """Say whether the folder's README.md is wholly ours, with no edit of the user's."""
+    """Tell whether wdsproc wrote all of the folder's README.md, and the user has not edited it."""
     readme = (folder_state.store.read(README) or b"").decode(errors="surrogateescape")
-    return _updated(readme, front="", text="") == "---\n---\n"
+    # If wdsproc's two parts are emptied and nothing is left, then nothing was the user's.
+    return _update_readme(readme, front="", text="") == _join_card(front="", text="")
 
 
-def _updated(readme: str, front: str, text: str) -> str:
-    """Write an untouched card anew. In an edited one, renew only our lines of the front matter."""
-    parts = _PARTS.fullmatch(readme)
+def _update_readme(readme: str, front: str, text: str) -> str:
+    """Return the README with wdsproc's new, sealed `front` and `text`, as far as the user's edits allow.
+
+    An untouched card is written anew. In an edited one, only wdsproc's lines of the front matter are renewed.
+    If the user has edited those lines too, nothing changes.
+    """
+    parts = _FRONT_AND_TEXT.fullmatch(readme)
     if not parts:
         return readme
     old_front, old_text = parts.groups()
-    if migration.is_unsealed_card(_front_keys(readme), old_front, old_text):
-        return f"---\n{front}---\n{text}"
-    ours = _SEALED_FRONT.search(old_front)
-    if not ours or ours[0] != _sealed_front(ours[1]):
+    if migration.is_unsealed_card(_parse_front_matter(readme), old_front, old_text):
+        return _join_card(front, text)
+
+    own_lines = _find_untouched_lines(old_front)
+    if own_lines is None:
         return readme
-    sealed_text = _SEALED_TEXT.fullmatch(old_text)
-    if ours[0] == old_front and sealed_text and old_text == _sealed_text(sealed_text[1]):
-        return f"---\n{front}---\n{text}"
-    return readme.replace(ours[0], front, 1)
+    if own_lines == old_front and _is_untouched_text(old_text):
+        return _join_card(front, text)
+    return readme.replace(own_lines, front, 1)
 
 
-def _sealed_front(lines: str) -> str:
-    return f"{_OPENING}{lines}# end of wdsproc's lines {_seal(lines)}\n"
+def _find_untouched_lines(front: str) -> str | None:
+    """Return wdsproc's lines of the front matter with their seal, or None if they are gone or edited."""
+    match = _SEALED_FRONT.search(front)
+    if match and match[0] == _seal_front(match[1]):
+        return match[0]
+    return None
 
 
-def _sealed_text(text: str) -> str:
-    return f"{text}\n<!-- wdsproc {_seal(text)} -->\n"
+def _is_untouched_text(text: str) -> bool:
+    match = _SEALED_TEXT.fullmatch(text)
+    return match is not None and text == _seal_text(match[1])
 
 
-def _seal(text: str) -> str:
+def _join_card(front: str, text: str) -> str:
+    return f"---\n{front}---\n{text}"
+
+
+def _seal_front(lines: str) -> str:
+    return f"{_OPENING}{lines}# end of wdsproc's lines {_make_seal(lines)}\n"
+
+
+def _seal_text(text: str) -> str:
+    return f"{text}\n<!-- wdsproc {_make_seal(text)} -->\n"
+
+
+def _make_seal(text: str) -> str:
     return xxhash.xxh32_hexdigest(text.encode(errors="surrogateescape"))
 
 
-def _front_keys(readme: str) -> dict[str, Any]:
-    parts = _PARTS.fullmatch(readme)
-    with suppress(yaml.YAMLError, ValueError, RecursionError):
-        keys = yaml.safe_load(parts[1]) if parts else None
-        if isinstance(keys, dict):
-            return keys
-    return {}
+def _parse_front_matter(readme: str) -> dict[str, Any]:
+    """Return the keys of a README's front matter. There are none if it is missing or does not parse."""
+    parts = _FRONT_AND_TEXT.fullmatch(readme)
+    if not parts:
+        return {}
+    try:
+        keys = yaml.safe_load(parts[1])
+    except (yaml.YAMLError, ValueError, RecursionError):
+        return {}
+    return keys if isinstance(keys, dict) else {}

@@ -1,4 +1,8 @@
-"""Typed records, to and from JSON, and where in a folder each lies."""
+"""Where each record lies in an output folder, and how a record becomes JSON and is read back.
+
+All paths are relative to the folder. A `name` is a shard's name: the path of its tar, without `.tar`.
+The package's docstring says what each file holds.
+"""
 
 import json
 import posixpath
@@ -9,13 +13,16 @@ import msgspec
 from wdsproc.storage.stores import META
 
 T = TypeVar("T")
-RECIPE = f"{META}/recipe.json"
+
+# These are folders, so they end in a slash.
 RUNS = f"{META}/runs/"
 COMPARISONS = f"{META}/comparisons/"
 LEFT_OUT = f"{META}/left-out/"
 RECEIPTS = f"{META}/receipts/"
 REPLACING = f"{META}/replacing/"
-BRIEFS = f"{META}/summary.json"
+
+RECIPE = f"{META}/recipe.json"
+SUMMARY_CACHE = f"{META}/summary.json"
 JOINS = f"{META}/joins.json"
 SEAL = f"{META}/corpus.json"
 CARD = f"{META}/card.md"
@@ -42,18 +49,20 @@ def tar_path(name: str) -> str:
     return f"{name}.tar"
 
 
-def parse_record(data: bytes, kind: type[T]) -> T:
-    """Raises ValueError. Only Python's own parser takes half a surrogate pair, which a name can hold."""
+def parse_record(data: bytes, record_type: type[T]) -> T:
+    """Parse JSON as a record of this type. Raise ValueError if it is not one."""
     try:
-        return msgspec.json.decode(data, type=kind)
+        return msgspec.json.decode(data, type=record_type)
     except msgspec.DecodeError:
-        return msgspec.convert(json.loads(data), kind)
+        # A name can hold half a surrogate pair, which only Python's own parser accepts.
+        return msgspec.convert(json.loads(data), record_type)
 
 
 def to_plain(record: Any) -> Any:
-    """As it would be read back from JSON."""
-    return json.loads(dump_record(record, None))
+    """Return the record as the dicts, lists and values that would be read back from its JSON."""
+    return json.loads(dump_record(record, indent=None))
 
 
 def dump_record(record: Any, indent: int | None = 1) -> bytes:
+    """Return the record as JSON that ends in a newline. With `indent=None` it is a single line."""
     return json.dumps(msgspec.to_builtins(record), indent=indent).encode() + b"\n"

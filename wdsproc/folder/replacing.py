@@ -11,17 +11,18 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from wdsproc.core.errors import DataError, TransferError
-from wdsproc.folder.receipts import Receipt, finished_receipt
+from wdsproc.folder.receipts import Receipt, parse_finished_receipt
 from wdsproc.folder.records import REPLACING, dump_record, index_path, receipt_path, tar_path
 from wdsproc.folder.stored import StoredShard
 from wdsproc.storage.retrying import retried
 from wdsproc.storage.stores import Listing, Store
 
-_RECEIPT, _INDEX = ".receipt", ".index"
+_RECEIPT_SUFFIX = ".receipt"
+_INDEX_SUFFIX = ".index"
 
 
 class Replacement(NamedTuple):
-    """A journal entry whose tar is in place."""
+    """A journal entry whose tar is in place: the new receipt, and the paths of the entry's two files."""
 
     receipt: Receipt
     receipt_path: str
@@ -29,45 +30,57 @@ class Replacement(NamedTuple):
 
 
 @contextmanager
-def journal(store: Store, receipt: Receipt, index: bytes) -> Iterator[None]:
-    """Keep a journal entry while the caller stores the tar, the index and the receipt, in that order."""
-    entry = (
-        REPLACING + hashlib.sha256(ascii((receipt.name, receipt.run, receipt.sha256)).encode()).hexdigest()
-    )
-    store.update({entry + _INDEX: index, entry + _RECEIPT: dump_record(receipt)}, {})
+def keep_journal_entry(store: Store, receipt: Receipt, index: bytes) -> Iterator[None]:
+    """Keep a journal entry while the caller stores the tar, the index and the receipt, in that order.
+
+    If the caller raises, the entry stays, as it does after a kill.
+    """
+    identity = ascii((receipt.name, receipt.run, receipt.sha256))
+    stem = REPLACING + hashlib.sha256(identity.encode()).hexdigest()
+    store.update({stem + _INDEX_SUFFIX: index, stem + _RECEIPT_SUFFIX: dump_record(receipt)}, {})
     yield
-    store.delete_many([entry + _RECEIPT, entry + _INDEX])
+    store.delete_many([stem + _RECEIPT_SUFFIX, stem + _INDEX_SUFFIX])
 
 
 def find_replacements(store: Store, listing: Listing) -> dict[str, Replacement]:
-    """Find, by shard, the replacements that were stopped after their tar was stored."""
-    paths = [path for path in listing if path.startswith(REPLACING) and path.endswith(_RECEIPT)]
-    found = {}
+    """Find, by shard name, the replacements that were stopped after their tar was stored."""
+    paths = [path for path in listing if path.startswith(REPLACING) and path.endswith(_RECEIPT_SUFFIX)]
+    replacements = {}
     for path, data in store.read_many(paths, listing):
-        receipt = finished_receipt(data)
-        index = path.removesuffix(_RECEIPT) + _INDEX
-        if receipt and index in listing and _tar_fits(store, receipt, listing):
-            found[receipt.name] = Replacement(receipt, path, index)
-    return found
+        receipt = parse_finished_receipt(data)
+        entry_index = path.removesuffix(_RECEIPT_SUFFIX) + _INDEX_SUFFIX
+        if receipt and entry_index in listing and _tar_fits_receipt(store, receipt, listing):
+            replacements[receipt.name] = Replacement(receipt, receipt_path=path, index_path=entry_index)
+    return replacements
 
 
-def complete_replacements(store: Store, listing: Listing, found: dict[str, Replacement]) -> bool:
-    """Give those shards their own records, and clear the journal. Return whether it held anything."""
-    for name, replacement in found.items():
+def complete_replacements(store: Store, listing: Listing, replacements: dict[str, Replacement]) -> bool:
+    """Give these shards their own records, and clear the journal. Return whether it held anything."""
+    for name, replacement in replacements.items():
         index = store.read(replacement.index_path)
-        if index is not None:  # or a job that is still running has just completed it
-            store.write(index_path(name), index)
-            store.write(receipt_path(name), dump_record(replacement.receipt))
-    entries = [path for path in listing if path.startswith(REPLACING)]
-    store.delete_many(entries)
-    return bool(entries)
+        if index is None:  # A job that is still running has just completed this replacement.
+            continue
+        store.write(index_path(name), index)
+        store.write(receipt_path(name), dump_record(replacement.receipt))
+    journal_paths = [path for path in listing if path.startswith(REPLACING)]
+    store.delete_many(journal_paths)
+    return bool(journal_paths)
 
 
-def _tar_fits(store: Store, receipt: Receipt, listing: Listing) -> bool:
+def _tar_fits_receipt(store: Store, receipt: Receipt, listing: Listing) -> bool:
+    """Tell whether the stored tar has the receipt's size and hash. Only one of the right size is read."""
     path = tar_path(receipt.name)
     if path not in listing or listing[path].size != receipt.size:
         return False
-    shard = StoredShard(store.locate(path), listing[path].size, receipt.sha256 or "", 0, "", None)
+    # Only the tar is checked, so the fields about the index stay empty.
+    shard = StoredShard(
+        url=store.locate(path),
+        size=listing[path].size,
+        sha256=receipt.sha256 or "",
+        count=0,
+        index_url="",
+        index_xxh3=None,
+    )
     transfer = store.backend.transfer
     try:
         retried(lambda: shard.check(transfer), transfer.retries)

@@ -1,4 +1,4 @@
-"""What a run records before it begins."""
+"""What a run records before it writes any shard: what it will make, and what it found of finished shards."""
 
 import hashlib
 import os
@@ -18,7 +18,15 @@ from wdsproc.storage.sources import Source
 
 
 class PlannedShard(Struct, omit_defaults=True, gc=False):
-    """The `split` is settled here, for all later commands. See `migration` for a record that has none."""
+    """A shard that a run has set out to make.
+
+    Attributes:
+        name: The shard's name in the output folder.
+        url: The address of its source, without secrets.
+        size: The source's size in bytes, if that was known beforehand.
+        split: The shard's split, which is settled here for all later commands. Earlier releases stored
+            none, and `folder/migration.py` works it out for their records.
+    """
 
     name: str
     url: str
@@ -27,7 +35,14 @@ class PlannedShard(Struct, omit_defaults=True, gc=False):
 
 
 class CorpusRecord(Struct, omit_defaults=True):
-    """How `tokenize` read a corpus, so that `verify` and `report` can find its recordings again."""
+    """How `tokenize` read a corpus, so that `verify` and `report` can find its recordings again.
+
+    Attributes:
+        path: The corpus as the user named it, made absolute if it is a local path.
+        settings: The options with which it was listed and cut into shards.
+        root: The value of `--root`, made absolute.
+        encoding: The value of `--encoding`.
+    """
 
     path: str
     settings: CorpusSettings
@@ -36,23 +51,56 @@ class CorpusRecord(Struct, omit_defaults=True):
 
     @classmethod
     def of(cls, origin: CorpusSource) -> "CorpusRecord":
-        path = os.path.abspath(origin.given) if os.path.exists(origin.given) else origin.given
-        return cls(path, origin.settings, origin.root and os.path.abspath(origin.root), origin.encoding)
+        """Describe a corpus in a way that does not depend on the working directory."""
+        path = origin.given
+        if os.path.exists(path):
+            path = os.path.abspath(path)
+        root = origin.root
+        if root:
+            root = os.path.abspath(root)
+        return cls(path=path, settings=origin.settings, root=root, encoding=origin.encoding)
 
     def origin(self, moved: str | None, split: str | None) -> CorpusSource:
-        """Commands in the corpus are not run: a folder must not decide what we run."""
+        """Return the corpus as a source to read again. `moved` is its new path, if it has one.
+
+        Commands in the corpus are not run, because a stored record must not decide what wdsproc runs.
+        """
         path = moved or self.path
         return CorpusSource(
-            path, path, replace(self.settings, run_commands=False), self.root, split, self.encoding
+            path=path,
+            given=path,
+            settings=replace(self.settings, run_commands=False),
+            root=self.root,
+            split=split,
+            encoding=self.encoding,
         )
 
 
 class Run(Struct, omit_defaults=True, kw_only=True):
-    """`source` and `split` are a corpus and its `--split`. `splits` is read only by `migration`.
+    """One launch of a job: the shards that it is to make, and the machine and software that make them.
 
-    `transposed` are the fields whose time is on the other axis than is usual for their type. `retired` are
-    the shards of a corpus whose tars and files the user has both deleted. `table` is the address of the one
-    table of `--metadata`, or says that each shard had its own.
+    Attributes:
+        id: The start time, a random part, and the digest of the list of shards. Ids sort by time.
+        started: The start time, in seconds since the epoch.
+        job: `tokenize`, `pack` or `repair`.
+        root: The folder from which the names of the input shards start.
+        source: The corpus, if the input is one.
+        split: The `--split` that was given with that corpus.
+        corpus: How `tokenize` read that corpus.
+        splits: The folders that an earlier release took for splits. Only `folder/migration.py` reads this.
+        transposed: The fields whose time is on the other axis than is usual for their type.
+        retired: The shards of a corpus whose tars and files the user has both deleted.
+        table: The address of the one side table (`--metadata`), or a note that each shard had its own.
+        codecs: For each stream, where its codec's weights came from and how the codec was run.
+        engine: The engine that ran the codecs.
+        device: The device on which they ran.
+        gpus_on_host: The number of GPUs that the machine showed.
+        threads: The number of threads that torch used.
+        host: The name of the machine that wrote this record.
+        launcher: What started the ranks, as in `Rank.launcher`.
+        world_size: The number of ranks.
+        versions: The versions of wdsproc, Python and the main libraries.
+        shards: All shards that the run's sources stand for, including those that were finished already.
     """
 
     id: str = ""
@@ -63,7 +111,7 @@ class Run(Struct, omit_defaults=True, kw_only=True):
     split: str | None = None
     corpus: CorpusRecord | None = None
     splits: list[str] | None = None
-    transposed: list[str] = field(default_factory=list, name="turned")  # the key of format version 1
+    transposed: list[str] = field(default_factory=list, name="turned")  # Format version 1 has this key.
     retired: list[str] = []
     table: str | None = None
     codecs: dict[str, dict[str, Any]] = {}
@@ -78,22 +126,38 @@ class Run(Struct, omit_defaults=True, kw_only=True):
     shards: list[PlannedShard] = []
 
     def begin(self, sources: Sequence[Source]) -> None:
-        """The id sorts by time, and ends alike for runs with the same shards."""
-        self.shards = [PlannedShard(s.name, s.shown, s.size, s.split or TRAIN) for s in sources]
+        """Set the run's `shards`, `started` and `id`. Runs with the same shards get ids that end alike."""
+        self.shards = [
+            PlannedShard(name=source.name, url=source.shown, size=source.size, split=source.split or TRAIN)
+            for source in sources
+        ]
         self.started = time.time()
-        listed = [PlannedShard(shard.name, shard.url, shard.size) for shard in self.shards]
-        digest = hashlib.sha256(dump_record([listed, self.root], None).rstrip()).hexdigest()[:12]
-        stamp = time.strftime("%Y%m%dT%H%M%S", time.gmtime(self.started)) + f"{self.started % 1:.3f}"[1:]
-        self.id = f"{stamp}-{uuid.uuid4().hex[:6]}-{digest}"
+
+        without_splits = [PlannedShard(shard.name, shard.url, shard.size) for shard in self.shards]
+        shard_list = dump_record([without_splits, self.root], indent=None).rstrip()
+        digest = hashlib.sha256(shard_list).hexdigest()[:12]
+
+        whole_seconds = time.strftime("%Y%m%dT%H%M%S", time.gmtime(self.started))
+        fraction = f"{self.started % 1:.3f}"[1:]  # This keeps the point and three digits.
+        random_part = uuid.uuid4().hex[:6]
+        self.id = f"{whole_seconds}{fraction}-{random_part}-{digest}"
 
 
-def list_digest(run: str) -> str:
-    """Return the end of a run's id, or of the path of its record, which stands for its list of shards."""
-    return run.rpartition("-")[2].partition(".")[0]
+def shard_list_digest(id_or_path: str) -> str:
+    """Return the digest of a run's list of shards, from the run's id or the path of its record or lease."""
+    last_part = id_or_path.rpartition("-")[2]
+    return last_part.partition(".")[0]
 
 
 class SameResult(Struct, frozen=True):
-    """A source that has changed since that run read it, but gives the very same shard."""
+    """A version of a source that differs from the one that was read, but gives the very same shard.
+
+    Attributes:
+        run: The id of the run that wrote the shard.
+        size: The size of this version of the source.
+        stamp: Its stamp.
+        table_version: The version of its side table.
+    """
 
     run: str
     size: int | None
@@ -106,12 +170,18 @@ class SameResult(Struct, frozen=True):
 
 
 class Comparison(Struct, frozen=True):
-    """What a rerun found of finished shards, by name. It holds while their receipts are those of that run.
+    """What a rerun found when it compared finished shards with their receipts and their sources.
 
-    `outdated` has the run of each that is corrupt, and so no longer finished. `confirmed` has the run of each
-    whose source has a new stamp and the same content, with that stamp. `pending` has the run of each whose
-    source has changed: it can be read until it is replaced, but counts as work that is left. None takes back
-    what an earlier comparison said of that shard. `same` has the sources whose change alters no sample.
+    Every field goes by shard name. An entry holds the id of the run that wrote the shard, and counts only
+    while the shard's receipt is still that run's. So writing a shard again cancels all entries about it.
+
+    Attributes:
+        outdated: The shards that are corrupt, and so no longer finished.
+        confirmed: The shards whose sources have a new stamp but the same content. The run's id comes with
+            that stamp.
+        pending: The shards whose sources have changed. Such a shard can be read until it is replaced, but
+            counts as work that is left. None takes back what an earlier comparison said of the shard.
+        same: The shards whose sources have changed in a way that alters no sample.
     """
 
     outdated: dict[str, str] = {}

@@ -1,6 +1,4 @@
-"""The record by which a rerun sees, without listing its rows, that a corpus is as the last job found it."""
-
-from contextlib import suppress
+"""The seal: a record by which a rerun sees, without listing its rows, that a corpus has not changed."""
 
 from msgspec import Struct
 
@@ -10,7 +8,13 @@ from wdsproc.storage.stores import Store
 
 
 class CorpusFacts(Struct, frozen=True):
-    """What a summary says of a corpus. `samples` counts its whole rows and its pieces."""
+    """What a job's summary says of a corpus. A rerun that does not list the corpus repeats it from here.
+
+    Attributes:
+        kind: The kind of corpus, as the listing recognized it.
+        samples: The number of its whole rows and its pieces.
+        notes: What the user should know about it, such as which files were left out.
+    """
 
     kind: str
     samples: int
@@ -18,19 +22,27 @@ class CorpusFacts(Struct, frozen=True):
 
 
 class CorpusSeal(Struct, frozen=True):
-    """The `run` has finished every shard of the corpus whose files had this `fingerprint` when it began."""
+    """The record that a run has finished every shard of a corpus.
+
+    Attributes:
+        fingerprint: The fingerprint that the corpus's files had when the run began.
+        run: The id of that run.
+        facts: What the run's summary said of the corpus.
+    """
 
     fingerprint: str
     run: str
     facts: CorpusFacts
 
     def holds_for(self, folder_state: FolderState) -> bool:
-        """Tell whether the folder is still as that run left it."""
-        if not folder_state.runs or folder_state.runs[0].id != self.run:
+        """Tell whether the folder is still as the seal's run left it."""
+        if not folder_state.runs:
             return False
-        return {
-            shard.name for shard in folder_state.runs[0].shards
-        } <= folder_state.finished.keys() - folder_state.pending
+        latest_run = folder_state.runs[0]
+        if latest_run.id != self.run:
+            return False
+        up_to_date = folder_state.finished.keys() - folder_state.pending
+        return all(shard.name in up_to_date for shard in latest_run.shards)
 
 
 def write_seal(store: Store, seal: CorpusSeal) -> None:
@@ -38,8 +50,11 @@ def write_seal(store: Store, seal: CorpusSeal) -> None:
 
 
 def read_seal(store: Store) -> CorpusSeal | None:
-    """One that does not parse is as good as none: the corpus is listed."""
+    """Return the folder's seal. An unreadable one counts as none, so the corpus is then listed again."""
     data = store.read(SEAL)
-    with suppress(ValueError):
-        return parse_record(data, CorpusSeal) if data else None
-    return None
+    if not data:
+        return None
+    try:
+        return parse_record(data, CorpusSeal)
+    except ValueError:
+        return None

@@ -1,4 +1,16 @@
-"""One look at an output folder. Every command asks this which shards are finished, and what they hold."""
+"""A snapshot of an output folder. Every command asks it which shards are finished, and what they hold.
+
+`folder/output.py` takes the snapshot. It lists the folder and reads the recipe, the runs and the receipts.
+Indexes and tars are read only when a method here is asked for them.
+
+A shard's name can be in these sets, each of which is a property of `FolderState`:
+
+    known         a run has listed the shard, or it has a receipt
+      retired     the user has deleted its tar together with its source files
+      planned     any other known shard: the folder is meant to have it
+    finished      its receipt vouches for a tar, and the files are there
+      pending     its source has changed, so it will be replaced
+"""
 
 import contextlib
 import posixpath
@@ -9,7 +21,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from msgspec import defstruct
@@ -39,23 +51,39 @@ from wdsproc.storage.registry import absolute
 from wdsproc.storage.stores import Listing, Store
 
 T = TypeVar("T")
-_READERS = 8
+_READER_THREADS = 8
+_SHARDS_PER_BATCH = 4 * _READER_THREADS  # This bounds the number of indexes in memory.
 
 
 def read_receipts(store: Store, names: Iterable[str], listing: Listing) -> Iterator[tuple[str, Receipt]]:
-    """A receipt that does not parse is as good as none: its shard is done again."""
-    paths = {receipt_path(name): name for name in names}
-    for path, data in store.read_many(paths, listing):
+    """Yield each shard's name and receipt. One that does not parse is skipped, so its shard is made again."""
+    names_by_path = {receipt_path(name): name for name in names}
+    for path, data in store.read_many(names_by_path, listing):
         with contextlib.suppress(ValueError):
-            yield paths[path], parse_record(data, Receipt)
+            yield names_by_path[path], parse_record(data, Receipt)
+
+
+class ConfirmedStamp(NamedTuple):
+    """A new `stamp` under which the source of the shard `name` still has the content that `run` read."""
+
+    name: str
+    run: str
+    stamp: str | None
 
 
 @dataclass(frozen=True)
 class FolderState:
-    """Shards go by name. `runs` has the latest run of each list of shards, latest first.
+    """What an output folder held at one moment. Shards go by name.
 
-    Where no job has begun, the recipe's `job` is empty. `replacements` has the shards whose records are still
-    in the journal, because a job was stopped while it replaced them.
+    Attributes:
+        store: Reads the folder's files.
+        listing: The size and stamp of each file, by path.
+        recipe: The folder's recipe. Its `job` is empty if no job has begun.
+        receipt_summaries: The summary of every readable receipt, including those of failed shards.
+        runs: The latest run with each list of shards, latest first.
+        comparisons: What reruns have found of finished shards, earliest first.
+        replacements: The shards whose index and receipt are still in the journal, because a job was stopped
+            while it replaced them.
     """
 
     store: Store
@@ -70,53 +98,64 @@ class FolderState:
     def url(self) -> str:
         return self.store.url
 
+    # Where each shard stands
+
     @cached_property
     def finished(self) -> dict[str, ReceiptSummary]:
-        """The shards whose files are all there, and are not known to be corrupt or outdated. In order."""
-        outdated = {pair for each in self.comparisons for pair in each.outdated.items()}
-        outdated.update(migration.outdated_by_size(self.receipt_summaries, self._latest))
-        receipt_summaries = (
-            (name, self.receipt_summaries[name]) for name in sorted(self.receipt_summaries, key=natural_order)
-        )
-        return {
-            name: brief
-            for name, brief in receipt_summaries
-            if brief.status in FINISHED and (name, brief.run) not in outdated and not self.find_damage(name)
-        }
+        """Return, in natural order, the shards whose files are all there and not known to be outdated.
+
+        A shard is outdated if a rerun has found it corrupt, or if release 0.1.0 saw its source change.
+        """
+        outdated = {entry for comparison in self.comparisons for entry in comparison.outdated.items()}
+        outdated.update(migration.find_outdated_by_size(self.receipt_summaries, self._latest_plans))
+        finished = {}
+        for name in sorted(self.receipt_summaries, key=natural_order):
+            receipt = self.receipt_summaries[name]
+            is_outdated = (name, receipt.run) in outdated
+            if receipt.status in FINISHED and not is_outdated and not self.find_damage(name):
+                finished[name] = receipt
+        return finished
 
     @cached_property
     def pending(self) -> set[str]:
-        """The finished shards that a run has set out to replace, because their sources have changed."""
-        runs = {name: run for each in self.comparisons for name, run in each.pending.items()}
-        return {
-            name
-            for name, run in runs.items()
-            if name in self.finished and self.receipt_summaries[name].run == run
-        }
+        """Return the finished shards that a run has set out to replace, as their sources have changed."""
+        run_ids: dict[str, str | None] = {}
+        for comparison in self.comparisons:
+            run_ids.update(comparison.pending)  # A later comparison overrides an earlier one.
+        pending = set()
+        for name, run_id in run_ids.items():
+            if name in self.finished and self.receipt_summaries[name].run == run_id:
+                pending.add(name)
+        return pending
 
     @cached_property
-    def confirmed(self) -> set[tuple[str, str, str | None]]:
-        """The name, run and stamp of each shard whose source was found to be the same under a new stamp."""
-        return {(name, *found) for each in self.comparisons for name, found in each.confirmed.items()}
+    def confirmed_stamps(self) -> set[ConfirmedStamp]:
+        """Return the new stamps under which reruns have read sources and found them unchanged."""
+        stamps = set()
+        for comparison in self.comparisons:
+            for name, (run_id, stamp) in comparison.confirmed.items():
+                stamps.add(ConfirmedStamp(name, run_id, stamp))
+        return stamps
 
     @cached_property
     def same_results(self) -> set[tuple[str, SameResult]]:
-        return {pair for each in self.comparisons for pair in each.same.items()}
+        """Return the changed sources that are known to give the stored shard, each with its shard's name."""
+        return {entry for comparison in self.comparisons for entry in comparison.same.items()}
 
     @cached_property
     def with_tars(self) -> set[str]:
-        """The shards that have a tar, whether or not it is whole and has a receipt."""
+        """Return the shards that have a tar, whether or not it is whole and has a receipt."""
         names = (path.removesuffix(".tar") for path in self.listing if path.endswith(".tar"))
         return {name for name in names if name in self.known or index_path(name) in self.listing}
 
     @cached_property
     def planned(self) -> dict[str, str]:
-        """The address of each shard that the folder is meant to have."""
+        """Return the address of the source of each shard that the folder is meant to have."""
         return {name: url for name, url in self.known.items() if name not in self.retired}
 
     @cached_property
     def retired(self) -> set[str]:
-        """The shards that the user has deleted together with their files, unless a later run lists them."""
+        """Return the shards that the user has deleted with their files, unless a later run lists them."""
         names: set[str] = set()
         for run in reversed(self.runs):
             names.difference_update(shard.name for shard in run.shards)
@@ -125,202 +164,299 @@ class FolderState:
 
     @cached_property
     def known(self) -> dict[str, str]:
-        """The address of each shard that is planned or retired."""
+        """Return the address of the source of each shard that is planned or retired.
+
+        A shard that has a receipt, but that no run lists, has its own name in place of an address.
+        """
         urls = {}
-        for name, (run, shard) in self._latest.items():
+        for name, (run, shard) in self._latest_plans.items():
             # An earlier run's mistyped or refused source must not keep the folder incomplete for ever.
-            brief = self.receipt_summaries.get(name)
-            failed = brief is not None and brief.status == "failed"
-            refused = brief is not None and (brief.cause or "").startswith("would_lose")
-            mistaken = failed and (shard.size is None or refused)
-            if run is self.runs[0] or not mistaken:
+            receipt = self.receipt_summaries.get(name)
+            was_mistake = False
+            if receipt is not None and receipt.status == "failed":
+                was_mistake = shard.size is None or receipt.was_refused
+            if run is self.runs[0] or not was_mistake:
                 urls[name] = shard.url
-        return urls | {name: name for name in self.receipt_summaries if name not in self._latest}
+        for name in self.receipt_summaries:
+            if name not in self._latest_plans:
+                urls[name] = name
+        return urls
 
     @cached_property
     def first_run(self) -> str:
-        """Its id. Ids sort by time."""
-        return min((path[len(RUNS) :] for path in self.listing if path.startswith(RUNS)), default="")
+        """Return the file name of the earliest run's record. It begins with the id, so it sorts by time."""
+        return min((path.removeprefix(RUNS) for path in self.listing if path.startswith(RUNS)), default="")
 
     def find_damage(self, name: str, missing_too: bool = True) -> str | None:
-        """What the listing shows to be wrong with the files that a receipt vouches for."""
-        brief = self.receipt_summaries.get(name)
-        if brief and brief.status in FINISHED:
-            for path, size in ((tar_path(name), brief.size), (self._index_path(name), brief.index_size)):
-                entry = self.listing.get(path)
-                if (size not in (None, entry.size)) if entry else missing_too:
-                    state = f"has {entry.size} bytes, but its receipt says {size}" if entry else "is missing"
-                    return f"{self.store.locate(path)} {state}: run the job that wrote it again"
+        """Say what the listing shows to be wrong with the tar or index that a shard's receipt vouches for.
+
+        A wrong size always counts, and a missing file counts with `missing_too`. No file is read.
+        """
+        receipt = self.receipt_summaries.get(name)
+        if receipt is None or receipt.status not in FINISHED:
+            return None
+        expected_sizes = {tar_path(name): receipt.size, self._index_path(name): receipt.index_size}
+        for path, expected_size in expected_sizes.items():
+            entry = self.listing.get(path)
+            if entry is None and missing_too:
+                damage = "is missing"
+            elif entry is not None and expected_size not in (None, entry.size):
+                damage = f"has {entry.size} bytes, but its receipt says {expected_size}"
+            else:
+                continue
+            return f"{self.store.locate(path)} {damage}: run the job that wrote it again"
         return None
 
     def require_intact(self, names: Iterable[str], missing_too: bool = True) -> None:
-        if harm := next(filter(None, (self.find_damage(name, missing_too) for name in names)), None):
-            raise DataError("hash_mismatch", harm)
+        """Raise DataError for the first of these shards in which `find_damage` finds anything."""
+        for name in names:
+            damage = self.find_damage(name, missing_too)
+            if damage:
+                raise DataError("hash_mismatch", damage)
+
+    # Splits
 
     def split_of(self, name: str) -> str:
         """Return the split that the latest run with this shard has stored."""
-        run, shard = self._latest.get(name, (None, None))
+        run, shard = self._latest_plans.get(name, (None, None))
         if shard and shard.split:
             return shard.split
-        return migration.unstored_split(name, run, self._split_folders)
+        return migration.infer_split(name, run, self._split_folders)
 
     def choose(self, split: str | None) -> tuple[list[str], list[str]]:
-        """Of the shards that asking for `split` gives: those finished with samples, and those unfinished."""
-        asked = {name for name in self.planned if is_asked_for(split, self.split_of(name), name)}
-        filled = [name for name, brief in self.finished.items() if brief.counts.written]
-        missing = [name for name in self.planned if name not in self.finished]
-        chosen, missing = ([name for name in names if name in asked] for names in (filled, missing))
-        self.require_intact(missing, missing_too=not chosen)
+        """Return the shards of a split that are finished and have samples, and those that are unfinished.
+
+        None asks for all splits. Raise DataError if a file does not fit its receipt. Raise UsageError if
+        there is nothing to read, or if a row of `--metadata` has gone to two sounds.
+        """
+        in_split = {name for name in self.planned if is_asked_for(split, self.split_of(name), name)}
+        with_samples = [name for name, receipt in self.finished.items() if receipt.counts.written]
+        chosen = [name for name in with_samples if name in in_split]
+        unfinished = [name for name in self.planned if name in in_split and name not in self.finished]
+        self.require_intact(unfinished, missing_too=not chosen)
         if not chosen:
-            others = ", ".join(sorted(set(map(self.split_of, filled))))
-            cause = f"no split {split!r}, only {others}" if others and not missing else "no finished samples"
+            other_splits = ", ".join(sorted({self.split_of(name) for name in with_samples}))
+            cause = "no finished samples"
+            if other_splits and not unfinished:
+                cause = f"no split {split!r}, only {other_splits}"
             raise UsageError(f"{self.url} has {cause}: see `wdsproc status`")
         if self._row_clash:
             raise UsageError(f"{self.url} is not complete: {self._row_clash.cause}")
-        return chosen, missing
+        return chosen, unfinished
+
+    # Streams
 
     @cached_property
     def axes(self) -> Axes:
+        """Return what the recipe and the runs say about the axes of the stored arrays."""
         return Axes(self.recipe.streams, {field for run in self.runs for field in run.transposed})
 
     def streams(self, names: Sequence[str]) -> list[Stream]:
-        """Those in these shards. Of the shards that have the same fields, one index tells."""
-        kinds = {tuple(self.receipt_summaries[name].fields.items()): name for name in reversed(names)}
-        # The type of a field whose axes vary between samples says nothing, so take another shard's.
-        types = {field: kind for pairs in kinds for field, kind in pairs if kind != "json"}
-        indexes = self.indexes(sorted(kinds.values(), key=natural_order), FramesRow)
-        found = dict.fromkeys(field for _, rows in indexes for row in rows for field in row.frames)
-        if not found:
+        """Return the streams that these shards hold. Raise UsageError if they hold none."""
+        # Among shards whose fields and types are the same, only the first one's index needs to be read.
+        examples = {tuple(self.receipt_summaries[name].fields.items()): name for name in reversed(names)}
+        types = {}
+        for typed_fields in examples:
+            for field, type_name in typed_fields:
+                # An array's type is `json` in a shard where its axes vary, so another shard must tell.
+                if type_name != "json":
+                    types[field] = type_name
+
+        stream_fields: dict[str, int] = {}  # Only the keys matter, in the order in which they first occur.
+        for _, rows in self.indexes(sorted(examples.values(), key=natural_order), FramesRow):
+            for row in rows:
+                stream_fields |= row.frames
+        if not stream_fields:
             raise UsageError(f"{self.url} holds no tokens: make them with `wdsproc tokenize`")
-        axes = Axes(self.recipe.streams, set(self.axes.transposed) ^ self.misjudged(names))
-        return [axes.stream(field, not types.get(field, "").startswith("float")) for field in found]
+
+        transposed = set(self.axes.transposed).symmetric_difference(self.misjudged(names))
+        axes = Axes(self.recipe.streams, transposed)
+        streams = []
+        for field in stream_fields:
+            is_float = types.get(field, "").startswith("float")
+            streams.append(axes.stream(field, is_codes=not is_float))
+        return streams
 
     def misjudged(self, names: Sequence[str]) -> set[str]:
-        """Packed arrays whose index has not counted time: its figure never varies, while their shapes do.
+        """Return the fields of packed arrays for which the index has counted another axis than time.
 
-        `pack` cannot always tell, as from one clip. Each folder's first shard is asked.
+        `pack` cannot always tell which axis is time, as when it sees a single clip. The sign of a wrong
+        guess is that the index's count of frames never varies, while the arrays' shapes do. Only the first
+        of these shards in each folder is looked at.
         """
-        firsts = {posixpath.dirname(name): name for name in reversed(names) if not self.recipe.streams}
-        right, wrong = set[str](), set[str]()
-        for name, rows in self.indexes(firsts.values(), FramesRow):
-            fixed = {field for field in rows[0].frames if len({row.frames.get(field) for row in rows}) == 1}
-            right |= rows[0].frames.keys() - fixed
-            samples = self.samples(name) if fixed else ()
-            shapes = {(field, sample.array(field).shape) for sample in samples for field in fixed}
-            wrong |= {field for field, seen in Counter(field for field, _ in shapes).items() if seen > 1}
-        if both := right & wrong:
-            raise UsageError(f"{self.url}: its splits have time on different axes of {min(both)}: choose one")
+        if self.recipe.streams:  # A recipe states the axes, so nothing was guessed.
+            return set()
+        first_in_folder = {posixpath.dirname(name): name for name in reversed(names)}
+        right: set[str] = set()
+        wrong: set[str] = set()
+        for name, rows in self.indexes(first_in_folder.values(), FramesRow):
+            constant = set()
+            for field in rows[0].frames:
+                frame_counts = {row.frames.get(field) for row in rows}
+                if len(frame_counts) == 1:
+                    constant.add(field)
+                else:
+                    right.add(field)
+            if constant:
+                wrong |= _find_varying_shapes(self.samples(name), constant)
+        disputed = right & wrong
+        if disputed:
+            raise UsageError(
+                f"{self.url}: its splits have time on different axes of {min(disputed)}: choose one"
+            )
         return wrong
 
+    # Reading tars, indexes and receipts
+
     def shard(self, name: str) -> StoredShard:
-        brief, tar, index = (
-            self.receipt_summaries[name],
-            f"{self._top}/{tar_path(name)}",
-            f"{self._top}/{self._index_path(name)}",
-        )
+        """Return the addresses of a finished shard's tar and index, with what its receipt says of them."""
+        receipt = self.receipt_summaries[name]
         return StoredShard(
-            tar, brief.size or 0, brief.sha256 or "", brief.counts.written, index, brief.index_xxh3
+            url=f"{self._absolute_url}/{tar_path(name)}",
+            size=receipt.size or 0,
+            sha256=receipt.sha256 or "",
+            count=receipt.counts.written,
+            index_url=f"{self._absolute_url}/{self._index_path(name)}",
+            index_xxh3=receipt.index_xxh3,
         )
 
     def samples(self, name: str) -> Iterator[StoredSample]:
+        """Yield a shard's samples, after checking the whole tar against its receipt."""
         return self.shard(name).samples(self.store.backend.transfer)
 
     def samples_by_key(self, name: str, keys: Collection[str]) -> dict[str, StoredSample]:
-        found = {sample.key: sample for sample in self.samples(name) if sample.key in keys}
-        if missing := [key for key in keys if key not in found]:
-            detail = f"{self.shard(name).url} lacks {missing[0]}, which its index names: {REDO_ADVICE}"
-            raise DataError("count_mismatch", detail)
-        return found
+        """Return the samples with these keys of the shard's index. Raise DataError if the tar lacks one."""
+        samples = {sample.key: sample for sample in self.samples(name) if sample.key in keys}
+        for key in keys:
+            if key not in samples:
+                detail = f"{self.shard(name).url} lacks {key}, which its index names: {REDO_ADVICE}"
+                raise DataError("count_mismatch", detail)
+        return samples
 
     def indexes(self, names: Iterable[str], kind: type[T]) -> Iterator[tuple[str, list[T]]]:
-        """In order. Raises DataError for one that is not as its receipt says."""
-        for name, data in self._index_files(names):
+        """Yield each shard's name and the rows of its index, in the order of `names`.
+
+        `kind` is `IndexRow`, or a record with only some of its fields. Raise DataError for an index that
+        does not fit its receipt.
+        """
+        for name, index in self._read_index_files(names):
             shard = self.shard(name)
             if migration.index_lacks_frames(self.recipe, self.receipt_summaries[name]):
-                rows = shard.rows(data, IndexRow)
+                rows = shard.rows(index, IndexRow)
                 for row, sample in zip(rows, self.samples(name), strict=True):
                     row.frames = self.axes.frames(sample.members)
-                data = b"".join(dump_record(row, None) for row in rows)
-            yield name, shard.rows(data, kind)
+                index = b"".join(dump_record(row, indent=None) for row in rows)
+            yield name, shard.rows(index, kind)
 
     def lengths(self, names: Iterable[str], fields: Sequence[str]) -> Iterator[tuple[str, np.ndarray]]:
-        """For each sample, the frames of the longest of `fields`. A row of just those is quickest to read."""
-        keys = {f"field{number}": field for number, field in enumerate(fields)}
-        frames = defstruct("Frames", [(key, int, 0) for key in keys], rename=keys, gc=False)
-        for name, rows in self.indexes(names, defstruct("LengthRow", [("frames", frames)], gc=False)):
-            columns = [np.fromiter(map(attrgetter(f"frames.{key}"), rows), np.int32) for key in keys]
-            yield name, np.max(columns, 0)
+        """Yield each shard's name and int32 `[samples]`: the frames of each sample's longest of `fields`."""
+        # A record with just these counts is the quickest to parse. A field such as `mimi.npy` cannot be the
+        # name of an attribute, so the attributes are numbered.
+        attributes = {f"field{number}": field for number, field in enumerate(fields)}
+        zero_by_default = [(attribute, int, 0) for attribute in attributes]
+        frames_type = defstruct("Frames", zero_by_default, rename=attributes, gc=False)
+        row_type = defstruct("LengthRow", [("frames", frames_type)], gc=False)
+        getters = [attrgetter(f"frames.{attribute}") for attribute in attributes]
+        for name, rows in self.indexes(names, row_type):
+            frames_by_field = [np.fromiter(map(getter, rows), np.int32) for getter in getters]
+            yield name, np.max(frames_by_field, axis=0)
 
     def receipts(self, names: Iterable[str]) -> Iterator[tuple[str, Receipt]]:
+        """Yield each shard's name and its whole receipt, if it has a readable one."""
         for name, receipt in read_receipts(self.store, names, self.listing):
-            yield name, self.replacements[name].receipt if name in self.replacements else receipt
+            if name in self.replacements:
+                yield name, self.replacements[name].receipt
+            else:
+                yield name, receipt
 
     def rejected(self, names: Iterable[str]) -> list[dict[str, Any]]:
-        """Those shards' rejected samples. A repeat of which a copy was kept is no loss."""
-        names = [name for name in names if self.receipt_summaries[name].rejects]
-        indexes = self.indexes(filter(self.finished.__contains__, names), IndexRow)
-        kept = {name: {row.key for row in rows} for name, rows in indexes}
-        return [
-            {"shard": name, **to_plain(problem)}
-            for name, receipt in self.receipts(names)
-            for problem in receipt.problems
-            if problem.outcome == "rejected" and problem.key not in kept.get(name, ())
-        ]
+        """List the samples that these shards have rejected, each as its recorded problem and its `shard`.
+
+        A repeated key is not listed if one copy was written, since nothing was lost.
+        """
+        with_rejects = [name for name in names if self.receipt_summaries[name].rejects]
+        with_index = [name for name in with_rejects if name in self.finished]
+        written_keys = {name: {row.key for row in rows} for name, rows in self.indexes(with_index, IndexRow)}
+        rejected = []
+        for name, receipt in self.receipts(with_rejects):
+            for problem in receipt.problems:
+                if problem.outcome == "rejected" and problem.key not in written_keys.get(name, ()):
+                    rejected.append({"shard": name, **to_plain(problem)})
+        return rejected
 
     def faults(self, names: Iterable[str]) -> dict[str, DataError | TransferError]:
-        """Read every byte of these shards and their indexes."""
+        """Read every byte of these shards and their indexes, and return the error of each faulty shard."""
+        errors_by_name: dict[str, DataError | TransferError] = {}
+        index_files = self._read_index_files(names)
+        with ThreadPoolExecutor(_READER_THREADS) as pool:
+            while batch := dict(islice(index_files, _SHARDS_PER_BATCH)):
+                errors = pool.map(self._find_fault, batch.keys(), batch.values())
+                for name, error in zip(batch, errors, strict=True):
+                    if error:
+                        errors_by_name[name] = error
+        return errors_by_name
 
-        def fault(name: str, index: bytes | None) -> DataError | TransferError | None:
-            shard, counts = self.shard(name), self.receipt_summaries[name].counts
-            try:
-                places = [(sample.key, sample.offset) for sample in self.samples(name)]
-                if not len(places) == counts.written == counts.read - counts.filtered - counts.rejected:
-                    detail = (
-                        f"{shard.url} holds {len(places)} samples, which does not fit its receipt's {counts}"
-                    )
-                    return DataError("count_mismatch", detail)
-                if places != [(row.key, row.offset) for row in shard.rows(index, IndexRow)]:
-                    return DataError("hash_mismatch", f"{shard.index_url} does not describe {shard.url}")
-            except (DataError, TransferError) as error:
-                return error
-            return None
-
-        found: dict[str, DataError | TransferError] = {}
-        files = self._index_files(names)
-        with ThreadPoolExecutor(_READERS) as pool:
-            while batch := dict(islice(files, 4 * _READERS)):
-                errors = zip(batch, pool.map(fault, batch, batch.values()), strict=True)
-                found |= {name: error for name, error in errors if error}
-        return found
+    def _find_fault(self, name: str, index: bytes | None) -> DataError | TransferError | None:
+        """Return an error unless the shard's tar, index and receipt all agree."""
+        shard = self.shard(name)
+        counts = self.receipt_summaries[name].counts
+        try:
+            places = [(sample.key, sample.offset) for sample in self.samples(name)]
+            counts_add_up = counts.read == counts.written + counts.filtered + counts.rejected
+            if len(places) != counts.written or not counts_add_up:
+                detail = f"{shard.url} holds {len(places)} samples, which does not fit its receipt's {counts}"
+                return DataError("count_mismatch", detail)
+            if places != [(row.key, row.offset) for row in shard.rows(index, IndexRow)]:
+                return DataError("hash_mismatch", f"{shard.index_url} does not describe {shard.url}")
+        except (DataError, TransferError) as error:
+            return error
+        return None
 
     def _index_path(self, name: str) -> str:
-        return self.replacements[name].index_path if name in self.replacements else index_path(name)
+        if name in self.replacements:
+            return self.replacements[name].index_path
+        return index_path(name)
 
-    def _index_files(self, names: Iterable[str]) -> Iterator[tuple[str, bytes | None]]:
-        paths = OrderedDict((self._index_path(name), name) for name in names)
-        for path, data in self.store.read_many(list(paths), self.listing):
-            while (first := next(iter(paths))) != path:
-                yield paths.pop(first), None
-            yield paths.pop(path), data
-        yield from ((name, None) for name in paths.values())
+    def _read_index_files(self, names: Iterable[str]) -> Iterator[tuple[str, bytes | None]]:
+        """Yield each shard's name and the bytes of its index, in order. A missing index gives None."""
+        awaited = OrderedDict((self._index_path(name), name) for name in names)
+        for path, data in self.store.read_many(list(awaited), self.listing):
+            # The store keeps the order and skips missing files, so any path before this one is missing.
+            awaited_path, name = awaited.popitem(last=False)
+            while awaited_path != path:
+                yield name, None
+                awaited_path, name = awaited.popitem(last=False)
+            yield name, data
+        for name in awaited.values():
+            yield name, None
 
     @cached_property
     def _row_clash(self) -> RowClash | None:
         """Look for a clash once every shard is there. Until then, readers know the folder as unfinished."""
-        return find_row_clash(self) if self.planned.keys() <= self.finished.keys() else None
+        if self.planned.keys() <= self.finished.keys():
+            return find_row_clash(self)
+        return None
 
     @cached_property
     def _split_folders(self) -> set[str]:
-        return migration.folders_that_are_splits(self.recipe, self.runs, self.planned)
+        return migration.find_split_folders(self.recipe, self.runs, self.planned)
 
     @cached_property
-    def _top(self) -> str:
+    def _absolute_url(self) -> str:
         return absolute(self.url).rstrip("/")
 
     @cached_property
-    def _latest(self) -> dict[str, tuple[Run, PlannedShard]]:
+    def _latest_plans(self) -> dict[str, tuple[Run, PlannedShard]]:
+        """Return, for each shard, the latest run that lists it and that run's entry for it."""
         latest: dict[str, tuple[Run, PlannedShard]] = {}
         for run in self.runs:
             for shard in run.shards:
                 latest.setdefault(shard.name, (run, shard))
         return latest
+
+
+def _find_varying_shapes(samples: Iterable[StoredSample], fields: Collection[str]) -> set[str]:
+    """Return the fields whose arrays do not have one shape in all these samples."""
+    distinct_shapes = {(field, sample.array(field).shape) for sample in samples for field in fields}
+    shapes_per_field = Counter(field for field, _ in distinct_shapes)
+    return {field for field, shape_count in shapes_per_field.items() if shape_count > 1}

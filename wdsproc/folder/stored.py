@@ -1,4 +1,7 @@
-"""A finished shard's two files, which nothing reads without checking them against its receipt."""
+"""A finished shard's tar and index, and the rows of that index.
+
+Nothing reads either file without checking it against the shard's receipt.
+"""
 
 import contextlib
 import hashlib
@@ -20,10 +23,22 @@ from wdsproc.storage.sources import Source, Transfer
 
 T = TypeVar("T")
 REDO_ADVICE = "run the job that wrote it again, with --redo corrupt"
+SILENCE_DB = -200
+"""The level that an index gives digital silence."""
 
 
 class Recording(msgspec.Struct, gc=False):
-    """As it was in the source. Only `tokenize` notes its levels and its hash, so those may be absent."""
+    """A sample's sound as it was in the source. Only `tokenize` notes the levels and the hash.
+
+    Attributes:
+        samples: The length, at the source's rate.
+        rate: The source's sample rate.
+        channels: The source's number of channels. A piece of chosen channels counts only those.
+        peak_db: The peak of the decoded mono sound, in dB of full scale.
+        rms_db: Its root mean square, in dB of full scale.
+        clipped: The share of its values that are at full scale.
+        xxh3: The hash of the decoded mono sound.
+    """
 
     samples: int
     rate: int
@@ -35,19 +50,34 @@ class Recording(msgspec.Struct, gc=False):
 
 
 class CutFrom(msgspec.Struct, gc=False):
-    """The source's sample, and the piece's first sample in its recording."""
+    """Where in the source a piece was cut from.
+
+    Attributes:
+        key: The key of the source's sample that has the recording.
+        start: The piece's start in the recording, in samples.
+        channel: The channels that were mixed, counted from 0. None stands for all of them.
+        field: The recording's field in that sample, if dots in its name made it part of another sample.
+    """
 
     key: str
     start: int
     channel: tuple[int, ...] | None
-    field: str | None = None  # there, if dots in its name made it part of another sample
+    field: str | None = None
 
 
 class IndexRow(msgspec.Struct, gc=False):
-    """A sample's place in the tar. `frames` is by token field, and `source` by audio field.
+    """One line of a shard's index, which describes one sample of the tar.
 
-    `xxh3` is the hash of the members that hold the sound, which `pack` and `repair` note. `row` names the
-    row of `--metadata` that it took, unless that is just the key of the source's sample.
+    Attributes:
+        key: The sample's key.
+        offset: Where its first header begins in the tar, in bytes.
+        size: The bytes that its members take in the tar, with their headers and padding.
+        frames: The number of frames, by token field.
+        source: The sound as it was in the source, by audio field.
+        piece: Where the sample was cut from, if it is a piece.
+        xxh3: The hash of the members that hold the sound, which `pack` and `repair` note.
+        row: The name of the row of `--metadata` that the sample took, unless that is just the key of the
+            source's sample.
     """
 
     key: str
@@ -61,21 +91,35 @@ class IndexRow(msgspec.Struct, gc=False):
 
 
 class FramesRow(msgspec.Struct, gc=False):
+    """Only the `frames` of an `IndexRow`, which is much quicker to parse than the whole row."""
+
     frames: dict[str, int]
 
 
 class PlaceRow(msgspec.Struct, gc=False):
+    """Only the `offset` and `size` of an `IndexRow`, which are much quicker to parse than the whole row."""
+
     offset: int
     size: int
 
 
-def index_hash(data: bytes) -> str:
-    return xxhash.xxh3_64_hexdigest(data)
+def hash_index(index: bytes) -> str:
+    """Return the hash that a receipt stores as `index_xxh3`."""
+    return xxhash.xxh3_64_hexdigest(index)
 
 
 @dataclass(frozen=True, slots=True)
 class StoredShard:
-    """As its receipt describes it."""
+    """A finished shard as its receipt describes it. That is all it takes to read and check the shard.
+
+    Attributes:
+        url: The address of the tar.
+        size: The tar's size in bytes.
+        sha256: The tar's hash.
+        count: The number of samples.
+        index_url: The address of the index.
+        index_xxh3: The hash of the index, or None if the receipt has none.
+    """
 
     url: str
     size: int
@@ -85,24 +129,28 @@ class StoredShard:
     index_xxh3: str | None
 
     def rows(self, index: bytes | None, kind: type[T]) -> list[T]:
-        """`kind` is `IndexRow`, or a row with only some of its fields, which is much quicker to read."""
-        with contextlib.suppress(ValueError):
-            if index is not None and self.index_xxh3 in (None, index_hash(index)):
-                try:
-                    rows = msgspec.json.Decoder(kind).decode_lines(index)
-                except msgspec.DecodeError:
-                    rows = [parse_record(line, kind) for line in index.splitlines()]
+        """Parse the bytes of this shard's index. Raise DataError if they are None or do not fit the receipt.
+
+        `kind` is `IndexRow`, or a record with only some of its fields, which is much quicker to parse.
+        """
+        if index is None:
+            raise DataError("hash_mismatch", f"{self.index_url} is missing: {REDO_ADVICE}")
+        if self.index_xxh3 in (None, hash_index(index)):
+            with contextlib.suppress(ValueError):
+                rows = _parse_lines(index, kind)
                 if len(rows) == self.count:
                     return rows
-        state = "is missing" if index is None else "does not fit its receipt"
-        raise DataError("hash_mismatch", f"{self.index_url} {state}: {REDO_ADVICE}")
+        raise DataError("hash_mismatch", f"{self.index_url} does not fit its receipt: {REDO_ADVICE}")
 
     def check(self, transfer: Transfer, take: Callable[[bytes], object] = len) -> None:
-        """One attempt at reading the tar. `take` is given each block."""
+        """Read the tar once, without retrying, and raise DataError if its hash is not the receipt's.
+
+        `take` is given each block, as to copy it. The default does nothing with the blocks.
+        """
         digest = hashlib.sha256()
         try:
-            with open_source(Source(self.url, self.size), transfer) as incoming:
-                for block in incoming.blocks():
+            with open_source(Source(self.url, self.size), transfer) as download:
+                for block in download.blocks():
                     digest.update(block)
                     take(block)
         except TransferError as error:
@@ -113,18 +161,30 @@ class StoredShard:
             )
 
     def samples(self, transfer: Transfer) -> Iterator[StoredSample]:
-        """None comes before the whole tar has been checked."""
-        local = is_local(self.url)
-
-        def attempt(file: BinaryIO) -> None:
-            if not local:
-                file.truncate(file.seek(0))
-            self.check(transfer, len if local else file.write)
-
+        """Yield the tar's samples. The whole tar is checked before the first sample comes."""
         try:
-            with open(self.url, "rb") if local else tempfile.TemporaryFile(dir=temporary_home()) as file:
-                retried(lambda: attempt(file), transfer.retries)
-                file.seek(0)
-                yield from samples_in(file)
+            if is_local(self.url):
+                with open(self.url, "rb") as tar:
+                    retried(lambda: self.check(transfer), transfer.retries)
+                    yield from samples_in(tar)
+            else:
+                with tempfile.TemporaryFile(dir=temporary_home()) as copy:
+                    retried(lambda: self._download(transfer, copy), transfer.retries)
+                    copy.seek(0)
+                    yield from samples_in(copy)
         except OSError as error:
             raise TransferError(f"{self.url}: {error.strerror}") from error
+
+    def _download(self, transfer: Transfer, copy: BinaryIO) -> None:
+        """Check the tar while copying it into `copy`, in place of what a failed attempt has left there."""
+        copy.seek(0)
+        copy.truncate(0)
+        self.check(transfer, copy.write)
+
+
+def _parse_lines(index: bytes, row_type: type[T]) -> list[T]:
+    """Parse all lines in one call, or one by one where a key needs the fallback of `parse_record`."""
+    try:
+        return msgspec.json.Decoder(row_type).decode_lines(index)
+    except msgspec.DecodeError:
+        return [parse_record(line, row_type) for line in index.splitlines()]

@@ -1,4 +1,4 @@
-"""Where a list of shards stands in an output folder."""
+"""Summing up where a list of shards stands in an output folder, for `status` and for the end of a job."""
 
 import time
 from collections import Counter, defaultdict
@@ -11,22 +11,38 @@ from msgspec import structs
 from wdsproc.core.text import count
 from wdsproc.folder import migration
 from wdsproc.folder.joins import find_row_clash
-from wdsproc.folder.receipts import ReceiptSummary
+from wdsproc.folder.receipts import FINISHED, ReceiptSummary
 from wdsproc.folder.state import FolderState
 from wdsproc.samples.events import PIECES_LISTED, ROWS_UNUSED, VAD_DROPPED_MS, WARNED, WITH_FIELD
 
-_GRACE_SECONDS = 300
+_GRACE_SECONDS = 300  # A rank is overdue after this, plus twice the time that the slowest shard took.
+_MIN_SECONDS = 1e-3  # This keeps a speed from being divided by zero.
+_EXIT_INCOMPLETE = 1
+_EXIT_DAMAGED = 3
 
 
 @dataclass(frozen=True)
 class Summary:
-    """`shards` counts total, done, damaged, failed and left. `samples` counts read, written, filtered
-    and rejected in the finished ones. `problems` gives name, status and cause of each damaged, failed or
-    harmed shard. `run` has the shards, audio_seconds and seconds of the run that made this summary.
-    After `tokenize`, its `device` has the shares of time that it was `busy` and `waited_for` each cause.
-    `text` counts the samples `without_caption` and the `captions_cut` by CLIP.
-    `warnings` counts, by code, those about what was written. `notes` are what else the user should know.
-    `vad_dropped_seconds` is the sound that `--cut vad` has left out, as it found no speech there.
+    """How far the shards of a job, or of a whole output folder, have come.
+
+    Attributes:
+        out: The address of the output folder.
+        complete: Whether no shard has failed and none is left.
+        exit_code: 1 if it is not complete, 3 if a shard is damaged and that was not accepted, and else 0.
+        shards: The numbers of shards: `total`, `done`, `damaged`, `failed` and `left`.
+        samples: The numbers of samples in the finished shards: `read`, `written`, `filtered` and `rejected`.
+        audio_seconds: The length of the sound in the finished shards.
+        rejects: The number of rejected samples by problem code, commonest first.
+        problems: The `name`, `url`, `status` and `cause` of each shard that is damaged or failed, or whose
+            files do not fit its receipt.
+        ranks: For each `rank`: its `shards`, `audio_seconds`, `seconds`, `speed` and `last_finished` time.
+        seconds_left: An estimate of the time until the job ends, or None if no rank seems to be working.
+        run: The `shards`, `audio_seconds` and `seconds` of the run that made this summary. After `tokenize`,
+            its `device` has the shares of time that the device was `busy` and `waited_for` each cause.
+        text: The numbers of samples `without_caption` and of `captions_cut` by CLIP.
+        notes: Anything else that the user should know.
+        warnings: The number of warnings about what was written, by problem code.
+        vad_dropped_seconds: The sound that `--cut vad` has left out, as it found no speech there.
     """
 
     out: str
@@ -50,100 +66,152 @@ class Summary:
 
 
 def folder_summary(folder_state: FolderState, accept_damaged: bool = False) -> Summary:
-    """Of the shards of all runs."""
+    """Sum up the shards of all runs in the folder."""
     accept_damaged = accept_damaged or folder_state.recipe.job == "repair"
-    summary = summarize(folder_state, folder_state.planned, accept_damaged, {})
-    clash = find_row_clash(folder_state) if summary.complete else None
-    if clash:
-        failures = dict.fromkeys(clash.shards, f"bad_table: {clash.cause}")
-        summary = summarize(folder_state, folder_state.planned, accept_damaged, failures)
-    if folder_state.retired:
-        retired = folder_state.retired
-        gone = f"{count(len(retired), 'shard')} deleted with their files, such as {min(retired)}"
-        summary = replace(summary, notes=[*summary.notes, f"not counted: {gone}"])
+    summary = summarize(folder_state, folder_state.planned, accept_damaged, failures={})
+    if summary.complete:
+        clash = find_row_clash(folder_state)
+        if clash:
+            failures = dict.fromkeys(clash.shards, f"bad_table: {clash.cause}")
+            summary = summarize(folder_state, folder_state.planned, accept_damaged, failures)
+
+    retired = folder_state.retired
+    if retired:
+        note = f"not counted: {count(len(retired), 'shard')} deleted with their files, such as {min(retired)}"
+        summary = replace(summary, notes=[*summary.notes, note])
+
     # A job writes its recipe before its list of shards, and may be seen, or killed, in between.
-    return (
-        summary if folder_state.planned else replace(summary, complete=False, exit_code=1, seconds_left=None)
-    )
+    if not folder_state.planned:
+        summary = replace(summary, complete=False, exit_code=_EXIT_INCOMPLETE, seconds_left=None)
+    return summary
 
 
 def summarize(
     folder_state: FolderState, urls: Mapping[str, str], accept_damaged: bool, failures: Mapping[str, str]
 ) -> Summary:
-    """Both are by name. `failures` are the causes of attempts that may have left no receipt."""
-    shards = Counter(dict.fromkeys(("done", "damaged", "failed", "left"), 0))
-    samples = Counter(dict.fromkeys(("read", "written", "filtered", "rejected"), 0))
-    text = Counter(dict.fromkeys(("without_caption", "captions_cut"), 0))
-    rejects: Counter[str] = Counter()
-    tallies: Counter[str] = Counter()
-    problems, finished = [], []
+    """Sum up the shards in `urls`, which has the address of each shard's source by the shard's name.
+
+    `failures` has, by name, the causes of failed attempts, which may have left no receipt.
+    """
+    shards = {"total": len(urls), "done": 0, "damaged": 0, "failed": 0, "left": 0}
+    problems = []
+    finished = []
     for name, url in urls.items():
-        brief, cause = folder_state.receipt_summaries.get(name), failures.get(name)
-        if cause is None and brief and name in folder_state.finished and name not in folder_state.pending:
-            status, cause = brief.status, brief.cause
-            finished.append(brief)
-            samples.update(structs.asdict(brief.counts))
-            text.update(brief.text)
-            rejects.update(brief.rejects)
-            tallies.update(brief.tallies)
-        elif cause is None and brief and brief.status == "failed":
-            status, cause = "failed", brief.cause
-        else:
-            status, cause = "failed" if cause else "left", cause or folder_state.find_damage(name)
+        status, cause = _find_status(folder_state, name, failures.get(name))
         shards[status] += 1
+        if status in FINISHED:
+            finished.append(folder_state.receipt_summaries[name])
         if cause:
             problems.append({"name": name, "url": url, "status": status, "cause": cause})
+
+    samples = Counter({"read": 0, "written": 0, "filtered": 0, "rejected": 0})
+    text = Counter({"without_caption": 0, "captions_cut": 0})
+    rejects: Counter[str] = Counter()
+    tallies: Counter[str] = Counter()
+    for receipt in finished:
+        samples.update(structs.asdict(receipt.counts))
+        text.update(receipt.text)
+        rejects.update(receipt.rejects)
+        tallies.update(receipt.tallies)
+
     complete = not shards["failed"] and not shards["left"]
-    ranks = rank_speeds(finished)
-    # A rank that is overdue has died or run out of work, and no longer adds to the pace.
-    overdue = _GRACE_SECONDS + 2 * max((brief.finished - brief.started for brief in finished), default=0)
-    live = [rank for rank in ranks if time.time() - rank["last_finished"] < overdue]
-    pace = sum(rank["shards"] / rank["seconds"] for rank in live)
+    exit_code = 0
+    if not complete:
+        exit_code = _EXIT_INCOMPLETE
+    elif shards["damaged"] and not accept_damaged:
+        exit_code = _EXIT_DAMAGED
+
+    ranks = _measure_ranks(finished)
     return Summary(
-        folder_state.url,
-        complete,
-        1 if not complete else 3 if shards["damaged"] and not accept_damaged else 0,
-        {"total": len(urls), **shards},
-        dict(samples),
-        sum(brief.audio_seconds for brief in finished),
-        dict(rejects.most_common()),
-        problems,
-        ranks,
-        0.0 if not shards["left"] else shards["left"] / pace if pace else None,
+        out=folder_state.url,
+        complete=complete,
+        exit_code=exit_code,
+        shards=shards,
+        samples=dict(samples),
+        audio_seconds=sum(receipt.audio_seconds for receipt in finished),
+        rejects=dict(rejects.most_common()),
+        problems=problems,
+        ranks=ranks,
+        seconds_left=_estimate_seconds_left(shards["left"], finished, ranks),
         text=dict(text),
-        notes=[*_notes(tallies), *migration.notes_on_guessed_text(text)],
-        warnings={
-            name.removeprefix(WARNED): n for name, n in tallies.most_common() if name.startswith(WARNED)
-        },
+        notes=[*_explain_tallies(tallies), *migration.list_notes_on_guessed_text(text)],
+        warnings=_count_warnings(tallies),
         vad_dropped_seconds=tallies[VAD_DROPPED_MS] / 1000,
     )
 
 
-def _notes(tallies: Counter[str]) -> Iterator[str]:
+def _find_status(folder_state: FolderState, name: str, failure: str | None) -> tuple[str, str | None]:
+    """Return a shard's status (`done`, `damaged`, `failed` or `left`), and the cause of any trouble."""
+    if failure:
+        return "failed", failure
+    receipt = folder_state.receipt_summaries.get(name)
+    if receipt:
+        is_up_to_date = name in folder_state.finished and name not in folder_state.pending
+        if is_up_to_date or receipt.status == "failed":
+            return receipt.status, receipt.cause
+    return "left", folder_state.find_damage(name)
+
+
+def _estimate_seconds_left(
+    shards_left: int, finished: Sequence[ReceiptSummary], ranks: Sequence[Mapping[str, Any]]
+) -> float | None:
+    """Divide the shards that are left by the pace of the working ranks. Return None if none is working."""
+    if not shards_left:
+        return 0.0
+    # A rank that is overdue has died or run out of work, and no longer adds to the pace.
+    slowest_seconds = max((receipt.finished - receipt.started for receipt in finished), default=0)
+    overdue_seconds = _GRACE_SECONDS + 2 * slowest_seconds
+    working = [rank for rank in ranks if time.time() - rank["last_finished"] < overdue_seconds]
+    shards_per_second = sum(rank["shards"] / rank["seconds"] for rank in working)
+    if not shards_per_second:
+        return None
+    return shards_left / shards_per_second
+
+
+def _count_warnings(tallies: Counter[str]) -> dict[str, int]:
+    """Return the number of warnings by problem code, commonest first."""
+    warnings = {}
+    for name, number in tallies.most_common():
+        if name.startswith(WARNED):
+            warnings[name.removeprefix(WARNED)] = number
+    return warnings
+
+
+def _explain_tallies(tallies: Counter[str]) -> Iterator[str]:
+    """Yield a note for each tally that the user should hear of."""
     for name, number in tallies.items():
         if name.startswith(WITH_FIELD) and not number:
             yield f"no sample has the field {name.removeprefix(WITH_FIELD)}, which --where asks about"
-    if unused := tallies[ROWS_UNUSED]:
-        yield f"{count(unused, 'row')} of --metadata without a sample (see __wdsproc__/receipts/)"
-    if pieces := tallies[PIECES_LISTED]:
+    unused_rows = tallies[ROWS_UNUSED]
+    if unused_rows:
+        yield f"{count(unused_rows, 'row')} of --metadata without a sample (see __wdsproc__/receipts/)"
+    pieces = tallies[PIECES_LISTED]
+    if pieces:
         yield f"the recordings hold {count(pieces, 'piece')}, which `tokenize` will cut"
 
 
-def rank_speeds(receipt_summaries: Sequence[ReceiptSummary]) -> list[dict[str, Any]]:
-    """For each rank, its seconds of audio per second in the latest run that it finished a shard in."""
-    workers: dict[tuple[str, int], list[ReceiptSummary]] = defaultdict(list)
-    for brief in receipt_summaries:
-        workers[brief.run, brief.rank].append(brief)
-    rows: dict[int, dict[str, Any]] = {}
-    for (_, rank), done in sorted(workers.items()):  # run ids sort by time, so a rank's latest run wins
-        began, ended = min(brief.started for brief in done), max(brief.finished for brief in done)
-        audio, seconds = sum(brief.audio_seconds for brief in done), max(ended - began, 1e-3)
-        rows[rank] = {
+def _measure_ranks(finished: Sequence[ReceiptSummary]) -> list[dict[str, Any]]:
+    """Return `Summary.ranks`: each rank's speed in the latest run in which it finished a shard.
+
+    The speed is in seconds of audio per second.
+    """
+    by_run_and_rank: dict[tuple[str, int], list[ReceiptSummary]] = defaultdict(list)
+    for receipt in finished:
+        by_run_and_rank[receipt.run, receipt.rank].append(receipt)
+
+    by_rank: dict[int, dict[str, Any]] = {}
+    # The ids of runs sort by time, so a rank's latest run overwrites its earlier ones.
+    for (_, rank), receipts in sorted(by_run_and_rank.items()):
+        first_started = min(receipt.started for receipt in receipts)
+        last_finished = max(receipt.finished for receipt in receipts)
+        seconds = max(last_finished - first_started, _MIN_SECONDS)
+        audio_seconds = sum(receipt.audio_seconds for receipt in receipts)
+        by_rank[rank] = {
             "rank": rank,
-            "shards": len(done),
-            "audio_seconds": audio,
+            "shards": len(receipts),
+            "audio_seconds": audio_seconds,
             "seconds": seconds,
-            "speed": audio / seconds,
-            "last_finished": ended,
+            "speed": audio_seconds / seconds,
+            "last_finished": last_finished,
         }
-    return [rows[rank] for rank in sorted(rows)]
+    return [by_rank[rank] for rank in sorted(by_rank)]
