@@ -203,6 +203,16 @@ def test_a_table_that_grows_or_is_corrected_has_only_those_shards_encoded(source
     assert held(out) == [(n, "line") for n in range(1, 8)]
 
 
+def test_a_renamed_source_is_not_written_twice_although_an_earlier_shard_has_its_sound(run, source, out):
+    write_tar(source / "2.tar", {"again.wav": clip(2)})
+    assert run().status == 0
+    renamed = (source / "2.tar").rename(source / "7.tar")
+    assert "2.tar: 1 sample (again) would be written again" in refused(run, out, shards=renamed)
+    assert run("--redo", "changed", shards=renamed).status == 0
+    assert list(tars_of(out)) == ["0.tar", "1.tar", "7.tar"]
+    assert held(out) == sorted([*texts(range(1, 7)), (2, "")])
+
+
 def test_a_corpus_may_have_one_clip_in_two_of_its_shards(run, source, out):
     later = write_tar(source / "2.tar", members([7]) | {"again.wav": clip(2)})
     assert run(shards=later).status == 0 and [number for number, _ in held(out)].count(2) == 2

@@ -29,6 +29,9 @@ from wdsproc.folder.stored import IndexRow
 from wdsproc.storage.disk_map import DiskMap
 from wdsproc.storage.stores import Store
 
+# A mark makes suspects of only this many shards, or a jingle that every shard has would get them all read.
+_MAX_SUSPECTS_PER_MARK = 8
+
 
 class OtherShard(Struct, frozen=True):
     """A stored shard that no source of the run stands for.
@@ -87,10 +90,14 @@ class RepeatFinder:
         new_marks = np.array(both_marks, np.uint64)
 
         marks, owners = self._sorted_marks
-        positions = marks.searchsorted(new_marks).clip(max=len(marks) - 1)
-        shared_positions = positions[marks[positions] == new_marks]
+        starts = marks.searchsorted(new_marks, side="left")
+        ends = marks.searchsorted(new_marks, side="right")
+        is_shared = starts < ends
+        shard_numbers: set[int] = set()
+        for start, end in zip(starts[is_shared].tolist(), ends[is_shared].tolist(), strict=True):
+            shard_numbers.update(owners[start:end][:_MAX_SUSPECTS_PER_MARK].tolist())
         names = list(self._others)
-        return [names[number] for number in np.unique(owners[shared_positions])]
+        return [names[number] for number in sorted(shard_numbers)]
 
     def find_losses(
         self, suspects: Collection[str], gained: Iterable[SampleDescription], source: str
@@ -172,9 +179,10 @@ class RepeatFinder:
     @cached_property
     def _sorted_marks(self) -> tuple[np.ndarray, np.ndarray]:
         """Return all marks in order, as uint64 `[marks]`, and the number of each one's shard, as int32."""
-        marks_by_shard = [
-            np.frombuffer(base64.b64decode(other.marks), np.uint64) for other in self._others.values()
-        ]
+        marks_by_shard = []
+        for other in self._others.values():
+            shard_marks = np.frombuffer(base64.b64decode(other.marks), np.uint64)
+            marks_by_shard.append(np.unique(shard_marks))  # A shard must count only once for each mark.
         marks = np.concatenate(marks_by_shard)
         shard_numbers = np.arange(len(marks_by_shard), dtype=np.int32)
         owners = np.repeat(shard_numbers, [len(shard_marks) for shard_marks in marks_by_shard])
