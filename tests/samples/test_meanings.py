@@ -15,7 +15,7 @@ from wdsproc.samples.fields import safe_key
 from wdsproc.samples.ids import id_of
 from wdsproc.samples.metadata import SPEAKER_KEYS
 from wdsproc.samples.selection import Selection
-from wdsproc.sequences.rows import transcript
+from wdsproc.sequences.rows import read_transcript
 
 EPISODE = safe_key("Ep. 1")
 
@@ -37,7 +37,7 @@ def test_the_reader_and_templates_choose_the_same_caption(tmp_path, texts, strea
     members = {"en.flac": saved(noise(0)), "fr.flac": saved(noise(1))} | texts
     tokens = make_tokens(tmp_path, {"0": {f"a.{field}": data for field, data in members.items()}})
     (sample,) = wdsproc.load(tokens, streams=f"{stream}.toy")
-    text, _ = transcript(StoredSample("a", 0, texts), Selection.caption_fields, stream)
+    text, _ = read_transcript(StoredSample("a", 0, texts), Selection.caption_fields, stream)
     assert sample["text"] == text == wanted
     assert np.array_equal(sample["clip"], clip_rows([wanted])[0][0])
 

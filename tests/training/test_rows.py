@@ -114,7 +114,7 @@ def test_batches_are_padded_and_count_ids(load):
 
 def test_opening_again_reads_no_shard(load, monkeypatch):
     count = len(load(length=300, pack=True))
-    monkeypatch.delattr("wdsproc.training.id_rows.ids_of_samples")
+    monkeypatch.delattr("wdsproc.training.id_rows.encode_samples")
     assert len(load(length=300, pack=True)) == count
 
 

@@ -17,7 +17,7 @@ from wdsproc.exporting.tokens import Part
 from wdsproc.runtime.progress import Progress
 from wdsproc.runtime.tasks import as_leader, run_tasks
 from wdsproc.runtime.team import Team
-from wdsproc.sequences.rows import left_out_in_words
+from wdsproc.sequences.rows import describe_left_out
 
 
 class Steps:
@@ -77,7 +77,7 @@ class Steps:
             if each.samples:
                 by_split.setdefault(part.split, []).append((part, each))
         if not by_split:
-            raise UsageError(f"no sample is left to export: {left_out_in_words(left_out)}")
+            raise UsageError(f"no sample is left to export: {describe_left_out(left_out)}")
         self.divider.require_both_sides(list(by_split))
         with delivery.task("finish", 0) as (files, record):
             if left_out:
@@ -85,7 +85,7 @@ class Steps:
                     named = (part.number for part, each in zip(parts, made, strict=True) if each.left_out)
                     file.writelines(delivery.pieces(LEFT_OUT_FILE, named))
                 self.form.tokens.note(
-                    f"left out, and named in {LEFT_OUT_FILE}: {left_out_in_words(left_out)}"
+                    f"left out, and named in {LEFT_OUT_FILE}: {describe_left_out(left_out)}"
                 )
             facts = self.form.finish(by_split, delivery, files)
         hashes: dict[str, str] = {}

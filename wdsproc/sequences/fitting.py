@@ -1,7 +1,15 @@
-"""Fitting a template to a folder's codec and to a tokenizer."""
+"""Fit a template to a folder's codec and to a tokenizer, so that every marker and code has an id.
+
+The new tokens usually follow the tokenizer's own:
+
+    | the tokenizer's ids | markers | codebook 0 | codebook 1 | ...
+                          ^ first_id
+                                    ^ audio_offset
+"""
 
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -11,133 +19,246 @@ from wdsproc.core.errors import UsageError
 from wdsproc.folder.streams import Stream
 from wdsproc.sequences.layout import RowLayout, TemplateRecord
 from wdsproc.sequences.spec import AUDIO_PART, BOS, EOS, PLACEHOLDER, TEXT_PART, TemplateSpec, read_spec
-from wdsproc.sequences.vocabulary import load_tokenizer, opening_ids, placed
+from wdsproc.sequences.vocabulary import TokenizerSource, find_opening_ids, load_tokenizer, place_tokens
 
-_MAX_IDS = 1 << 21
+_MAX_ROW_LENGTH = 1 << 21
+
+
+@dataclass(frozen=True)
+class _Placement:
+    """Where a template's markers and codes lie in the vocabulary.
+
+    Attributes:
+        markers: The tokens that have consecutive ids from `first_marker_id` on.
+        audio_offset: The id of code 0 of the first codebook.
+        added_tokens: The tokens to add to the tokenizer, in the order of their ids.
+    """
+
+    markers: list[str]
+    first_marker_id: int
+    audio_offset: int
+    added_tokens: list[str]
 
 
 @no_collection()
 def fit_template(
-    template: str | os.PathLike[str], given: Any, streams: Sequence[Stream], warn: Callable[[str], None]
+    template: str | os.PathLike[str],
+    tokenizer_source: TokenizerSource | None,
+    streams: Sequence[Stream],
+    warn: Callable[[str], None],
 ) -> tuple[RowLayout, Stream]:
-    """`given` names the tokenizer. Of `streams`, just one must fit."""
-    name, spec = Path(template).stem, read_spec(template)
-    stream = choose_stream(streams, spec.codecs, f"the template {name}")
-    books, size = _shape(name, spec, stream)
-    if given is None and (spec.wordings or spec.pad == EOS or EOS in spec.row):
+    """Return the layout of a template's rows, and the stream whose codes go into them.
+
+    Exactly one of `streams` must fit the template. `warn` is called if the template was written for another
+    tokenizer.
+    """
+    name = Path(template).stem
+    spec = read_spec(template)
+    stream = choose_stream(streams, spec.codecs, needed_by=f"the template {name}")
+    codebooks, codebook_size = _find_codebook_shape(name, spec, stream)
+
+    tokenizer = None
+    vocabulary: dict[str, int] = {}
+    if tokenizer_source is not None:
+        tokenizer = load_tokenizer(tokenizer_source)
+        vocabulary = tokenizer.get_vocab()
+    elif spec.wordings or spec.pad == EOS or EOS in spec.row:
         raise UsageError(f"the template {name} needs --tokenizer: that of the language model to be trained")
-    tokenizer = None if given is None else load_tokenizer(given)
-    vocabulary: dict[str, int] = {} if tokenizer is None else tokenizer.get_vocab()
-    own = (
-        [token for token in spec.tokens if token not in vocabulary] if spec.markers is None else spec.markers
-    )
-    if spec.markers is None and (word := next((token for token in own if token.isalpha()), None)):
-        raise UsageError(
-            f"the template {name} has `{word}` in its row: if that is a new token, list it in `markers`"
-        )
-    codes = _code_names(spec.code, books, size, len(own))
-    if len({*own, *codes}) < len(own) + len(codes):
+
+    markers = _choose_markers(name, spec, vocabulary)
+    code_names = _name_codes(spec.code, codebooks, codebook_size, marker_count=len(markers))
+    if len({*markers, *code_names}) < len(markers) + len(code_names):
         raise UsageError(f"the template {name} gives two tokens one name: see its `markers` and `code`")
-    first, added = placed(vocabulary, [*own, *codes], spec.first_id or 0)
-    offset = first + len(own)
-    if added and codes[0] in vocabulary and not placed(vocabulary, codes, 0)[1]:  # a model has learnt those
-        own, offset = [token for token in own if token not in vocabulary], vocabulary[codes[0]]
-        first, added = placed(vocabulary, own, 0) if own else (offset, [])
-    ids = vocabulary | {marker: number for number, marker in enumerate(own, first)}
-    vocab_size = max(vocabulary.values(), default=-1) + 1 + len(added)
+    placement = _place_markers_and_codes(vocabulary, markers, code_names, min_id=spec.first_id or 0)
 
-    def ids_of(item: int | str) -> list[Any]:
-        if item in (TEXT_PART, AUDIO_PART):
-            return [item]
-        if item == BOS:
-            return [] if tokenizer is None else opening_ids(tokenizer)
-        found = (
-            item
-            if isinstance(item, int)
-            else getattr(tokenizer, "eos_token_id", None)
-            if item == EOS
-            else ids.get(item)
-        )
-        if found is None and item == EOS:
-            raise UsageError(
-                f"the template {name} needs an EOS token, and {given} names none: pass its whole folder"
-            )
-        if found is None or found >= vocab_size:
-            raise UsageError(
-                f"the template {name} uses {item}, which is neither the tokenizer's nor a marker"
-            )
-        return [found]
+    mismatch = _describe_mismatch(spec, vocabulary, placement.first_marker_id)
+    if mismatch:
+        warn(f"the template {name} does not expect this tokenizer: {mismatch}")
 
-    if surprise := _unexpected(spec, vocabulary, first):
-        warn(f"the template {name} does not expect this tokenizer: {surprise}")
-    record = TemplateRecord(
+    lookup = _IdLookup(
         name,
-        [each for item in spec.row for each in ids_of(item)],
-        spec.wordings,
-        {token: ids_of(token)[0] for token in (*own, *spec.tokens)},
-        min(first, offset),
-        offset,
-        stream.kind,
-        books,
-        size,
-        stream.frame_rate or 0,
-        spec.drop_repeats,
-        ids_of(spec.pad)[0],
-        vocab_size,
+        tokenizer=tokenizer,
+        tokenizer_source=tokenizer_source,
+        vocabulary=vocabulary,
+        placement=placement,
     )
-    return RowLayout(record, tokenizer, added), stream
+    record = TemplateRecord(
+        name=name,
+        row=lookup.resolve_row(spec.row),
+        text=spec.wordings,
+        markers={token: lookup.resolve_row([token])[0] for token in (*placement.markers, *spec.tokens)},  # type: ignore[misc]
+        first_id=min(placement.first_marker_id, placement.audio_offset),
+        audio_offset=placement.audio_offset,
+        codec=stream.kind,
+        codebooks=codebooks,
+        codebook_size=codebook_size,
+        frame_rate=stream.frame_rate or 0,
+        drop_repeats=spec.drop_repeats,
+        pad_id=lookup.find_id(spec.pad),
+        vocab_size=lookup.vocab_size,
+    )
+    return RowLayout(record, tokenizer, placement.added_tokens), stream
 
 
 def require_length(length: int | None, pack: bool) -> None:
-    if length is not None and not (isinstance(length, Integral) and 1 <= length <= _MAX_IDS):
-        raise UsageError(f"--length must be a whole number from 1 to {_MAX_IDS:,}, not {length!r}")
+    """Refuse a row length that is out of range, or that is missing although rows are to be packed."""
+    if length is not None and not (isinstance(length, Integral) and 1 <= length <= _MAX_ROW_LENGTH):
+        raise UsageError(f"--length must be a whole number from 1 to {_MAX_ROW_LENGTH:,}, not {length!r}")
     if pack and length is None:
         raise UsageError("--pack needs --length: that of the rows to fill")
 
 
-def choose_stream(streams: Sequence[Stream], codecs: Sequence[str], user: str) -> Stream:
-    """The one stream of codes, from one of `codecs` if any are named."""
-    fitting = [each for each in streams if each.is_codes and each.kind in (codecs or [each.kind])]
-    if not fitting:
-        found, wanted = ", ".join(each.name for each in streams), " or ".join(codecs) or "a codec"
-        raise UsageError(f"{user} needs the codes of {wanted}, and does not fit {found}")
-    if len(fitting) > 1:
-        found = ", ".join(each.name for each in fitting)
-        raise UsageError(f"{user} takes one stream: choose one of {found} with --streams")
-    return fitting[0]
+def choose_stream(streams: Sequence[Stream], codecs: Sequence[str], needed_by: str) -> Stream:
+    """Return the only stream of codes that comes from one of `codecs`, or from any codec if that is empty.
+
+    `needed_by` is the subject of the error message, such as "this format".
+    """
+    candidates = [stream for stream in streams if stream.is_codes and (not codecs or stream.kind in codecs)]
+    if not candidates:
+        wanted = " or ".join(codecs) or "a codec"
+        names = ", ".join(stream.name for stream in streams)
+        raise UsageError(f"{needed_by} needs the codes of {wanted}, and does not fit {names}")
+    if len(candidates) > 1:
+        names = ", ".join(stream.name for stream in candidates)
+        raise UsageError(f"{needed_by} takes one stream: choose one of {names} with --streams")
+    return candidates[0]
 
 
-def _shape(name: str, spec: TemplateSpec, stream: Stream) -> tuple[int, int]:
-    """The number and size of the codebooks. A template may state those that the recipe does not."""
-    stored = (stream.facts.codebooks if stream.facts else None), stream.codebook_size
-    books, size = stored[0] or spec.codebooks, stored[1] or spec.codebook_size
-    if not books or not size:
+def _find_codebook_shape(name: str, spec: TemplateSpec, stream: Stream) -> tuple[int, int]:
+    """Return the number of codebooks and their size. A template may state what the recipe does not."""
+    stored_codebooks = stream.facts.codebooks if stream.facts else None
+    codebooks = stored_codebooks or spec.codebooks
+    size = stream.codebook_size or spec.codebook_size
+    if not codebooks or not size:
         raise UsageError(
             f"the recipe does not say how many codes {stream.name} has: "
             "state `codebooks` and `codebook_size` in a template file"
         )
-    if (spec.codebooks or books, spec.codebook_size or size) != (books, size):
+    wanted_codebooks = spec.codebooks or codebooks
+    wanted_size = spec.codebook_size or size
+    if wanted_codebooks != codebooks or wanted_size != size:
         raise UsageError(
-            f"the template {name} needs {spec.codebooks or books} rows of {spec.codebook_size or size} codes,"
-            f" and does not fit this {stream.name}, which has {books} of {size}"
+            f"the template {name} needs {wanted_codebooks} rows of {wanted_size} codes,"
+            f" and does not fit this {stream.name}, which has {codebooks} of {size}"
         )
-    return books, size
+    return codebooks, size
 
 
-def _code_names(pattern: str, books: int, size: int, before: int) -> list[str]:
-    parts = PLACEHOLDER.split(pattern)
-    parts[::2] = [part.replace("{", "{{").replace("}", "}}") for part in parts[::2]]
-    parts[1::2] = [f"{{{part}}}" for part in parts[1::2]]
-    name = "".join(parts).format
-    return [name(book=n // size, code=n % size, n=before + n) for n in range(books * size)]
+def _choose_markers(name: str, spec: TemplateSpec, vocabulary: dict[str, int]) -> list[str]:
+    """Return the markers that the template lists, or else those of its tokens that the tokenizer lacks."""
+    if spec.markers is not None:
+        return spec.markers
+    markers = [token for token in spec.tokens if token not in vocabulary]
+    for marker in markers:
+        if marker.isalpha():  # A plain word is more likely a misspelt `text` or `audio` than a new token.
+            raise UsageError(
+                f"the template {name} has `{marker}` in its row: if that is a new token, list it in `markers`"
+            )
+    return markers
 
 
-def _unexpected(spec: TemplateSpec, vocabulary: dict[str, int], first: int) -> str:
-    if spec.first_id not in (None, first):
+def _name_codes(pattern: str, codebooks: int, codebook_size: int, marker_count: int) -> list[str]:
+    """Return the name of each code's token, by a pattern such as `<|audio_{book}_{code}|>`."""
+    # The split gives literal text and placeholders in turn. Braces in the literal text must be escaped.
+    pieces = PLACEHOLDER.split(pattern)
+    pieces[::2] = [literal.replace("{", "{{").replace("}", "}}") for literal in pieces[::2]]
+    pieces[1::2] = [f"{{{placeholder}}}" for placeholder in pieces[1::2]]
+    format_name = "".join(pieces).format
+    return [
+        format_name(book=number // codebook_size, code=number % codebook_size, n=marker_count + number)
+        for number in range(codebooks * codebook_size)
+    ]
+
+
+def _place_markers_and_codes(
+    vocabulary: dict[str, int], markers: list[str], code_names: list[str], min_id: int
+) -> _Placement:
+    """Give the markers and then the codes consecutive ids, reusing those that the tokenizer has."""
+    first_marker_id, added_tokens = place_tokens(vocabulary, [*markers, *code_names], min_id)
+    audio_offset = first_marker_id + len(markers)
+
+    if added_tokens and _has_consecutive_ids(vocabulary, code_names):
+        # A model has learnt these codes, so they keep their ids and only the missing markers are added.
+        audio_offset = vocabulary[code_names[0]]
+        markers = [marker for marker in markers if marker not in vocabulary]
+        if markers:
+            first_marker_id, added_tokens = place_tokens(vocabulary, markers, min_id=0)
+        else:
+            first_marker_id = audio_offset
+            added_tokens = []
+    return _Placement(
+        markers=markers, first_marker_id=first_marker_id, audio_offset=audio_offset, added_tokens=added_tokens
+    )
+
+
+def _has_consecutive_ids(vocabulary: dict[str, int], tokens: list[str]) -> bool:
+    if tokens[0] not in vocabulary:
+        return False
+    _, missing_tokens = place_tokens(vocabulary, tokens, min_id=0)
+    return not missing_tokens
+
+
+def _describe_mismatch(spec: TemplateSpec, vocabulary: dict[str, int], first_marker_id: int) -> str | None:
+    """Say how the tokenizer differs from the one that the template's trainer uses, if it does."""
+    if spec.first_id not in (None, first_marker_id):
         return (
-            f"its markers begin at {first}, after that tokenizer's ids, where the trainer has {spec.first_id}"
+            f"its markers begin at {first_marker_id}, after that tokenizer's ids, "
+            f"where the trainer has {spec.first_id}"
         )
-    for number, token in spec.expects.items():
-        if vocabulary.get(token) != number:
-            return f"it has no {token} at {number}, so the text's ids are not those of the trainer's model"
-    return ""
+    for token_id, token in spec.expects.items():
+        if vocabulary.get(token) != token_id:
+            return f"it has no {token} at {token_id}, so the text's ids are not those of the trainer's model"
+    return None
+
+
+class _IdLookup:
+    """Finds the ids of what a template names, in the vocabulary as it will be once it is extended."""
+
+    def __init__(
+        self,
+        template_name: str,
+        tokenizer: Any,
+        tokenizer_source: TokenizerSource | None,
+        vocabulary: dict[str, int],
+        placement: _Placement,
+    ) -> None:
+        self._template_name = template_name
+        self._tokenizer = tokenizer
+        self._tokenizer_source = tokenizer_source
+        self._ids = dict(vocabulary)
+        for marker_id, marker in enumerate(placement.markers, placement.first_marker_id):
+            self._ids[marker] = marker_id
+        self.vocab_size = max(vocabulary.values(), default=-1) + 1 + len(placement.added_tokens)
+
+    def resolve_row(self, items: Sequence[int | str]) -> list[int | str]:
+        """Replace each item of a row by its ids. Only `text` and `audio` stay, to mark where those go."""
+        row: list[int | str] = []
+        for item in items:
+            if item in (TEXT_PART, AUDIO_PART):
+                row.append(item)
+            elif item != BOS:
+                row.append(self.find_id(item))
+            elif self._tokenizer is not None:
+                row.extend(find_opening_ids(self._tokenizer))
+        return row
+
+    def find_id(self, item: int | str) -> int:
+        """Return the id that a token, an id or `eos` stands for."""
+        token_id: int | None
+        if isinstance(item, int):
+            token_id = item
+        elif item == EOS:
+            token_id = getattr(self._tokenizer, "eos_token_id", None)
+            if token_id is None:
+                raise UsageError(
+                    f"the template {self._template_name} needs an EOS token, and {self._tokenizer_source} "
+                    "names none: pass its whole folder"
+                )
+        else:
+            token_id = self._ids.get(item)
+        if token_id is None or token_id >= self.vocab_size:
+            raise UsageError(
+                f"the template {self._template_name} uses {item}, which is neither the tokenizer's nor a "
+                "marker"
+            )
+        return token_id

@@ -1,4 +1,4 @@
-"""A template fitted to one codec and one tokenizer, so that every part of a row has its ids."""
+"""A template that has been fitted to one codec and one tokenizer, so that every part of a row has its ids."""
 
 import hashlib
 from collections.abc import Sequence
@@ -12,11 +12,22 @@ from msgspec import Struct
 from wdsproc.folder.records import dump_record
 from wdsproc.samples.metadata import known_as
 from wdsproc.sequences.spec import AUDIO_PART, PLACEHOLDER, TEXT_PART
-from wdsproc.sequences.vocabulary import TextEncoder, extend
+from wdsproc.sequences.vocabulary import TextEncoder, extend_tokenizer
 
 
 class TemplateRecord(Struct, frozen=True):
-    """`row` has ids, and `text` and `audio` where those go. Markers and codes begin at `first_id`."""
+    """The facts of a fitted template, as an export stores them in `template.json`.
+
+    Attributes:
+        row: The ids of a row, with the strings `text` and `audio` where a sample's own ids go.
+        text: The wordings of the text, such as "{speaker}: {text}". It is empty if rows have no text.
+        markers: The id of each token that the template names.
+        first_id: The id at which the markers and the codes begin.
+        audio_offset: The id of code 0 of the first codebook. The other codes follow, codebook by codebook.
+        frame_rate: The frames in a second, or 0 if the recipe does not say.
+        drop_repeats: Whether a frame is dropped if its first code is that of the frame before.
+        vocab_size: The number of ids, with the markers and the codes.
+    """
 
     name: str
     row: list[int | str]
@@ -34,74 +45,113 @@ class TemplateRecord(Struct, frozen=True):
 
 
 class RowLayout:
-    """`added` are the tokens that `tokenizer` still lacks."""
+    """Turns a sample's text and codes into a row of ids, as a `TemplateRecord` prescribes.
 
-    def __init__(self, record: TemplateRecord, tokenizer: Any = None, added: Sequence[str] = ()) -> None:
-        self.record, self._tokenizer, self._added = record, tokenizer, added
-        self.offsets = record.audio_offset + record.codebook_size * np.arange(
-            record.codebooks, dtype=np.int32
-        )
-        self._wordings = list(map(PLACEHOLDER.split, record.text))
-        reserved = {*record.markers.values(), record.pad_id}
-        self._encode = None if tokenizer is None else TextEncoder(tokenizer, record.first_id, reserved)
+    `added_tokens` are the tokens that `tokenizer` still lacks. Rows without text need no tokenizer.
+
+    Attributes:
+        codebook_offsets: The id of code 0 of each codebook, as int32 `[codebooks]`.
+    """
+
+    def __init__(
+        self, record: TemplateRecord, tokenizer: Any = None, added_tokens: Sequence[str] = ()
+    ) -> None:
+        self.record = record
+        self._tokenizer = tokenizer
+        self._added_tokens = added_tokens
+        codebook_numbers = np.arange(record.codebooks, dtype=np.int32)
+        self.codebook_offsets = record.audio_offset + record.codebook_size * codebook_numbers
+        # Each wording becomes a list with literal text at the even places, and field names at the odd ones.
+        self._wordings = [PLACEHOLDER.split(wording) for wording in record.text]
+        self._text_encoder: TextEncoder | None = None
+        if tokenizer is not None:
+            reserved_ids = {*record.markers.values(), record.pad_id}
+            self._text_encoder = TextEncoder(tokenizer, record.first_id, reserved_ids)
 
     @cached_property
     def tokenizer(self) -> Any:
-        """Extended only when it is asked for, as that takes seconds."""
+        """The tokenizer with the markers and codes. They are added on first use, as that takes seconds."""
         if self._tokenizer is not None:
-            extend(self._tokenizer, self._added, self.record.vocab_size, self.record.pad_id)
+            extend_tokenizer(
+                self._tokenizer,
+                self._added_tokens,
+                vocab_size=self.record.vocab_size,
+                pad_id=self.record.pad_id,
+            )
         return self._tokenizer
 
     @cached_property
     def digest(self) -> str:
-        text = self._encode.digest if self._encode else ""
-        return hashlib.sha256(dump_record([self.record, text, self._added])).hexdigest()[:16]
+        """A hash of everything that decides a sample's ids."""
+        encoder_digest = self._text_encoder.digest if self._text_encoder else ""
+        return hashlib.sha256(dump_record([self.record, encoder_digest, self._added_tokens])).hexdigest()[:16]
 
-    def worded(self, text: str, metadata: Any) -> str | None:
-        """By the first wording whose fields the sample has."""
+    def fill_wording(self, caption: str, metadata: Any) -> str | None:
+        """Fill in the first wording for which a sample has every field. Return None if there is none."""
         for wording in self._wordings:
-            parts: list[Any] = wording.copy()
-            for place in range(1, len(parts), 2):
-                name = parts[place]
-                parts[place] = (text or None) if name == TEXT_PART else known_as(metadata, name)
-                if not isinstance(parts[place], (str, int, float)):
+            pieces: list[Any] = wording.copy()
+            for place in range(1, len(pieces), 2):
+                field = pieces[place]
+                value: Any = caption or None  # An empty caption counts as missing.
+                if field != TEXT_PART:
+                    value = known_as(metadata, field)
+                if not isinstance(value, (str, int, float)):
                     break
+                pieces[place] = value
             else:
-                return "".join(map(str, parts))
+                return "".join(map(str, pieces))
         return None
 
-    def text_ids(self, texts: list[str]) -> list[list[int]]:
-        return self._encode(texts) if self._encode and texts else []
+    def encode_texts(self, texts: list[str]) -> list[list[int]]:
+        if not self._text_encoder or not texts:
+            return []
+        return self._text_encoder(texts)
 
-    def audio_ids(self, clips: Sequence[np.ndarray]) -> list[np.ndarray] | None:
-        """Of each `[frames, codebooks]`, worked out end to end. None if any is not this codec's."""
+    def encode_audio(self, clips: Sequence[np.ndarray]) -> list[np.ndarray] | None:
+        """Turn each clip's codes `[frames, codebooks]` into int32 ids `[frames * codebooks]`.
+
+        Return None if any clip does not hold this codec's codes. For speed, the clips are laid end to end
+        and converted as one array.
+        """
         record = self.record
         if any(clip.shape[1:] != (record.codebooks,) or clip.dtype.kind not in "iu" for clip in clips):
             return None
-        codes = np.concatenate(clips) if clips else np.empty((0, record.codebooks), np.int32)
+        if not clips:
+            return []
+        codes = np.concatenate(clips)
         if codes.min(initial=0) < 0 or codes.max(initial=0) >= record.codebook_size:
             return None
-        ids, bounds = codes.astype(np.int32, order="C"), np.cumsum([0, *map(len, clips)])
-        if record.drop_repeats:
-            repeats = np.setdiff1d(np.flatnonzero(ids[1:, 0] == ids[:-1, 0]) + 1, bounds)
-            ids, bounds = np.delete(ids, repeats, axis=0), bounds - np.searchsorted(repeats, bounds)
-        ids += self.offsets
-        flat = ids.ravel()
-        return [flat[start:end] for start, end in pairwise((bounds * record.codebooks).tolist())]
 
-    def row(self, text: list[int] | None, audio: np.ndarray | None) -> np.ndarray:
-        """Up to the first of its parts that is None."""
-        before: list[int] = []
-        after: list[int] = []
-        side = before
+        ids = codes.astype(np.int32, order="C")
+        frame_bounds = np.cumsum([0, *map(len, clips)])
+        if record.drop_repeats:
+            repeats = np.flatnonzero(ids[1:, 0] == ids[:-1, 0]) + 1
+            repeats = np.setdiff1d(repeats, frame_bounds)  # A clip's first frame repeats nothing.
+            ids = np.delete(ids, repeats, axis=0)
+            frame_bounds = frame_bounds - np.searchsorted(repeats, frame_bounds)
+        ids += self.codebook_offsets
+
+        flat_ids = ids.ravel()
+        id_bounds = (frame_bounds * record.codebooks).tolist()
+        return [flat_ids[start:end] for start, end in pairwise(id_bounds)]
+
+    def build_row(self, text_ids: list[int] | None, audio_ids: np.ndarray | None) -> np.ndarray:
+        """Put text and audio between the markers, and return int32 `[ids]`.
+
+        The row stops before the first part that is None, which makes it a prompt for that part.
+        """
+        before_audio: list[int] = []
+        after_audio: list[int] = []
+        current_side = before_audio
         for item in self.record.row:
             if isinstance(item, int):
-                side.append(item)
-            elif item == TEXT_PART and text is not None:
-                side += text
-            elif item == AUDIO_PART and audio is not None:
-                side = after
+                current_side.append(item)
+            elif item == TEXT_PART and text_ids is not None:
+                current_side += text_ids
+            elif item == AUDIO_PART and audio_ids is not None:
+                current_side = after_audio
             else:
                 break
-        middle = audio if side is after and audio is not None else np.empty(0, np.int32)
-        return np.concatenate([np.array(before, np.int32), middle, np.array(after, np.int32)])
+        if audio_ids is None or current_side is before_audio:  # The row stops before its audio.
+            audio_ids = np.empty(0, np.int32)
+        return np.concatenate([np.array(before_audio, np.int32), audio_ids, np.array(after_audio, np.int32)])

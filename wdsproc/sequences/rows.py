@@ -1,4 +1,4 @@
-"""Stored samples to ids, and those to the arrays that a trainer takes."""
+"""Turn stored samples into ids, and ids into the arrays that a trainer takes."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -15,73 +15,111 @@ from wdsproc.samples.captions import captions_of, main_caption
 from wdsproc.sequences.layout import RowLayout
 
 T = TypeVar("T")
-IGNORED = -100
+IGNORED_LABEL = -100
 """The label that torch's loss passes over."""
-REASONS = {
+LEFT_OUT_REASONS = {
     "no_text": "without text",
     "bad_text": "whose text has half a surrogate pair",
     "no_codes": "without those codes",
     "too_long": "longer than --length",
 }
+"""Why a sample makes no row, and how a message says so. The reader's cache relies on the order."""
+_CHUNK_SIZE = 500
 
 
 def in_chunks(items: Iterable[T]) -> Iterator[list[T]]:
-    """As many as a tokenizer or a table is best given at once."""
-    rest = iter(items)
-    return iter(lambda: list(islice(rest, 500)), [])
+    """Yield lists of as many items as a tokenizer or a table is best given at once."""
+    remaining = iter(items)
+    return iter(lambda: list(islice(remaining, _CHUNK_SIZE)), [])
 
 
-def left_out_in_words(counts: dict[str, int]) -> str:
-    return ", ".join(f"{count(number, 'sample')} {REASONS[reason]}" for reason, number in counts.items())
+def describe_left_out(counts: dict[str, int]) -> str:
+    """Word the number of samples for each reason, as in "2 samples without text"."""
+    phrases = [f"{count(number, 'sample')} {LEFT_OUT_REASONS[reason]}" for reason, number in counts.items()]
+    return ", ".join(phrases)
 
 
-def transcript(sample: StoredSample, captions: Sequence[str], recording: str) -> tuple[str, Any]:
+def read_transcript(sample: StoredSample, caption_fields: Sequence[str], recording: str) -> tuple[str, Any]:
     """Return the main caption of one recording of the sample, and the sample's JSON."""
-    parsed = sample.documents(captions)
-    text = main_caption(captions_of(parsed, captions, recording))
-    return text, parsed.get(fields.json_field(parsed), {})
+    documents = sample.documents(caption_fields)
+    caption = main_caption(captions_of(documents, caption_fields, recording))
+    return caption, documents.get(fields.json_field(documents), {})
 
 
-def fault_of(text: str | None, sample: StoredSample, stream: Stream) -> str | None:
-    """One of `REASONS`."""
+def find_reason_to_leave_out(text: str | None, sample: StoredSample, stream: Stream) -> str | None:
+    """Return the key in `LEFT_OUT_REASONS` that says why the sample is unusable, or None if it is usable."""
     if stream.field not in sample.members:
         return "no_codes"
-    return "no_text" if not text else None if is_unicode(text) else "bad_text"
+    if not text:
+        return "no_text"
+    if not is_unicode(text):
+        return "bad_text"
+    return None
 
 
-def ids_of_samples(
-    layout: RowLayout, stream: Stream, samples: Sequence[StoredSample], captions: Sequence[str]
+def encode_samples(
+    layout: RowLayout, stream: Stream, samples: Sequence[StoredSample], caption_fields: Sequence[str]
 ) -> list[np.ndarray | str]:
-    """For each sample its int32 ids, or the reason why it has none."""
-    texts: list[Any] = [" "] * len(samples)
-    if layout.record.text:
-        found = (transcript(sample, captions, stream.recording) for sample in samples)
-        texts = [layout.worded(text, metadata) for text, metadata in found]
-    results: list[Any] = [fault_of(text, sample, stream) for text, sample in zip(texts, samples, strict=True)]
-    good = [number for number, fault in enumerate(results) if not fault]
-    clips = [stream.by_frame(samples[number]) for number in good]
-    if (audio := layout.audio_ids(clips)) is None:
-        wrong = next(n for n, clip in zip(good, clips, strict=True) if layout.audio_ids([clip]) is None)
-        wanted = f"{layout.record.codebooks} codebooks of {layout.record.codebook_size}"
-        raise DataError("bad_npy", f"{samples[wrong].key}.{stream.field} does not hold {wanted}")
-    encoded = iter(layout.text_ids([texts[number] for number in good]) if layout.record.text else ())
-    for number, ids in zip(good, audio, strict=True):
-        results[number] = layout.row(next(encoded, None), ids)
+    """Return each sample's row as int32 `[ids]`, or the key in `LEFT_OUT_REASONS` if it makes no row."""
+    has_text = bool(layout.record.text)
+    results: list[np.ndarray | str] = []
+    usable: list[int] = []
+    texts: list[str] = []
+    for number, sample in enumerate(samples):
+        text: str | None = " "  # If rows have no text, this stand-in passes the check for it.
+        if has_text:
+            caption, metadata = read_transcript(sample, caption_fields, stream.recording)
+            text = layout.fill_wording(caption, metadata)
+        reason = find_reason_to_leave_out(text, sample, stream)
+        results.append(reason or "")  # A usable sample's row takes this place below.
+        if text and not reason:
+            usable.append(number)
+            texts.append(text)
+
+    audio_ids = _encode_audio(layout, stream, [samples[number] for number in usable])
+    text_ids: Sequence[list[int] | None] = [None] * len(usable)
+    if has_text:
+        text_ids = layout.encode_texts(texts)
+    for number, text_part, audio_part in zip(usable, text_ids, audio_ids, strict=True):
+        results[number] = layout.build_row(text_part, audio_part)
     return results
 
 
-def row_arrays(parts: Sequence[np.ndarray], pad_id: int, length: int | None) -> dict[str, np.ndarray]:
-    """One sample's row, or with `length` several samples in a padded row, each counting from position 0."""
-    if length is None:
-        return {"input_ids": parts[0], "labels": parts[0], "attention_mask": np.ones(len(parts[0]), np.int8)}
-    sizes = [len(part) for part in parts]
-    used = np.arange(length) < sum(sizes)
-    ids = np.concatenate([*parts, np.full(length - sum(sizes), pad_id, np.int32)])
-    positions = np.concatenate([np.arange(n, dtype=np.int32) for n in (*sizes, length - sum(sizes))])
-    labels = np.where(used & (positions > 0), ids, IGNORED)  # nothing leads up to a sample's first id
+def _encode_audio(layout: RowLayout, stream: Stream, samples: Sequence[StoredSample]) -> list[np.ndarray]:
+    """Return the audio ids of each sample, or raise a DataError that names the first with wrong codes."""
+    clips = [stream.by_frame(sample) for sample in samples]
+    audio_ids = layout.encode_audio(clips)
+    if audio_ids is not None:
+        return audio_ids
+    is_wrong = [layout.encode_audio([clip]) is None for clip in clips]
+    culprit = samples[is_wrong.index(True)]
+    wanted = f"{layout.record.codebooks} codebooks of {layout.record.codebook_size}"
+    raise DataError("bad_npy", f"{culprit.key}.{stream.field} does not hold {wanted}")
+
+
+def make_row_arrays(
+    sample_ids: Sequence[np.ndarray], pad_id: int, packed_length: int | None
+) -> dict[str, np.ndarray]:
+    """Return a trainer's arrays for one row, each `[ids]`, by the names that transformers uses.
+
+    Without `packed_length`, the row is a single sample. With it, the samples lie end to end and are padded to
+    that length, and `position_ids` counts from 0 in each sample and in the padding.
+    """
+    if packed_length is None:
+        ids = sample_ids[0]
+        return {"input_ids": ids, "labels": ids, "attention_mask": np.ones(len(ids), np.int8)}
+
+    lengths = [len(ids) for ids in sample_ids]
+    used_length = sum(lengths)
+    padding_length = packed_length - used_length
+    is_used = np.arange(packed_length) < used_length
+    ids = np.concatenate([*sample_ids, np.full(padding_length, pad_id, np.int32)])
+    positions = np.concatenate([np.arange(length, dtype=np.int32) for length in (*lengths, padding_length)])
+    # Nothing leads up to a sample's first id, so a model is not asked to predict it.
+    labels = np.where(is_used & (positions > 0), ids, IGNORED_LABEL)
     return {
         "input_ids": ids,
         "labels": labels,
-        "attention_mask": used.view(np.int8),
+        "attention_mask": is_used.view(np.int8),
         "position_ids": positions,
     }

@@ -1,4 +1,4 @@
-"""A template as it is written: one of ours, in `templates/`, or a user's file in the same form."""
+"""Read a template as it is written: a built-in one from `templates/`, or a user's file in the same form."""
 
 import json
 import os
@@ -14,16 +14,37 @@ from wdsproc.core import limits
 from wdsproc.core.errors import UsageError
 from wdsproc.core.text import text_of
 
-TEXT_PART, AUDIO_PART, BOS, EOS = "text", "audio", "bos", "eos"
+# These four words have a meaning of their own in a template's row. Any other string there is a token.
+TEXT_PART = "text"
+AUDIO_PART = "audio"
+BOS = "bos"
+EOS = "eos"
+
 PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
-_OURS = Path(__file__).with_name("templates")
+"""Matches a name in braces, such as `{speaker}`, and captures the name."""
+
+_BUILT_IN_FOLDER = Path(__file__).with_name("templates")
 _Id = Annotated[int, Meta(ge=0, lt=1 << 22)]
 _Size = Annotated[int, Meta(ge=1)]
 _Token = Annotated[str, Meta(min_length=1)]
 
 
 class TemplateSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """docs/templates.md describes each field."""
+    """The content of a template's file. docs/templates.md describes it for users.
+
+    Attributes:
+        row: The parts of a row in order: `text`, `audio`, `bos`, `eos`, tokens and ids.
+        markers: The tokens to add before the codes. None stands for the row's tokens that a tokenizer lacks.
+        pad: The padding, as a token, an id or `eos`.
+        code: The pattern for the names of the codes' tokens. `{n}` in it counts from the first marker.
+        text: The wording of the text with fields of the sample's JSON, or several wordings to try in turn.
+        drop_repeats: Whether a frame is dropped if its first code is that of the frame before.
+        first_id: The id of the first marker in the trainer for which the template was written.
+        expects: Some tokens of that trainer's tokenizer, by their ids.
+        codecs: The codecs that the template fits. It fits any if this is empty.
+        codebooks: The number of codebooks that the template fits.
+        codebook_size: The number of codes in each. Both are needed for packed codes, which have no recipe.
+    """
 
     row: list[_Id | _Token]
     markers: list[_Token] | None = None
@@ -39,54 +60,80 @@ class TemplateSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def wordings(self) -> list[str]:
-        return [] if TEXT_PART not in self.row else [self.text] if isinstance(self.text, str) else self.text
+        """The wordings of the text as a list, which is empty if the row has no text."""
+        if TEXT_PART not in self.row:
+            return []
+        if isinstance(self.text, str):
+            return [self.text]
+        return self.text
 
     @property
     def tokens(self) -> list[str]:
-        """Those that the row and the padding name."""
-        named = (item for item in (*self.row, self.pad) if isinstance(item, str))
-        return [name for name in dict.fromkeys(named) if name not in (TEXT_PART, AUDIO_PART, BOS, EOS)]
+        """The tokens that the row and the padding name, each once and in order."""
+        strings = [item for item in (*self.row, self.pad) if isinstance(item, str)]
+        return [
+            string for string in dict.fromkeys(strings) if string not in (TEXT_PART, AUDIO_PART, BOS, EOS)
+        ]
 
 
 def read_spec(name: str | os.PathLike[str]) -> TemplateSpec:
-    given = _fields(os.fspath(name))
+    """Read and check the built-in template of this name, or else the file at this path."""
+    content = _read_with_base(os.fspath(name))
     try:
-        spec = msgspec.convert(given, TemplateSpec, strict=False)
+        spec = msgspec.convert(content, TemplateSpec, strict=False)
     except msgspec.ValidationError as error:
         raise UsageError(f"the template {name} is wrong: {error}") from error
-    faults = {
-        "its row must have `audio` once, and `text` at most once": spec.row.count(AUDIO_PART) != 1
-        or spec.row.count(TEXT_PART) > 1,
-        "its `text` is empty": TEXT_PART in spec.row and not spec.wordings,
-        "its `pad` must be a token, an id or `eos`": spec.pad in (TEXT_PART, AUDIO_PART, BOS),
-        "its `code` may use only {book}, {code} and {n}": {*PLACEHOLDER.findall(spec.code)}
-        - {"book", "code", "n"},
-    }
-    if fault := next((text for text, found in faults.items() if found), None):
+    fault = _find_fault(spec)
+    if fault:
         raise UsageError(f"the template {name} is wrong: {fault}")
     return spec
 
 
-def _fields(name: str) -> dict[str, Any]:
-    ours = {path.stem: path for path in sorted(_OURS.glob("*.yaml"))}
-    path = ours.get(name) or Path(name).expanduser()
+def _find_fault(spec: TemplateSpec) -> str | None:
+    """Describe the first rule that the template breaks, among those that its types cannot express."""
+    if spec.row.count(AUDIO_PART) != 1 or spec.row.count(TEXT_PART) > 1:
+        return "its row must have `audio` once, and `text` at most once"
+    if TEXT_PART in spec.row and not spec.wordings:
+        return "its `text` is empty"
+    if spec.pad in (TEXT_PART, AUDIO_PART, BOS):
+        return "its `pad` must be a token, an id or `eos`"
+    if set(PLACEHOLDER.findall(spec.code)) - {"book", "code", "n"}:
+        return "its `code` may use only {book}, {code} and {n}"
+    return None
+
+
+def _read_with_base(name: str) -> dict[str, Any]:
+    """Return a template's keys and values, on top of those of the built-in template that it `extends`."""
+    built_in = {path.stem: path for path in sorted(_BUILT_IN_FOLDER.glob("*.yaml"))}
+    path = built_in.get(name) or Path(name).expanduser()
     if not path.is_file():
-        raise UsageError(f"--template {name} is no file, and none of {', '.join(ours)}")
+        raise UsageError(f"--template {name} is no file, and none of {', '.join(built_in)}")
     try:
-        if path.stat().st_size > limits.TEMPLATE_LENGTH:
-            raise ValueError(f"it is larger than the limit of {limits.TEMPLATE_LENGTH >> 20} MiB")
-        text = text_of(path.read_bytes())
-        given = json.loads(text) if path.suffix.lower() == ".json" else _parse_yaml(text)
-        json.dumps(given, ensure_ascii=False, skipkeys=True, default=str).encode()  # half a surrogate pair
+        content = _parse_file(path)
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        raise UsageError(f"the template {name} cannot be read: {' '.join(str(error).split())}") from error
-    if not isinstance(given, dict):
+        one_line = " ".join(str(error).split())
+        raise UsageError(f"the template {name} cannot be read: {one_line}") from error
+    if not isinstance(content, dict):
         raise UsageError(f"the template {name} must hold keys and values, such as `row: [text, audio]`")
-    if "extends" not in given:
-        return given
-    if (base := str(given.pop("extends"))) not in ours:
-        raise UsageError(f"the template {name} extends {base}, which is none of {', '.join(ours)}")
-    return _fields(base) | given
+
+    if "extends" not in content:
+        return content
+    base = str(content.pop("extends"))
+    if base not in built_in:
+        raise UsageError(f"the template {name} extends {base}, which is none of {', '.join(built_in)}")
+    return _read_with_base(base) | content
+
+
+def _parse_file(path: Path) -> Any:
+    """Parse a file as JSON if its name ends in `.json`, and else as YAML."""
+    if path.stat().st_size > limits.TEMPLATE_LENGTH:
+        raise ValueError(f"it is larger than the limit of {limits.TEMPLATE_LENGTH >> 20} MiB")
+    text = text_of(path.read_bytes())
+    parse = json.loads if path.suffix.lower() == ".json" else _parse_yaml
+    content = parse(text)
+    # Encoding the content raises a ValueError if any string in it has half a surrogate pair.
+    json.dumps(content, ensure_ascii=False, skipkeys=True, default=str).encode()
+    return content
 
 
 def _parse_yaml(text: str) -> Any:
@@ -105,7 +152,7 @@ def _parse_yaml(text: str) -> Any:
             for key_and_value in node.value:
                 pending.extend(key_and_value)
         if node is not None:
-            length += len(node.value)  # a scalar's characters, or a collection's entries
+            length += len(node.value)  # This counts a scalar's characters, or a collection's entries.
         if length > limits.TEMPLATE_LENGTH:
             raise ValueError(
                 "with its aliases written out, it is longer than the limit of "

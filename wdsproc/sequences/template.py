@@ -1,4 +1,4 @@
-"""What a trainer and a server need of a template: the vocabulary, a prompt, and the way back to codes."""
+"""The public `Template`, which gives a trainer or a server a vocabulary, prompts and a way back to codes."""
 
 import json
 import os
@@ -14,105 +14,169 @@ from wdsproc.sequences.layout import RowLayout, TemplateRecord
 from wdsproc.sequences.spec import AUDIO_PART
 from wdsproc.sequences.vocabulary import load_tokenizer
 
-TEMPLATE_FILE, TOKENIZER_FOLDER = "template.json", "tokenizer"
+TEMPLATE_FILE = "template.json"
+TOKENIZER_FOLDER = "tokenizer"
 
 
 class Template:
-    """The layout of an export's rows, or a reader's. `Template.open(DIR)` reads an export's.
+    """The layout of the rows of an export or of a reader. `Template.open(DIR)` reads that of an export.
 
-    `vocab_size` is what a model's embeddings must hold, and `tokenizer` is extended to that size.
+    Attributes:
+        vocab_size: The number of ids that a model's embeddings must hold. `tokenizer` is extended to it.
+        pad_id: The id with which rows are padded.
+        codec: The name of the codec whose codes the rows hold.
+        codebooks: The number of codes in a frame.
     """
 
     def __init__(self, layout: RowLayout) -> None:
-        self._layout, self._record = layout, layout.record
-        self.vocab_size, self.pad_id = layout.record.vocab_size, layout.record.pad_id
-        self.codec, self.codebooks = layout.record.codec, layout.record.codebooks
+        self._layout = layout
+        self._record = layout.record
+        self.vocab_size = layout.record.vocab_size
+        self.pad_id = layout.record.pad_id
+        self.codec = layout.record.codec
+        self.codebooks = layout.record.codebooks
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> "Template":
+        """Read the template and the tokenizer of an export in a local folder."""
         path = Path(folder).expanduser() / TEMPLATE_FILE
         try:
             record = msgspec.convert(json.loads(path.read_bytes()), TemplateRecord)
         except (OSError, ValueError) as error:
             raise UsageError(f"{folder} is no local export with a template: {error}") from error
-        saved = path.with_name(TOKENIZER_FOLDER)
-        return cls(RowLayout(record, load_tokenizer(saved) if record.first_id else None))
+        tokenizer = None
+        if record.first_id:  # Any ids before the markers and codes are a tokenizer's.
+            tokenizer = load_tokenizer(path.with_name(TOKENIZER_FOLDER))
+        return cls(RowLayout(record, tokenizer))
 
     @property
     def tokenizer(self) -> Any:
-        """None for rows that were made without one."""
+        """The tokenizer with the markers and codes, or None if the rows were made without a tokenizer."""
         return self._layout.tokenizer
 
     @property
     def end_id(self) -> int | None:
-        """The id after the audio, at which to stop generating."""
-        return self._beside_audio(1)
+        """The id that follows the audio, at which to stop generating. It is None if the row has none."""
+        return self._find_id_beside_audio(1)
 
     def prompt(self, text: str | None = None, codes: Any = None, **fields: Any) -> list[int]:
-        """A row up to the first of its parts that is not given. `fields` stand for a sample's JSON."""
-        if text is not None and not (isinstance(text, str) and is_unicode(text)):
-            raise UsageError(f"text must be a string of Unicode, not {text!r:.80}")
-        worded = None if text is None else self._layout.worded(text, fields)
-        if text is not None and worded is None:
-            raise UsageError(f"the template {self._record.name} words its text as {self._record.text}")
-        audio = None if codes is None else self._layout.audio_ids([_array(codes).T])
-        if codes is not None and audio is None:
-            record = self._record
-            raise UsageError(f"codes must be [{record.codebooks}, frames] and below {record.codebook_size}")
-        words = None if worded is None else self._layout.text_ids([worded])[0]
-        return self._layout.row(words, audio[0] if audio else None).tolist()
+        """Return the ids of a row, up to the first of its parts that is not given.
+
+        `codes` is `[codebooks, frames]`. `fields` stand for a sample's JSON in the wording of the text.
+        """
+        record = self._record
+        worded_text = None
+        if text is not None:
+            if not (isinstance(text, str) and is_unicode(text)):
+                raise UsageError(f"text must be a string of Unicode, not {text!r:.80}")
+            worded_text = self._layout.fill_wording(text, fields)
+            if worded_text is None:
+                raise UsageError(f"the template {record.name} words its text as {record.text}")
+
+        audio_ids = None
+        if codes is not None:
+            encoded_clips = self._layout.encode_audio([_to_array(codes).T])
+            if encoded_clips is None:
+                raise UsageError(
+                    f"codes must be [{record.codebooks}, frames] and below {record.codebook_size}"
+                )
+            audio_ids = encoded_clips[0]
+
+        text_ids = None
+        if worded_text is not None:
+            text_ids = self._layout.encode_texts([worded_text])[0]
+        return self._layout.build_row(text_ids, audio_ids).tolist()
 
     def next_ids(self, ids: Any) -> list[int]:
-        """Those that may follow `ids`, which end inside the audio, if it is to be whole frames."""
-        record, so_far = self._record, np.append(-1, _array(ids))
-        made = int((so_far < record.audio_offset)[::-1].argmax())
-        first = int(self._layout.offsets[made % record.codebooks])
-        may_end = made and not made % record.codebooks and self.end_id is not None
-        return [*range(first, first + record.codebook_size), *[self.end_id or 0] * bool(may_end)]
+        """Return the ids that may follow `ids`, which end inside the audio, so that frames come out whole."""
+        record = self._record
+        # The -1 in front is no audio, so the search from the end always finds an id.
+        is_not_audio = np.append(-1, _to_array(ids)) < record.audio_offset
+        audio_length = int(is_not_audio[::-1].argmax())
+        next_codebook = audio_length % record.codebooks
+
+        first_id = int(self._layout.codebook_offsets[next_codebook])
+        allowed = list(range(first_id, first_id + record.codebook_size))
+        has_whole_frames = audio_length > 0 and next_codebook == 0
+        if has_whole_frames and self.end_id is not None:
+            allowed.append(self.end_id)
+        return allowed
 
     def codes(self, ids: Any) -> np.ndarray:
-        """`[codebooks, frames]` of the last audio in `ids`, which may have the prompt before it.
+        """Return the codes `[codebooks, frames]` of the last audio in `ids`, which may begin with a prompt.
 
-        Raises UsageError unless that is whole frames, with each id in its own codebook.
+        Raises UsageError unless that audio is whole frames, with each id in its own codebook.
         """
-        record, flat = self._record, _array(ids)
-        flat = flat[0] if flat.ndim == 2 and len(flat) == 1 else flat
-        if flat.ndim != 1 or (flat.size and flat.dtype.kind not in "iu"):
-            raise UsageError(f"ids must be one row of integers, not {flat.dtype} {list(flat.shape)}")
-        is_audio = (flat >= record.audio_offset) & (flat < self._layout.offsets[-1] + record.codebook_size)
-        if not is_audio.any():
-            raise UsageError(f"none of the {len(flat)} ids is audio, which begins at {record.audio_offset}")
-        marks = np.flatnonzero(flat == self._beside_audio(-1))
-        start = int(marks[-1]) + 1 if len(marks) else int(is_audio.argmax())
-        if not is_audio[start:].any():
-            raise UsageError(f"no audio follows the marker that opens it, number {start - 1} of the ids")
-        ends = np.flatnonzero((flat[start:] == self.end_id) | (flat[start:] == record.pad_id))
-        audio = flat[start : start + ends[0] if len(ends) else np.flatnonzero(is_audio)[-1] + 1]
-        codes = audio - np.resize(self._layout.offsets, len(audio))
-        if (wrong := np.flatnonzero((codes < 0) | (codes >= record.codebook_size))).size:
-            frame, book = divmod(int(wrong[0]), record.codebooks)
-            low = int(self._layout.offsets[book])
+        record = self._record
+        offsets = self._layout.codebook_offsets
+        row = _to_single_row(ids)
+        start, end = self._find_last_audio(row)
+        audio_ids = row[start:end]
+
+        codes = audio_ids - np.resize(offsets, len(audio_ids))
+        wrong_places = np.flatnonzero((codes < 0) | (codes >= record.codebook_size))
+        if wrong_places.size:
+            place = int(wrong_places[0])
+            frame, codebook = divmod(place, record.codebooks)
+            first_id = int(offsets[codebook])
+            last_id = first_id + record.codebook_size - 1
             raise UsageError(
-                f"the ids do not form whole frames: number {start + wrong[0]} is {audio[wrong[0]]}, where "
-                f"codebook {book} of frame {frame} needs {low} to {low + record.codebook_size - 1}"
+                f"the ids do not form whole frames: number {start + place} is {audio_ids[place]}, where "
+                f"codebook {codebook} of frame {frame} needs {first_id} to {last_id}"
             )
-        frames, over = divmod(len(audio), record.codebooks)
-        if over or not frames:
+        frames, surplus = divmod(len(audio_ids), record.codebooks)
+        if surplus or not frames:
             raise UsageError(
-                f"the ids do not form whole frames: {len(audio)} audio ids from number {start} on are "
-                f"{frames} frames of {record.codebooks}, and {over} over"
+                f"the ids do not form whole frames: {len(audio_ids)} audio ids from number {start} on are "
+                f"{frames} frames of {record.codebooks}, and {surplus} over"
             )
         return np.ascontiguousarray(codes.reshape(-1, record.codebooks).T)
 
-    def _beside_audio(self, step: int) -> int | None:
+    def _find_last_audio(self, row: np.ndarray) -> tuple[int, int]:
+        """Return the start and the end of the last audio in a row of ids.
+
+        The markers round the audio decide. Where one is missing, the first or the last audio id does.
+        """
+        record = self._record
+        end_of_codes = self._layout.codebook_offsets[-1] + record.codebook_size
+        is_audio = (row >= record.audio_offset) & (row < end_of_codes)
+        if not is_audio.any():
+            raise UsageError(f"none of the {len(row)} ids is audio, which begins at {record.audio_offset}")
+
+        start = int(is_audio.argmax())
+        openings = np.flatnonzero(row == self._find_id_beside_audio(-1))
+        if len(openings):
+            start = int(openings[-1]) + 1
+        if not is_audio[start:].any():
+            raise UsageError(f"no audio follows the marker that opens it, number {start - 1} of the ids")
+
+        closings = np.flatnonzero((row[start:] == self.end_id) | (row[start:] == record.pad_id))
+        if len(closings):
+            return start, start + int(closings[0])
+        return start, int(np.flatnonzero(is_audio)[-1]) + 1
+
+    def _find_id_beside_audio(self, step: int) -> int | None:
+        """Return the id just before the audio for a `step` of -1, or just after it for 1, if there is one."""
         row = [None, *self._record.row, None]
-        item = row[row.index(AUDIO_PART) + step]
-        return item if isinstance(item, int) else None
+        neighbour = row[row.index(AUDIO_PART) + step]
+        return neighbour if isinstance(neighbour, int) else None
 
 
-def _array(values: Any) -> np.ndarray:
-    """A tensor may be on a GPU."""
+def _to_single_row(ids: Any) -> np.ndarray:
+    """Return `[ids]` for a row of integers, or for a batch that has one such row."""
+    row = _to_array(ids)
+    if row.ndim == 2 and len(row) == 1:
+        row = row[0]
+    if row.ndim != 1 or (row.size and row.dtype.kind not in "iu"):
+        raise UsageError(f"ids must be one row of integers, not {row.dtype} {list(row.shape)}")
+    return row
+
+
+def _to_array(values: Any) -> np.ndarray:
+    """Convert a list, an array or a tensor. A tensor goes by way of a list, since it may be on a GPU."""
     try:
-        return np.array(values.tolist() if hasattr(values, "tolist") else values)
+        if hasattr(values, "tolist"):
+            values = values.tolist()
+        return np.array(values)
     except ValueError as error:
         raise UsageError("the rows are not all of one length") from error

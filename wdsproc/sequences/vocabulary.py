@@ -1,4 +1,4 @@
-"""A Hugging Face tokenizer: loading it, adding tokens to it, and encoding text as nothing but text."""
+"""Load a Hugging Face tokenizer, add tokens to it, and encode text so that it stays nothing but text."""
 
 import hashlib
 import json
@@ -6,112 +6,151 @@ import os
 from collections.abc import Collection, Sequence
 from copy import deepcopy
 from functools import cached_property
-from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from wdsproc.core.errors import UsageError, first_line, require
 
 
-def load_tokenizer(given: Any) -> Any:
-    """From a Hub name, a folder, a `tokenizer.json`, or a tokenizer, which is copied."""
-    if not isinstance(given, (str, os.PathLike)):
-        if not hasattr(given, "get_vocab") or not hasattr(given, "save_pretrained"):
+class LoadedTokenizer(Protocol):
+    """The methods by which a tokenizer of transformers is recognised. That package is optional."""
+
+    def get_vocab(self) -> dict[str, int]: ...
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str]) -> object: ...
+
+
+TokenizerSource = str | os.PathLike[str] | LoadedTokenizer
+"""A name on the Hub, a folder, a `tokenizer.json`, or a tokenizer that is loaded already."""
+
+
+def load_tokenizer(source: TokenizerSource) -> Any:
+    """Return a tokenizer that the caller may change. One that is loaded already is therefore copied."""
+    if not isinstance(source, (str, os.PathLike)):
+        if not hasattr(source, "get_vocab") or not hasattr(source, "save_pretrained"):
             raise UsageError(
-                f"tokenizer is a {type(given).__name__}, not a name, a path or transformers' tokenizer"
+                f"tokenizer is a {type(source).__name__}, not a name, a path or transformers' tokenizer"
             )
-        return deepcopy(given)
-    transformers, path = require("transformers", "transformers", "--tokenizer"), Path(given).expanduser()
+        return deepcopy(source)
+
+    transformers = require("transformers", "transformers", "--tokenizer")
+    path = Path(source).expanduser()
     try:
         if path.is_file():
             tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(path))
         else:
-            name = str(path) if path.exists() else os.fspath(given)
+            name = str(path) if path.exists() else os.fspath(source)
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:  # it raises whatever its parsers and its Hub client raise
-        raise UsageError(f"--tokenizer {given} does not load: {first_line(error)}") from error
-    if len(tokenizer) <= len(set(tokenizer.all_special_ids)):  # as a folder with only a config.json gives
-        raise UsageError(f"--tokenizer {given} has no vocabulary: its tokenizer files are missing")
+    except Exception as error:  # transformers passes on whatever its parsers and its Hub client raise.
+        raise UsageError(f"--tokenizer {source} does not load: {first_line(error)}") from error
+    # A folder that has only a config.json loads as a tokenizer of nothing but special tokens.
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
+        raise UsageError(f"--tokenizer {source} has no vocabulary: its tokenizer files are missing")
     return tokenizer
 
 
-def placed(vocabulary: dict[str, int], names: Sequence[str], least: int) -> tuple[int, list[str]]:
-    """The id of the first of `names`, which follow each other, and the tokens to add for that.
+def place_tokens(vocabulary: dict[str, int], tokens: Sequence[str], min_id: int) -> tuple[int, list[str]]:
+    """Find consecutive ids for `tokens`. Return the first id, and the tokens that must be added for that.
 
-    A tokenizer that has them so already needs none. Otherwise they come after its own ids, from `least` on.
+    A vocabulary that has the tokens in that order needs none. Otherwise they come after its own ids, and
+    unused tokens fill any gap up to `min_id`. A name that is taken gets underscores at its end.
     """
-    first = vocabulary.get(names[0], -1)
-    if all(vocabulary.get(name) == number for number, name in enumerate(names, first)):
-        return first, []
-    size, taken = max(vocabulary.values(), default=-1) + 1, set(vocabulary)
-    added = []
-    for name in (*(f"<|unused_{number}|>" for number in range(size, least)), *names):
-        added.append(next(free for n in count() if (free := name + "_" * n) not in taken))
-        taken.add(added[-1])
-    return max(size, least), added
+    first_id = vocabulary.get(tokens[0], -1)
+    if all(vocabulary.get(token) == token_id for token_id, token in enumerate(tokens, first_id)):
+        return first_id, []
+
+    vocab_size = max(vocabulary.values(), default=-1) + 1
+    fillers = [f"<|unused_{token_id}|>" for token_id in range(vocab_size, min_id)]
+    taken = set(vocabulary)
+    added_tokens = []
+    for token in (*fillers, *tokens):
+        while token in taken:
+            token += "_"
+        added_tokens.append(token)
+        taken.add(token)
+    return max(vocab_size, min_id), added_tokens
 
 
-def extend(tokenizer: Any, added: Sequence[str], size: int, pad_id: int) -> None:
-    """In place, to `size` ids."""
+def extend_tokenizer(tokenizer: Any, added_tokens: Sequence[str], vocab_size: int, pad_id: int) -> None:
+    """Add the tokens in place, check that the tokenizer then has `vocab_size` ids, and set its padding."""
     from tokenizers import AddedToken
 
-    tokenizer.add_tokens([AddedToken(name, normalized=False, special=False) for name in added])
-    if added and tokenizer.convert_tokens_to_ids(added[-1]) != size - 1:
+    tokenizer.add_tokens([AddedToken(token, normalized=False, special=False) for token in added_tokens])
+    if added_tokens and tokenizer.convert_tokens_to_ids(added_tokens[-1]) != vocab_size - 1:
         raise UsageError(
             f"{tokenizer.name_or_path} has gaps in its ids, so tokens cannot be added after them"
         )
     tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad_id)
 
 
-def opening_ids(tokenizer: Any) -> list[int]:
-    """What it puts before any text."""
-    bare, whole = (tokenizer.encode("a", add_special_tokens=special) for special in (False, True))
-    return whole[: whole.index(bare[0])] if bare and bare[0] in whole else []
+def find_opening_ids(tokenizer: Any) -> list[int]:
+    """Return the ids that the tokenizer puts before any text, such as that of its BOS token."""
+    bare_ids = tokenizer.encode("a", add_special_tokens=False)
+    all_ids = tokenizer.encode("a", add_special_tokens=True)
+    if not bare_ids or bare_ids[0] not in all_ids:
+        return []
+    return all_ids[: all_ids.index(bare_ids[0])]
 
 
 class TextEncoder:
-    """Text never becomes a special token, nor one of the `reserved` ids, whatever it spells."""
+    """Encodes text such that it never becomes a special token, a marker or a code, whatever it spells.
 
-    def __init__(self, tokenizer: Any, first_reserved: int, reserved: Collection[int]) -> None:
-        self._in_python, self._described = None, ""
+    The ids from `first_reserved_id` on, and those in `reserved_ids`, count as special too. A fast tokenizer
+    is rebuilt from its JSON for that. A tokenizer that is written in Python is copied.
+    """
+
+    def __init__(self, tokenizer: Any, first_reserved_id: int, reserved_ids: Collection[int]) -> None:
+        self._python_tokenizer: Any = None
+        self._backend_json = ""
         if not hasattr(tokenizer, "backend_tokenizer"):
-            self._in_python = deepcopy(tokenizer)
+            self._python_tokenizer = deepcopy(tokenizer)
             return
-        described = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
-        for token in described["added_tokens"]:
-            token["special"] |= token["id"] >= first_reserved or token["id"] in reserved
-        special = {token["id"] for token in described["added_tokens"] if token["special"]}
-        _hide(described, special - {tokenizer.unk_token_id})
-        self._described = json.dumps(described)
+
+        config = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        special_ids = set()
+        for token in config["added_tokens"]:
+            if token["id"] >= first_reserved_id or token["id"] in reserved_ids:
+                token["special"] = True
+            if token["special"]:
+                special_ids.add(token["id"])
+        _hide_from_unigram_model(config, special_ids - {tokenizer.unk_token_id})
+        self._backend_json = json.dumps(config)
 
     def __call__(self, texts: list[str]) -> list[list[int]]:
-        if self._in_python is not None:
+        if self._python_tokenizer is not None:
             options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-            return [self._in_python.encode(text, **options) for text in texts]
-        return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+            return [self._python_tokenizer.encode(text, **options) for text in texts]
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickled backend forgets that it must not match special tokens."""
+        """Leave the backend out, since a pickled one forgets that it must not match special tokens."""
         return {name: value for name, value in vars(self).items() if name != "_backend"}
 
     @property
     def digest(self) -> str:
-        described = self._described or ascii(sorted(self._in_python.get_vocab().items()))  # type: ignore[union-attr]
-        return hashlib.sha256(described.encode()).hexdigest()
+        """A hash of the fast tokenizer's JSON, or of the Python tokenizer's vocabulary."""
+        description = self._backend_json
+        if not description:
+            description = ascii(sorted(self._python_tokenizer.get_vocab().items()))
+        return hashlib.sha256(description.encode()).hexdigest()
 
     @cached_property
     def _backend(self) -> Any:
         from tokenizers import Tokenizer
 
-        backend = Tokenizer.from_str(self._described)
-        backend.encode_special_tokens = True
+        backend = Tokenizer.from_str(self._backend_json)
+        backend.encode_special_tokens = True  # This makes it encode a special token's name as plain text.
         return backend
 
 
-def _hide(described: dict[str, Any], ids: set[int]) -> None:
-    """A Unigram model, such as T5's, finds its special tokens by itself, so they get names no text has."""
-    if described["model"].get("type") == "Unigram":
-        pieces = described["model"]["vocab"]
-        for token in described["added_tokens"]:
-            if token["id"] in ids and token["id"] < len(pieces):
-                token["content"] = pieces[token["id"]][0] = f"\uffff{token['id']}\uffff"
+def _hide_from_unigram_model(config: dict[str, Any], token_ids: set[int]) -> None:
+    """Give these tokens names that no text has, since a Unigram model, such as T5's, finds them by itself."""
+    if config["model"].get("type") != "Unigram":
+        return
+    pieces = config["model"]["vocab"]  # Each piece is a name and a score, and its place is its id.
+    for token in config["added_tokens"]:
+        if token["id"] in token_ids and token["id"] < len(pieces):
+            hidden_name = f"\uffff{token['id']}\uffff"
+            token["content"] = hidden_name
+            pieces[token["id"]][0] = hidden_name

@@ -24,7 +24,14 @@ from wdsproc.folder.stored import IndexRow, StoredShard
 from wdsproc.folder.streams import Stream
 from wdsproc.sequences.filling import fill_rows
 from wdsproc.sequences.fitting import fit_template, require_length
-from wdsproc.sequences.rows import IGNORED, REASONS, ids_of_samples, in_chunks, left_out_in_words, row_arrays
+from wdsproc.sequences.rows import (
+    IGNORED_LABEL,
+    LEFT_OUT_REASONS,
+    describe_left_out,
+    encode_samples,
+    in_chunks,
+    make_row_arrays,
+)
 from wdsproc.storage.registry import backend_for
 from wdsproc.storage.scratch import cache_home, write_atomically
 from wdsproc.storage.sources import Transfer
@@ -32,7 +39,7 @@ from wdsproc.training.batches import as_tensor
 from wdsproc.training.lengths import Lengths
 from wdsproc.training.listed import CatalogShard
 
-_CODES = {reason: -number for number, reason in enumerate(REASONS, 1)}
+_CODES = {reason: -number for number, reason in enumerate(LEFT_OUT_REASONS, 1)}
 
 
 @dataclass(frozen=True)
@@ -74,7 +81,8 @@ class IdRows:
             sizes, numbers = self._sizes(folder_state, shard), shard.numbers()
             sizes = np.where(sizes > (self.length or np.inf), _CODES["too_long"], sizes)
             self.left_out += [
-                (shard.file, n, list(REASONS)[-sizes[n] - 1]) for n in numbers[sizes[numbers] < 0].tolist()
+                (shard.file, n, list(LEFT_OUT_REASONS)[-sizes[n] - 1])
+                for n in numbers[sizes[numbers] < 0].tolist()
             ]
             kept = np.isin(np.arange(len(sizes)), numbers) & (sizes > 0)
             usable[shard.name] = replace(
@@ -91,14 +99,14 @@ class IdRows:
     def item(
         self, samples: Sequence[StoredSample], urls: list[str], captions: Sequence[str]
     ) -> dict[str, Any]:
-        found = ids_of_samples(self.layout, self.stream, samples, captions)
+        found = encode_samples(self.layout, self.stream, samples, captions)
         parts = [ids for ids in found if not isinstance(ids, str)]
         if len(parts) < len(found) or sum(map(len, parts)) > (self.length or np.inf):
             raise DataError(
                 "count_mismatch", f"{samples[0].key} does not fit its cached length: delete {_home()}"
             )
         keys = [sample.key for sample in samples]
-        arrays = row_arrays(parts, self.layout.record.pad_id, self.length if self.pack else None)
+        arrays = make_row_arrays(parts, self.layout.record.pad_id, self.length if self.pack else None)
         row = {name: as_tensor(array) for name, array in arrays.items()}
         if self.pack:
             return {"__key__": keys, "__url__": urls, **row, "seq_lengths": list(map(len, parts))}
@@ -117,7 +125,7 @@ class IdRows:
 
         def sizes() -> Iterator[int]:
             for chunk in in_chunks(folder_state.samples(shard.name)):
-                for ids in ids_of_samples(self.layout, self.stream, chunk, captions):
+                for ids in encode_samples(self.layout, self.stream, chunk, captions):
                     yield _CODES[ids] if isinstance(ids, str) else len(ids)
 
         key = (self.layout.digest, self.stream.field, tuple(captions), shard.file.sha256)
@@ -140,7 +148,7 @@ class IdRows:
     def _report(
         self, folder_state: FolderState, usable: dict[str, CatalogShard], left_out: list[tuple[Any, int, str]]
     ) -> None:
-        said = left_out_in_words(Counter(reason for *_, reason in left_out)).replace("--length", "length")
+        said = describe_left_out(Counter(reason for *_, reason in left_out)).replace("--length", "length")
         if not any(shard.count for shard in usable.values()):
             raise UsageError(f"no sample of {folder_state.url} makes a row: {said}")
         if left_out:
@@ -151,7 +159,7 @@ def stacked_rows(
     items: Sequence[dict[str, Any]], pad_id: int, length: int | None, mask: bool = True
 ) -> dict[str, torch.Tensor]:
     """The tensors of some rows, padded to `length` or to the longest."""
-    fill = {"input_ids": pad_id, "labels": IGNORED, "attention_mask": 0, "position_ids": 0}
+    fill = {"input_ids": pad_id, "labels": IGNORED_LABEL, "attention_mask": 0, "position_ids": 0}
     width = length or max(len(item["input_ids"]) for item in items)
     return {
         name: torch.stack([pad(item[name], (0, width - len(item[name])), value=value) for item in items])

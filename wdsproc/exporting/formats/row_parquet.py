@@ -11,7 +11,7 @@ from wdsproc.exporting.formats.json_types import storable
 from wdsproc.exporting.formats.tables import ParquetFolder, list_column
 from wdsproc.exporting.formats.templated import IdRow, Templated
 from wdsproc.exporting.tokens import Part
-from wdsproc.sequences.rows import in_chunks, row_arrays
+from wdsproc.sequences.rows import in_chunks, make_row_arrays
 from wdsproc.sequences.template import TEMPLATE_FILE
 
 # Ids neither repeat nor compress. Stored as differences, they take half the room and little time.
@@ -41,10 +41,10 @@ class RowParquet(Templated, ParquetFolder):
 
         if not self.layout.pack:  # end to end, all are made as one
             offsets = np.cumsum([0, *(len(row.ids[0]) for row in rows)], dtype=np.int32)
-            joined = row_arrays([np.concatenate([row.ids[0] for row in rows])], self.record.pad_id, None)
+            joined = make_row_arrays([np.concatenate([row.ids[0] for row in rows])], self.record.pad_id, None)
             lists = {name: pa.ListArray.from_arrays(offsets, values) for name, values in joined.items()}
             return pa.table({"id": [storable(row.names[0]) for row in rows], **lists})
-        arrays = [row_arrays(row.ids, self.record.pad_id, self.length) for row in rows]
+        arrays = [make_row_arrays(row.ids, self.record.pad_id, self.length) for row in rows]
         lists = {name: list_column([each[name] for each in arrays]) for name in arrays[0]}
         lists["seq_lengths"] = list_column([np.array(row.lengths, np.int32) for row in rows])
         return pa.table({"id": [list(map(storable, row.names)) for row in rows], **lists})

@@ -17,7 +17,7 @@ from wdsproc.folder.members import StoredSample
 from wdsproc.folder.records import dump_record, to_plain
 from wdsproc.sequences.filling import fill_rows
 from wdsproc.sequences.fitting import fit_template, require_length
-from wdsproc.sequences.rows import ids_of_samples, in_chunks
+from wdsproc.sequences.rows import encode_samples, in_chunks
 from wdsproc.sequences.template import TEMPLATE_FILE, TOKENIZER_FOLDER
 
 _WELL_FILLED = 0.98
@@ -98,7 +98,7 @@ class Templated(Format):
     ) -> None: ...
 
     def _ids(self, samples: Sequence[StoredSample]) -> list[np.ndarray | str]:
-        found = ids_of_samples(
+        found = encode_samples(
             self.rows, self.stream, samples, self.tokens.folder_state.recipe.caption_fields
         )
         most = self.length or np.inf

@@ -18,7 +18,7 @@ from wdsproc.exporting.tokens import Part, TokenFolder, identity
 from wdsproc.folder.members import StoredSample
 from wdsproc.samples.metadata import field_of
 from wdsproc.sequences.fitting import choose_stream
-from wdsproc.sequences.rows import fault_of, in_chunks, transcript
+from wdsproc.sequences.rows import find_reason_to_leave_out, in_chunks, read_transcript
 
 _QWEN_RATE, _QWEN_CODEBOOKS = 24000, 16
 
@@ -41,13 +41,13 @@ class _CodeTable(Format):
     def spoken(self, part: Part, others: list[tuple[str, str, str]]) -> Iterator[_Spoken]:
         for shard, sample in self.tokens.samples(part):
             text, metadata = self._transcript(sample)
-            if fault := fault_of(text, sample, self.stream):
+            if fault := find_reason_to_leave_out(text, sample, self.stream):
                 others.append((shard, sample.key, fault))
             else:
                 yield _Spoken(identity(sample), text, metadata, self.stream.by_frame(sample))
 
     def _transcript(self, sample: StoredSample) -> tuple[str, Any]:
-        return transcript(sample, self.tokens.folder_state.recipe.caption_fields, self.stream.recording)
+        return read_transcript(sample, self.tokens.folder_state.recipe.caption_fields, self.stream.recording)
 
 
 class NeuTts(_CodeTable, ParquetFolder):
