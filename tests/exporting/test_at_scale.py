@@ -134,10 +134,10 @@ def test_exports_at_once_leave_each_other_alone(locks, speech, tmp_path, monkeyp
             wdsproc.export(speech, tmp_path, format="npy", split=split, workers=0)
         return deliver(self, export)
 
-    from wdsproc.exporting.delivery import _Local
+    from wdsproc.exporting.delivery import _LocalDelivery
 
-    deliver = _Local.deliver
-    monkeypatch.setattr(_Local, "deliver", others)
+    deliver = _LocalDelivery.deliver
+    monkeypatch.setattr(_LocalDelivery, "deliver", others)
     if not locks:
         monkeypatch.setattr("fcntl.flock", no_locks)
     wdsproc.export(speech, tmp_path, format="npy", split="train", workers=0)

@@ -15,7 +15,7 @@ from devkit.toy import TOY
 from tests.support.rows import small, small_parts  # noqa: F401
 from tests.support.sources import load_dataset, write_codes
 from wdsproc.exporting.formats import parquet
-from wdsproc.exporting.formats.npy import _free_name
+from wdsproc.exporting.formats.npy import _take_free_name
 
 CLIP = audio(0.1)
 
@@ -321,7 +321,7 @@ def test_a_repeated_key_finds_its_name_without_going_through_the_earlier_ones():
             return super().__getitem__(name)
 
     taken = Counted()
-    names = [_free_name(key, taken) for key in ["a~3", *["a"] * 999]]
+    names = [_take_free_name(key, taken) for key in ["a~3", *["a"] * 999]]
     assert names[:4] == ["a~3", "a", "a~2", "a~4"] and len(set(names)) == 1000 and taken.looks < 5000
 
 

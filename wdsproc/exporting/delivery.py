@@ -1,11 +1,14 @@
-"""Where an export's finished parts wait, so that a rerun finds them, and how they get to their place.
+"""Keep an export's finished tasks so that a rerun finds them, and put its files in place at the end.
 
-.wdsproc-export/NAME/done/STAGE/N    what task N gave, written after its files
-                     pieces/LABEL/N  its stretch of a file that all parts share
-                     files/          the export so far
+Until then, everything lies in a work folder, `.wdsproc-export/NAME/`:
+
+    done/STAGE/N      the record of task N, which is written after its files
+    pieces/LABEL/N    what task N adds to a file that all parts share
+    files/            the export so far
 """
 
 import contextlib
+import enum
 import fcntl
 import hashlib
 import json
@@ -13,9 +16,9 @@ import os
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from itertools import count
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from wdsproc.core.errors import UsageError, WdsprocError
 from wdsproc.exporting.destination import STAGING, Destination, LocalDestination, RemoteDestination
@@ -27,73 +30,106 @@ from wdsproc.storage.scratch import scratch_folder, sweep
 from wdsproc.storage.sources import Transfer
 from wdsproc.storage.stores import Store
 
-_MAX_SYNCED = 16  # files of a task; one for each sample would wait for the disk most of the time
+# A task with more files is not synced, as one with a file for each sample would mostly wait for the disk.
+_MAX_SYNCED_FILES = 16
+
+
+class TaskRecord(msgspec.Struct):
+    """What a finished task leaves in `done/`.
+
+    Attributes:
+        result: What the task has returned. Once it is read back, this is plain JSON.
+        notes: The notes for the user that the task's process had gathered.
+        files: The MD5 of each whole file that the task wrote, by its path in the export.
+    """
+
+    result: object = None
+    notes: list[str] = []
+    files: dict[str, str] = {}
 
 
 class PartFiles:
-    """What one task writes: whole files of the export, and pieces of files."""
+    """Gives a task the local paths to write to. What it writes there is kept only if the task ends well."""
 
-    def __init__(self, folder: Path, number: int) -> None:
-        self.whole, self.work, self._number = folder / "files", folder / "work", number
+    def __init__(self, scratch: Path, task_number: int) -> None:
+        self.whole_files_folder = scratch / "files"
+        self.work_folder = scratch / "work"
+        self._task_number = task_number
 
     def file(self, name: str) -> Path:
-        return _made(self.whole / name)
+        """Return where to write a whole file, which will have this path in the export."""
+        return _make_parents(self.whole_files_folder / name)
 
     def piece(self, label: str) -> Path:
-        return _made(self.work / "pieces" / label / str(self._number))
+        """Return where to write this task's piece of a file that the format's `finish` puts together."""
+        return _make_parents(self.work_folder / "pieces" / label / str(self._task_number))
 
 
 class Delivery(ABC):
-    """The leader calls `begin`, and every rank then calls `join` with what that gave."""
+    """The work folder of one export, and the way from there to the folder `url` that the user has named.
+
+    The leader calls `begin`, and every rank then calls `join` with the address that `begin` returned.
+    """
 
     work: Store
 
     def __init__(self, url: str, overwrite: bool, transfer: Transfer) -> None:
-        self.url, self.overwrite, self.transfer = url, overwrite, transfer
+        self.url = url
+        self._overwrite = overwrite
+        self._transfer = transfer
 
     @abstractmethod
-    def begin(self, digest: str, split: str | None, held: contextlib.ExitStack) -> str:
-        """Return the address of the work of the export that `digest` stands for. `split` is its --split."""
+    def begin(self, digest: str, split: str | None, cleanup: contextlib.ExitStack) -> str:
+        """Clear abandoned work, and return the address of the work folder of the export with this digest.
 
-    def join(self, work: str) -> None:
-        self.work = open_store(work, self.transfer)
+        `split` is the export's --split. Any lock is held until `cleanup` is closed.
+        """
+
+    def join(self, work_url: str) -> None:
+        self.work = open_store(work_url, self._transfer)
 
     @contextlib.contextmanager
-    def task(self, stage: str, number: int) -> Iterator[tuple[PartFiles, dict[str, Any]]]:
-        """Yields where to write, and a record to fill in."""
-        with scratch_folder(self.work.staging) as folder:
-            files, record = PartFiles(folder, number), dict[str, Any]()
+    def task(self, stage: str, number: int) -> Iterator[tuple[PartFiles, TaskRecord]]:
+        """Yield where a task may write, and a record to fill in. Store both when the task has ended well."""
+        with scratch_folder(self.work.staging) as scratch:
+            files = PartFiles(scratch, number)
+            record = TaskRecord()
             yield files, record
-            names = _names(files.whole)
-            record["files"] = {name: md5_of_file(f"{files.whole}/{name}") for name in names}
-            self._keep(files, names)
-            self.work.write(f"done/{stage}/{number}", json.dumps(record).encode())
+            names = _list_files(files.whole_files_folder)
+            record.files = {name: md5_of_file(f"{files.whole_files_folder}/{name}") for name in names}
+            self._store_files(files, names)
+            # Only Python's own JSON takes half a surrogate pair, which a sample's key can hold.
+            self.work.write(f"done/{stage}/{number}", json.dumps(msgspec.to_builtins(record)).encode())
 
-    def done(self, stage: str) -> set[int]:
-        return {
-            int(url.rpartition("/")[2]) for url in self.work.backend.list(self.work.locate(f"done/{stage}/"))
-        }
+    def list_done(self, stage: str) -> set[int]:
+        """Return the numbers of the stage's finished tasks."""
+        urls = self.work.backend.list(self.work.locate(f"done/{stage}/"))
+        return {int(url.rpartition("/")[2]) for url in urls}
 
-    def records(self, stage: str, tasks: int) -> Iterator[dict[str, Any]]:
-        return map(json.loads, self._read(f"done/{stage}", range(tasks)))
+    def read_records(self, stage: str, task_count: int) -> Iterator[TaskRecord]:
+        for data in self._read_numbered(f"done/{stage}", range(task_count)):
+            yield msgspec.convert(json.loads(data), TaskRecord)
 
-    def pieces(self, label: str, numbers: Iterable[int]) -> Iterator[bytes]:
-        return self._read(f"pieces/{label}", numbers)
+    def read_pieces(self, label: str, part_numbers: Iterable[int]) -> Iterator[bytes]:
+        """Yield the piece that each of these parts has written under `label`, in the order given."""
+        return self._read_numbered(f"pieces/{label}", part_numbers)
 
     @abstractmethod
     def deliver(self, export: NewExport) -> int:
         """Put the finished export in its folder, and return how many files of earlier ones were removed."""
 
     @abstractmethod
-    def discard(self) -> None: ...
+    def discard(self) -> None:
+        """Delete the work folder. The records go first, so that a kill leaves none whose files are gone."""
 
     @abstractmethod
-    def _keep(self, files: PartFiles, names: list[str]) -> None: ...
+    def _store_files(self, files: PartFiles, names: list[str]) -> None:
+        """Move a task's pieces, and its whole files of these names, to the work folder."""
 
-    def _merge(self, export: NewExport, destination: Destination) -> int:
+    def _merge_into(self, destination: Destination, export: NewExport) -> int:
         """Deliver to a folder that may hold files already, such as those that a killed run has moved."""
         with destination.turn():
-            changes = plan_changes(export, destination, self.overwrite)
+            changes = plan_changes(export, destination, self._overwrite)
             self._require_staged(changes.added + changes.replaced, destination)
             apply_changes(changes, export.record, destination)
         self.discard()
@@ -102,145 +138,177 @@ class Delivery(ABC):
     def _require_staged(self, names: Iterable[str], destination: Destination) -> None:
         for name in names:
             if not destination.is_staged(name):
-                raise self._lost(name)
+                raise self._abandon_work(name)
 
-    def _read(self, folder: str, numbers: Iterable[int]) -> Iterator[bytes]:
+    def _read_numbered(self, folder: str, numbers: Iterable[int]) -> Iterator[bytes]:
         names = [f"{folder}/{number}" for number in numbers]
-        found = self.work.read_many(names, {})
+        contents = self.work.read_many(names, {})  # This passes over a file that is missing.
         for name in names:
-            got, data = next(found, (None, b""))
-            if got != name:
-                raise self._lost(name)
+            name_read, data = next(contents, (None, b""))
+            if name_read != name:
+                raise self._abandon_work(name)
             yield data
 
-    def _lost(self, name: str) -> WdsprocError:
+    def _abandon_work(self, lost_name: str) -> WdsprocError:
+        """Discard work that has lost a file, so that a rerun starts afresh, and return the error to raise."""
         self.discard()
-        return WdsprocError(f"something deleted {name} of the unfinished export: run the command again")
+        return WdsprocError(f"something deleted {lost_name} of the unfinished export: run the command again")
 
 
-def delivery_for(out: str, overwrite: bool, transfer: Transfer) -> Delivery:
+def open_delivery(out: str, overwrite: bool, transfer: Transfer) -> Delivery:
     if not out:
         raise UsageError("-o must name a folder")
-    return (_Local if is_local(out) else _Remote)(out, overwrite, transfer)
+    if is_local(out):
+        return _LocalDelivery(out, overwrite, transfer)
+    return _RemoteDelivery(out, overwrite, transfer)
 
 
-class _Local(Delivery):
-    """A new folder appears in one step; one that exists gets whole files."""
+class _LocalDelivery(Delivery):
+    """Delivers to a local folder. A new folder appears in one step, and one that exists gets whole files.
+
+    The work folder lies inside the target if that exists, and else beside it.
+    """
 
     def __init__(self, url: str, overwrite: bool, transfer: Transfer) -> None:
-        self.target = Path(url).expanduser()
-        super().__init__(str(self.target), overwrite, transfer)
-        if self.target.exists() and not self.target.is_dir():
-            raise UsageError(f"{self.target} is a file, not a folder")
-        if (self.target / RECIPE).exists():
-            raise UsageError(f"{self.target} is a folder of shards: export to another with -o")
+        self._target = Path(url).expanduser()
+        super().__init__(str(self._target), overwrite, transfer)
+        if self._target.exists() and not self._target.is_dir():
+            raise UsageError(f"{self._target} is a file, not a folder")
+        if (self._target / RECIPE).exists():
+            raise UsageError(f"{self._target} is a folder of shards: export to another with -o")
 
-    def begin(self, digest: str, split: str | None, held: contextlib.ExitStack) -> str:
-        """Whoever has the lock owns the work. The same export, run twice at once, has two."""
-        target = self.target.resolve()
-        prefix = hashlib.sha256(os.fsencode(target.name)).hexdigest()[:8]
-        homes = [target / STAGING] * target.exists() + [target.parent / STAGING]
-        for home in homes:
-            held.callback(_remove_if_empty, home)
-            sweep(home)
-            for other in home.glob(f"{prefix}-*"):
-                with contextlib.ExitStack() as stack:
-                    usable = other.name == f"{prefix}-{digest}-0" and (other / "files").exists()
-                    if not (usable and home == homes[0]) and _lock(other, stack):
-                        shutil.rmtree(other, ignore_errors=True)
-        works = (homes[0] / f"{prefix}-{digest}-{number}" for number in count())
-        work = next(each for each in works if _lock(each, held) is not False)
+    def begin(self, digest: str, split: str | None, cleanup: contextlib.ExitStack) -> str:
+        """Take a work folder by locking it. If the same export runs twice at once, each run gets its own."""
+        target = self._target.resolve()
+        target_hash = hashlib.sha256(os.fsencode(target.name)).hexdigest()[:8]
+        staging_folders = [target.parent / STAGING]
+        if target.exists():
+            staging_folders.insert(0, target / STAGING)
+        own_staging = staging_folders[0]
+        resumable_work = own_staging / f"{target_hash}-{digest}-0"
+
+        for staging in staging_folders:
+            cleanup.callback(_remove_if_empty, staging)
+            sweep(staging)
+            for work in staging.glob(f"{target_hash}-*"):
+                if work != resumable_work or not (work / "files").exists():
+                    _remove_if_abandoned(work)
+
+        copy_number = 0
+        work = resumable_work
+        while _try_lock(work, cleanup) is _Lock.BUSY:
+            copy_number += 1
+            work = own_staging / f"{target_hash}-{digest}-{copy_number}"
         (work / "files").mkdir(exist_ok=True)
         return str(work)
 
     def deliver(self, export: NewExport) -> int:
         staged = Path(self.work.url, "files")
-        destination = LocalDestination(self.target, staged)
-        if not self.target.exists():
+        destination = LocalDestination(self._target, staged)
+        if not self._target.exists():
             self._require_staged(export.record.files, destination)
             record_name, record = export.record.encode()
             self.work.write(f"files/{record_name}", record)
-            with contextlib.suppress(OSError):  # unless another export has just made it
-                staged.rename(self.target)
+            with contextlib.suppress(OSError):  # This fails if another export has just made the folder.
+                staged.rename(self._target)
             if not staged.exists():
                 self.discard()
                 return 0
-        return self._merge(export, destination)
+        return self._merge_into(destination, export)
 
     def discard(self) -> None:
-        for folder in (Path(self.work.url, "done"), self.work.url):
-            shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(Path(self.work.url, "done"), ignore_errors=True)
+        shutil.rmtree(self.work.url, ignore_errors=True)
 
-    def _keep(self, files: PartFiles, names: list[str]) -> None:
-        moves = [(files.whole / name, Path(self.work.url, "files", name)) for name in names]
-        moves += [(files.work / name, Path(self.work.url, name)) for name in _names(files.work)]
+    def _store_files(self, files: PartFiles, names: list[str]) -> None:
+        moves = [(files.whole_files_folder / name, Path(self.work.url, "files", name)) for name in names]
+        for name in _list_files(files.work_folder):
+            moves.append((files.work_folder / name, Path(self.work.url, name)))
         for source, target in moves:
-            if len(moves) <= _MAX_SYNCED:
+            if len(moves) <= _MAX_SYNCED_FILES:
                 with source.open("rb") as file:
                     os.fsync(file.fileno())
-            os.replace(source, _made(target))
+            os.replace(source, _make_parents(target))
 
 
-class _Remote(Delivery):
-    """The work lies in the remote folder, and its files are copied to their places at the end."""
+class _RemoteDelivery(Delivery):
+    """Delivers to a remote folder. The work lies in that folder, and is copied into place at the end."""
 
     def __init__(self, url: str, overwrite: bool, transfer: Transfer) -> None:
-        self.store = open_store(url, transfer)
-        super().__init__(self.store.url, overwrite, transfer)
+        self._store = open_store(url, transfer)
+        super().__init__(self._store.url, overwrite, transfer)
 
-    def begin(self, digest: str, split: str | None, held: contextlib.ExitStack) -> str:
-        """No lock shows which work is abandoned, so clear only that of exports which this one replaces."""
-        listing = self.store.list()
+    def begin(self, digest: str, split: str | None, cleanup: contextlib.ExitStack) -> str:
+        """Clear only the work of exports that this one replaces, as no lock shows which is abandoned."""
+        listing = self._store.list()
         if RECIPE in listing:
             raise UsageError(f"{self.url} is a folder of shards: export to another with -o")
         own_work = f"{digest}-{split or ''}"
         works = {name.split("/")[1] for name in listing if name.startswith(f"{STAGING}/")}
         for work in works - {own_work}:
-            _, _, its_split = work.partition("-")
-            if split is None or its_split == split:
-                self.store.delete_folder(f"{STAGING}/{work}")
-        return self.store.locate(f"{STAGING}/{own_work}")
+            _, _, work_split = work.partition("-")
+            if split is None or work_split == split:
+                self._store.delete_folder(f"{STAGING}/{work}")
+        return self._store.locate(f"{STAGING}/{own_work}")
 
     def deliver(self, export: NewExport) -> int:
-        return self._merge(export, RemoteDestination(self.store, self._work_name))
+        return self._merge_into(RemoteDestination(self._store, self._work_name), export)
 
     def discard(self) -> None:
-        """The tasks' records go first, so that a kill leaves none whose files are gone."""
-        self.store.delete_folder(f"{self._work_name}/done")
-        self.store.delete_folder(self._work_name)
+        self._store.delete_folder(f"{self._work_name}/done")
+        self._store.delete_folder(self._work_name)
 
     @property
     def _work_name(self) -> str:
-        return self.work.url.removeprefix(self.store.locate(""))
+        """The path of the work folder inside the remote folder."""
+        return self.work.url.removeprefix(self._store.locate(""))
 
-    def _keep(self, files: PartFiles, names: list[str]) -> None:
-        if files.whole.exists():
-            files.whole.rename(_made(files.work / "files"))
-        if files.work.exists():
-            self.work.put_folder(files.work)
+    def _store_files(self, files: PartFiles, names: list[str]) -> None:
+        # The whole files join the pieces, so that one upload takes both.
+        if files.whole_files_folder.exists():
+            files.whole_files_folder.rename(_make_parents(files.work_folder / "files"))
+        if files.work_folder.exists():
+            self.work.put_folder(files.work_folder)
 
 
-def _lock(work: Path, held: contextlib.ExitStack) -> bool | None:
-    """None on a file system without locks."""
+class _Lock(enum.Enum):
+    """The outcome of trying to lock a work folder."""
+
+    ACQUIRED = enum.auto()
+    BUSY = enum.auto()  # Another export has the lock.
+    UNSUPPORTED = enum.auto()  # The file system has no locks.
+
+
+def _try_lock(work: Path, cleanup: contextlib.ExitStack) -> _Lock:
+    """Try to lock a work folder until `cleanup` is closed. The folder is made if it does not exist."""
     try:
-        fcntl.flock(held.enter_context(_made(work / "lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        lock_file = cleanup.enter_context(_make_parents(work / "lock").open("a"))
+        fcntl.flock(lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        return False
+        return _Lock.BUSY
     except OSError:
-        return None
-    return True
+        return _Lock.UNSUPPORTED
+    return _Lock.ACQUIRED
 
 
-def _names(folder: Path) -> list[str]:
+def _remove_if_abandoned(work: Path) -> None:
+    """Delete a work folder if its lock proves that no export is using it."""
+    with contextlib.ExitStack() as cleanup:
+        if _try_lock(work, cleanup) is _Lock.ACQUIRED:
+            shutil.rmtree(work, ignore_errors=True)
+
+
+def _list_files(folder: Path) -> list[str]:
     """List the files below a folder, by their paths in it."""
-    return [
-        os.path.join(below, name)[len(str(folder)) + 1 :]
-        for below, _, files in os.walk(folder, topdown=False)
-        for name in sorted(files)
-    ]
+    prefix_length = len(str(folder)) + 1
+    paths = []
+    for subfolder, _, names in os.walk(folder, topdown=False):
+        paths += [os.path.join(subfolder, name)[prefix_length:] for name in sorted(names)]
+    return paths
 
 
-def _made(path: Path) -> Path:
+def _make_parents(path: Path) -> Path:
+    """Make the folders that a file needs, and return its path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
 

@@ -21,13 +21,20 @@ from wdsproc.storage.scratch import StagedFile, locked_folder
 from wdsproc.storage.stores import Listing, Store
 
 STAGING = ".wdsproc-export"
-_DESCRIBING = ("README.md", TEMPLATE_FILE)
-_TURN = "turn"
+"""The hidden folder that holds the work of unfinished exports."""
+_DESCRIBING_FILES = (
+    "README.md",
+    TEMPLATE_FILE,
+)  # These describe the other files, so they are put in place last.
+_TURN_FILE = "turn"
 _MAX_WAITING_SECONDS = 300
 
 
 class Destination(ABC):
-    """An export calls the other methods only during its `turn`."""
+    """The operations that delivering an export needs on its folder, wherever that folder is.
+
+    An export calls the methods that read or change the folder only during its `turn`.
+    """
 
     url: str
 
@@ -39,7 +46,7 @@ class Destination(ABC):
         """Wait until no other export is changing the folder, and keep the others waiting."""
 
     @abstractmethod
-    def names(self) -> list[str]:
+    def list_files(self) -> list[str]:
         """List the folder's files, without the work of unfinished exports."""
 
     @abstractmethod
@@ -51,7 +58,7 @@ class Destination(ABC):
         """Say whether an existing name is that of a regular file, with no link on the way to it."""
 
     @abstractmethod
-    def match(self, name: str, hashes: Collection[str]) -> str | None:
+    def find_matching_hash(self, name: str, hashes: Collection[str]) -> str | None:
         """Return the one of `hashes` that an existing file has, or None if it has none of them."""
 
     @abstractmethod
@@ -80,9 +87,10 @@ class Destination(ABC):
 
 
 class LocalDestination(Destination):
-    """A local folder. No symbolic link inside it is followed, or taken for a file of ours."""
+    """A local folder. No symbolic link inside it is followed, or taken for a file that an export wrote."""
 
     def __init__(self, folder: Path, staged: Path) -> None:
+        """`staged` is the folder in which the new export's files wait."""
         self.url = str(folder)
         self._staged = staged
         self._plain_folders = {"": True}
@@ -97,23 +105,23 @@ class LocalDestination(Destination):
                 )
             yield
 
-    def names(self) -> list[str]:
+    def list_files(self) -> list[str]:
         names = []
         for folder, subfolders, files in os.walk(self.url):
             if STAGING in subfolders:
                 subfolders.remove(STAGING)
-            below = Path(folder).relative_to(self.url).parts
-            names += ["/".join((*below, file)) for file in files]
+            parents = Path(folder).relative_to(self.url).parts
+            names += ["/".join((*parents, file)) for file in files]
         return names
 
     def exists(self, name: str) -> bool:
         return not self._is_plain_folder(posixpath.dirname(name)) or os.path.lexists(self.locate(name))
 
-    def match(self, name: str, hashes: Collection[str]) -> str | None:
+    def find_matching_hash(self, name: str, hashes: Collection[str]) -> str | None:
         if not self.is_file(name):
             return None
-        found = md5_of_file(self.locate(name))
-        return found if found in hashes else None
+        md5 = md5_of_file(self.locate(name))
+        return md5 if md5 in hashes else None
 
     def is_staged(self, name: str) -> bool:
         return os.path.exists(f"{self._staged}/{name}")
@@ -128,7 +136,7 @@ class LocalDestination(Destination):
             file.move_to(Path(self.locate(name)))
 
     def move_in(self, names: Sequence[str]) -> None:
-        for name in sorted(names, key=lambda name: name in _DESCRIBING):
+        for name in sorted(names, key=lambda name: name in _DESCRIBING_FILES):
             target = Path(self.locate(name))
             target.parent.mkdir(parents=True, exist_ok=True)
             os.replace(self._staged / name, target)
@@ -144,7 +152,7 @@ class LocalDestination(Destination):
             while folder:
                 folders.add(folder)
                 folder = posixpath.dirname(folder)
-        for folder in sorted(folders, reverse=True):  # each one before its parent
+        for folder in sorted(folders, reverse=True):  # This order has each folder before its parent.
             with contextlib.suppress(OSError):
                 os.rmdir(self.locate(folder))
 
@@ -174,16 +182,16 @@ class RemoteDestination(Destination):
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
-        """There are no locks, so an export leaves a mark, and goes on only if it then sees no other's."""
-        mark = f"{self._work}/{_TURN}"
+        """Leave a mark, and go on only if no other export has left one. Remote storage has no locks."""
+        mark = f"{self._work}/{_TURN_FILE}"
         deadline = time.monotonic() + _MAX_WAITING_SECONDS
         has_waited = False
         while True:
             self._store.write(mark, b"")
             try:
                 self._listing = self._store.list()
-                others = [name for name in self._listing if _is_mark(name) and name != mark]
-                if not others:
+                other_marks = [name for name in self._listing if _is_mark(name) and name != mark]
+                if not other_marks:
                     yield
                     return
             finally:
@@ -191,14 +199,15 @@ class RemoteDestination(Destination):
             if time.monotonic() > deadline:
                 raise WdsprocError(
                     f"another export has not finished putting its files in {self.url}. If it was killed, run "
-                    f"it again or delete {self.locate(others[0])}. Then run this command again"
+                    f"it again or delete {self.locate(other_marks[0])}. Then run this command again"
                 )
             if not has_waited:
                 notice(f"waiting for another export to put its files in {self.url}")
                 has_waited = True
-            time.sleep(random.uniform(1, 8))  # so that two that wait for each other fall out of step
+            # The pause is random, so that two exports that wait for each other fall out of step.
+            time.sleep(random.uniform(1, 8))
 
-    def names(self) -> list[str]:
+    def list_files(self) -> list[str]:
         return [name for name in self._listing if not name.startswith(f"{STAGING}/")]
 
     def exists(self, name: str) -> bool:
@@ -207,12 +216,12 @@ class RemoteDestination(Destination):
     def is_file(self, name: str) -> bool:
         return True
 
-    def match(self, name: str, hashes: Collection[str]) -> str | None:
+    def find_matching_hash(self, name: str, hashes: Collection[str]) -> str | None:
         # A small S3 object's stamp is its MD5. Any other file has to be read.
-        found = self._listing[name].stamp
-        if found not in hashes:
-            found = self._store.stream(name, md5_of_blocks)
-        return found if found in hashes else None
+        md5 = self._listing[name].stamp
+        if md5 not in hashes:
+            md5 = self._store.stream(name, md5_of_blocks)
+        return md5 if md5 in hashes else None
 
     def is_staged(self, name: str) -> bool:
         return f"{self._work}/files/{name}" in self._listing
@@ -224,7 +233,7 @@ class RemoteDestination(Destination):
         self._store.write(name, data)
 
     def move_in(self, names: Sequence[str]) -> None:
-        self._store.copy_to_top(f"{self._work}/files", names, last=_DESCRIBING)
+        self._store.copy_to_top(f"{self._work}/files", names, last=_DESCRIBING_FILES)
         # Copying a folder succeeds even if another export has cleared it meanwhile.
         missing = set(names).difference(self._store.list())
         if missing:
@@ -236,10 +245,10 @@ class RemoteDestination(Destination):
         self._store.delete_many(names)
 
     def remove_empty_folders(self, names: Sequence[str]) -> None:
-        """Remote storage has no empty folders."""
+        """Do nothing, since remote storage has no empty folders."""
 
 
 def _is_mark(name: str) -> bool:
     """Say whether this is the file by which an export claims its turn in a remote folder."""
     parts = name.split("/")
-    return len(parts) == 3 and parts[0] == STAGING and parts[2] == _TURN
+    return len(parts) == 3 and parts[0] == STAGING and parts[2] == _TURN_FILE

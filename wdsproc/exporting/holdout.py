@@ -1,4 +1,4 @@
-"""`--holdout`: whole groups of samples, such as speakers, for a validation split.
+"""`--holdout` sets whole groups of samples, such as speakers, aside for a validation split.
 
 A hash of its value gives each group a position between 0 and 1, and the groups below the share are held out.
 So a group's side depends on nothing else: it stays there when the corpus grows, or is filtered.
@@ -16,11 +16,21 @@ from wdsproc.core.text import count
 from wdsproc.folder.members import StoredSample
 from wdsproc.samples.metadata import known_as, tidied
 
-_POSITION_BITS = 53  # as many as a float holds exactly
+_POSITION_BITS = 53  # A float holds this many bits exactly.
 
 
 class GroupCounts(Struct):
-    """What a holdout has found among some training samples. `lowest` and `highest` are positions."""
+    """What a holdout has found among some training samples.
+
+    Attributes:
+        samples: The number of samples that it has seen.
+        held: The number of samples that are held out.
+        ungrouped: The number of samples that lack the field. They stay in training.
+        in_several: The number of samples in which the field is a list or an object.
+        held_groups: The positions of the groups that are held out.
+        lowest: The lowest position of any group.
+        highest: The highest position of any group.
+    """
 
     samples: int = 0
     held: int = 0
@@ -41,11 +51,14 @@ class GroupCounts(Struct):
 
 
 class Holdout(NamedTuple):
+    """The field of the JSON that names a sample's group, and the share of the groups to hold out."""
+
     field: str
     share: float
 
     @classmethod
     def parse(cls, text: str) -> "Holdout":
+        """Parse the flag's value, such as `speaker=0.01`."""
         field, _, share = str(text).rpartition("=")
         try:
             if field.strip() and 0 < float(share) < 1:
@@ -74,8 +87,10 @@ class Holdout(NamedTuple):
         if 0 < counts.held < counts.samples:
             return
         if counts.lowest >= counts.highest:
-            found = "no" if counts.ungrouped == counts.samples else "only one"
-            raise UsageError(f"--holdout needs two groups or more, but the samples have {found} {self.field}")
+            how_many = "no" if counts.ungrouped == counts.samples else "only one"
+            raise UsageError(
+                f"--holdout needs two groups or more, but the samples have {how_many} {self.field}"
+            )
         if counts.held:
             outcome = f"leaves no {self.field} for training"
             share = _round_share(counts.highest, ROUND_DOWN, counts)
@@ -108,7 +123,8 @@ class Holdout(NamedTuple):
 def position_of(group: object) -> float:
     """Hash a group's value to a number from 0 to below 1. `7`, `7.0` and `"7"` are one group."""
     text = str(tidied(group)).encode(errors="backslashreplace")
-    return (xxhash.xxh3_64_intdigest(text) >> (64 - _POSITION_BITS)) / (1 << _POSITION_BITS)
+    top_bits = xxhash.xxh3_64_intdigest(text) >> (64 - _POSITION_BITS)
+    return top_bits / (1 << _POSITION_BITS)
 
 
 def _round_share(position: float, rounding: str, counts: GroupCounts) -> float:

@@ -1,4 +1,4 @@
-"""From token shards to the files that existing trainers read."""
+"""The `export` function: it checks the options, takes the export through its steps, and reports on it."""
 
 import hashlib
 import os
@@ -9,29 +9,32 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from wdsproc.core.errors import DataError, UsageError
 from wdsproc.core.ranks import Rank, find_rank, under_torchrun
 from wdsproc.core.text import count
 from wdsproc.core.version import VERSION
-from wdsproc.exporting.delivery import delivery_for
-from wdsproc.exporting.dividing import Divider
+from wdsproc.exporting.delivery import Delivery, open_delivery
+from wdsproc.exporting.dividing import Divider, Division
 from wdsproc.exporting.formats.base import Format
 from wdsproc.exporting.holdout import Holdout
-from wdsproc.exporting.hub import check_repository, push_to_hub
-from wdsproc.exporting.registry import FORMATS, WITH_A_TEMPLATE
+from wdsproc.exporting.hub import DEFAULT_SUBSET, check_repository, push_to_hub
+from wdsproc.exporting.registry import DEFAULT_WITH_TEMPLATE, FORMATS
 from wdsproc.exporting.replacing import DeliveryRefused
 from wdsproc.exporting.settings import FormatOptions
-from wdsproc.exporting.steps import Steps
+from wdsproc.exporting.steps import ExportTotals, Steps
 from wdsproc.exporting.tokens import TokenFolder
 from wdsproc.folder.output import open_folder
 from wdsproc.runtime.progress import Progress
 from wdsproc.runtime.tasks import as_leader
-from wdsproc.runtime.team import open_team
+from wdsproc.runtime.team import Team, open_team
 from wdsproc.storage.registry import is_local
 from wdsproc.storage.scratch import disk_errors
 from wdsproc.storage.sources import Transfer
 
-_WORTH_KEEPING = 1 << 30  # bytes of shards, whose export then waits for --overwrite
+# A refused export of more shard bytes than this is kept, so that a rerun with --overwrite only delivers it.
+_BYTES_WORTH_KEEPING = 1 << 30
 
 
 def export(
@@ -66,92 +69,160 @@ def export(
     missing, `complete` is false, `exit_code` is 1, and nothing is pushed. With `all_ranks`, every rank of
     torchrun must make the same call, and they share the work. Rank 0 then calls `announce` with the result.
     """
-    with open_team(find_rank() if all_ranks and under_torchrun() else Rank()) as team, ExitStack() as held:
-        format = format or ("parquet" if template else "")
-        layout = FormatOptions(parts, codebook_first, template, tokenizer, length, pack, ref_audio)
-        kind, share = _format_for(format, layout), None if holdout is None else Holdout.parse(holdout)
-        if split is not None and not re.fullmatch(r"\w[\w.-]*", split):
-            raise UsageError(f"--split {split!r} cannot name a file: use letters, digits, - and _")
-        if (push and not (kind.PUSHES and is_local(os.fspath(out)))) or (not push and (subset or private)):
-            raise UsageError(
-                "--subset and --private go with --push, and --push with --format parquet and a local -o"
-            )
-        repository = as_leader(team, lambda: check_repository(push, private) if push else None)
-        delivery = delivery_for(os.fspath(out), overwrite, transfer)
-        source = TokenFolder(
-            open_folder(tokens, transfer), split, (streams,) if isinstance(streams, str) else streams
-        )
-        form = kind(source, layout)
-        divider, digest = Divider(source, form, where, share), _digest(form, format, split, where, share)
+    rank = Rank()
+    if all_ranks and under_torchrun():
+        rank = find_rank()
+    format_name = format or ""
+    if template and not format:
+        format_name = DEFAULT_WITH_TEMPLATE
+    if isinstance(streams, str):
+        streams = (streams,)
+    options = FormatOptions(
+        parts=parts,
+        codebook_first=codebook_first,
+        template=template,
+        tokenizer=tokenizer,
+        length=length,
+        pack=pack,
+        ref_audio=ref_audio,
+    )
 
-        def conclude(finish: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-            result = {"out": delivery.url, "format": format} | finish() | _state_of(source)
-            result["pushed"] = None if source.missing else repository
-            if result["pushed"]:
+    with open_team(rank) as team, ExitStack() as cleanup:
+        format_class = _load_format(format_name, options)
+        parsed_holdout = None if holdout is None else Holdout.parse(holdout)
+        _check_split_name(split)
+        _check_push_options(format_class, out, push=push, subset=subset, private=private)
+        repository = as_leader(team, lambda: check_repository(push, private) if push else None)
+
+        delivery = open_delivery(os.fspath(out), overwrite, transfer)
+        token_folder = TokenFolder(open_folder(tokens, transfer), split, streams)
+        export_format = format_class(token_folder, options)
+        divider = Divider(token_folder, export_format, where, parsed_holdout)
+        digest = _digest_export(export_format, settings=(format_name, split, where, parsed_holdout))
+
+        def conclude(steps: Steps, division: Division) -> dict[str, Any]:
+            """Do the leader's share: finish the export, push it, and announce the result."""
+            totals = steps.finish(division)
+            result = _make_result(delivery.url, format_name, totals, token_folder)
+            result["pushed"] = None
+            if repository and not token_folder.missing:
                 push_to_hub(
                     Path(delivery.url).absolute(),
-                    result["pushed"],
-                    subset or "default",
-                    private,
-                    bool(template),
+                    repository,
+                    subset=subset or DEFAULT_SUBSET,
+                    private=private,
+                    with_template=bool(template),
                 )
+                result["pushed"] = repository
             if announce:
                 announce(result)
             return result
 
         with disk_errors(delivery.url):
-            work, leaders = as_leader(team, lambda: (delivery.begin(digest, split, held), digest))
-            if leaders != digest:
-                raise UsageError(
-                    f"the ranks see different shards in {source.folder_state.url}, or different settings"
-                )
-            delivery.join(work)
+            work_url, leader_digest = as_leader(
+                team, lambda: (delivery.begin(digest, split, cleanup), digest)
+            )
+            if leader_digest != digest:
+                url = token_folder.folder_state.url
+                raise UsageError(f"the ranks see different shards in {url}, or different settings")
+            delivery.join(work_url)
             try:
-                with closing(Progress(team, len(source.shards), progress)) as bar:
-                    finish = Steps(form, divider, delivery, team, workers, bar)()
-                return as_leader(team, lambda: conclude(finish))
-            except (UsageError, DataError) as error:  # which the same command would meet again
-                size = sum(source.folder_state.receipt_summaries[name].size or 0 for name in source.shards)
-                if team.rank.world_size == 1 and not (
-                    isinstance(error, DeliveryRefused) and size > _WORTH_KEEPING
-                ):
-                    delivery.discard()
+                with closing(Progress(team, len(token_folder.shards), progress)) as bar:
+                    steps = Steps(export_format, divider, delivery, team=team, workers=workers, progress=bar)
+                    division = steps.write_parts()
+                return as_leader(team, lambda: conclude(steps, division))
+            except (UsageError, DataError) as error:
+                _discard_unless_useful(delivery, error, team, token_folder)
                 raise
 
 
-def _format_for(name: str, layout: FormatOptions) -> type[Format]:
+def _load_format(name: str, options: FormatOptions) -> type[Format[Any]]:
+    """Return the class of a format, and refuse the options that it does not take."""
     if name not in FORMATS:
         raise UsageError(f"--format must be one of {', '.join(FORMATS)}")
-    kind = (WITH_A_TEMPLATE if layout.template else FORMATS)[name]
-    for option in (field.name for field in fields(layout)):
-        if getattr(layout, option) != getattr(FormatOptions, option) and option not in kind.OPTIONS:
-            flag, possible = f"--{option.replace('_', '-')}", option in WITH_A_TEMPLATE[name].OPTIONS
-            how = " with a template" * (option in FORMATS[name].OPTIONS)
-            raise UsageError(
-                f"{flag} needs --template" if possible else f"{flag} does not apply to --format {name}{how}"
-            )
-    if layout.parts < 1:
+    format_class = FORMATS[name].load(with_template=bool(options.template))
+    for field in fields(options):
+        is_given = getattr(options, field.name) != field.default
+        if is_given and field.name not in format_class.OPTIONS:
+            raise UsageError(_explain_unused_option(field.name, name))
+    if options.parts < 1:
         raise UsageError("--parts must be 1 or more")
-    return kind
+    return format_class
 
 
-def _digest(form: Format, *settings: Any) -> str:
-    """Of all that decides the export's bytes."""
-    source, receipt_summaries = form.tokens, form.tokens.folder_state.receipt_summaries
-    shards = [(name, source.split_of(name), receipt_summaries[name].sha256) for name in source.shards]
-    facts = (VERSION, settings, form.settings(), shards, source.missing, source.streams)
-    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
+def _explain_unused_option(option: str, format_name: str) -> str:
+    """Return the message for an option that the format does not take, or takes only in its other form."""
+    flag = f"--{option.replace('_', '-')}"
+    entry = FORMATS[format_name]
+    if option in entry.load(with_template=True).OPTIONS:
+        return f"{flag} needs --template"
+    if option in entry.load(with_template=False).OPTIONS:
+        return f"{flag} does not apply to --format {format_name} with a template"
+    return f"{flag} does not apply to --format {format_name}"
 
 
-def _state_of(source: TokenFolder) -> dict[str, Any]:
-    if damaged := [
-        name for name in source.shards if source.folder_state.receipt_summaries[name].status == "damaged"
-    ]:
-        source.note(f"{count(len(damaged), 'shard')} came from damaged sources, such as {damaged[0]}")
+def _check_split_name(split: str | None) -> None:
+    if split is not None and not re.fullmatch(r"\w[\w.-]*", split):
+        raise UsageError(f"--split {split!r} cannot name a file: use letters, digits, - and _")
+
+
+def _check_push_options(
+    format_class: type[Format[Any]],
+    out: str | os.PathLike[str],
+    push: str | None,
+    subset: str | None,
+    private: bool,
+) -> None:
+    cannot_push = push and not (format_class.PUSHES and is_local(os.fspath(out)))
+    lacks_push = not push and (subset or private)
+    if cannot_push or lacks_push:
+        raise UsageError(
+            "--subset and --private go with --push, and --push with --format parquet and a local -o"
+        )
+
+
+def _digest_export(export_format: Format[Any], settings: tuple[object, ...]) -> str:
+    """Hash all that decides the export's bytes. A rerun takes up unfinished work only if this is the same."""
+    tokens = export_format.tokens
+    summaries = tokens.folder_state.receipt_summaries
+    shards = [(shard, tokens.split_of(shard), summaries[shard].sha256) for shard in tokens.shards]
+    inputs = (VERSION, settings, export_format.describe_settings(), shards, tokens.missing, tokens.streams)
+    return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:16]
+
+
+def _discard_unless_useful(delivery: Delivery, error: Exception, team: Team, tokens: TokenFolder) -> None:
+    """Delete the unfinished work after an error that the same command would meet again.
+
+    The work stays if other ranks share it, or if it is large and only its delivery was refused.
+    """
+    summaries = tokens.folder_state.receipt_summaries
+    shard_bytes = sum(summaries[shard].size or 0 for shard in tokens.shards)
+    is_worth_keeping = isinstance(error, DeliveryRefused) and shard_bytes > _BYTES_WORTH_KEEPING
+    if team.rank.world_size == 1 and not is_worth_keeping:
+        delivery.discard()
+
+
+def _make_result(url: str, format_name: str, totals: ExportTotals, tokens: TokenFolder) -> dict[str, Any]:
+    """Return what `--json` prints, apart from `pushed`."""
+    summaries = tokens.folder_state.receipt_summaries
+    damaged = [shard for shard in tokens.shards if summaries[shard].status == "damaged"]
+    if damaged:
+        tokens.note(f"{count(len(damaged), 'shard')} came from damaged sources, such as {damaged[0]}")
+
+    format_totals = {}
+    if totals.format_totals is not None:
+        format_totals = msgspec.to_builtins(totals.format_totals)
     return {
-        "complete": not source.missing,
-        "exit_code": 1 if source.missing else 0,
-        "streams": [stream.name for stream in source.streams],
-        "missing_shards": source.missing,
-        "notes": list(source.notes),
+        "out": url,
+        "format": format_name,
+        "samples": sum(totals.samples_by_split.values()),
+        "splits": totals.samples_by_split,
+        "left_out": totals.left_out,
+        **format_totals,
+        "filtered": totals.filtered,
+        "complete": not tokens.missing,
+        "exit_code": 1 if tokens.missing else 0,
+        "streams": [stream.name for stream in tokens.streams],
+        "missing_shards": tokens.missing,
+        "notes": list(tokens.notes),
     }

@@ -1,7 +1,7 @@
 """The record that an export leaves in its folder: which samples it covers, and which files it wrote.
 
 Each export has a file of its own, `.wdsproc-files/ID.json`, so that exports of different splits can share a
-folder. A file counts as ours only while it has the content that a record gives for it.
+folder. A file counts as an export's only while it has the content that a record gives for it.
 """
 
 import hashlib
@@ -49,8 +49,8 @@ class ExportRecord:
     def complements(self, other: "ExportRecord") -> bool:
         """Say whether the two have the same samples in other files, as features and their labels do."""
         shared = self.files.keys() & other.files.keys()
-        agree = all(self.files[name] == other.files[name] for name in shared)
-        return self.selection == other.selection and self.kind != other.kind and agree
+        agree_on_shared = all(self.files[name] == other.files[name] for name in shared)
+        return self.selection == other.selection and self.kind != other.kind and agree_on_shared
 
     def encode(self) -> tuple[str, bytes]:
         """Return the record's path in the export, and its bytes. Equal exports get the same path."""

@@ -1,8 +1,8 @@
-"""What a finished export does to the files that are in its folder already.
+"""Decide what a finished export does to the files that are in its folder already.
 
 A new export replaces, as a whole, each earlier one that it overlaps. Without `--split`, it replaces them all.
-The other exports are its neighbours, and stay as they are. So is one that has the very same samples in other
-files. A file that no record vouches for is never removed.
+The other exports are its neighbours, and stay as they are. An export that has the very same samples in other
+files is a neighbour too. A file that no record vouches for is never removed.
 """
 
 from collections.abc import Callable, Collection, Iterable
@@ -13,7 +13,7 @@ from wdsproc.core.text import count, printable
 from wdsproc.exporting.destination import Destination
 from wdsproc.exporting.record import ExportRecord, decode_record, is_record
 
-_MAX_NAMED = 4
+_MAX_NAMED_FILES = 4
 
 
 class DeliveryRefused(UsageError):
@@ -26,6 +26,7 @@ class NewExport:
 
     record: ExportRecord
     has_all_splits: bool
+    """Whether `--split` was left out."""
     find_leftovers: Callable[[list[str], bool], list[str]]
     """The `find_leftovers` of its format."""
 
@@ -44,7 +45,7 @@ class FileChanges:
 
 def plan_changes(export: NewExport, destination: Destination, overwrite: bool) -> FileChanges:
     """Work out the changes without making any. Raise `DeliveryRefused` if they would harm something."""
-    present = destination.names()
+    present = destination.list_files()
     superseded: dict[str, ExportRecord] = {}
     neighbours: list[ExportRecord] = []
     for name in filter(is_record, present):
@@ -55,7 +56,7 @@ def plan_changes(export: NewExport, destination: Destination, overwrite: bool) -
         else:
             neighbours.append(record)
 
-    changes = _compare(export.record, superseded.values(), neighbours, destination)
+    changes = _compare_files(export.record, superseded.values(), neighbours, destination)
     _refuse_leftovers(export, present, [*superseded.values(), *neighbours], destination.url)
     if not overwrite:
         _refuse_losses(changes, destination.url)
@@ -77,7 +78,7 @@ def apply_changes(changes: FileChanges, record: ExportRecord, destination: Desti
     destination.remove(changes.old_records)
 
 
-def _compare(
+def _compare_files(
     new: ExportRecord,
     superseded: Collection[ExportRecord],
     neighbours: Collection[ExportRecord],
@@ -89,44 +90,50 @@ def _compare(
         names.update(record.files)
 
     changes = FileChanges()
-    foreign: list[str] = []
-    shared: list[str] = []
+    foreign: list[str] = []  # No record vouches for the content of these files.
+    shared: list[str] = []  # A neighbour needs these files as they are.
+    earlier = [*superseded, *neighbours]
     for name in sorted(names):
-        wanted = new.files.get(name)
+        new_hash = new.files.get(name)
         if not destination.exists(name):
-            if wanted:
+            if new_hash:
                 changes.added.append(name)
             else:
                 changes.gone.append(name)
             continue
-        found = destination.match(name, _hashes(name, [new, *superseded, *neighbours]))
-        if found is None and wanted and _may_replace(name, [*superseded, *neighbours], destination):
+        present_hash = destination.find_matching_hash(name, _recorded_hashes(name, [new, *earlier]))
+        if present_hash is None and new_hash and _may_replace(name, earlier, destination):
             changes.replaced.append(name)
-        elif found is None:
+        elif present_hash is None:
             foreign.append(name)
-        elif found == wanted:
+        elif present_hash == new_hash:
             continue
-        elif found in _hashes(name, neighbours):
-            if wanted:
+        elif present_hash in _recorded_hashes(name, neighbours):
+            if new_hash:
                 shared.append(name)
-        elif wanted:
+        elif new_hash:
             changes.replaced.append(name)
         else:
             changes.removed.append(name)
 
+    _refuse_conflicts(foreign, shared, destination.url)
+    return changes
+
+
+def _refuse_conflicts(foreign: list[str], shared: list[str], url: str) -> None:
+    """Stop at the files that not even --overwrite may touch."""
     if foreign:
         raise DeliveryRefused(
-            f"this export would have to replace or remove {_listed(foreign)} in {destination.url}, which no "
+            f"this export would have to replace or remove {_name_files(foreign)} in {url}, which no "
             "export is recorded to have left that way, so nothing was written. Even --overwrite spares such "
             "files: move or delete them yourself, or choose another folder with -o"
         )
     if shared:
         raise DeliveryRefused(
-            f"the export of another split in {destination.url} needs {_listed(shared)} with other content, "
+            f"the export of another split in {url} needs {_name_files(shared)} with other content, "
             "so nothing was written: choose another folder with -o, or export all splits together by "
             "leaving out --split"
         )
-    return changes
 
 
 def _may_replace(name: str, records: list[ExportRecord], destination: Destination) -> bool:
@@ -134,26 +141,26 @@ def _may_replace(name: str, records: list[ExportRecord], destination: Destinatio
 
     It does not cover a recorded file that the user has changed, a link, or the user's own README.md.
     """
-    if _hashes(name, records) or not destination.is_file(name):
+    if _recorded_hashes(name, records) or not destination.is_file(name):
         return False
     return name != "README.md" or b"by `wdsproc export`" in destination.read(name)
 
 
-def _hashes(name: str, records: Iterable[ExportRecord]) -> set[str]:
+def _recorded_hashes(name: str, records: Iterable[ExportRecord]) -> set[str]:
     """Return the hashes that these records give for one file."""
     return {record.files[name] for record in records if name in record.files}
 
 
 def _refuse_leftovers(export: NewExport, present: list[str], records: list[ExportRecord], url: str) -> None:
     """Stop at files that no record names, and that a trainer would take for a part of the new export."""
-    unrecorded = [name for name in present if not _hashes(name, records)]
+    unrecorded = [name for name in present if not _recorded_hashes(name, records)]
     others = [name for name in unrecorded if name not in export.record.files]
     # If some of its own files are there without a record, the folder holds an export that has none.
     has_unrecorded_export = len(others) < len(unrecorded)
     leftovers = export.find_leftovers(others, has_unrecorded_export)
     if leftovers:
         raise DeliveryRefused(
-            f"{url} has {_listed(leftovers)}, which would pass for a part of this export, so nothing was "
+            f"{url} has {_name_files(leftovers)}, which would pass for a part of this export, so nothing was "
             "written. No record shows that an export wrote them, so even --overwrite spares them: move or "
             "delete them yourself, or choose another folder with -o"
         )
@@ -163,9 +170,9 @@ def _refuse_losses(changes: FileChanges, url: str) -> None:
     """Stop if the changes take anything from an earlier export, and say what."""
     losses = []
     if changes.removed:
-        losses.append(f"remove {_listed(changes.removed)}")
+        losses.append(f"remove {_name_files(changes.removed)}")
     if changes.replaced:
-        losses.append(f"replace {_listed(changes.replaced)}")
+        losses.append(f"replace {_name_files(changes.replaced)}")
     if losses:
         raise DeliveryRefused(
             f"this export would {' and '.join(losses)} in {url}, so nothing was "
@@ -173,9 +180,9 @@ def _refuse_losses(changes: FileChanges, url: str) -> None:
         )
 
 
-def _listed(names: list[str]) -> str:
+def _name_files(names: list[str]) -> str:
     """Count the files for a message, and name the first few."""
-    shown = [printable(name) for name in sorted(names)[:_MAX_NAMED]]
-    if len(names) > _MAX_NAMED:
+    shown = [printable(name) for name in sorted(names)[:_MAX_NAMED_FILES]]
+    if len(names) > _MAX_NAMED_FILES:
         shown.append("...")
     return f"{count(len(names), 'file')} ({', '.join(shown)})"

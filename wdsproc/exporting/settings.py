@@ -1,15 +1,29 @@
-"""The options that belong to one format or another."""
+"""The options that only some export formats take."""
 
+import os
 from dataclasses import dataclass
-from typing import Any
+
+from wdsproc.sequences.vocabulary import TokenizerSource
 
 
 @dataclass(frozen=True)
 class FormatOptions:
+    """The flags of the same names. A format lists those that it takes in its `OPTIONS`.
+
+    Attributes:
+        parts: The number of sets of files for each split, in fairseq's format.
+        codebook_first: Whether parquet's codes are `[codebooks, frames]`, and not `[frames, codebooks]`.
+        template: The name of a built-in template, or the path of a template's file.
+        tokenizer: The tokenizer of the language model to be trained.
+        length: The greatest number of ids in a row. Longer samples are left out.
+        pack: Whether several samples share a row of `length`.
+        ref_audio: The path of the recording that Qwen3-TTS takes as the voice of all samples.
+    """
+
     parts: int = 1
     codebook_first: bool = False
-    template: Any = None
-    tokenizer: Any = None
+    template: str | os.PathLike[str] | None = None
+    tokenizer: TokenizerSource | None = None
     length: int | None = None
     pack: bool = False
     ref_audio: str | None = None

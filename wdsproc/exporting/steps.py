@@ -1,118 +1,181 @@
-"""The steps of an export: choose the samples, look at them, write the parts, and finish the files."""
+"""The steps of an export, from choosing its samples to putting its files in place.
+
+    every rank    choose the samples > divide them into parts > prepare the format > write the parts
+    the leader    finish the files > deliver them
+
+What each task returns and writes is stored, so a rerun does only the rest.
+"""
 
 import posixpath
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from wdsproc.core.errors import UsageError
 from wdsproc.core.text import count
 from wdsproc.exporting.delivery import Delivery, PartFiles
-from wdsproc.exporting.dividing import Divider
-from wdsproc.exporting.formats.base import LEFT_OUT_FILE, Format, PartResult
+from wdsproc.exporting.dividing import BundleChoice, Divider, Division
+from wdsproc.exporting.formats.base import LEFT_OUT_FILE, Format, PartResult, PartsBySplit, WrittenPart
+from wdsproc.exporting.parts import Part
 from wdsproc.exporting.record import ExportRecord
 from wdsproc.exporting.replacing import NewExport
-from wdsproc.exporting.tokens import Part
+from wdsproc.exporting.tasks import TaskRunner
 from wdsproc.runtime.progress import Progress
-from wdsproc.runtime.tasks import as_leader, run_tasks
 from wdsproc.runtime.team import Team
 from wdsproc.sequences.rows import describe_left_out
 
 
+@dataclass(frozen=True)
+class ExportTotals:
+    """What a finished export holds.
+
+    Attributes:
+        samples_by_split: The number of samples that were written to each split.
+        left_out: The number of samples that the format could not use, by reason.
+        filtered: The number of samples that did not meet `--where`.
+        format_totals: What the format's `finish` has returned.
+    """
+
+    samples_by_split: dict[str, int]
+    left_out: dict[str, int]
+    filtered: int
+    format_totals: Struct | None
+
+
 class Steps:
-    """Every rank goes through all of them. What a task gives is stored, so a rerun does only the rest."""
+    """Takes one export through its steps. Every rank calls `write_parts`, and then the leader `finish`."""
 
     def __init__(
         self,
-        form: Format,
+        export_format: Format[Any],
         divider: Divider,
         delivery: Delivery,
         team: Team,
         workers: int | None,
-        bar: Progress,
+        progress: Progress,
     ) -> None:
-        self.form, self.divider, self.delivery = form, divider, delivery
-        self.team, self.workers, self.bar = team, workers, bar
-        self._passes = 1 + form.LOOKS + bool(divider.bundles)
-
-    def __call__(self) -> Callable[[], dict[str, Any]]:
-        """Does what all ranks share, and returns what is left for the leader."""
-        form, divider, team = self.form, self.divider, self.team
-        self._each("choose", list(map(len, divider.bundles)), lambda number, _: divider.look(number))
-        listed, filtered = as_leader(
-            team, lambda: divider.divide(self._results("choose", len(divider.bundles)))
+        self._format = export_format
+        self._tokens = export_format.tokens
+        self._divider = divider
+        self._delivery = delivery
+        passes = 1
+        if divider.bundles:
+            passes += 1
+        if export_format.LOOKS:
+            passes += 1
+        self._runner = TaskRunner(
+            tokens=self._tokens,
+            delivery=delivery,
+            team=team,
+            workers=workers,
+            progress=progress,
+            passes=passes,
         )
-        parts = [Part(*each) for each in listed]
-        sizes = [part.samples for part in parts]
-        looked = sizes if form.LOOKS else []
-        self._each("look", looked, lambda number, _: form.look(parts[number]))
-        form.adopt(parts, as_leader(team, lambda: form.settle(parts, self._results("look", len(looked)))))
 
-        def write(number: int, files: PartFiles) -> Any:
-            return form.write(parts[number], files) if number < len(parts) else form.write_once(files)
+    def write_parts(self) -> Division:
+        """Do the steps that all ranks share, and return how the samples were divided."""
+        self._choose()
+        division = self._runner.settle(self._divide, Division)
+        self._format.prepare(division.parts, self._runner)
+        self._write(division.parts)
+        return division
 
-        self._each("write", [*sizes, 0], write)
-        return lambda: self._finish(parts) | {"filtered": filtered}
-
-    def _each(self, stage: str, sizes: Sequence[int], do: Callable[[int, PartFiles], Any]) -> None:
-        def task(number: int) -> None:
-            with self.delivery.task(stage, number) as (files, record):
-                record.update(result=do(number, files), notes=list(self.form.tokens.notes))
-
-        if sizes:
-            shards = [size / sum(sizes) * self.bar.total / self._passes for size in sizes]
-            run_tasks(self.team, shards, lambda: self.delivery.done(stage), task, self.workers, self.bar)
-
-    def _results(self, stage: str, tasks: int) -> Iterator[Any]:
-        for record in self.delivery.records(stage, tasks):
-            self.form.tokens.notes.update(dict.fromkeys(record["notes"]))
-            yield record["result"]
-
-    def _finish(self, parts: list[Part]) -> dict[str, Any]:
-        delivery, made = self.delivery, [PartResult(*each) for each in self._results("write", len(parts))]
-        left_out = dict(sum((Counter(each.left_out) for each in made), Counter()))
-        by_split: dict[str, list[tuple[Part, PartResult]]] = {}
-        for part, each in zip(parts, made, strict=True):
-            if each.samples:
-                by_split.setdefault(part.split, []).append((part, each))
-        if not by_split:
+    def finish(self, division: Division) -> ExportTotals:
+        """Write the files that need all parts, and put the export in its folder."""
+        parts = division.parts
+        result_type = PartResult[self._format.FACTS]  # type: ignore[name-defined]
+        results = list(self._runner.read_results("write", len(parts), result_type))
+        left_out = dict(sum((Counter(result.left_out) for result in results), Counter()))
+        splits = _group_by_split(parts, results)
+        if not splits:
             raise UsageError(f"no sample is left to export: {describe_left_out(left_out)}")
-        self.divider.require_both_sides(list(by_split))
-        with delivery.task("finish", 0) as (files, record):
-            if left_out:
-                with files.file(LEFT_OUT_FILE).open("wb") as file:
-                    named = (part.number for part, each in zip(parts, made, strict=True) if each.left_out)
-                    file.writelines(delivery.pieces(LEFT_OUT_FILE, named))
-                self.form.tokens.note(
-                    f"left out, and named in {LEFT_OUT_FILE}: {describe_left_out(left_out)}"
-                )
-            facts = self.form.finish(by_split, delivery, files)
-        hashes: dict[str, str] = {}
-        for task in chain(delivery.records("write", len(parts) + 1), [record]):
-            hashes.update(task["files"])
-        removed = delivery.deliver(self._new_export(parts, hashes))
-        if removed:
-            self.form.tokens.note(f"removed {count(removed, 'file')} of an earlier export")
-        splits = {split: sum(each.samples for _, each in pairs) for split, pairs in by_split.items()}
-        return {"samples": sum(splits.values()), "splits": splits, "left_out": left_out, **facts}
+        self._divider.require_both_sides(list(splits))
 
-    def _new_export(self, parts: list[Part], hashes: dict[str, str]) -> NewExport:
+        with self._delivery.task("finish", 0) as (files, finish_record):
+            if left_out:
+                self._list_left_out(results, files)
+                self._tokens.note(f"left out, and named in {LEFT_OUT_FILE}: {describe_left_out(left_out)}")
+            format_totals = self._format.finish(splits, self._delivery, files)
+        self._deliver(parts, finish_record.files)
+
+        return ExportTotals(
+            samples_by_split={split: sum(part.samples for part in splits[split]) for split in splits},
+            left_out=left_out,
+            filtered=division.filtered,
+            format_totals=format_totals,
+        )
+
+    def _choose(self) -> None:
+        sizes = [len(bundle) for bundle in self._divider.bundles]
+        self._runner.run("choose", sizes, lambda number, _: self._divider.choose_samples(number))
+
+    def _divide(self) -> Division:
+        choices = self._runner.read_results("choose", len(self._divider.bundles), BundleChoice)
+        return self._divider.divide(choices)
+
+    def _write(self, parts: list[Part]) -> None:
+        """Run a task for each part, and one more for the files that depend on no sample."""
+
+        def write(number: int, files: PartFiles) -> PartResult[Any] | None:
+            if number < len(parts):
+                return self._format.write(parts[number], files)
+            self._format.write_once(files)
+            return None
+
+        sizes = [part.samples for part in parts]
+        self._runner.run("write", [*sizes, 0], write)
+
+    def _list_left_out(self, results: Sequence[PartResult[Any]], files: PartFiles) -> None:
+        part_numbers = [number for number, result in enumerate(results) if result.left_out]
+        with files.file(LEFT_OUT_FILE).open("wb") as file:
+            file.writelines(self._delivery.read_pieces(LEFT_OUT_FILE, part_numbers))
+
+    def _deliver(self, parts: list[Part], finish_hashes: dict[str, str]) -> None:
+        file_hashes: dict[str, str] = {}
+        for record in self._delivery.read_records("write", len(parts) + 1):
+            file_hashes.update(record.files)
+        file_hashes.update(finish_hashes)
+
+        new_export = NewExport(
+            record=self._make_record(parts, file_hashes),
+            has_all_splits=self._tokens.has_all_splits,
+            find_leftovers=self._format.find_leftovers,
+        )
+        removed = self._delivery.deliver(new_export)
+        if removed:
+            self._tokens.note(f"removed {count(removed, 'file')} of an earlier export")
+
+    def _make_record(self, parts: list[Part], file_hashes: dict[str, str]) -> ExportRecord:
         """Describe the finished export. It covers all its shards, whichever of their samples it has kept."""
-        tokens = self.form.tokens
-        splits = {tokens.split_of(name) for name in tokens.shards} | {part.split for part in parts}
-        folders = {posixpath.dirname(name) for name in tokens.shards if "/" in name}
-        shard_hashes = {
-            tokens.folder_state.receipt_summaries[name].sha256 for name in tokens.shards if "/" not in name
-        }
-        record = ExportRecord(
+        tokens = self._tokens
+        splits = {part.split for part in parts}
+        shard_folders = set()
+        shard_hashes = set()
+        for shard in tokens.shards:
+            splits.add(tokens.split_of(shard))
+            sha256 = tokens.folder_state.receipt_summaries[shard].sha256
+            if "/" in shard:
+                shard_folders.add(posixpath.dirname(shard))
+            elif sha256:
+                shard_hashes.add(sha256)
+        return ExportRecord(
             splits=sorted(splits),
-            shard_folders=sorted(folders),
-            shard_hashes=sorted(filter(None, shard_hashes)),
-            selection=self.divider.digest(),
-            kind=ascii((type(self.form).__name__, [stream.name for stream in tokens.streams])),
-            files=hashes,
+            shard_folders=sorted(shard_folders),
+            shard_hashes=sorted(shard_hashes),
+            selection=self._divider.digest(),
+            kind=ascii((type(self._format).__name__, [stream.name for stream in tokens.streams])),
+            files=file_hashes,
         )
-        return NewExport(
-            record, has_all_splits=tokens.has_all_splits, find_leftovers=self.form.find_leftovers
-        )
+
+
+def _group_by_split(parts: Sequence[Part], results: Sequence[PartResult[Any]]) -> PartsBySplit[Any]:
+    """Gather, for each split, the parts of which any sample was written."""
+    splits: PartsBySplit[Any] = {}
+    for part, result in zip(parts, results, strict=True):
+        if result.samples:
+            written = WrittenPart(number=part.number, samples=result.samples, facts=result.facts)
+            splits.setdefault(part.split, []).append(written)
+    return splits

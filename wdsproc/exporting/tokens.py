@@ -1,17 +1,16 @@
 """The finished shards of an output folder, as every format reads them."""
 
-import base64
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import compress, repeat
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterator, Sequence
+from itertools import repeat
+from typing import TypeVar
 
 import msgspec
-import numpy as np
 
 from wdsproc.core.errors import UsageError
 from wdsproc.core.notices import notice
 from wdsproc.core.ranks import find_rank
 from wdsproc.corpus.splits import TRAIN, is_asked_for
+from wdsproc.exporting.parts import Part, apply_mask
 from wdsproc.folder.members import StoredSample
 from wdsproc.folder.state import FolderState
 from wdsproc.folder.streams import Stream
@@ -22,81 +21,85 @@ T = TypeVar("T")
 
 
 class KeyRow(msgspec.Struct, gc=False):
+    """A row of a shard's index with nothing but the key, which is the quickest to read."""
+
     key: str
 
 
-class Part(NamedTuple):
-    """Some samples of one split, which one worker exports. `number` counts among all parts.
-
-    `shards` has for each name which samples are meant, as `as_marks` gives it, or None for all.
-    """
-
-    number: int
-    split: str
-    shards: dict[str, str | None]
-    samples: int
-
-
-def as_marks(chosen: Sequence[bool] | np.ndarray) -> str | None:
-    return None if np.all(chosen) else base64.b64encode(np.packbits(np.asarray(chosen, bool)).data).decode()
-
-
-def bits_of(marks: str) -> np.ndarray:
-    return np.unpackbits(np.frombuffer(base64.b64decode(marks), np.uint8))
-
-
-def marked(items: Iterable[T], marks: str | None) -> Iterator[T]:
-    return iter(items) if marks is None else compress(items, bits_of(marks).tolist())
-
-
 class TokenFolder:
-    """`shards` are the finished ones of the chosen splits, and `missing` those that are not finished.
+    """The shards and streams that an export reads, and the notes that it gathers for the user.
 
-    `notes` gathers, each once, what the user should know about the export.
+    Attributes:
+        has_all_splits: Whether `--split` was left out.
+        shards: The names of the finished shards of the chosen splits.
+        missing: The names of the shards of those splits that are not finished.
+        all_streams: Every stream that the finished shards have.
+        streams: The streams to export, as `--streams` chooses them. A format may narrow this list.
+        notes: What the user should know about the export. A dict keeps each note once, and in order.
     """
 
-    def __init__(self, folder_state: FolderState, split: str | None, wanted: Sequence[str]) -> None:
+    def __init__(self, folder_state: FolderState, split: str | None, stream_names: Sequence[str]) -> None:
         self.folder_state = folder_state
         self.has_all_splits = split is None
         self.notes: dict[str, None] = {}
         _refuse_training_data_as(split, folder_state)
         self.shards, self.missing = folder_state.choose(split)
+
         # --split can name a folder, such as a language's, and must not merge the splits inside it.
         is_one_split = len(set(map(folder_state.split_of, self.shards))) == 1
-        self._split = split if is_one_split or (split or "").lower() == TRAIN else None
+        self._common_split: str | None = None
+        if split and (is_one_split or split.lower() == TRAIN):
+            self._common_split = split
+
         self.all_streams = folder_state.streams(self.shards)
-        self.streams = self._choose(wanted)
+        self.streams = self._choose_streams(stream_names)
 
     def split_of(self, shard: str) -> str:
-        return self._split or self.folder_state.split_of(shard)
+        """Return the name that the shard's split has in the export."""
+        return self._common_split or self.folder_state.split_of(shard)
 
-    def samples(self, part: Part) -> Iterator[tuple[str, StoredSample]]:
-        """Each with its shard's name, in order. A folder whose index is wrong is not to be trusted."""
-        for name, _ in self.folder_state.indexes(part.shards, KeyRow):
-            yield from zip(repeat(name), marked(self.folder_state.samples(name), part.shards[name]))
+    def read_samples(self, part: Part) -> Iterator[tuple[str, StoredSample]]:
+        """Yield each sample of the part in order, after the name of its shard."""
+        # Each index is read only to check it, since a folder with a wrong index is not to be trusted.
+        for shard, _ in self.folder_state.indexes(part.shards, KeyRow):
+            samples = apply_mask(self.folder_state.samples(shard), part.shards[shard])
+            yield from zip(repeat(shard), samples)
 
-    def index_rows(self, parts: Sequence[Part], kind: type[T]) -> Iterator[tuple[Part, str, list[T]]]:
-        """For each part of each shard, in the order of the shards."""
-        by_shard: dict[str, list[Part]] = {}
+    def read_index_rows(
+        self, parts: Sequence[Part], row_type: type[T]
+    ) -> Iterator[tuple[Part, str, list[T]]]:
+        """Go through the shards in order, and yield `part, shard, rows` for each part that draws on one.
+
+        `rows` are the rows of the shard's index for that part's samples. No tar is read.
+        """
+        parts_by_shard: dict[str, list[Part]] = {}
         for part in parts:
-            for name in part.shards:
-                by_shard.setdefault(name, []).append(part)
-        for name, rows in self.folder_state.indexes(by_shard, kind):
-            yield from ((part, name, list(marked(rows, part.shards[name]))) for part in by_shard[name])
+            for shard in part.shards:
+                parts_by_shard.setdefault(shard, []).append(part)
+        for shard, rows in self.folder_state.indexes(parts_by_shard, row_type):
+            for part in parts_by_shard[shard]:
+                yield part, shard, list(apply_mask(rows, part.shards[shard]))
 
     def note(self, text: str) -> None:
+        """Tell the user something at the end of the export. Any worker of any rank may call this."""
         self.notes[text] = None
 
     def warn(self, text: str) -> None:
-        """A note that is also said at once, before hours are spent."""
-        if not find_rank().index:
+        """Add a note, and also print it at once, before hours are spent."""
+        if find_rank().index == 0:
             notice(text)
         self.note(text)
 
-    def _choose(self, wanted: Sequence[str]) -> list[Stream]:
-        chosen = [] if wanted else self.all_streams
-        for name in wanted:
-            matches = [s for s in self.all_streams if name in (s.name, s.kind, s.recording, s.field)]
+    def _choose_streams(self, names: Sequence[str]) -> list[Stream]:
+        if not names:
+            return self.all_streams
+        chosen: list[Stream] = []
+        for name in names:
+            matches = [
+                stream
+                for stream in self.all_streams
+                if name in (stream.name, stream.kind, stream.recording, stream.field)
+            ]
             if not matches:
                 known = ", ".join(stream.name for stream in self.all_streams)
                 raise UsageError(f"{self.folder_state.url} has no stream {name}, only {known}")
@@ -116,8 +119,8 @@ def _refuse_training_data_as(split: str | None, folder_state: FolderState) -> No
         )
 
 
-def identity(sample: StoredSample) -> str:
-    """Return the sample's id. Its JSON is parsed only if that could make it differ from the key."""
+def read_sample_id(sample: StoredSample) -> str:
+    """Return the sample's id. Its JSON is parsed only if that could make the id differ from the key."""
     if ORIGINAL_KEY.encode() in sample.members.get(json_field(sample.members), b""):
         return id_of(sample.key, sample.metadata())
     return sample.key

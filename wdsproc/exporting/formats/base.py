@@ -1,74 +1,180 @@
-"""What a format is. Adding one is a subclass in a module of its own, and a line in `registry.py`."""
+r"""What an export format must do. A new one is a module in this folder, and a line in `../registry.py`.
+
+An export's samples are divided into parts, each from one split. A format is called in this order:
+
+    __init__      on every rank                    Check the options and the streams.
+    prepare       on every rank                    Optional: agree on what all parts must know.
+    write         on any worker, once a part       Write the part's files, or its pieces of shared files.
+    write_once    on any worker, once              Optional: write files that depend on no sample.
+    finish        on the leader                    Join the pieces, and write files that need all parts.
+
+Parts are written in any order, by other processes, and perhaps by an earlier run that was killed. So:
+
+- What `__init__` and `prepare` set on `self` is seen by all later calls. What `write` sets there is lost:
+  it reaches `finish` only as a piece, or as the `facts` of the `PartResult`.
+- Write only to the paths that `files` gives. Two parts must not write a whole file of the same name.
+- The same part must always give the same bytes.
+- Put the split's name in each path, so that splits can be exported to one folder by separate commands.
+
+Choosing samples, `--holdout`, ranks, resuming, S3 and `--overwrite` then work without any code in the format.
+Raise `UsageError` for options or streams that do not fit, and `DataError` for a bad sample. Tell the user
+anything else with `self.tokens.note`.
+
+This is a whole format, `frame_counts.py`. It writes a table for each split, with each sample's frames:
+
+    from wdsproc.exporting.delivery import Delivery, PartFiles
+    from wdsproc.exporting.formats.base import Format, PartResult, PartsBySplit, join_pieces
+    from wdsproc.exporting.parts import Part
+
+    class FrameCounts(Format[None]):
+        def write(self, part: Part, files: PartFiles) -> PartResult[None]:
+            stream = self.tokens.streams[0]
+            with files.piece("lines").open("w", encoding="utf-8") as piece:
+                for _shard, sample in self.tokens.read_samples(part):
+                    codes = stream.by_frame(sample)  # [frames, codebooks]
+                    piece.write(f"{sample.key}\t{len(codes)}\n")
+            return PartResult(samples=part.samples)
+
+        def finish(self, splits: PartsBySplit[None], delivery: Delivery, files: PartFiles) -> None:
+            for split, parts in splits.items():
+                join_pieces(f"{split}.tsv", label="lines", parts=parts, delivery=delivery, files=files)
+
+Its line in the registry is `"frames": FormatEntry(codes="frame_counts:FrameCounts")`.
+
+`sample.metadata()` gives a sample's JSON, and `sequences.rows.read_transcript` its caption. `trainers.py`
+shows how to leave samples out, and `fairseq.py` how to use `prepare` and `facts`. For a language model's
+rows, subclass `Templated`, as `memmap.py` does. For parquet files with a card, subclass `ParquetFolder`.
+"""
 
 import json
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from msgspec import Struct
 
 from wdsproc.corpus.splits import is_train
 from wdsproc.exporting.delivery import Delivery, PartFiles
+from wdsproc.exporting.parts import Part
 from wdsproc.exporting.settings import FormatOptions
-from wdsproc.exporting.tokens import Part, TokenFolder
+from wdsproc.exporting.tasks import TaskRunner
+from wdsproc.exporting.tokens import TokenFolder
 from wdsproc.folder.card import datasets_name
 
 LEFT_OUT_FILE = "left_out.jsonl"
 
+Facts = TypeVar("Facts")
+"""The type of the record in which a format's `write` tells its `finish` about a part, or None."""
 
-class PartResult(NamedTuple):
-    """What has come of a part. `left_out` counts samples by reason, and `facts` is the format's own."""
+
+class PartResult(Struct, Generic[Facts], array_like=True):
+    """What `Format.write` returns for a part. It is stored as JSON, so that a rerun can skip the part.
+
+    Attributes:
+        samples: The number of samples that were written.
+        left_out: The number of the part's other samples by reason, as `leave_out` returns it.
+        facts: The format's own record, of the type `Format.FACTS`.
+    """
 
     samples: int
     left_out: dict[str, int] = {}
-    facts: Any = None
+    facts: Facts = None  # type: ignore[assignment]
 
 
-BySplit = dict[str, list[tuple[Part, PartResult]]]
+@dataclass(frozen=True)
+class WrittenPart(Generic[Facts]):
+    """What `Format.finish` is told of a part: its `Part.number`, and what `write` has returned for it."""
+
+    number: int
+    samples: int
+    facts: Facts
 
 
-class Format(ABC):
-    """Parts are written by any worker of any rank, in any order. What passes between steps is JSON."""
+PartsBySplit = dict[str, list[WrittenPart[Facts]]]
+"""Each split's parts in order. A part of which no sample was written is absent, and so is an empty split."""
+
+
+class LeftOutSample(NamedTuple):
+    """A sample that a format cannot use. `reason` is a key of `sequences.rows.LEFT_OUT_REASONS`."""
+
+    shard: str
+    key: str
+    reason: str
+
+
+class Format(ABC, Generic[Facts]):
+    """One way of writing an export's samples as files. A subclass needs only `write` and `finish`.
+
+    The subclass's name is stored in the records of its exports, so it must not change after a release.
+
+    Attributes:
+        tokens: The shards and streams to export. A format that writes fewer streams than it is given
+            narrows `tokens.streams` in its `__init__`.
+        options: The options of the command. Only those in `OPTIONS` can differ from their defaults.
+    """
 
     OPTIONS: Sequence[str] = ()
-    """The fields of `FormatOptions` that it heeds."""
+    """The fields of `FormatOptions` that the format takes. The user is stopped from giving any other."""
+    FACTS: type[Facts] | None = None
+    """The type of `PartResult.facts`, such as a `msgspec.Struct`. A subclass of `Format[X]` sets it to X."""
     LOOKS = False
-    """Whether it must `look` at every part before it can write one."""
+    """Whether `prepare` calls `look_and_settle`, which the progress bar counts as another pass."""
     PUSHES = False
+    """Whether `--push` can upload the export, which takes the parquet files and card of `ParquetFolder`."""
     VALIDATION = "validation"
-    SPLIT_FILES: str
-    """A regular expression for the paths of a split's files, with the split's name as its first group."""
+    """The name of the split that `--holdout` makes."""
+    SPLIT_FILES: str | None = None
+    """A regular expression for the paths of a split's files, with the split's name as its first group.
 
-    def __init__(self, tokens: TokenFolder, layout: FormatOptions) -> None:
-        self.tokens, self.layout = tokens, layout
+    With it, an export stops at files that no export is known to have written, and that a trainer would take
+    for a part of the new one. See `find_leftovers`.
+    """
 
-    def settings(self) -> Any:
-        """All that decides its bytes, beside the samples."""
-        return self.layout
+    def __init__(self, tokens: TokenFolder, options: FormatOptions) -> None:
+        self.tokens = tokens
+        self.options = options
 
-    def look(self, part: Part) -> Any:
-        return None
+    def describe_settings(self) -> object:
+        """Return all that decides the format's bytes, beside the samples.
 
-    def settle(self, parts: Sequence[Part], looks: Iterator[Any]) -> Any:
-        """The leader works out what all parts must agree on."""
-        return None
+        The value's `repr` must be the same on every rank and in every run. A rerun takes up unfinished work
+        only if that `repr` has not changed.
+        """
+        return self.options
 
-    def adopt(self, parts: Sequence[Part], settled: Any) -> None:
-        self.parts, self.settled = parts, settled
+    def prepare(self, parts: Sequence[Part], runner: TaskRunner) -> None:  # noqa: B027 - it is optional
+        """Work out what all parts must agree on before any is written, and keep that on `self`.
+
+        Every rank calls this. Use `runner.settle` for what the leader can decide alone, as from the indexes,
+        and `runner.look_and_settle` for what takes a look at every sample.
+        """
 
     @abstractmethod
-    def write(self, part: Part, files: PartFiles) -> PartResult: ...
+    def write(self, part: Part, files: PartFiles) -> PartResult[Facts]:
+        """Write the samples that `self.tokens.read_samples(part)` yields.
 
-    def write_once(self, files: PartFiles) -> None:  # noqa: B027 - most have none
-        """Files that depend on no sample."""
+        `files.file(name)` is a whole file of the export. `files.piece(label)` is this part's piece of a file
+        that `finish` puts together. A sample need not have every stream.
+        """
+
+    def write_once(self, files: PartFiles) -> None:  # noqa: B027 - it is optional
+        """Write the files that depend on no sample, such as a tokenizer."""
 
     @abstractmethod
-    def finish(self, splits: BySplit, delivery: Delivery, files: PartFiles) -> dict[str, Any]:
-        """The leader writes the files that need all parts. Returns more for `--json`."""
+    def finish(self, splits: PartsBySplit[Facts], delivery: Delivery, files: PartFiles) -> Struct | None:
+        """Write the files that need all parts, with `join_pieces` or from `delivery.read_pieces`.
+
+        Pieces are no part of the export unless they are copied here. If a record is returned, its fields
+        join what `--json` prints.
+        """
 
     def may_hold_out(self) -> bool:
         """Say whether a validation split of these tokens can only have been made by --holdout."""
-        return self.VALIDATION not in map(self.tokens.folder_state.split_of, self.tokens.folder_state.planned)
+        folder_state = self.tokens.folder_state
+        return self.VALIDATION not in map(folder_state.split_of, folder_state.planned)
 
     def find_leftovers(self, names: list[str], has_unrecorded_export: bool) -> list[str]:
         """Return those of these files that are named as if an export of the same splits had written them.
@@ -76,7 +182,9 @@ class Format(ABC):
         This is how an export that has no record is noticed. A name proves nothing, so none is removed.
         `has_unrecorded_export` says that some of this export's own files are there without a record.
         """
-        of_any_split = has_unrecorded_export and self.tokens.has_all_splits
+        if self.SPLIT_FILES is None:
+            return []
+        any_split_counts = has_unrecorded_export and self.tokens.has_all_splits
         splits = set(map(self.tokens.split_of, self.tokens.shards))
         if any(map(is_train, splits)) and self.may_hold_out():
             splits.add(self.VALIDATION)
@@ -85,7 +193,7 @@ class Format(ABC):
         leftovers = []
         for name in names:
             match = re.fullmatch(self.SPLIT_FILES, name)
-            if of_any_split:
+            if any_split_counts:
                 if match or name == LEFT_OUT_FILE:
                     leftovers.append(name)
             elif match and datasets_name(match[1]) in spellings:
@@ -93,18 +201,17 @@ class Format(ABC):
         return leftovers
 
 
-def leave_out(samples: Sequence[tuple[str, str, str]], files: PartFiles) -> dict[str, int]:
-    """Name each by its shard, key and reason, and count the reasons."""
+def leave_out(samples: Sequence[LeftOutSample], files: PartFiles) -> dict[str, int]:
+    """Name a part's unusable samples in `left_out.jsonl`, and return the counts for `PartResult.left_out`."""
     if samples:
-        lines = (
-            json.dumps({"shard": shard, "key": key, "reason": why}) + "\n" for shard, key, why in samples
-        )
+        lines = [json.dumps(sample._asdict()) + "\n" for sample in samples]
         files.piece(LEFT_OUT_FILE).write_text("".join(lines))
-    return dict(Counter(reason for *_, reason in samples))
+    return dict(Counter(sample.reason for sample in samples))
 
 
 def join_pieces(
-    name: str, label: str, parts: Sequence[tuple[Part, PartResult]], delivery: Delivery, files: PartFiles
+    name: str, *, label: str, parts: Sequence[WrittenPart[Any]], delivery: Delivery, files: PartFiles
 ) -> None:
+    """Write the export's file `name` from the pieces of this label. Each of `parts` must have written one."""
     with files.file(name).open("wb") as file:
-        file.writelines(delivery.pieces(label, (part.number for part, _ in parts)))
+        file.writelines(delivery.read_pieces(label, [part.number for part in parts]))

@@ -1,141 +1,224 @@
-"""HuBERT features or units as fairseq dumps them, and the ids that fairseq leaves to their order."""
+"""Write HuBERT features or units as fairseq dumps them, with the ids that fairseq leaves to their order.
+
+`--parts N` cuts each split into N file sets, named `SPLIT_K_N` with K from 0. fairseq calls K the rank. A
+file set has `.ids`, and either `.km` for units or `.npy` and `.len` for features. File sets have nothing to
+do with the export's own parts, of which one may reach into several file sets.
+"""
 
 import json
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
-from pathlib import Path
-from typing import Any, BinaryIO
 
 import numpy as np
+from msgspec import Struct
 
 from wdsproc.core.errors import DataError, UsageError
 from wdsproc.core.text import count
 from wdsproc.exporting.delivery import Delivery, PartFiles
-from wdsproc.exporting.formats.base import BySplit, Format, PartResult, join_pieces
+from wdsproc.exporting.formats.base import Format, PartResult, PartsBySplit, WrittenPart, join_pieces
+from wdsproc.exporting.parts import Part
 from wdsproc.exporting.settings import FormatOptions
-from wdsproc.exporting.tokens import Part, TokenFolder, identity
+from wdsproc.exporting.tasks import TaskRunner
+from wdsproc.exporting.tokens import TokenFolder, read_sample_id
 from wdsproc.folder.stored import FramesRow
 from wdsproc.folder.streams import Stream
 
-_Clips = Iterable[tuple[str, np.ndarray]]
+_NamedArrays = Iterable[tuple[str, np.ndarray]]
+"""Each sample's id, with its units `[frames, 1]` or its features `[frames, width]`."""
 
 
-class Fairseq(Format):
-    """What `--parts` counts is a rank here, as in fairseq's names."""
+class SampleCounts(Struct):
+    """How many samples have the stream, from which each part can tell the file set of each of its samples.
+
+    Attributes:
+        before_part: For each part, the number of such samples that come before it in its split.
+        by_split: The number of such samples in each split.
+    """
+
+    before_part: list[int]
+    by_split: dict[str, int]
+
+
+class FileSetShare(Struct):
+    """What one part has written for one file set.
+
+    Attributes:
+        dictionary_size: For units, the highest one plus 1.
+        frames: For features, the frames of all these samples together.
+        width: For features, the number of values in a frame.
+    """
+
+    file_set: int
+    samples: int = 0
+    dictionary_size: int = 0
+    frames: int = 0
+    width: int = 0
+
+
+class Fairseq(Format[list[FileSetShare]]):
+    """The files of fairseq's HuBERT recipe, for one stream."""
 
     OPTIONS = ("parts",)
+    FACTS = list[FileSetShare]
     SPLIT_FILES = r"([^/]+)_\d+_\d+\.(?:npy|len|km|ids)"
 
-    def __init__(self, tokens: TokenFolder, layout: FormatOptions) -> None:
-        super().__init__(tokens, layout)
+    def __init__(self, tokens: TokenFolder, options: FormatOptions) -> None:
+        super().__init__(tokens, options)
         if len(tokens.streams) > 1:
             names = ", ".join(stream.name for stream in tokens.streams)
             raise UsageError(f"fairseq's files hold one stream: choose one of {names} with --streams")
-        (self.stream,) = tokens.streams
+        (self._stream,) = tokens.streams
+        self._file_sets = options.parts
 
-    def settle(self, parts: Sequence[Part], looks: Iterator[Any]) -> tuple[list[int], dict[str, int]]:
-        """How many of its split's clips come before each part, and how many each split has."""
-        clips, firsts = [0] * len(parts), []
-        for part, _, rows in self.tokens.index_rows(parts, FramesRow):
-            clips[part.number] += sum(self.stream.field in row.frames for row in rows)
-        totals: Counter[str] = Counter()
-        for part in parts:
-            firsts.append(totals[part.split])
-            totals[part.split] += clips[part.number]
-        for split, total in totals.items():
-            if self.layout.parts > total > 0:
-                raise UsageError(
-                    f"--parts {self.layout.parts} is more than the {count(total, 'sample')} of {split}"
-                )
-            if lacking := sum(part.samples for part in parts if part.split == split) - total:
-                self.tokens.note(
-                    f"{count(lacking, 'sample')} of {split} left out, having no {self.stream.name}"
-                )
-        return firsts, totals
+    def describe_settings(self) -> object:
+        return self._file_sets
 
-    def write(self, part: Part, files: PartFiles) -> PartResult:
-        """Its facts are, for each rank that it has clips of, the units or the shape of the features."""
-        stream, ranks, (firsts, totals) = self.stream, self.layout.parts, self.settled
-        # fairseq's own formula.
-        ends = [round(totals[part.split] / ranks * rank) for rank in range(1, ranks)]
-        samples = (sample for _, sample in self.tokens.samples(part) if stream.field in sample.members)
-        numbered, facts, written = enumerate(samples, firsts[part.number]), {}, list[str]()
-        for rank, some in groupby(numbered, lambda each: bisect_right(ends, each[0])):
-            clips = ((identity(sample), stream.by_frame(sample)) for _, sample in some)
-            listed = _listing(clips, files.piece(f"{rank}.ids"), written)
+    def prepare(self, parts: Sequence[Part], runner: TaskRunner) -> None:
+        self._counts = runner.settle(lambda: self._count_samples(parts), SampleCounts)
+
+    def write(self, part: Part, files: PartFiles) -> PartResult[list[FileSetShare]]:
+        stream = self._stream
+        total = self._counts.by_split[part.split]
+        # These are the samples at which a new file set begins, by fairseq's own formula.
+        boundaries = [round(total / self._file_sets * number) for number in range(1, self._file_sets)]
+
+        def find_file_set(numbered_sample: tuple[int, object]) -> int:
+            return bisect_right(boundaries, numbered_sample[0])
+
+        samples = (sample for _, sample in self.tokens.read_samples(part) if stream.field in sample.members)
+        numbered_samples = enumerate(samples, self._counts.before_part[part.number])
+        shares = []
+        for file_set, run in groupby(numbered_samples, find_file_set):
+            arrays = ((read_sample_id(sample), stream.by_frame(sample)) for _, sample in run)
             if stream.is_codes:
-                facts[str(rank)] = [_write_units(listed, files.piece(f"{rank}.km"), stream)]
+                shares.append(_write_units(arrays, file_set, files, stream))
             else:
-                facts[str(rank)] = _write_features(
-                    listed, files.piece(f"{rank}.npy"), files.piece(f"{rank}.len")
+                shares.append(_write_features(arrays, file_set, files))
+        return PartResult(samples=sum(share.samples for share in shares), facts=shares)
+
+    def finish(self, splits: PartsBySplit[list[FileSetShare]], delivery: Delivery, files: PartFiles) -> None:
+        dictionary_size = self._stream.codebook_size or 0
+        for split, parts in splits.items():
+            for file_set in range(self._file_sets):
+                shares = _find_shares(parts, file_set)
+                self._join_file_set(split, file_set, parts=shares, delivery=delivery, files=files)
+                dictionary_size = max(dictionary_size, *(part.facts.dictionary_size for part in shares))
+        if self._stream.is_codes:
+            files.file("dict.km.txt").write_text("".join(f"{unit} 1\n" for unit in range(dictionary_size)))
+
+    def _count_samples(self, parts: Sequence[Part]) -> SampleCounts:
+        """Count the samples that have the stream, from the indexes alone."""
+        in_part = [0] * len(parts)
+        for part, _, rows in self.tokens.read_index_rows(parts, FramesRow):
+            in_part[part.number] += sum(1 for row in rows if self._stream.field in row.frames)
+
+        before_part = []
+        by_split: Counter[str] = Counter()
+        for part in parts:
+            before_part.append(by_split[part.split])
+            by_split[part.split] += in_part[part.number]
+
+        for split, total in by_split.items():
+            if 0 < total < self._file_sets:
+                raise UsageError(
+                    f"--parts {self._file_sets} is more than the {count(total, 'sample')} of {split}"
                 )
-        return PartResult(len(written), {}, facts)
-
-    def finish(self, splits: BySplit, delivery: Delivery, files: PartFiles) -> dict[str, Any]:
-        units = self.stream.codebook_size or 0
-        for split, made in splits.items():
-            for rank in map(str, range(self.layout.parts)):
-                stem, own = (
-                    f"{split}_{rank}_{self.layout.parts}",
-                    [pair for pair in made if rank in pair[1].facts],
+            lacking = sum(part.samples for part in parts if part.split == split) - total
+            if lacking:
+                self.tokens.note(
+                    f"{count(lacking, 'sample')} of {split} left out, having no {self._stream.name}"
                 )
-                facts = [each.facts[rank] for _, each in own]
-                for suffix in ("ids", "km" if self.stream.is_codes else "len"):
-                    join_pieces(f"{stem}.{suffix}", f"{rank}.{suffix}", own, delivery, files)
-                if self.stream.is_codes:
-                    units = max(units, *(most for (most,) in facts))
-                    continue
-                if len(widths := {width for _, width in facts}) > 1:
-                    raise DataError("bad_npy", f"the features of {split} have the widths {sorted(widths)}")
-                with files.file(f"{stem}.npy").open("wb") as file:
-                    _write_header(file, sum(frames for frames, _ in facts), *widths)
-                    file.writelines(delivery.pieces(f"{rank}.npy", (part.number for part, _ in own)))
-        if self.stream.is_codes:
-            files.file("dict.km.txt").write_text("".join(f"{unit} 1\n" for unit in range(units)))
-        return {}
+        return SampleCounts(before_part=before_part, by_split=dict(by_split))
+
+    def _join_file_set(
+        self,
+        split: str,
+        file_set: int,
+        parts: list[WrittenPart[FileSetShare]],
+        delivery: Delivery,
+        files: PartFiles,
+    ) -> None:
+        """Write the files of one file set, from the pieces of the parts that reach into it."""
+        stem = f"{split}_{file_set}_{self._file_sets}"
+        text_suffixes = ("ids", "km") if self._stream.is_codes else ("ids", "len")
+        for suffix in text_suffixes:
+            label = f"{file_set}.{suffix}"
+            join_pieces(f"{stem}.{suffix}", label=label, parts=parts, delivery=delivery, files=files)
+        if self._stream.is_codes:
+            return
+
+        widths = sorted({part.facts.width for part in parts})
+        if len(widths) > 1:
+            raise DataError("bad_npy", f"the features of {split} have the widths {widths}")
+        frames = sum(part.facts.frames for part in parts)
+        header = {"descr": "<f4", "fortran_order": False, "shape": (frames, widths[0])}
+        with files.file(f"{stem}.npy").open("wb") as file:
+            np.lib.format.write_array_header_1_0(file, header)
+            file.writelines(delivery.read_pieces(f"{file_set}.npy", [part.number for part in parts]))
 
 
-def _listing(clips: _Clips, path: Path, names: list[str]) -> _Clips:
-    with path.open("w", encoding="utf-8") as ids:
-        for name, array in clips:
-            plain = name.isprintable() and name == name.strip() and not name.startswith('"') and name
-            ids.write((name if plain else json.dumps(name)) + "\n")
-            names.append(name)
-            yield name, array
+def _find_shares(
+    parts: Sequence[WrittenPart[list[FileSetShare]]], file_set: int
+) -> list[WrittenPart[FileSetShare]]:
+    """Return the parts that reach into this file set, each with just its share of that set."""
+    shares = []
+    for part in parts:
+        for share in part.facts:
+            if share.file_set == file_set:
+                shares.append(WrittenPart(number=part.number, samples=share.samples, facts=share))
+    return shares
 
 
-def _write_units(clips: _Clips, path: Path, stream: Stream) -> int:
-    """Returns how many units a dictionary needs for them."""
-    units = 0
-    with path.open("w") as labels:
-        for name, codes in clips:
+def _write_units(arrays: _NamedArrays, file_set: int, files: PartFiles, stream: Stream) -> FileSetShare:
+    """Write a part's pieces of `.ids` and `.km`, each with a line for every sample."""
+    share = FileSetShare(file_set)
+    with (
+        files.piece(f"{file_set}.ids").open("w", encoding="utf-8") as ids_file,
+        files.piece(f"{file_set}.km").open("w") as units_file,
+    ):
+        for sample_id, codes in arrays:
             if codes.shape[1] != 1:
                 raise UsageError(
-                    f"a .km file has one unit a frame, but the {stream.name} of {name} has "
+                    f"a .km file has one unit a frame, but the {stream.name} of {sample_id} has "
                     f"{codes.shape[1]} codebooks: use --format npy or parquet"
                 )
-            labels.write(" ".join(map(str, codes[:, 0].tolist())) + "\n")
-            units = max(units, int(codes.max(initial=0)) + 1)
-    return units
+            ids_file.write(_format_id_line(sample_id))
+            units_file.write(" ".join(map(str, codes[:, 0].tolist())) + "\n")
+            share.samples += 1
+            share.dictionary_size = max(share.dictionary_size, int(codes.max(initial=0)) + 1)
+    return share
 
 
-def _write_features(clips: _Clips, values_path: Path, lengths_path: Path) -> list[int]:
-    frames = width = 0
-    with values_path.open("wb") as stacked, lengths_path.open("w") as lengths:
-        for name, features in clips:
-            width, values = width or features.shape[1], np.ascontiguousarray(features, "<f4")
-            if features.shape[1] != width or not np.array_equal(values, features, equal_nan=True):
-                found = f"{features.dtype} {list(features.shape)}"
-                raise DataError("bad_npy", f"{name} is {found}, which float32 [frames, {width}] cannot hold")
-            stacked.write(values.tobytes())
-            lengths.write(f"{len(values)}\n")
-            frames += len(values)
-    return [frames, width]
+def _write_features(arrays: _NamedArrays, file_set: int, files: PartFiles) -> FileSetShare:
+    """Write a part's pieces of `.ids`, of `.len`, and of the float32 values of `.npy` without a header."""
+    share = FileSetShare(file_set)
+    with (
+        files.piece(f"{file_set}.ids").open("w", encoding="utf-8") as ids_file,
+        files.piece(f"{file_set}.npy").open("wb") as values_file,
+        files.piece(f"{file_set}.len").open("w") as lengths_file,
+    ):
+        for sample_id, features in arrays:
+            if not share.width:
+                share.width = features.shape[1]
+            values = np.ascontiguousarray(features, "<f4")
+            if features.shape[1] != share.width or not np.array_equal(values, features, equal_nan=True):
+                actual = f"{features.dtype} {list(features.shape)}"
+                raise DataError(
+                    "bad_npy", f"{sample_id} is {actual}, which float32 [frames, {share.width}] cannot hold"
+                )
+            ids_file.write(_format_id_line(sample_id))
+            values_file.write(values.tobytes())
+            lengths_file.write(f"{len(values)}\n")
+            share.samples += 1
+            share.frames += len(values)
+    return share
 
 
-def _write_header(file: BinaryIO, frames: int, width: int) -> None:
-    np.lib.format.write_array_header_1_0(
-        file, {"descr": "<f4", "fortran_order": False, "shape": (frames, width)}
-    )
+def _format_id_line(sample_id: str) -> str:
+    """Return a line of `.ids`. An id that could not be read back from a plain line becomes a JSON string."""
+    is_plain = sample_id.isprintable() and sample_id == sample_id.strip() and not sample_id.startswith('"')
+    if sample_id and is_plain:
+        return sample_id + "\n"
+    return json.dumps(sample_id) + "\n"

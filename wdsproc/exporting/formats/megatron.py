@@ -1,4 +1,4 @@
-"""Megatron's `.bin` and `.idx`. Each row is a sequence, and a document of its own."""
+"""Write Megatron's `.bin` and `.idx`. Each row is a sequence, and a document of its own."""
 
 import struct
 from collections.abc import Iterator, Sequence
@@ -6,43 +6,67 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from wdsproc.exporting.delivery import Delivery, PartFiles
-from wdsproc.exporting.formats.base import BySplit, join_pieces
-from wdsproc.exporting.formats.templated import IdRow, Templated, join_samples, list_samples
-from wdsproc.exporting.tokens import Part
+from wdsproc.exporting.formats.base import PartsBySplit, join_pieces
+from wdsproc.exporting.formats.templated import (
+    IdRow,
+    RowCounts,
+    Templated,
+    count_rows,
+    join_sample_lists,
+    write_sample_list,
+)
+from wdsproc.exporting.parts import Part
 
-_TYPE_CODES = {"<u2": 8, "<i4": 4}
-_MAX_FOR_16_BITS = 65499
+_INDEX_MAGIC = b"MMIDIDX\0\0"
+_INDEX_VERSION = 1
+_TYPE_CODES = {"<u2": 8, "<i4": 4}  # These are Megatron's numbers for the types of ids.
+_MAX_VOCAB_FOR_16_BITS = 65499
+_DOCUMENTS_AT_ONCE = 1 << 20
 
 
 class Megatron(Templated):
+    """For each split, `.bin` has the ids of all rows end to end, and `.idx` says where each row lies."""
+
     SPLIT_FILES = r"([^/]+)(?:\.bin|\.idx|_samples\.jsonl)"
 
     @property
-    def _dtype(self) -> np.dtype:
-        return np.dtype("<u2" if self.record.vocab_size <= _MAX_FOR_16_BITS else "<i4")
+    def _id_type(self) -> np.dtype:
+        if self.layout.record.vocab_size <= _MAX_VOCAB_FOR_16_BITS:
+            return np.dtype("<u2")
+        return np.dtype("<i4")
 
     def write_rows(self, part: Part, rows: Sequence[IdRow], files: PartFiles) -> None:
-        ids = np.concatenate([each for row in rows for each in row.ids])
-        files.piece("ids").write_bytes(ids.astype(self._dtype, copy=False).data)
-        files.piece("lengths").write_bytes(np.array([sum(row.lengths) for row in rows], "<i4").data)
-        list_samples(rows, files)
+        all_ids = np.concatenate([ids for row in rows for ids in row.ids])
+        files.piece("ids").write_bytes(all_ids.astype(self._id_type, copy=False).data)
+        row_lengths = np.array([sum(row.lengths) for row in rows], "<i4")
+        files.piece("lengths").write_bytes(row_lengths.data)
+        write_sample_list(rows, files)
 
-    def finish_rows(
-        self, splits: BySplit, rows: dict[str, int], delivery: Delivery, files: PartFiles
-    ) -> None:
-        for split, made in splits.items():
-            join_pieces(f"{split}.bin", "ids", made, delivery, files)
+    def finish_rows(self, splits: PartsBySplit[RowCounts], delivery: Delivery, files: PartFiles) -> None:
+        for split, parts in splits.items():
+            join_pieces(f"{split}.bin", label="ids", parts=parts, delivery=delivery, files=files)
+            part_numbers = [part.number for part in parts]
             with files.file(f"{split}.idx").open("wb") as file:
-                file.writelines(self._index([part.number for part, _ in made], rows[split], delivery))
-        join_samples(splits, delivery, files)
+                file.writelines(self._make_index(part_numbers, count_rows(parts), delivery))
+        join_sample_lists(splits, delivery, files)
 
-    def _index(self, parts: list[int], rows: int, delivery: Delivery) -> Iterator[bytes]:
-        yield b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, _TYPE_CODES[self._dtype.str], rows, rows + 1)
-        yield from delivery.pieces("lengths", parts)
-        start = 0
-        for piece in delivery.pieces("lengths", parts):
-            sizes = np.frombuffer(piece, "<i4").astype("<i8") * self._dtype.itemsize
-            yield (start + np.cumsum(sizes) - sizes).tobytes()
-            start += int(sizes.sum())
-        for first in range(0, rows + 1, 1 << 20):
-            yield np.arange(first, min(first + (1 << 20), rows + 1), dtype="<i8").tobytes()
+    def _make_index(self, part_numbers: list[int], row_count: int, delivery: Delivery) -> Iterator[bytes]:
+        """Yield an `.idx` a stretch at a time. It has a header and three arrays."""
+        document_bounds = row_count + 1
+        type_code = _TYPE_CODES[self._id_type.str]
+        yield _INDEX_MAGIC + struct.pack("<QBQQ", _INDEX_VERSION, type_code, row_count, document_bounds)
+
+        # The first array has each row's number of ids.
+        yield from delivery.read_pieces("lengths", part_numbers)
+
+        # The second has each row's offset in `.bin`, in bytes.
+        part_offset = 0
+        for piece in delivery.read_pieces("lengths", part_numbers):
+            row_bytes = np.frombuffer(piece, "<i4").astype("<i8") * self._id_type.itemsize
+            yield (part_offset + np.cumsum(row_bytes) - row_bytes).tobytes()
+            part_offset += int(row_bytes.sum())
+
+        # The third has the row at which each document begins, and the row at which the last one ends.
+        for start in range(0, document_bounds, _DOCUMENTS_AT_ONCE):
+            stop = min(start + _DOCUMENTS_AT_ONCE, document_bounds)
+            yield np.arange(start, stop, dtype="<i8").tobytes()

@@ -1,6 +1,8 @@
-"""One `.npy` for each sample: in `semantic/` and `acoustic/` as Pheme reads them, or else as stored.
+"""Write one `.npy` for each sample: in `semantic/` and `acoustic/` as Pheme reads them, or else as stored.
 
-Training samples lie at the top of the export, and each held-out split in a folder of its name.
+An array's path is `[SPLIT/][STREAM/][semantic/ or acoustic/]NAME.npy`. Training samples lie at the top of the
+export, and each held-out split in a folder of its name. Streams get folders only if there are several. NAME
+is the sample's key, unless that is repeated or unsafe as a path.
 """
 
 import hashlib
@@ -10,61 +12,67 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import product
-from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from wdsproc.core.errors import UsageError
 from wdsproc.core.text import count
 from wdsproc.corpus.splits import is_train
 from wdsproc.exporting.delivery import Delivery, PartFiles
-from wdsproc.exporting.formats.base import BySplit, Format, PartResult
-from wdsproc.exporting.tokens import KeyRow, Part
+from wdsproc.exporting.formats.base import Format, PartResult, PartsBySplit
+from wdsproc.exporting.parts import Part
+from wdsproc.exporting.tasks import TaskRunner
+from wdsproc.exporting.tokens import KeyRow
 from wdsproc.folder.members import StoredSample
 from wdsproc.folder.streams import Stream
 from wdsproc.tar.writer import npy_bytes
 
-_RENAMED = "renamed.jsonl"
-_KINDS = ("semantic", "acoustic")
-_LONGEST_NAME = 220  # in bytes, leaving room below 255 for what we add
+_RENAMED_FILE = "renamed.jsonl"
+_TOP_FOLDER = ""
+_SEMANTIC = "semantic"
+_ACOUSTIC = "acoustic"
+_MAX_NAME_BYTES = 220  # This leaves room below the usual limit of 255 for a number and the extension.
+_HASH_DIGITS = 8
 
 
-class Npy(Format):
-    def settle(self, parts: Sequence[Part], looks: Iterator[Any]) -> list[dict[str, dict[str, str]]]:
-        """For each part, by shard and key, the names that differ from their keys."""
-        held_out = self._held_out_folders(parts)
-        taken: dict[str, Counter[str]] = defaultdict(Counter)
-        renamed: list[dict[str, dict[str, str]]] = [{} for _ in parts]
-        for part, shard, rows in self.tokens.index_rows(parts, KeyRow):
-            folder = self._folder_of_part(part)
-            avoided = held_out if not folder and self._has_no_subfolders() else ()
-            names = ((row.key, _free_name(row.key, taken[folder.casefold()], avoided)) for row in rows)
-            renamed[part.number][shard] = {key: name for key, name in names if name != key}
-        return renamed
+class RenamedKeys(Struct):
+    """The samples of one part whose names differ from their keys. `by_shard[shard][key]` is such a name."""
 
-    def write(self, part: Part, files: PartFiles) -> PartResult:
+    by_shard: dict[str, dict[str, str]] = {}
+
+
+class Npy(Format[None]):
+    """A file for each array of each sample. The leader names all samples first, so that no two collide."""
+
+    def prepare(self, parts: Sequence[Part], runner: TaskRunner) -> None:
+        self._renamed_by_part = runner.settle(lambda: self._name_samples(parts), list[RenamedKeys])
+
+    def write(self, part: Part, files: PartFiles) -> PartResult[None]:
         streams = self.tokens.streams
-        folder = self._folder_of_part(part)
-        for shard, sample in self.tokens.samples(part):
-            name = self.settled[part.number][shard].get(sample.key, sample.key)
-            for stream in (stream for stream in streams if stream.field in sample.members):
-                for below, array in _arrays(stream, sample, several=len(streams) > 1):
-                    files.file(os.path.join(folder, below, f"{name}.npy")).write_bytes(npy_bytes(array))
-        return PartResult(part.samples)
+        split_folder = self._folder_of_part(part)
+        renamed = self._renamed_by_part[part.number].by_shard
+        for shard, sample in self.tokens.read_samples(part):
+            name = renamed[shard].get(sample.key, sample.key)
+            for stream in streams:
+                if stream.field not in sample.members:
+                    continue
+                for subfolder, array in _lay_out_arrays(stream, sample, has_own_folder=len(streams) > 1):
+                    path = os.path.join(split_folder, subfolder, f"{name}.npy")
+                    files.file(path).write_bytes(npy_bytes(array))
+        return PartResult(samples=part.samples)
 
-    def finish(self, splits: BySplit, delivery: Delivery, files: PartFiles) -> dict[str, Any]:
-        lines = [
-            json.dumps({"shard": shard, "key": key, "name": name}) + "\n"
-            for shards in self.settled
-            for shard, names in shards.items()
-            for key, name in names.items()
-        ]
+    def finish(self, splits: PartsBySplit[None], delivery: Delivery, files: PartFiles) -> None:
+        lines = []
+        for renamed in self._renamed_by_part:
+            for shard, names in renamed.by_shard.items():
+                for key, name in names.items():
+                    lines.append(json.dumps({"shard": shard, "key": key, "name": name}) + "\n")
         if lines:
-            files.file(_RENAMED).write_text("".join(lines))
+            files.file(_RENAMED_FILE).write_text("".join(lines))
             self.tokens.note(
-                f"{count(len(lines), 'repeated or unsafe key')} got another name: see {_RENAMED}"
+                f"{count(len(lines), 'repeated or unsafe key')} got another name: see {_RENAMED_FILE}"
             )
-        return {}
 
     def find_leftovers(self, names: list[str], has_unrecorded_export: bool) -> list[str]:
         """Return those of these files that are named for a sample of the shards, exported or not.
@@ -72,49 +80,80 @@ class Npy(Format):
         An array among the training files that is named for any held-out sample counts too. So, with
         `has_unrecorded_export`, does any array of no known sample that lies where this export puts its own.
         """
-        replaces_all = has_unrecorded_export and self.tokens.has_all_splits
-        leftovers = [name for name in names if replaces_all and name == _RENAMED]
-        arrays = [name for name in names if name.endswith(".npy")]
-        if not arrays:
-            return leftovers
-        finished = self.tokens.folder_state.finished
-        held_out_shards = {shard for shard in finished if self._folder_of_shard(shard)}
-        own_samples = self._sample_names(self.tokens.shards)
-        held_out_samples = self._sample_names(held_out_shards)
-        other_training_samples = self._sample_names(finished.keys() - held_out_shards - {*self.tokens.shards})
-        sample_folders = set(map(os.path.dirname, own_samples))
-        own_folders = set(map(self._folder_of_shard, self.tokens.shards))
-        if "" in own_folders and self.may_hold_out():
-            own_folders.add(self.VALIDATION)
-        own_prefixes = self._prefixes(own_folders)
-        training_prefixes = self._prefixes([""])
-        for name in arrays:
-            stems = _stems(name, own_prefixes)
-            is_misplaced = _stems(name, training_prefixes) & held_out_samples
-            lies_among_samples = any(os.path.dirname(stem) in sample_folders for stem in stems)
-            is_stray = has_unrecorded_export and lies_among_samples and not stems & other_training_samples
-            if stems & own_samples or is_misplaced or is_stray:
-                leftovers.append(name)
+        leftovers = []
+        if has_unrecorded_export and self.tokens.has_all_splits and _RENAMED_FILE in names:
+            leftovers.append(_RENAMED_FILE)
+        array_paths = [name for name in names if name.endswith(".npy")]
+        if array_paths:
+            leftovers += self._find_leftover_arrays(array_paths, has_unrecorded_export)
         return leftovers
 
+    def _find_leftover_arrays(self, paths: list[str], has_unrecorded_export: bool) -> list[str]:
+        finished_shards = self.tokens.folder_state.finished.keys()
+        held_out_shards = {shard for shard in finished_shards if self._folder_of_shard(shard)}
+        other_training_shards = finished_shards - held_out_shards - set(self.tokens.shards)
+        own_samples = self._read_sample_names(self.tokens.shards)
+        held_out_samples = self._read_sample_names(held_out_shards)
+        other_training_samples = self._read_sample_names(other_training_shards)
+        sample_folders = set(map(os.path.dirname, own_samples))
+
+        own_folders = set(map(self._folder_of_shard, self.tokens.shards))
+        if _TOP_FOLDER in own_folders and self.may_hold_out():
+            own_folders.add(self.VALIDATION)
+        own_prefixes = self._list_prefixes(own_folders)
+        training_prefixes = self._list_prefixes([_TOP_FOLDER])
+
+        leftovers = []
+        for path in paths:
+            owners = _guess_sample_names(path, own_prefixes)
+            is_misplaced = _guess_sample_names(path, training_prefixes) & held_out_samples
+            lies_among_samples = any(os.path.dirname(owner) in sample_folders for owner in owners)
+            is_stray = has_unrecorded_export and lies_among_samples and not owners & other_training_samples
+            if owners & own_samples or is_misplaced or is_stray:
+                leftovers.append(path)
+        return leftovers
+
+    def _name_samples(self, parts: Sequence[Part]) -> list[RenamedKeys]:
+        """Give every sample a name of its own in its split's folder, from the indexes alone."""
+        held_out_folders = self._find_held_out_folders(parts)
+        taken_by_folder: dict[str, Counter[str]] = defaultdict(Counter)
+        renamed_by_part = [RenamedKeys() for _ in parts]
+        for part, shard, rows in self.tokens.read_index_rows(parts, KeyRow):
+            folder = self._folder_of_part(part)
+            taken = taken_by_folder[folder.casefold()]
+            # A training sample with a key such as `test/a` would otherwise land in a held-out split.
+            avoided_folders: Collection[str] = ()
+            if folder == _TOP_FOLDER and self._has_no_subfolders():
+                avoided_folders = held_out_folders
+            renamed = {}
+            for row in rows:
+                name = _take_free_name(row.key, taken, avoided_folders)
+                if name != row.key:
+                    renamed[row.key] = name
+            renamed_by_part[part.number].by_shard[shard] = renamed
+        return renamed_by_part
+
     def _folder_of_shard(self, shard: str) -> str:
-        """Return the folder of a held-out shard's split, and nothing for training data."""
+        """Return the folder of a held-out shard's split, and the top folder for training data."""
         split = self.tokens.folder_state.split_of(shard)
-        return "" if is_train(split) else _plain(split)
+        if is_train(split):
+            return _TOP_FOLDER
+        return _make_safe_name(split)
 
     def _folder_of_part(self, part: Part) -> str:
-        shard = next(iter(part.shards))
-        is_made_by_holdout = part.split != self.tokens.split_of(shard)
-        return part.split if is_made_by_holdout else self._folder_of_shard(shard)
+        first_shard = next(iter(part.shards))
+        is_made_by_holdout = part.split != self.tokens.split_of(first_shard)
+        if is_made_by_holdout:
+            return part.split
+        return self._folder_of_shard(first_shard)
 
-    def _held_out_folders(self, parts: Sequence[Part]) -> set[str]:
+    def _find_held_out_folders(self, parts: Sequence[Part]) -> set[str]:
         """Name the folders, in lower case, that no training file may lie in, whatever is exported."""
-        folders = {
-            *map(self._folder_of_shard, self.tokens.folder_state.planned),
-            *map(self._folder_of_part, parts),
-        }
-        held_out = {folder.casefold() for folder in folders if folder}
-        training_folders = {prefix.partition("/")[0].casefold() for prefix in self._prefixes([""])}
+        folders = set(map(self._folder_of_shard, self.tokens.folder_state.planned))
+        folders.update(map(self._folder_of_part, parts))
+        held_out = {folder.casefold() for folder in folders if folder != _TOP_FOLDER}
+        training_prefixes = self._list_prefixes([_TOP_FOLDER])
+        training_folders = {prefix.partition("/")[0].casefold() for prefix in training_prefixes}
         clashes = held_out & training_folders
         if clashes:
             raise UsageError(
@@ -126,25 +165,28 @@ class Npy(Format):
     def _has_no_subfolders(self) -> bool:
         """Say whether a sample's name is all of its path in a split, with no folder for its stream."""
         first, *others = self.tokens.streams
-        return not others and not _semantic_codebooks(first) and not _is_packed_apart(first)
+        return not others and not _count_semantic_codebooks(first) and not _is_packed_apart(first)
 
-    def _sample_names(self, shards: Iterable[str]) -> set[str]:
+    def _read_sample_names(self, shards: Iterable[str]) -> set[str]:
+        """Return the names of these shards' samples, without the numbers that tell repeats apart."""
         indexes = self.tokens.folder_state.indexes(sorted(shards), KeyRow)
-        return {_plain_key(row.key) for _, rows in indexes for row in rows}
+        return {_make_safe_path(row.key) for _, rows in indexes for row in rows}
 
-    def _prefixes(self, split_folders: Iterable[str]) -> list[str]:
+    def _list_prefixes(self, split_folders: Iterable[str]) -> list[str]:
         """List what can come before a sample's name in a path of these splits, with any --streams."""
-        streams = ["", *(_plain(stream.name) for stream in self.tokens.all_streams)]
-        return [os.path.join(*folders, "") for folders in product(split_folders, streams, ["", *_KINDS])]
+        stream_folders = ["", *(_make_safe_name(stream.name) for stream in self.tokens.all_streams)]
+        combinations = product(split_folders, stream_folders, ["", _SEMANTIC, _ACOUSTIC])
+        return [os.path.join(*folders, "") for folders in combinations]
 
 
-def _stems(path: str, prefixes: Iterable[str]) -> set[str]:
+def _guess_sample_names(path: str, prefixes: Iterable[str]) -> set[str]:
     """Return the names of the samples that an array of this path could belong to."""
-    stems = {path.removeprefix(each).removesuffix(".npy") for each in prefixes if path.startswith(each)}
-    return stems | {re.sub(r"~\d+$", "", stem) for stem in stems}
+    names = {path.removeprefix(prefix).removesuffix(".npy") for prefix in prefixes if path.startswith(prefix)}
+    without_numbers = {re.sub(r"~\d+$", "", name) for name in names}
+    return names | without_numbers
 
 
-def _semantic_codebooks(stream: Stream) -> int:
+def _count_semantic_codebooks(stream: Stream) -> int:
     return stream.facts.semantic_codebooks if stream.facts else 0
 
 
@@ -153,50 +195,61 @@ def _is_packed_apart(stream: Stream) -> bool:
     return stream.kind in ("semantic_codes", "acoustic_codes") and stream.is_codes
 
 
-def _arrays(stream: Stream, sample: StoredSample, several: bool) -> Iterator[tuple[str, np.ndarray]]:
-    """The folders to write to, each with its array."""
-    below = _plain(stream.name) if several else ""
-    first = _semantic_codebooks(stream)
-    if first:
+def _lay_out_arrays(
+    stream: Stream, sample: StoredSample, has_own_folder: bool
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield the folder and the content of each file that one stream of a sample becomes.
+
+    Pheme's codes are int64 `[codebooks, frames]`, or `[frames]` for a single semantic codebook.
+    """
+    stream_folder = _make_safe_name(stream.name) if has_own_folder else ""
+    semantic_codebooks = _count_semantic_codebooks(stream)
+    if semantic_codebooks:
         codes = stream.by_frame(sample).T.astype(np.int64)
-        semantic = codes[:first]
-        yield os.path.join(below, "semantic"), semantic[0] if len(semantic) == 1 else semantic
-        yield os.path.join(below, "acoustic"), codes[first:]
+        semantic = codes[:semantic_codebooks]
+        if len(semantic) == 1:
+            semantic = semantic[0]
+        yield os.path.join(stream_folder, _SEMANTIC), semantic
+        yield os.path.join(stream_folder, _ACOUSTIC), codes[semantic_codebooks:]
     elif _is_packed_apart(stream):
         codes = stream.by_frame(sample).T.astype(np.int64)
-        yield stream.subject, codes[0] if stream.subject == "semantic" and len(codes) == 1 else codes
+        if stream.subject == _SEMANTIC and len(codes) == 1:
+            codes = codes[0]
+        yield stream.subject, codes
     else:
-        yield below, stream.array(sample)
+        yield stream_folder, stream.array(sample)
 
 
-def _free_name(key: str, taken: Counter[str], avoided_folders: Collection[str] = ()) -> str:
+def _take_free_name(key: str, taken: Counter[str], avoided_folders: Collection[str] = ()) -> str:
     """Take a name that no other sample has, and that does not lead into one of `avoided_folders`.
 
-    Names are compared without case, as they are on the disks that the files may be copied to.
+    A repeat of `a` becomes `a~2`, and `taken` has the last number tried for each name. Names are compared
+    without case, as they are on the disks that the files may be copied to.
     """
-    first = _plain_key(key)
-    folder, slash, rest = first.partition("/")
+    folder, slash, rest = _make_safe_path(key).partition("/")
     while slash and folder.casefold() in avoided_folders:
         folder += "_"
-    name = first = folder + slash + rest
+    base_name = folder + slash + rest
+    name = base_name
     while taken[name.casefold()]:
-        taken[first.casefold()] += 1
-        name = f"{first}~{taken[first.casefold()]}"
+        taken[base_name.casefold()] += 1
+        name = f"{base_name}~{taken[base_name.casefold()]}"
     taken[name.casefold()] = 1
     return name
 
 
-def _plain_key(key: str) -> str:
+def _make_safe_path(key: str) -> str:
     """Turn a key into a path that stays inside the export."""
-    return "/".join(_plain(part) for part in key.split("/") if part not in ("", "."))
+    return "/".join(_make_safe_name(name) for name in key.split("/") if name not in ("", "."))
 
 
-def _plain(part: str) -> str:
-    """A folder or file name that stays where it is put, and that cannot be one of our own files."""
-    part = "".join(char if char.isprintable() and char != "\\" else "_" for char in part)
-    if part == ".." or part.lower().endswith((".npy", ".jsonl")):
-        part = part.replace(".", "_")
-    if len(part.encode()) > _LONGEST_NAME:
-        start = part.encode()[: _LONGEST_NAME - 9].decode(errors="ignore")
-        part = f"{start}-{hashlib.sha256(part.encode()).hexdigest()[:8]}"
-    return part
+def _make_safe_name(name: str) -> str:
+    """Return a name for a folder or a file that stays where it is put, and cannot be that of another file."""
+    name = "".join(char if char.isprintable() and char != "\\" else "_" for char in name)
+    if name == ".." or name.lower().endswith((".npy", ".jsonl")):
+        name = name.replace(".", "_")
+    if len(name.encode()) > _MAX_NAME_BYTES:
+        name_hash = hashlib.sha256(name.encode()).hexdigest()[:_HASH_DIGITS]
+        start = name.encode()[: _MAX_NAME_BYTES - _HASH_DIGITS - 1].decode(errors="ignore")
+        name = f"{start}-{name_hash}"
+    return name

@@ -1,30 +1,45 @@
-"""What the formats of a language model's ids share: rows by a template, and its record beside them."""
+"""What the formats of a language model's ids share: making rows by a template, and storing that template."""
 
 import json
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from wdsproc.core.collector import no_collection
 from wdsproc.core.errors import UsageError
 from wdsproc.exporting.delivery import Delivery, PartFiles
-from wdsproc.exporting.formats.base import BySplit, Format, PartResult, join_pieces, leave_out
+from wdsproc.exporting.formats.base import (
+    Format,
+    LeftOutSample,
+    PartResult,
+    PartsBySplit,
+    WrittenPart,
+    join_pieces,
+    leave_out,
+)
+from wdsproc.exporting.parts import Part
 from wdsproc.exporting.settings import FormatOptions
-from wdsproc.exporting.tokens import Part, TokenFolder, identity
-from wdsproc.folder.members import StoredSample
+from wdsproc.exporting.tokens import TokenFolder, read_sample_id
 from wdsproc.folder.records import dump_record, to_plain
 from wdsproc.sequences.filling import fill_rows
 from wdsproc.sequences.fitting import fit_template, require_length
 from wdsproc.sequences.rows import encode_samples, in_chunks
 from wdsproc.sequences.template import TEMPLATE_FILE, TOKENIZER_FOLDER
 
-_WELL_FILLED = 0.98
+_WELL_FILLED = 0.98  # The user is told if packed rows are less full than this.
 
 
 class IdRow(NamedTuple):
-    """For each of its samples."""
+    """One row before any padding. Without `--pack` it has a single sample.
+
+    Attributes:
+        names: The name of each sample, which the export calls its `id`.
+        ids: The token ids of each sample, as int32 `[ids]`.
+    """
 
     names: list[str]
     ids: list[np.ndarray]
@@ -34,83 +49,145 @@ class IdRow(NamedTuple):
         return list(map(len, self.ids))
 
 
-class Templated(Format):
+class RowCounts(NamedTuple):
+    """The number of a part's rows, and of the ids in them without padding."""
+
+    rows: int
+    ids: int
+
+
+class RowTotals(Struct, omit_defaults=True):
+    """What an export of rows adds to `--json`.
+
+    Attributes:
+        rows: The number of rows in each split.
+        ids: The number of ids in all rows, without padding.
+        filled: With `--pack`, the share of the rows that is not padding.
+    """
+
+    rows: dict[str, int]
+    ids: int
+    vocab_size: int
+    filled: float | None = None
+
+
+class Templated(Format[RowCounts]):
+    """A format of a language model's rows. A subclass needs only `write_rows` and `finish_rows`.
+
+    This class encodes, leaves out and packs the samples, and writes `template.json` and the tokenizer.
+
+    Attributes:
+        layout: The fitted template. Its `record` has `pad_id` and `vocab_size`.
+        length: The greatest number of ids in a row, or None if there is no limit.
+    """
+
     OPTIONS = ("template", "tokenizer", "length", "pack")
+    FACTS = RowCounts
     DEFAULT_LENGTH: int | None = None
+    """The `length` if the user gives none."""
 
-    def __init__(self, tokens: TokenFolder, layout: FormatOptions) -> None:
-        super().__init__(tokens, layout)
-        if not layout.template:
+    def __init__(self, tokens: TokenFolder, options: FormatOptions) -> None:
+        super().__init__(tokens, options)
+        if not options.template:
             raise UsageError("this format holds a language model's ids, so it needs --template")
-        self.length = self.DEFAULT_LENGTH if layout.length is None else layout.length
-        require_length(self.length, layout.pack)
-        self.rows, self.stream = fit_template(layout.template, layout.tokenizer, tokens.streams, tokens.warn)
-        self.record, tokens.streams = self.rows.record, [self.stream]
+        self.length = self.DEFAULT_LENGTH if options.length is None else options.length
+        require_length(self.length, options.pack)
+        self.layout, self._stream = fit_template(
+            options.template, options.tokenizer, tokens.streams, warn=tokens.warn
+        )
+        tokens.streams = [self._stream]
 
-    def settings(self) -> Any:
-        return self.rows.digest, self.length, self.layout.pack
+    @abstractmethod
+    def write_rows(self, part: Part, rows: Sequence[IdRow], files: PartFiles) -> None:
+        """Write the rows of one part, of which there is at least one. `Format.write` has the rules."""
+
+    @abstractmethod
+    def finish_rows(self, splits: PartsBySplit[RowCounts], delivery: Delivery, files: PartFiles) -> None:
+        """Write the files that need all parts. `Format.finish` has the rules."""
+
+    def describe_settings(self) -> object:
+        return self.layout.digest, self.length, self.options.pack
 
     @no_collection()
-    def write(self, part: Part, files: PartFiles) -> PartResult:
-        names, kept, others = [], [], []
-        for chunk in in_chunks(self.tokens.samples(part)):
-            for (shard, sample), ids in zip(chunk, self._ids([sample for _, sample in chunk]), strict=True):
-                if isinstance(ids, str):
-                    others.append((shard, sample.key, ids))
-                else:
-                    names.append(identity(sample))
-                    kept.append(ids)
-        lengths = list(map(len, kept))
-        places = fill_rows(lengths, self.length or 0) if self.layout.pack else [[n] for n in range(len(kept))]
-        if places:
-            self.write_rows(
-                part, [IdRow([names[n] for n in row], [kept[n] for n in row]) for row in places], files
-            )
-        return PartResult(len(kept), leave_out(others, files), [len(places), sum(lengths)])
+    def write(self, part: Part, files: PartFiles) -> PartResult[RowCounts]:
+        left_out: list[LeftOutSample] = []
+        names, sample_ids = self._encode_part(part, left_out)
+        lengths = list(map(len, sample_ids))
+        if self.options.pack:
+            samples_by_row = fill_rows(lengths, self.length or 0)
+        else:
+            samples_by_row = [[number] for number in range(len(sample_ids))]
+
+        rows = []
+        for numbers in samples_by_row:
+            row_names = [names[number] for number in numbers]
+            row_ids = [sample_ids[number] for number in numbers]
+            rows.append(IdRow(row_names, row_ids))
+        if rows:
+            self.write_rows(part, rows, files)
+        return PartResult(
+            samples=len(sample_ids),
+            left_out=leave_out(left_out, files),
+            facts=RowCounts(rows=len(rows), ids=sum(lengths)),
+        )
 
     @no_collection()
     def write_once(self, files: PartFiles) -> None:
-        if self.rows.tokenizer is not None:
-            self.rows.tokenizer.save_pretrained(files.file(TOKENIZER_FOLDER))
+        if self.layout.tokenizer is not None:
+            self.layout.tokenizer.save_pretrained(files.file(TOKENIZER_FOLDER))
 
-    def finish(self, splits: BySplit, delivery: Delivery, files: PartFiles) -> dict[str, Any]:
-        rows = {split: sum(each.facts[0] for _, each in made) for split, made in splits.items()}
-        ids = sum(each.facts[1] for made in splits.values() for _, each in made)
-        facts = {"rows": rows, "ids": ids, "vocab_size": self.record.vocab_size}
-        if self.layout.pack and self.length:
-            facts["filled"] = filled = ids / sum(rows.values()) / self.length
-            if filled < _WELL_FILLED:
-                self.tokens.note(
-                    f"rows are only {filled:.1%} full: they need more or shorter samples, or more --length"
-                )
-        self.finish_rows(splits, rows, delivery, files)
-        about = {"length": self.length, "pack": self.layout.pack}
-        codec = {"recipe": self.stream.facts}
-        files.file(TEMPLATE_FILE).write_bytes(dump_record(to_plain(self.record) | about | codec))
-        return facts
+    def finish(self, splits: PartsBySplit[RowCounts], delivery: Delivery, files: PartFiles) -> RowTotals:
+        totals = self._sum_up(splits)
+        if totals.filled is not None and totals.filled < _WELL_FILLED:
+            self.tokens.note(
+                f"rows are only {totals.filled:.1%} full: they need more or shorter samples, or more --length"
+            )
+        self.finish_rows(splits, delivery, files)
 
-    @abstractmethod
-    def write_rows(self, part: Part, rows: Sequence[IdRow], files: PartFiles) -> None: ...
+        export_settings = {"length": self.length, "pack": self.options.pack, "recipe": self._stream.facts}
+        files.file(TEMPLATE_FILE).write_bytes(dump_record(to_plain(self.layout.record) | export_settings))
+        return totals
 
-    @abstractmethod
-    def finish_rows(
-        self, splits: BySplit, rows: dict[str, int], delivery: Delivery, files: PartFiles
-    ) -> None: ...
+    def _encode_part(self, part: Part, left_out: list[LeftOutSample]) -> tuple[list[str], list[np.ndarray]]:
+        """Return the names and the ids of the samples that make a row, and add the others to `left_out`."""
+        caption_fields = self.tokens.folder_state.recipe.caption_fields
+        max_length = self.length or math.inf
+        names = []
+        sample_ids = []
+        for chunk in in_chunks(self.tokens.read_samples(part)):
+            samples = [sample for _, sample in chunk]
+            results = encode_samples(self.layout, self._stream, samples, caption_fields)
+            for (shard, sample), ids_or_reason in zip(chunk, results, strict=True):
+                if isinstance(ids_or_reason, str):
+                    left_out.append(LeftOutSample(shard, sample.key, reason=ids_or_reason))
+                elif len(ids_or_reason) > max_length:
+                    left_out.append(LeftOutSample(shard, sample.key, reason="too_long"))
+                else:
+                    names.append(read_sample_id(sample))
+                    sample_ids.append(ids_or_reason)
+        return names, sample_ids
 
-    def _ids(self, samples: Sequence[StoredSample]) -> list[np.ndarray | str]:
-        found = encode_samples(
-            self.rows, self.stream, samples, self.tokens.folder_state.recipe.caption_fields
-        )
-        most = self.length or np.inf
-        return ["too_long" if not isinstance(ids, str) and len(ids) > most else ids for ids in found]
+    def _sum_up(self, splits: PartsBySplit[RowCounts]) -> RowTotals:
+        totals = RowTotals(rows={}, ids=0, vocab_size=self.layout.record.vocab_size)
+        for split, parts in splits.items():
+            totals.rows[split] = count_rows(parts)
+            totals.ids += sum(part.facts.ids for part in parts)
+        if self.options.pack and self.length:
+            totals.filled = totals.ids / sum(totals.rows.values()) / self.length
+        return totals
 
 
-def list_samples(rows: Sequence[IdRow], files: PartFiles) -> None:
-    """For the formats that hold only ids: a line for each row, with its samples and their bounds."""
+def count_rows(parts: Sequence[WrittenPart[RowCounts]]) -> int:
+    return sum(part.facts.rows for part in parts)
+
+
+def write_sample_list(rows: Sequence[IdRow], files: PartFiles) -> None:
+    """Write a line for each row with its samples' names and lengths, for a format that holds only ids."""
     lines = (json.dumps({"id": row.names, "seq_lengths": row.lengths}) + "\n" for row in rows)
     files.piece("samples").write_text("".join(lines))
 
 
-def join_samples(splits: BySplit, delivery: Delivery, files: PartFiles) -> None:
-    for split, made in splits.items():
-        join_pieces(f"{split}_samples.jsonl", "samples", made, delivery, files)
+def join_sample_lists(splits: PartsBySplit[RowCounts], delivery: Delivery, files: PartFiles) -> None:
+    """Join what `write_sample_list` has written into `SPLIT_samples.jsonl`."""
+    for split, parts in splits.items():
+        join_pieces(f"{split}_samples.jsonl", label="samples", parts=parts, delivery=delivery, files=files)
