@@ -1,114 +1,186 @@
-"""The first stage of the reader's pipeline: it follows the plan, and reads this worker's part of it."""
+"""The first stage of the reader's pipeline: it follows the plan, and reads this worker's share of it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from wdsproc.training.batches import as_tensor, collate
+from wdsproc.training.batches import as_tensor, collate, stack_rows
 from wdsproc.training.catalog import Catalog
 from wdsproc.training.files import OpenShards
-from wdsproc.training.id_rows import rows_of_bundle, stacked_rows
-from wdsproc.training.listed import CatalogShard
-from wdsproc.training.plan import Group, Plan, quotas_of
-from wdsproc.training.position import Pass, Position
-from wdsproc.training.samples import Sampler
+from wdsproc.training.id_rows import IdRows, PackedRow, read_packed_rows
+from wdsproc.training.plan import Group, Plan, find_quotas
+from wdsproc.training.position import Cursor, Position
+from wdsproc.training.samples import SampleBuilder
 from wdsproc.training.settings import OrderSettings, SampleSettings
+
+_GROUPS_KEPT_OPEN = 2  # The next group's shards are fetched while the current group is read.
+
+
+@dataclass
+class _OpenGroup:
+    """A group of the plan, with the tables that lead from its `places` to samples in tars.
+
+    Attributes:
+        sample_numbers: For each plain shard, by its index in the catalog, the tar's sample at each place.
+        packed_rows: For each bundle, by its index in the catalog, the row at each place.
+    """
+
+    group: Group
+    sample_numbers: dict[int, np.ndarray] = field(default_factory=dict)
+    packed_rows: dict[int, list[PackedRow]] = field(default_factory=dict)
 
 
 class Feed:
-    """An item is a batch, or a sample where there are no batches.
+    """Yields one rank's items. An item is a batch, or a sample where there are no batches.
 
     Workers take a rank's items in turn, as a DataLoader collects them. So the order is the same for any
     number of workers, and one number says where to resume.
+
+    Attributes:
+        quotas: The number of samples that each folder gives to an epoch.
     """
 
     def __init__(
         self,
         catalog: Catalog,
+        *,
         weights: Sequence[float] | None,
         order: OrderSettings,
         content: SampleSettings,
         rank: int,
         pad: int,
     ) -> None:
-        self.catalog, self.order, self.rank, self.pad = catalog, order, rank, pad
-        self.quotas = quotas_of(catalog, weights)
-        self.sampler = Sampler(catalog.recipes[0], catalog.streams, catalog.left_out, content)
+        self.catalog = catalog
+        self.order = order
+        self._rank = rank
+        self._pad = pad
+        self.quotas = find_quotas(catalog, weights)
+        self.builder = SampleBuilder(catalog.recipes[0], catalog.streams, catalog.unread_fields, content)
         self.position = Position()
-        self._captions = [
-            recipe.caption_fields
-            for recipe, shards in zip(catalog.recipes, catalog.folders, strict=True)
-            for _ in shards
-        ]
-        self._plan = Plan(catalog, self.quotas, order, rank, 0)
+        self._caption_fields_by_shard: list[Sequence[str]] = []
+        for recipe, shard_indexes in zip(catalog.recipes, catalog.folders, strict=True):
+            self._caption_fields_by_shard += [recipe.caption_fields] * len(shard_indexes)
+        self._plan = Plan(catalog, self.quotas, order, rank=rank, epoch=0)
 
-    def undivided(self) -> "Feed":
-        """One that gives this rank everything, and has the same position."""
-        whole = copy(self)
-        whole.order, whole.rank = replace(self.order, world_size=1), 0
-        whole._plan = Plan(self.catalog, self.quotas, whole.order, 0, self._plan.epoch)
-        return whole
+    def make_undivided(self) -> "Feed":
+        """Return a feed that gives this rank the items of all ranks. It shares this feed's position."""
+        feed = copy(self)
+        feed.order = replace(self.order, world_size=1)
+        feed._rank = 0
+        feed._plan = Plan(self.catalog, self.quotas, feed.order, rank=0, epoch=self._plan.epoch)
+        return feed
 
-    def plan(self, epoch: int) -> Plan:
+    def plan_epoch(self, epoch: int) -> Plan:
+        """Return the plan of an epoch. The latest plan is kept, so asking for it again costs nothing."""
         if self._plan.epoch != epoch:
-            self._plan = Plan(self.catalog, self.quotas, self.order, self.rank, epoch)
+            self._plan = Plan(self.catalog, self.quotas, self.order, rank=self._rank, epoch=epoch)
         return self._plan
 
     def __call__(self, epochs: int = 1, stride: int = 1) -> Iterator[dict[str, Any]]:
-        return self._items(self.position.begin(stride), epochs)
+        """Begin a pass over this many epochs, in which each worker takes `stride` items in a row."""
+        cursor = self.position.begin(stride)  # This happens at once, and not when the first item is read.
+        return self._read_pass(cursor, epochs)
 
-    def _items(self, cursor: Pass, epochs: int) -> Iterator[dict[str, Any]]:
-        before = 0
+    def _read_pass(self, cursor: Cursor, epochs: int) -> Iterator[dict[str, Any]]:
+        epoch_start = 0
         with closing(OpenShards(self.catalog.transfer)) as files:
-            for lap in range(epochs):
-                plan = self.plan(cursor.epoch + lap)
+            for epoch_offset in range(epochs):
+                plan = self.plan_epoch(cursor.epoch + epoch_offset)
                 if not plan.length:
                     break
-                yield from self._epoch(plan, cursor, before, files)
-                before += plan.length
+                yield from self._read_epoch(plan, cursor, epoch_start, files)
+                epoch_start += plan.length
         self.position.finish(cursor)
 
-    def _epoch(self, plan: Plan, cursor: Pass, first: int, files: OpenShards) -> Iterator[dict[str, Any]]:
-        end = first + plan.length
-        for number, count in enumerate(plan.counts):
-            if cursor.item < (stop := min(first + count, end)):
-                soon = [piece.shard for pieces in plan.groups[number : number + 2] for piece in pieces]
-                files.keep(file for shard in soon for file in self.catalog.shards[shard].files)
-                group = plan.group(number)
-                shards = {piece.shard for piece in plan.groups[number]}
-                numbers = {shard: self._places(self.catalog.shards[shard]) for shard in shards}
-                while cursor.item < stop:
-                    item = self._read(group, cursor.item - first, files, numbers)
-                    cursor.advance()
+    def _read_epoch(
+        self, plan: Plan, cursor: Cursor, epoch_start: int, files: OpenShards
+    ) -> Iterator[dict[str, Any]]:
+        """Yield this worker's items of one epoch, which begins at the item `epoch_start` of the pass."""
+        epoch_end = epoch_start + plan.length
+        group_start = epoch_start
+        for group_number, item_count in enumerate(plan.item_counts):
+            group_end = min(group_start + item_count, epoch_end)
+            if cursor.item < group_end:
+                open_group = self._open_group(plan, group_number, files)
+                while cursor.item < group_end:
+                    item = self._read_item(open_group, cursor.item - group_start, files)
+                    cursor.advance()  # A state that is saved after this item must not repeat it.
                     yield item
-            first += count
+            group_start += item_count
 
-    def _places(self, shard: CatalogShard) -> Any:
-        return rows_of_bundle(shard, self.catalog.lengths) if shard.members else shard.numbers()
+    def _open_group(self, plan: Plan, group_number: int, files: OpenShards) -> _OpenGroup:
+        """Begin to fetch the shards of this group and the next, and put the group's samples in order."""
+        shards = self.catalog.shards
+        needed_files = []
+        for stretches in plan.groups[group_number : group_number + _GROUPS_KEPT_OPEN]:
+            for stretch in stretches:
+                needed_files += [shard.file for shard in shards[stretch.shard].plain_shards]
+        files.keep_open(needed_files)
 
-    def _read(self, group: Group, item: int, files: OpenShards, numbers: dict[int, Any]) -> dict[str, Any]:
-        samples, rows = [], self.catalog.rows
-        for place in range(group.bounds[item], group.bounds[item + 1]):
-            number = group.shards.item(place)
-            shard, captions = self.catalog.shards[number], self._captions[number]
-            found = numbers[number][group.rows.item(place)]
-            wanted = found if shard.members else [(shard, found)]
-            stored, urls = (
-                [files.sample(each.file, n) for each, n in wanted],
-                [each.file.url for each, _ in wanted],
-            )
-            if rows:
-                samples.append(rows.item(stored, urls, captions))
+        open_group = _OpenGroup(plan.arrange_group(group_number))
+        for index in {stretch.shard for stretch in plan.groups[group_number]}:
+            if shards[index].bundled:
+                open_group.packed_rows[index] = read_packed_rows(shards[index], self.catalog.lengths)
             else:
-                samples.append(self.sampler(stored[0], urls[0], captions, group.draws[place].tolist()))
-        if not self.order.batched:
-            return {name: as_tensor(v) if isinstance(v, np.ndarray) else v for name, v in samples[0].items()}
-        if rows:
-            return {name: [each[name] for each in samples] for name in samples[0]} | stacked_rows(
-                samples, rows.layout.record.pad_id, None
+                open_group.sample_numbers[index] = shards[index].sample_numbers()
+        return open_group
+
+    def _read_item(self, open_group: _OpenGroup, item: int, files: OpenShards) -> dict[str, Any]:
+        """Return the group's item of this number."""
+        bounds = open_group.group.item_bounds
+        slots = range(bounds[item], bounds[item + 1])
+        id_rows = self.catalog.id_rows
+        if id_rows:
+            rows = self._read_rows(id_rows, open_group, slots, files)
+            if not self.order.batched:
+                return rows[0]
+            lists = {name: [row[name] for row in rows] for name in rows[0]}
+            return lists | stack_rows(rows, id_rows.layout.record.pad_id, length=None)
+
+        samples = self._read_samples(open_group, slots, files)
+        if self.order.batched:
+            return collate(samples, self.builder.padded_axes, self._pad)
+        sample = samples[0]
+        for name, value in sample.items():
+            if isinstance(value, np.ndarray):
+                sample[name] = as_tensor(value)
+        return sample
+
+    def _read_samples(self, open_group: _OpenGroup, slots: range, files: OpenShards) -> list[dict[str, Any]]:
+        """Read the samples at these slots of the group's order."""
+        group = open_group.group
+        samples = []
+        for slot in slots:
+            index = group.shards.item(slot)
+            file = self.catalog.shards[index].file
+            number = open_group.sample_numbers[index][group.places.item(slot)]
+            stored = files.read_sample(file, number)
+            caption_fields = self._caption_fields_by_shard[index]
+            crop_draw, caption_draw = group.draws[slot].tolist()
+            sample = self.builder.build(
+                stored, file.url, caption_fields, crop_draw=crop_draw, caption_draw=caption_draw
             )
-        return collate(samples, self.sampler.padded_axes, self.pad)
+            samples.append(sample)
+        return samples
+
+    def _read_rows(
+        self, id_rows: IdRows, open_group: _OpenGroup, slots: range, files: OpenShards
+    ) -> list[dict[str, Any]]:
+        """Read the template's rows at these slots of the group's order."""
+        group = open_group.group
+        rows = []
+        for slot in slots:
+            index = group.shards.item(slot)
+            place = group.places.item(slot)
+            if id_rows.pack:
+                addresses = open_group.packed_rows[index][place]
+            else:
+                addresses = [(self.catalog.shards[index].file, open_group.sample_numbers[index][place])]
+            stored = [files.read_sample(file, number) for file, number in addresses]
+            urls = [file.url for file, _ in addresses]
+            rows.append(id_rows.build_row(stored, urls, self._caption_fields_by_shard[index]))
+        return rows

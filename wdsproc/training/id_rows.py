@@ -1,22 +1,17 @@
-"""The reader with a template: which rows there are, and making them as the export does."""
+"""The reader with a template: it finds which rows there are, and makes them just as the export does."""
 
-import hashlib
-import io
+import math
+import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch.nn.functional import pad
 
-from wdsproc.core.errors import DataError, UsageError, WdsprocError
-from wdsproc.core.version import VERSION
+from wdsproc.core.errors import DataError, UsageError
 from wdsproc.folder.bundles import bundles_of
 from wdsproc.folder.members import StoredSample
 from wdsproc.folder.state import FolderState
@@ -25,172 +20,206 @@ from wdsproc.folder.streams import Stream
 from wdsproc.sequences.filling import fill_rows
 from wdsproc.sequences.fitting import fit_template, require_length
 from wdsproc.sequences.rows import (
-    IGNORED_LABEL,
     LEFT_OUT_REASONS,
     describe_left_out,
     encode_samples,
     in_chunks,
     make_row_arrays,
 )
+from wdsproc.sequences.vocabulary import TokenizerSource
 from wdsproc.storage.registry import backend_for
-from wdsproc.storage.scratch import cache_home, write_atomically
 from wdsproc.storage.sources import Transfer
 from wdsproc.training.batches import as_tensor
+from wdsproc.training.catalog_shard import CatalogShard
 from wdsproc.training.lengths import Lengths
-from wdsproc.training.listed import CatalogShard
+from wdsproc.training.row_cache import load_or_compute, row_cache_folder
 
-_CODES = {reason: -number for number, reason in enumerate(LEFT_OUT_REASONS, 1)}
+PackedRow = list[tuple[StoredShard, int]]
+"""The samples of one row, each as its shard and its number in that shard's tar."""
+
+# In an array of lengths, a sample that makes no row has the negative code of its reason.
+_CODE_BY_REASON = {reason: -number for number, reason in enumerate(LEFT_OUT_REASONS, 1)}
+_REASON_BY_CODE = {code: reason for reason, code in _CODE_BY_REASON.items()}
+_STACKLEVEL_OF_USER = 6  # A warning of `_report_left_out` points at the line that has called `load`.
 
 
 @dataclass(frozen=True)
 class RowRequest:
-    template: Any
-    tokenizer: Any
+    """The arguments of `load` that are about rows. The rank only decides which shards are measured first."""
+
+    template: str | os.PathLike[str]
+    tokenizer: TokenizerSource | None
     length: int | None
     pack: bool
     rank: int
     world_size: int
 
 
-class IdRows:
-    """Ranks can agree on their batch counts only if they know every sample's number of ids beforehand.
+class _LeftOutSample(NamedTuple):
+    """A sample that makes no row. `number` counts in the shard's tar."""
 
-    That takes a pass over the shards, so what it finds is kept in the user's cache.
+    file: StoredShard
+    number: int
+    reason: str
+
+
+class IdRows:
+    """Measures a reader's samples in ids before the first epoch, and makes their rows as they are read.
+
+    Ranks can agree on their batch counts only if they know every sample's number of ids beforehand. That
+    takes a pass over the shards, so the result is kept in the user's cache.
     """
 
     def __init__(self, request: RowRequest, streams: Sequence[Stream]) -> None:
         require_length(request.length, request.pack)
-        self.length, self.pack, self._turn = request.length, request.pack, request.rank / request.world_size
-        self.layout, self.stream = fit_template(request.template, request.tokenizer, streams, _warn)
-        self.left_out: list[tuple[StoredShard, int, str]] = []
-        """A shard, the number of a sample in it, and the reason."""
+        self.length = request.length
+        self.pack = request.pack
+        self._rank_fraction = request.rank / request.world_size
+        self.layout, self.stream = fit_template(request.template, request.tokenizer, streams, warn=_warn)
+        self._left_out: list[_LeftOutSample] = []
 
     @property
     def digest(self) -> str:
+        """A description of all that decides the rows, beside the samples."""
         return ascii((self.layout.digest, self.length, self.pack))
 
-    def listed(
+    def list_shards(
         self, folder_state: FolderState, shards: list[CatalogShard], lengths: Lengths
     ) -> list[CatalogShard]:
-        """Those shards less the samples that make no row. With `pack`, bundles of them, counted in rows."""
-        first = int(self._turn * len(shards))  # so that ranks which share the cache share the work
-        for shard in shards[first:] if first else ():
-            self._sizes(folder_state, shard)
-        usable, before = {}, len(self.left_out)
+        """Return a folder's shards without the samples that make no row, and add the others to `lengths`.
+
+        With `pack`, return bundles of those shards, which count rows in place of samples.
+        """
+        # Each rank begins to measure at another shard, so ranks that share the cache share the work.
+        first_own_shard = int(self._rank_fraction * len(shards))
+        if first_own_shard:
+            for shard in shards[first_own_shard:]:
+                self._measure_samples(folder_state, shard)
+
+        left_out: list[_LeftOutSample] = []
+        usable_shards = {}
         for shard in shards:
-            sizes, numbers = self._sizes(folder_state, shard), shard.numbers()
-            sizes = np.where(sizes > (self.length or np.inf), _CODES["too_long"], sizes)
-            self.left_out += [
-                (shard.file, n, list(LEFT_OUT_REASONS)[-sizes[n] - 1])
-                for n in numbers[sizes[numbers] < 0].tolist()
-            ]
-            kept = np.isin(np.arange(len(sizes)), numbers) & (sizes > 0)
-            usable[shard.name] = replace(
-                shard, count=int(kept.sum()), kept=np.packbits(kept).tobytes(), first=len(lengths)
-            )
-            lengths.append(sizes[kept])
-        self._report(folder_state, usable, self.left_out[before:])
+            usable_shard = self._drop_unusable_samples(folder_state, shard, lengths, left_out)
+            if usable_shard.count:
+                usable_shards[shard.name] = usable_shard
+        self._left_out += left_out
+        _report_left_out(folder_state.url, left_out, has_rows=bool(usable_shards))
         if not self.pack:
-            return [shard for shard in usable.values() if shard.count]
-        bundles = bundles_of(folder_state, {shard.name: shard.count for shard in shards})
-        members = ([usable[name] for name in names if usable[name].count] for names in bundles)
-        return [self._bundle(each, lengths) for each in members if each]
+            return list(usable_shards.values())
 
-    def item(
-        self, samples: Sequence[StoredSample], urls: list[str], captions: Sequence[str]
+        # Bundles are cut before any sample is left out, as an export's parts are, so both pack alike.
+        bundles = []
+        for names in bundles_of(folder_state, {shard.name: shard.count for shard in shards}):
+            bundled = [usable_shards[name] for name in names if name in usable_shards]
+            if bundled:
+                bundles.append(self._pack_bundle(bundled, lengths))
+        return bundles
+
+    def build_row(
+        self, samples: Sequence[StoredSample], urls: list[str], caption_fields: Sequence[str]
     ) -> dict[str, Any]:
-        found = encode_samples(self.layout, self.stream, samples, captions)
-        parts = [ids for ids in found if not isinstance(ids, str)]
-        if len(parts) < len(found) or sum(map(len, parts)) > (self.length or np.inf):
-            raise DataError(
-                "count_mismatch", f"{samples[0].key} does not fit its cached length: delete {_home()}"
-            )
-        keys = [sample.key for sample in samples]
-        arrays = make_row_arrays(parts, self.layout.record.pad_id, self.length if self.pack else None)
-        row = {name: as_tensor(array) for name, array in arrays.items()}
+        """Return the row that these samples make, with tensors of `[ids]`. `urls` name their shards."""
+        results = encode_samples(self.layout, self.stream, samples, caption_fields)
+        sample_ids = [ids for ids in results if not isinstance(ids, str)]
+        sample_lengths = list(map(len, sample_ids))
+        if len(sample_ids) < len(samples) or sum(sample_lengths) > (self.length or math.inf):
+            detail = f"{samples[0].key} does not fit its cached length: delete {row_cache_folder()}"
+            raise DataError("count_mismatch", detail)
+
+        packed_length = self.length if self.pack else None
+        arrays = make_row_arrays(sample_ids, self.layout.record.pad_id, packed_length)
+        tensors = {name: as_tensor(array) for name, array in arrays.items()}
         if self.pack:
-            return {"__key__": keys, "__url__": urls, **row, "seq_lengths": list(map(len, parts))}
-        return {"__key__": keys[0], "__url__": urls[0], **row}
+            keys = [sample.key for sample in samples]
+            return {"__key__": keys, "__url__": urls, **tensors, "seq_lengths": sample_lengths}
+        return {"__key__": samples[0].key, "__url__": urls[0], **tensors}
 
-    def named(self, transfer: Transfer) -> list[dict[str, str]]:
-        named = []
-        for file, some in groupby(self.left_out, lambda each: each[0]):
-            rows = file.rows(backend_for(file.index_url, transfer).fetch(file.index_url), IndexRow)
-            named += [{"shard": file.url, "key": rows[number].key, "reason": why} for _, number, why in some]
-        return named
+    def name_left_out(self, transfer: Transfer) -> list[dict[str, str]]:
+        """Return the `shard`, `key` and `reason` of each sample that makes no row, using the indexes."""
+        entries = []
+        for file, samples in groupby(self._left_out, lambda sample: sample.file):
+            index = backend_for(file.index_url, transfer).fetch(file.index_url)
+            rows = file.rows(index, IndexRow)
+            for sample in samples:
+                entries.append({"shard": file.url, "key": rows[sample.number].key, "reason": sample.reason})
+        return entries
 
-    def _sizes(self, folder_state: FolderState, shard: CatalogShard) -> np.ndarray:
-        """Each sample's number of ids, or the code of the reason why it has none."""
-        captions = folder_state.recipe.caption_fields
+    def _measure_samples(self, folder_state: FolderState, shard: CatalogShard) -> np.ndarray:
+        """Return, as int32 `[stored samples]`, each sample's number of ids or the code of its reason."""
+        caption_fields = folder_state.recipe.caption_fields
 
-        def sizes() -> Iterator[int]:
+        def measure() -> Iterator[int]:
             for chunk in in_chunks(folder_state.samples(shard.name)):
-                for ids in encode_samples(self.layout, self.stream, chunk, captions):
-                    yield _CODES[ids] if isinstance(ids, str) else len(ids)
+                for ids_or_reason in encode_samples(self.layout, self.stream, chunk, caption_fields):
+                    if isinstance(ids_or_reason, str):
+                        yield _CODE_BY_REASON[ids_or_reason]
+                    else:
+                        yield len(ids_or_reason)
 
-        key = (self.layout.digest, self.stream.field, tuple(captions), shard.file.sha256)
-        return _cached(ascii(key).encode(), lambda: np.fromiter(sizes(), np.int32))
+        key = (self.layout.digest, self.stream.field, tuple(caption_fields), shard.file.sha256)
+        return load_or_compute(ascii(key).encode(), lambda: np.fromiter(measure(), np.int32))
 
-    def _bundle(self, members: list[CatalogShard], lengths: Lengths) -> CatalogShard:
-        """Its place in `lengths` has each row's end, and then the numbers of all rows' samples."""
-        sizes = np.concatenate([lengths.read(each.first, each.count) for each in members])
+    def _drop_unusable_samples(
+        self, folder_state: FolderState, shard: CatalogShard, lengths: Lengths, left_out: list[_LeftOutSample]
+    ) -> CatalogShard:
+        """Return the shard with only those samples that make a row, and add the others to `left_out`."""
+        id_counts = self._measure_samples(folder_state, shard)
+        is_too_long = id_counts > (self.length or math.inf)
+        id_counts = np.where(is_too_long, _CODE_BY_REASON["too_long"], id_counts)
 
-        def table() -> np.ndarray:
-            rows = fill_rows(sizes.tolist(), self.length or 0)
-            return np.concatenate([np.cumsum(list(map(len, rows))), *rows]).astype(np.int32)
+        chosen = shard.sample_numbers()
+        unusable = chosen[id_counts[chosen] < 0]
+        for number in unusable.tolist():
+            left_out.append(_LeftOutSample(shard.file, number, reason=_REASON_BY_CODE[id_counts[number]]))
 
-        found, first = _cached(f"{self.length} ".encode() + sizes.tobytes(), table), len(lengths)
-        lengths.append(found)
+        is_kept = np.isin(np.arange(len(id_counts)), chosen) & (id_counts > 0)
+        lengths_start = len(lengths)
+        lengths.append(id_counts[is_kept])
+        kept_bits = np.packbits(is_kept).tobytes()
+        return replace(shard, count=int(is_kept.sum()), kept_bits=kept_bits, lengths_start=lengths_start)
+
+    def _pack_bundle(self, shards: list[CatalogShard], lengths: Lengths) -> CatalogShard:
+        """Fill rows with the samples of these shards, and add the table of those rows to `lengths`.
+
+        Samples are numbered through the whole bundle. The table has each row's end, and then the samples of
+        all rows in turn. So the rows `[0, 2]` and `[1]` give `2, 3, 0, 2, 1`.
+        """
+        id_counts = np.concatenate([lengths.read(shard.lengths_start, shard.count) for shard in shards])
+
+        def make_table() -> np.ndarray:
+            rows = fill_rows(id_counts.tolist(), self.length or 0)
+            row_ends = np.cumsum([len(row) for row in rows])
+            return np.concatenate([row_ends, *rows]).astype(np.int32)
+
+        table = load_or_compute(f"{self.length} ".encode() + id_counts.tobytes(), make_table)
+        table_start = len(lengths)
+        lengths.append(table)
+        row_count = len(table) - len(id_counts)
         return replace(
-            members[0], count=len(found) - len(sizes), kept=None, first=first, members=tuple(members)
+            shards[0], count=row_count, kept_bits=None, lengths_start=table_start, bundled=tuple(shards)
         )
 
-    def _report(
-        self, folder_state: FolderState, usable: dict[str, CatalogShard], left_out: list[tuple[Any, int, str]]
-    ) -> None:
-        said = describe_left_out(Counter(reason for *_, reason in left_out)).replace("--length", "length")
-        if not any(shard.count for shard in usable.values()):
-            raise UsageError(f"no sample of {folder_state.url} makes a row: {said}")
-        if left_out:
-            _warn(f"{folder_state.url} is read without {said}: the reader's `left_out` names them")
+
+def read_packed_rows(bundle: CatalogShard, lengths: Lengths) -> list[PackedRow]:
+    """Return the rows of a bundle, from the table that `IdRows._pack_bundle` has stored."""
+    addresses = []
+    for shard in bundle.bundled:
+        addresses += [(shard.file, number) for number in shard.sample_numbers().tolist()]
+    table = lengths.read(bundle.lengths_start, bundle.count + len(addresses))
+    row_ends = table[: bundle.count]
+    samples_by_row = np.split(table[bundle.count :], row_ends[:-1])
+    return [[addresses[sample] for sample in row.tolist()] for row in samples_by_row]
 
 
-def stacked_rows(
-    items: Sequence[dict[str, Any]], pad_id: int, length: int | None, mask: bool = True
-) -> dict[str, torch.Tensor]:
-    """The tensors of some rows, padded to `length` or to the longest."""
-    fill = {"input_ids": pad_id, "labels": IGNORED_LABEL, "attention_mask": 0, "position_ids": 0}
-    width = length or max(len(item["input_ids"]) for item in items)
-    return {
-        name: torch.stack([pad(item[name], (0, width - len(item[name])), value=value) for item in items])
-        for name, value in fill.items()
-        if name in items[0] and (mask or name != "attention_mask")
-    }
-
-
-def rows_of_bundle(bundle: CatalogShard, lengths: Lengths) -> list[list[tuple[CatalogShard, int]]]:
-    """For each row, each of its samples' shard and number in that."""
-    samples = [(shard, number) for shard in bundle.members for number in shard.numbers().tolist()]
-    table = lengths.read(bundle.first, bundle.count + len(samples))
-    return [
-        [samples[n] for n in row.tolist()]
-        for row in np.split(table[bundle.count :], table[: bundle.count - 1])
-    ]
+def _report_left_out(url: str, left_out: list[_LeftOutSample], has_rows: bool) -> None:
+    """Warn of a folder's samples that make no row, or refuse the folder if none makes one."""
+    counts = Counter(sample.reason for sample in left_out)
+    summary = describe_left_out(counts).replace("--length", "length")  # `load` has arguments, not flags.
+    if not has_rows:
+        raise UsageError(f"no sample of {url} makes a row: {summary}")
+    if left_out:
+        _warn(f"{url} is read without {summary}: the reader's `left_out` names them")
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=6)
-
-
-def _home() -> Path:
-    return cache_home() / "rows"
-
-
-def _cached(key: bytes, make: Callable[[], np.ndarray]) -> np.ndarray:
-    path = _home() / f"{hashlib.sha256(VERSION.encode() + key).hexdigest()[:32]}.npy"
-    with suppress(OSError, ValueError, EOFError):
-        return np.load(path)
-    np.save(file := io.BytesIO(), array := make())
-    with suppress(WdsprocError):  # without a cache, it is only slower
-        write_atomically(path, file.getvalue())
-    return array
+    warnings.warn(message, stacklevel=_STACKLEVEL_OF_USER)

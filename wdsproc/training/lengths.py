@@ -1,4 +1,4 @@
-"""Each sample's number of frames, on disk so that memory does not grow with the corpus."""
+"""Keep each sample's length on disk, so that a reader's memory does not grow with the corpus."""
 
 import os
 import tempfile
@@ -8,12 +8,17 @@ from typing import Any
 
 import numpy as np
 
+_INT32_BYTES = 4
+
 
 class Lengths:
-    """The file has no name, so it lasts just as long as any process needs it."""
+    """A growing list of int32 in a temporary file.
+
+    The file has no name, so it lasts just as long as any process needs it.
+    """
 
     def __init__(self, content: Any = b"") -> None:
-        """`content` is bytes, or another process's descriptor."""
+        """Begin with these bytes, or share the file of another process, whose `DupFd` is then `content`."""
         if isinstance(content, bytes):
             self._file = tempfile.TemporaryFile()  # noqa: SIM115 - closed with this object
             self._file.write(content)
@@ -23,18 +28,20 @@ class Lengths:
         weakref.finalize(self, self._file.close)
 
     def __len__(self) -> int:
-        return os.fstat(self._file.fileno()).st_size // 4
+        return os.fstat(self._file.fileno()).st_size // _INT32_BYTES
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker that is being spawned shares the file. Any other copy has its own."""
+        """Share the file with a worker that is being spawned. Give any other copy a file of its own."""
         if context.get_spawning_popen():
             return Lengths, (reduction.DupFd(self._file.fileno()),)
         self._file.seek(0)
         return Lengths, (self._file.read(),)
 
-    def append(self, frames: np.ndarray) -> None:
-        self._file.write(frames.astype(np.int32).tobytes())
+    def append(self, values: np.ndarray) -> None:
+        self._file.write(values.astype(np.int32).tobytes())
         self._file.flush()
 
-    def read(self, first: int, count: int) -> np.ndarray:
-        return np.frombuffer(os.pread(self._file.fileno(), 4 * count, 4 * first), np.int32)
+    def read(self, start: int, count: int) -> np.ndarray:
+        """Return `count` values from `start` on, as read-only int32."""
+        data = os.pread(self._file.fileno(), _INT32_BYTES * count, _INT32_BYTES * start)
+        return np.frombuffer(data, np.int32)

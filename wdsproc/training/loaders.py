@@ -1,4 +1,4 @@
-"""Finding out which loader is calling the reader, as no loader tells its dataset.
+"""Find out which loader is calling the reader, as no loader tells its dataset.
 
 Accelerate, and with it transformers' Trainer, divides a prepared loader between ranks itself: it reads all
 of it on rank 0 and sends out slices, or reads all of it on every rank and keeps a share. A loader that was
@@ -21,10 +21,12 @@ _LOADER_PACKAGES = ("accelerate.", "torch.utils.data.", "torchdata.")
 
 
 class Caller(NamedTuple):
-    """The loader that calls the reader.
+    """What the reader must know of the loader that calls it.
 
-    `batch` is how many items in a row it makes into one batch, or into one for each rank. It `divides` the
-    items between ranks itself, and `dispatches` them if it does so by reading all on rank 0.
+    Attributes:
+        batch: How many items in a row the loader makes into one batch, or into one batch for each rank.
+        divides: Whether the loader divides the items between ranks itself.
+        dispatches: Whether it does so by reading all items on rank 0.
     """
 
     batch: int = 1
@@ -37,7 +39,7 @@ def calling_loader() -> Caller | None:
     sharding_class, dispatching_class = _accelerate_classes()
     innermost = None
     for caller in _loaders_on_stack():
-        classes = type(caller).__mro__  # Accelerate's loaders override what `isinstance` asks
+        classes = type(caller).__mro__  # Accelerate's loaders override what `isinstance` asks.
         if sharding_class in classes:
             if not caller.batch_size:
                 raise UsageError(
@@ -46,8 +48,9 @@ def calling_loader() -> Caller | None:
             batches = 1 if caller.split_batches else caller.num_processes
             return Caller(batch=caller.batch_size * batches, divides=True)
         if dispatching_class in classes:
-            loader = vars(caller).get("base_dataloader")  # which it lacks while it is being made
-            return Caller(batch=getattr(loader, "batch_size", None) or 1, divides=True, dispatches=True)
+            loader = vars(caller).get("base_dataloader")  # A dispatcher lacks this while it is being made.
+            batch_size = getattr(loader, "batch_size", None)
+            return Caller(batch=batch_size or 1, divides=True, dispatches=True)
         if innermost is None and DataLoader in classes:
             innermost = Caller(batch=caller.batch_size or 1)
     return innermost
@@ -68,7 +71,7 @@ def _accelerate_classes() -> tuple[type | None, type | None]:
 
 
 def _loaders_on_stack() -> Iterator[Any]:
-    """Give the `self` of each running method of a loader's package, the innermost first."""
+    """Yield the `self` of each running method of a loader's package, the innermost first."""
     frame = inspect.currentframe()
     while frame:
         if frame.f_globals.get("__name__", "").startswith(_LOADER_PACKAGES):

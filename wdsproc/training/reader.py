@@ -1,4 +1,8 @@
-"""The training reader: folders of token shards as a webdataset pipeline of samples or batches."""
+"""The training reader, which gives folders of token shards as a webdataset pipeline of samples or batches.
+
+`load` checks the user's arguments, and builds a `Catalog` of the folders and a `Feed` that reads them. The
+`Reader` wraps that feed for loaders: it knows about epochs, saved positions, and Accelerate.
+"""
 
 import math
 import os
@@ -8,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import islice
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 import webdataset as wds
@@ -20,190 +24,261 @@ from wdsproc.folder import migration
 from wdsproc.folder.recipe import differences
 from wdsproc.sequences.template import Template
 from wdsproc.storage.sources import Transfer
+from wdsproc.training.batches import stack_rows
 from wdsproc.training.catalog import Catalog, Predicate
 from wdsproc.training.feed import Feed
-from wdsproc.training.id_rows import IdRows, RowRequest, stacked_rows
+from wdsproc.training.id_rows import IdRows, RowRequest
 from wdsproc.training.loaders import Caller, calling_loader
-from wdsproc.training.samples import Reading
+from wdsproc.training.position import identify_worker
+from wdsproc.training.samples import StreamChoice
 from wdsproc.training.settings import Caption, Codebooks, OrderSettings, SampleSettings, require_whole
 
+T = TypeVar("T")
 Folder = str | os.PathLike[str]
-_NOT_UNDER_ACCELERATE = (
+_NO_STATE_UNDER_ACCELERATE = (
     "Accelerate divides this reader between ranks, so only it knows the place in an epoch: "
     "resume with set_epoch and its skip_first_batches, not with the reader's state"
 )
 
 
 class Reader(wds.DataPipeline):
-    """What `load` returns. Give it to a DataLoader with `batch_size=None`."""
+    """The dataset that `load` returns. Give it to a DataLoader with `batch_size=None`.
 
-    def __init__(self, feed: Feed, chosen_rank: bool = False) -> None:
+    A reader yields its own rank's share of the data. If Accelerate calls it, it yields the data of all ranks,
+    since Accelerate then does the dividing.
+    """
+
+    def __init__(self, feed: Feed, rank_was_given: bool = False) -> None:
         super().__init__(feed)
-        self._own, self._chosen_rank = feed, chosen_rank
-        self._whole = feed if feed.order.world_size == 1 else None
-        self._started_by: Caller | None = None
-        self._shift: int | None = 0  # of Accelerate's count of epochs; None once the user has named one
-        self._loaded = self._accelerated = False
-        self._doubt: str | None = None  # about the position that was loaded
+        self._rank_feed = feed
+        self._rank_was_given = rank_was_given
+        # This feed has the data of all ranks. With several ranks, it is made when Accelerate first calls.
+        self._undivided_feed = feed if feed.order.world_size == 1 else None
+        # In a spawned worker, this is the loader that has pickled the reader.
+        self._spawning_loader: Caller | None = None
+        # This is added to Accelerate's count of epochs. It is None from when the user names an epoch until
+        # Accelerate next does.
+        self._epoch_shift: int | None = 0
+        # The user cannot save or load a place within an epoch if Accelerate divides the data. These two
+        # flags catch that in whichever order it happens.
+        self._user_loaded_position = False
+        self._divided_by_accelerate = False
+        # This warning about a loaded position is due if the loader turns out to make the batches.
+        self._position_warning: str | None = None
 
-    @property
-    def _caller(self) -> Caller:
-        return (self._started_by if get_worker_info() else None) or calling_loader() or Caller()
-
-    @property
-    def _feed(self) -> Feed:
-        """Dividing the data both here and in Accelerate would lose most of it without a word."""
-        if not self._caller.divides:
-            return self._own
-        if self._chosen_rank and self._own.order.world_size > 1:
-            raise UsageError(
-                "Accelerate divides this reader between ranks itself: leave out rank and world_size, "
-                "or do not prepare its loader"
-            )
-        self._whole = self._whole or self._own.undivided()
-        return self._whole
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A worker that is spawned cannot see who started it."""
-        return vars(self) | {"_started_by": calling_loader() or self._started_by}
+    # Reading
 
     def __iter__(self) -> Iterator[Any]:
-        """Unlike webdataset's, it takes the number given to `with_epoch` for that of all workers together."""
+        """Begin a pass. Unlike in webdataset, the number given to `with_epoch` counts all workers' items."""
         if self.repetitions == 1 or self.nsamples <= 0:
             return self.iterator()
-        worker = get_worker_info()
-        stride = self._caller.batch
-        number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
-        turns, rest = divmod(self.nsamples, workers * stride)
-        return islice(self.iterator(), turns * stride + min(max(rest - number * stride, 0), stride))
+        stride = self._find_caller().batch
+        worker_id, workers = identify_worker()
+        whole_rounds, rest = divmod(self.nsamples, workers * stride)
+        items_in_last_round = min(max(rest - worker_id * stride, 0), stride)
+        return islice(self.iterator(), whole_rounds * stride + items_in_last_round)
 
     def iterator(self) -> Iterator[Any]:
-        """Unlike webdataset's, it makes each repetition the next epoch."""
-        stride = self._caller.batch
-        if self._doubt and stride > 1:
-            warnings.warn(self._doubt, stacklevel=2)
-        items = self._feed(self.repetitions, stride)
+        """Run the pipeline. Unlike in webdataset, each repetition is the next epoch."""
+        stride = self._find_caller().batch
+        if self._position_warning and stride > 1:
+            warnings.warn(self._position_warning, stacklevel=2)
+        feed = self._choose_feed()
+        items = feed(epochs=self.repetitions, stride=stride)
         for stage in self.pipeline[1:]:
             items = self.invoke(stage, items)
         return iter(items)
 
     def __len__(self) -> int:
-        """This rank's batches, or samples, in the whole of the current epoch."""
-        if self.repetitions == sys.maxsize and self.nsamples > 0:
+        """Return the number of this rank's batches, or samples, in the whole of the current epoch."""
+        if self.repetitions == sys.maxsize and self.nsamples > 0:  # `with_epoch` has set the length.
             return self.nsamples
         if self.repetitions != 1:
             raise TypeError("a reader that repeats has no length")
-        return self._feed.plan(self.epoch).length
+        return self._choose_feed().plan_epoch(self.epoch).length
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Record the calling loader in the pickle, since a spawned worker cannot see who has started it."""
+        return vars(self) | {"_spawning_loader": calling_loader() or self._spawning_loader}
+
+    # Epochs and saved positions
 
     @property
     def epoch(self) -> int:
-        return self._feed.position.epoch
+        return self._choose_feed().position.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Call it before each epoch. Naming the epoch of a loaded state keeps the place in it."""
-        require_whole("epoch", epoch, 0)
-        self._accelerated = self._feed is not self._own
-        if self._accelerated and self._loaded:
-            raise UsageError(_NOT_UNDER_ACCELERATE)
-        if not self._caller.divides:
-            self._shift = None
-        else:  # it names its own count at each pass, which must not undo the user's
-            self._shift = self.epoch - epoch if self._shift is None else self._shift
-            epoch = max(epoch + self._shift, 0)
+        """Choose the epoch to read. Call this before each epoch.
+
+        Naming the epoch of a loaded state keeps the place in it.
+        """
+        require_whole("epoch", epoch, minimum=0)
+        feed = self._choose_feed()
+        self._divided_by_accelerate = feed is not self._rank_feed
+        if self._divided_by_accelerate and self._user_loaded_position:
+            raise UsageError(_NO_STATE_UNDER_ACCELERATE)
+
+        if self._find_caller().divides:
+            # Accelerate names its own count at each pass, which must not undo the user's choice.
+            if self._epoch_shift is None:
+                self._epoch_shift = self.epoch - epoch
+            epoch = max(epoch + self._epoch_shift, 0)
+        else:
+            self._epoch_shift = None
+
         if epoch != self.epoch:
-            self._loaded = False
-            self._doubt = None
-            self._feed.position.move(epoch, 0)
+            self._user_loaded_position = False
+            self._position_warning = None
+            feed.position.move(epoch, item=0)
 
     def state_dict(self, *, done: int | None = None) -> dict[str, Any]:
-        """Plain values. With workers, `done` is the batches taken since the loop over the loader began."""
+        """Return the reader's position as plain values, for `load_state_dict`.
+
+        With workers, give as `done` the number of batches taken since the loop over the loader began.
+        """
         if done is not None:
-            require_whole("done", done, 0)
-        if self._accelerated and not self._caller.divides:
-            raise UsageError(_NOT_UNDER_ACCELERATE)
-        epoch, position = self._feed.position.now(done)
+            require_whole("done", done, minimum=0)
+        if self._divided_by_accelerate and not self._find_caller().divides:
+            raise UsageError(_NO_STATE_UNDER_ACCELERATE)
+        position = self._choose_feed().position
+        epoch, item = position.find_next_item(done)
         # One worker's position says which items are left to it only together with its stride.
-        stride = self._feed.position.stride or self._caller.batch
-        return {"epoch": epoch, "position": int(position), "stride": stride, "settings": self._settings()}
+        stride = position.stride or self._find_caller().batch
+        return {
+            "epoch": epoch,
+            "position": int(item),
+            "stride": stride,
+            "settings": self._describe_settings(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next pass goes on from there. The number of workers may differ; the world size may not."""
+        """Let the next pass go on from a saved position.
+
+        The number of workers may differ from when the state was saved, but the world size may not.
+        """
         if not isinstance(state, Mapping) or not {"epoch", "position", "settings"} <= state.keys():
             raise UsageError("this is not the state_dict of a reader")
-        catalog = self._feed.catalog
-        ours = self._settings()
-        theirs = migration.upgraded_reader_settings(
-            state["settings"], ours, catalog.indexes(), catalog.fields
-        )
-        if found := differences(theirs, ours, ("in the state", "now")):
-            raise UsageError(f"cannot resume: {'; '.join(found)}. set_epoch starts an epoch afresh")
-        caller = self._caller
-        template_or_accelerate = catalog.rows is not None or self._feed is not self._own
+        feed = self._choose_feed()
+        self._require_same_settings(state["settings"], feed.catalog)
+
+        caller = self._find_caller()
+        is_divided_by_accelerate = feed is not self._rank_feed
+        template_or_accelerate = feed.catalog.id_rows is not None or is_divided_by_accelerate
         stride = migration.saved_stride(state, caller.batch, template_or_accelerate)
-        self._feed.position.move(state["epoch"], state["position"], stride)
-        if not calling_loader():  # a loader that restores the state itself has saved the exact position
-            self._doubt = migration.doubt_about_position(state, template_or_accelerate)
-        self._shift, self._loaded = None, bool(state["position"]) and not caller.divides
-        if caller.dispatches and self._feed is not self._own and state["position"]:
+        feed.position.move(state["epoch"], state["position"], stride)
+        if not calling_loader():  # A loader that restores the state itself has saved the exact position.
+            self._position_warning = migration.doubt_about_position(state, template_or_accelerate)
+
+        is_within_epoch = bool(state["position"])
+        self._epoch_shift = None
+        self._user_loaded_position = is_within_epoch and not caller.divides
+        if caller.dispatches and is_divided_by_accelerate and is_within_epoch:
             warnings.warn(
                 "Accelerate's stateful loader skips a batch as it resumes, unless dispatch_batches=False",
                 stacklevel=2,
             )
 
+    # Facts about the data
+
     @property
     def recipe(self) -> dict[str, Any]:
-        """The first folder's."""
-        return self._feed.catalog.recipes[0].to_json()
+        """The recipe of the first folder, as plain values."""
+        return self._choose_feed().catalog.recipes[0].to_json()
 
     @property
     def frame_rate(self) -> float | None:
-        return self._fact("frame_rate", [s.stream.frame_rate for s in self._streams()])
+        """The number of frames in a second, or None if the recipe does not say."""
+        return _require_common("frame_rate", [choice.stream.frame_rate for choice in self._stream_choices])
 
     @property
     def codebook_size(self) -> int | None:
-        return self._fact("codebook_size", [s.stream.codebook_size for s in self._streams()])
+        """The number of codes in a codebook, or None if the recipe does not say."""
+        sizes = [choice.stream.codebook_size for choice in self._stream_choices]
+        return _require_common("codebook_size", sizes)
 
     @property
     def codebooks(self) -> int | None:
-        """How many each sample has, after the choice."""
-        return self._fact("codebooks", [stream.codebook_count for stream in self._streams()])
+        """The number of codebooks that each sample has, after the choice of `codebooks=`."""
+        return _require_common("codebooks", [choice.codebook_count for choice in self._stream_choices])
 
     @property
     def template(self) -> Template:
-        return Template(self._rows.layout)
+        """The template of the rows, with its tokenizer. Only a reader with a template has this."""
+        return Template(self._id_rows.layout)
 
     @property
     def collate(self) -> Callable[[Sequence[dict[str, Any]]], dict[str, torch.Tensor]]:
-        """For a loader that makes the batches: tensors only, padded to `length` or else to the longest.
+        """The `collate_fn` for a loader that makes the batches of a template's rows.
 
-        Packed rows get no mask, as transformers would then let their samples attend to each other.
+        It returns only tensors, of `[rows, ids]`, padded to `length` or else to the longest row. Packed rows
+        get no mask, as transformers would then let their samples attend to each other.
         """
-        rows = self._rows
-        return partial(stacked_rows, pad_id=rows.layout.record.pad_id, length=rows.length, mask=not rows.pack)
+        id_rows = self._id_rows
+        return partial(
+            stack_rows, pad_id=id_rows.layout.record.pad_id, length=id_rows.length, with_mask=not id_rows.pack
+        )
 
     @property
     def left_out(self) -> list[dict[str, str]]:
         """The `shard`, `key` and `reason` of each sample that makes no row."""
-        return self._rows.named(self._feed.catalog.transfer)
+        return self._id_rows.name_left_out(self._choose_feed().catalog.transfer)
 
     @property
-    def _rows(self) -> IdRows:
-        if not (rows := self._feed.catalog.rows):
+    def _id_rows(self) -> IdRows:
+        id_rows = self._choose_feed().catalog.id_rows
+        if id_rows is None:
             raise AttributeError("this reader has no template")
-        return rows
+        return id_rows
 
-    def _streams(self) -> list[Reading]:
-        return list(self._feed.sampler.streams.values())
+    @property
+    def _stream_choices(self) -> list[StreamChoice]:
+        return list(self._choose_feed().builder.choices.values())
 
-    def _fact(self, name: str, values: list[Any]) -> Any:
-        if len(set(values)) > 1:
-            raise UsageError(f"the streams differ in {name}: choose with streams=, or see recipe['streams']")
-        return values[0]
+    def _find_caller(self) -> Caller:
+        """Describe the loader that is calling. No loader is like one that takes an item at a time."""
+        if self._spawning_loader and get_worker_info():
+            return self._spawning_loader
+        return calling_loader() or Caller()
 
-    def _settings(self) -> dict[str, Any]:
-        feed = self._feed
-        order = {name: value and int(value) for name, value in asdict(feed.order).items()}
-        return {**order, "samples_by_folder": list(feed.quotas), "data": feed.catalog.digest}
+    def _choose_feed(self) -> Feed:
+        """Return this rank's feed, or the undivided one if the caller divides the data itself.
+
+        Dividing the data both here and in Accelerate would lose most of it without a word.
+        """
+        if not self._find_caller().divides:
+            return self._rank_feed
+        if self._rank_was_given and self._rank_feed.order.world_size > 1:
+            raise UsageError(
+                "Accelerate divides this reader between ranks itself: leave out rank and world_size, "
+                "or do not prepare its loader"
+            )
+        if self._undivided_feed is None:
+            self._undivided_feed = self._rank_feed.make_undivided()
+        return self._undivided_feed
+
+    def _describe_settings(self) -> dict[str, Any]:
+        """Return, as plain values, all that must be the same for a position to mean the same."""
+        feed = self._choose_feed()
+        settings = {}
+        for name, value in asdict(feed.order).items():
+            settings[name] = int(value) if value else value  # The user may have given a numpy integer.
+        return {**settings, "samples_by_folder": list(feed.quotas), "data": feed.catalog.digest}
+
+    def _require_same_settings(self, saved_settings: Mapping[str, Any], catalog: Catalog) -> None:
+        settings = self._describe_settings()
+        saved_settings = migration.upgraded_reader_settings(
+            saved_settings, settings, catalog.read_indexes(), catalog.fields
+        )
+        mismatches = differences(saved_settings, settings, ("in the state", "now"))
+        if mismatches:
+            raise UsageError(f"cannot resume: {'; '.join(mismatches)}. set_epoch starts an epoch afresh")
+
+
+def _require_common(name: str, values: list[T]) -> T:
+    """Return the value that all streams have for a fact, or raise a UsageError if they differ."""
+    if len(set(values)) > 1:
+        raise UsageError(f"the streams differ in {name}: choose with streams=, or see recipe['streams']")
+    return values[0]
 
 
 def load(
@@ -250,43 +325,82 @@ def load(
     With `template`, `tokenizer`, `length` and `pack` as `export` takes them, a sample is one of its rows, and
     `batch_frames` counts ids.
     """
-    urls = [os.fspath(out)] if isinstance(out, str | os.PathLike) else [os.fspath(each) for each in out]
+    urls = _list_folders(out)
+    _check_weights(weights, folder_count=len(urls))
+    rank_was_given = rank is not None
+    rank, world_size = _choose_rank(rank, world_size)
+    order = OrderSettings(
+        shuffle=shuffle,
+        seed=seed,
+        interleave=interleave,
+        batch_size=batch_size,
+        batch_frames=batch_frames,
+        equal_batches=equal_batches,
+        crop_frames=crop_frames,
+        world_size=world_size,
+    )
+    if isinstance(streams, str):
+        streams = [streams]
+    content = SampleSettings(
+        streams=streams, codebooks=codebooks, caption=caption, crop_frames=crop_frames, crop=crop
+    )
+
+    row_request = None
+    if template is not None:
+        changes_samples = codebooks is not None or crop_frames or caption != 0 or pad
+        if changes_samples or (pack and batch_frames):
+            raise UsageError(
+                "a template takes no codebooks, crop_frames, caption or pad, and with pack no batch_frames"
+            )
+        row_request = RowRequest(
+            template=template, tokenizer=tokenizer, length=length, pack=pack, rank=rank, world_size=world_size
+        )
+    elif tokenizer is not None or length is not None or pack:
+        raise UsageError("tokenizer, length and pack need a template")
+
+    catalog = Catalog(
+        urls,
+        split=split,
+        stream_names=streams,
+        where=where,
+        needs_frames=bool(batch_frames),
+        transfer=transfer,
+        row_request=row_request,
+    )
+    if pack:
+        # The user's `interleave` counts shards, but the plan counts bundles, each of which has several.
+        largest_bundle = max(len(bundle.bundled) for bundle in catalog.shards)
+        order = replace(order, interleave=max(interleave // largest_bundle, 1))
+    feed = Feed(catalog, weights=weights, order=order, content=content, rank=rank, pad=pad)
+    return Reader(feed, rank_was_given)
+
+
+def _list_folders(out: Folder | Sequence[Folder]) -> list[str]:
+    if isinstance(out, str | os.PathLike):
+        return [os.fspath(out)]
+    urls = [os.fspath(folder) for folder in out]
     if not urls or isinstance(out, Mapping):
         raise UsageError("load takes a folder or a list of folders, with their shares in weights=")
-    if weights is not None and (len(weights) != len(urls) or not all(0 < w < math.inf for w in weights)):
+    return urls
+
+
+def _check_weights(weights: Sequence[float] | None, folder_count: int) -> None:
+    if weights is None:
+        return
+    if len(weights) != folder_count or not all(0 < weight < math.inf for weight in weights):
         raise UsageError(f"weights must be one number above 0 for each of the folders, not {weights!r}")
-    chosen_rank = rank is not None
-    rank, world_size = _rank(rank, world_size)
-    order = OrderSettings(
-        shuffle, seed, interleave, batch_size, batch_frames, equal_batches, crop_frames, world_size
-    )
-    content = SampleSettings(
-        [streams] if isinstance(streams, str) else streams, codebooks, caption, crop_frames, crop
-    )
-    if template is None and (tokenizer is not None or length is not None or pack):
-        raise UsageError("tokenizer, length and pack need a template")
-    if template is not None and (
-        codebooks is not None or crop_frames or caption != 0 or pad or (pack and batch_frames)
-    ):
-        raise UsageError(
-            "a template takes no codebooks, crop_frames, caption or pad, and with pack no batch_frames"
-        )
-    rows = None if template is None else RowRequest(template, tokenizer, length, pack, rank, world_size)
-    catalog = Catalog(urls, split, content.streams, where, bool(batch_frames), transfer, rows)
-    if pack:  # it counts shards, of which a bundle has several
-        order = replace(
-            order, interleave=max(interleave // max(len(each.members) for each in catalog.shards), 1)
-        )
-    return Reader(Feed(catalog, weights, order, content, rank, pad), chosen_rank)
 
 
-def _rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """Given ranks win even under torchrun: a model that spans several processes has fewer data ranks."""
+def _choose_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """Return the rank and the world size: as given, else from torch.distributed, else from the launcher.
+
+    Given ranks win even under torchrun, since a model that spans several processes has fewer data ranks.
+    """
     if rank is None and world_size is None:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return torch.distributed.get_rank(), torch.distributed.get_world_size()
-        found = find_rank()
-        return found.index, found.world_size
+        launched = find_rank()
+        return launched.index, launched.world_size
     if rank is None or world_size is None or not 0 <= rank < world_size:
         raise UsageError(f"give rank and world_size together, ranks from 0, not {rank} and {world_size}")
     return rank, world_size

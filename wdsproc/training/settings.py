@@ -1,4 +1,4 @@
-"""What to ask of the training reader. `wdsproc.load` describes each setting."""
+"""The settings of the training reader. `wdsproc.load` describes each setting."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,17 +8,20 @@ from typing import Any, Literal
 from wdsproc.core.errors import UsageError
 
 Codebooks = int | Sequence[int]
+"""How many of the first codebooks to keep, or which, counted from 0."""
 Caption = int | Literal["random", "all"]
+"""Which of a sample's captions is its `text`."""
 
 
-def require_whole(name: str, value: Any, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
-        raise UsageError(f"{name} must be a whole number of {least} or more, not {value!r}")
+def require_whole(name: str, value: Any, minimum: int) -> None:
+    """Refuse a setting unless it is an integer of `minimum` or more. A bool does not count as one."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < minimum:
+        raise UsageError(f"{name} must be a whole number of {minimum} or more, not {value!r}")
 
 
 @dataclass(frozen=True)
 class OrderSettings:
-    """All that decides which samples a rank gets, and when."""
+    """The settings that decide which samples a rank gets, and when. A saved position holds them by name."""
 
     shuffle: bool
     seed: int
@@ -30,11 +33,12 @@ class OrderSettings:
     world_size: int
 
     def __post_init__(self) -> None:
-        require_whole("seed", self.seed, 0)
-        require_whole("interleave", self.interleave, 1)
+        require_whole("seed", self.seed, minimum=0)
+        require_whole("interleave", self.interleave, minimum=1)
         for name in ("batch_size", "batch_frames", "crop_frames"):
-            if getattr(self, name) is not None:
-                require_whole(name, getattr(self, name), 1)
+            value = getattr(self, name)
+            if value is not None:
+                require_whole(name, value, minimum=1)
 
     @property
     def batched(self) -> bool:
@@ -43,7 +47,7 @@ class OrderSettings:
 
 @dataclass(frozen=True)
 class SampleSettings:
-    """All that decides what is in a sample."""
+    """The settings that decide what is in a sample."""
 
     streams: Sequence[str] | None
     codebooks: Codebooks | Mapping[str, Codebooks] | None
@@ -52,7 +56,8 @@ class SampleSettings:
     crop: Literal["random", "start"]
 
     def __post_init__(self) -> None:
-        if self.caption not in ("random", "all") and not (type(self.caption) is int and self.caption >= 0):
+        is_caption_number = type(self.caption) is int and self.caption >= 0
+        if self.caption not in ("random", "all") and not is_caption_number:
             raise UsageError(f"caption must be a number from 0, 'random' or 'all', not {self.caption!r}")
         if self.crop not in ("random", "start"):
             raise UsageError(
