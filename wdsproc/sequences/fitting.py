@@ -86,7 +86,7 @@ def fit_template(
         name=name,
         row=lookup.resolve_row(spec.row),
         text=spec.wordings,
-        markers={token: lookup.resolve_row([token])[0] for token in (*placement.markers, *spec.tokens)},  # type: ignore[misc]
+        markers={token: lookup.find_id(token) for token in (*placement.markers, *spec.tokens)},
         first_id=min(placement.first_marker_id, placement.audio_offset),
         audio_offset=placement.audio_offset,
         codec=stream.kind,
