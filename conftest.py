@@ -110,7 +110,9 @@ def _or_skip(check):
 @pytest.fixture(scope="session")
 def published():
     """A Hub repository's name, once its weights are at hand. Without them, CI fails and others skip."""
-    return _or_skip(lambda repository: WeightFiles(CodecSettings(weights=repository)).hub_layout())
+    return _or_skip(
+        lambda repository: WeightFiles(CodecSettings(weights=repository)).get_config_and_tensor_file()
+    )
 
 
 @pytest.fixture(scope="session")

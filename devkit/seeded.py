@@ -237,7 +237,7 @@ def encodec(folder: Path, **config: Any) -> None:
     from encodec import EncodecModel
     from safetensors.torch import save_file
 
-    from wdsproc.codecs.recurrent import hub_key
+    from wdsproc.codecs.models.recurrent import to_hub_key
 
     if config:
         model = transformers.EncodecModel(transformers.EncodecConfig(**config)).eval()
@@ -250,7 +250,7 @@ def encodec(folder: Path, **config: Any) -> None:
     _fit_package(model, 24000)
     transformers.EncodecConfig().save_pretrained(folder)
     torch.save(model.state_dict(), folder / "encodec_24khz.th")
-    tensors = {hub_key(key): tensor.clone() for key, tensor in model.state_dict().items()}
+    tensors = {to_hub_key(key): tensor.clone() for key, tensor in model.state_dict().items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 

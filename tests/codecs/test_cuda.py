@@ -38,7 +38,7 @@ def two_gpus(monkeypatch):
         monkeypatch.setattr(module, name, unset_fake_temporarily()(getattr(module, name)))
     monkeypatch.setenv("LOCAL_RANK", "0")
     yield
-    resample._bands.cache_clear()
+    resample._make_bands.cache_clear()
 
 
 def window(encoder, taken):

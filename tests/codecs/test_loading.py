@@ -25,7 +25,7 @@ from tests.support.web import web  # noqa: F401
 from wdsproc import CodecSettings, UsageError
 from wdsproc.codecs.checkpoint import refuse
 from wdsproc.codecs.encoder import Encoder
-from wdsproc.codecs.weights import WeightFiles, _begun, hashed, hashing_ahead
+from wdsproc.codecs.weights import WeightFiles, _early_hashes, build_with_hash, hashing_ahead
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_config_keys_that_do_not_shape_the_model_are_ignored(tiny_weights, tmp_p
 def test_a_refusal_does_not_wait_for_the_hash(tmp_path):
     os.mkfifo(endless := tmp_path / "model.safetensors")
     with pytest.raises(UsageError):
-        hashed(endless, lambda: refuse(endless, "it is a pipe"))
+        build_with_hash(endless, lambda: refuse(endless, "it is a pipe"))
     endless.write_bytes(b"")  # lets the thread end
 
 
@@ -71,7 +71,7 @@ def test_a_hash_that_was_begun_ahead_is_taken_up(name, tiny_weights, monkeypatch
 def test_weights_that_changed_after_hashing_began_are_hashed_again(tiny_weights, tmp_path):
     path = changed_copy(tiny_weights("mimi"), tmp_path / "w") / "model.safetensors"
     with hashing_ahead([CodecSettings("mimi", str(path.parent))]):
-        _begun[path].result()
+        _early_hashes[path].result()
         save_file(load_file(path), tmp_path / "new", {"note": "another"})
         os.replace(tmp_path / "new", path)
         assert load("mimi", path.parent).info.weights_sha256 == hashlib.sha256(path.read_bytes()).hexdigest()
@@ -83,10 +83,10 @@ def test_cached_weights_are_found_where_the_hubs_client_finds_them(tmp_path, mon
     for revision in "12":
         (snapshot := folder / "snapshots" / (revision * 40)).mkdir(parents=True)
         (snapshot / "b.bin").touch()
-    assert files.at_hand("b.bin") is None
+    assert files.find_local("b.bin") is None
     (folder / "refs").mkdir()
     (folder / "refs" / "main").write_text("2" * 40)
-    assert str(files.at_hand("a.bin", "b.bin")) == huggingface_hub.try_to_load_from_cache(
+    assert str(files.find_local("a.bin", "b.bin")) == huggingface_hub.try_to_load_from_cache(
         "some/model", "b.bin"
     )
 

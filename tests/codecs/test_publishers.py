@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from devkit.models import assert_same, changed_copy, clips_of, engines, loaded
 from wdsproc import UsageError
-from wdsproc.codecs.models import xcodec2
+from wdsproc.codecs.models import xcodec2_fast
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.folder.migration import recorded_options
 from wdsproc.folder.recipe import StreamRecipe
@@ -202,8 +202,8 @@ def test_the_xcodecs_in_batches_and_pieces_equal_each_clip_alone(name, fewer, ti
         transformers.AutoFeatureExtractor.from_pretrained(tiny_weights(name)),
         loaded(name, tiny_weights(name)),
     )
-    monkeypatch.setattr(xcodec2, "_QUERIES", 50)
-    fast.piece_frames, batches = 23, []
+    monkeypatch.setattr(xcodec2_fast, "_QUERIES_PER_STEP", 50)
+    fast.chunk_frames, batches = 23, []
     fast.model.semantic_encoder.register_forward_pre_hook(lambda _, given: batches.append(len(given[0])))
     lengths = [320, 639, 640, 641, 30000, 33333, 36000, 50000]
     ours = fast.encode(clips := clips_of(lengths, 16000))
@@ -218,7 +218,7 @@ def test_the_pieces_of_the_acoustic_encoder_overlap_by_all_that_it_sees(tiny_wei
     with torch.enable_grad():
         fast.model.acoustic_encoder(wave.requires_grad_())[0, :, 50].sum().backward()
     first, *_, last = wave.grad.flatten().nonzero().flatten().tolist()
-    assert (50 - fast.overlap) * 320 <= first < 45 * 320 and last < (51 + fast.overlap) * 320
+    assert (50 - fast.overlap_frames) * 320 <= first < 45 * 320 and last < (51 + fast.overlap_frames) * 320
 
 
 @pytest.mark.parametrize(

@@ -1,114 +1,100 @@
-"""Strict reading of a checkpoint: the fast engine loads all of an encoder, or none of it."""
+"""The strict reading of a checkpoint, so that the fast engine loads all of an encoder or none of it."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from wdsproc.codecs.settings import CodecSettings
 from wdsproc.codecs.weights import read_tensors
 from wdsproc.core.errors import UsageError
 
 
-def plain_weight_norm(key: str) -> str:
-    """torch has two spellings for a weight-normed tensor; this gives the older one."""
+def refuse(path: Path, reason: str) -> NoReturn:
+    """Raise the UsageError for a model that the fast engine does not implement."""
+    raise UsageError(f"the fast engine does not understand {path}: {reason}; try --engine reference")
+
+
+def respell_weight_norm(key: str) -> str:
+    """Return a tensor's key in the older of torch's two spellings for weight normalization."""
     key = key.replace("parametrizations.weight.original0", "weight_g")
     return key.replace("parametrizations.weight.original1", "weight_v")
 
 
-def refuse(path: Path, reason: str) -> NoReturn:
-    raise UsageError(f"the fast engine does not understand {path}: {reason}; try --engine reference")
-
-
-def require_model_type(settings: CodecSettings, given: Mapping[str, Any], title: str, *types: str) -> None:
-    if given.get("model_type") not in types:
-        raise UsageError(f"{settings.weights} holds a {given.get('model_type')!r} model, not {title}")
-
-
-def config_of(
-    path: Path,
-    given: Mapping[str, Any],
-    defaults: Mapping[str, Any],
-    fixed: Collection[str] = (),
-    nullable: Collection[str] = (),
-) -> dict[str, Any]:
-    """The keys of `defaults`. Those in `fixed` must have their default value; the others, one of its kind."""
-    config = {key: given.get(key, default) for key, default in defaults.items()}
-    for key, value in config.items():
-        if key in fixed and value != defaults[key]:
-            refuse(path, f"its config has {key}={value!r}, not {defaults[key]!r}")
-        if not _is_like(value, defaults[key]) and not (value is None and key in nullable):
-            if fixed:
-                refuse(path, f"its config has {key}={value!r}")
-            raise UsageError(f"the config of {path} has {key}={value!r}; it should be like {defaults[key]!r}")
-    return config
-
-
-def engine_config(
-    path: Path, given: Mapping[str, Any], defaults: Mapping[str, Any], fixed: Collection[str], engine: str
-) -> dict[str, Any]:
-    """The reference engine follows any config that its package does."""
-    if engine == "fast":
-        return config_of(path, given, defaults, fixed)
-    return {key: given.get(key, default) for key, default in defaults.items()}
-
-
-def _is_like(value: Any, default: Any) -> bool:
-    if isinstance(default, list):
-        return (
-            isinstance(value, (list, tuple)) and bool(value) and all(_is_like(v, default[0]) for v in value)
-        )
-    if type(default) in (int, float):
-        return type(value) in (int, type(default)) and (value > 0 or value == default)
-    return default is None or isinstance(value, type(default))
+def make_number_pattern(numbers: Iterable[int]) -> str:
+    """Return a regular expression that matches any of these modules' numbers, for `Checkpoint.finish`."""
+    # An empty pattern would match the empty string, so a word that is no number stands for it.
+    return "|".join(str(number) for number in numbers) or "none"
 
 
 class Checkpoint:
-    """Hands out each tensor once, checking its shape. `finish` refuses whatever nobody asked for.
+    """A model's tensors, each of which is handed out once, with a check of its shape.
 
-    For messages, `stored_as` gives the names that modules have in the file, where they have been changed.
+    `finish` then refuses any tensor that nobody asked for. Such a tensor would belong to a layer that the
+    fast engine does not run, and the tokens would be wrong without an error.
+
+    The tensors are read from `path`, unless the caller gives `tensors`. A caller that has renamed modules
+    gives `stored_names`, which maps each new name to the name in the file, for messages.
     """
 
     def __init__(
         self,
         path: Path,
         tensors: Mapping[str, Tensor] | None = None,
-        stored_as: Mapping[str, str] | None = None,
+        stored_names: Mapping[str, str] | None = None,
     ) -> None:
-        self.path, self._stored_as = path, stored_as or {}
-        tensors = read_tensors(path) if tensors is None else tensors
-        self._left = {plain_weight_norm(key): value for key, value in tensors.items()}
+        self.path = path
+        self._stored_names = stored_names or {}
+        if tensors is None:
+            tensors = read_tensors(path)
+        self._remaining = {respell_weight_norm(key): tensor for key, tensor in tensors.items()}
 
     def take(self, key: str, *shape: int) -> Tensor:
-        if key not in self._left:
-            refuse(self.path, f"{self._named(key)} is missing")
-        tensor = self._left.pop(key)
+        """Remove the tensor `key`, which must have this shape, and return it as float32."""
+        if key not in self._remaining:
+            refuse(self.path, f"{self._get_stored_key(key)} is missing")
+        tensor = self._remaining.pop(key)
         if tensor.shape != shape:
-            refuse(self.path, f"{self._named(key)} has shape {list(tensor.shape)}, not {list(shape)}")
-        # A copy, so that no view keeps the whole mapped file in memory.
+            refuse(
+                self.path, f"{self._get_stored_key(key)} has shape {list(tensor.shape)}, not {list(shape)}"
+            )
+        # It is copied, because a view would keep the whole mapped file in memory.
         return tensor.to(torch.float32, copy=True)
 
-    def weight(self, layer: str, *shape: int, norm_axis: int = 0) -> Tensor:
-        """A layer's weight, with weight normalization folded in if it has any."""
-        if f"{layer}.weight_v" not in self._left:
+    def take_weight(self, layer: str, *shape: int, norm_axis: int = 0) -> Tensor:
+        """Take a layer's weight of this shape, with weight normalization folded in if the layer has any."""
+        if f"{layer}.weight_v" not in self._remaining:
             return self.take(f"{layer}.weight", *shape)
         direction = self.take(f"{layer}.weight_v", *shape)
-        gain = self.take(f"{layer}.weight_g", *(n if i == norm_axis else 1 for i, n in enumerate(shape)))
+        gain_shape = [1] * len(shape)
+        gain_shape[norm_axis] = shape[norm_axis]
+        gain = self.take(f"{layer}.weight_g", *gain_shape)
         return torch._weight_norm(direction, gain, norm_axis)
 
-    def affine(self, layer: str, *shape: int) -> tuple[Tensor, Tensor]:
-        return self.weight(layer, *shape), self.take(f"{layer}.bias", shape[0])
+    def take_affine(self, layer: str, *shape: int) -> tuple[Tensor, Tensor]:
+        """Take a layer's weight of this shape, and its bias of `[shape[0]]`."""
+        weight = self.take_weight(layer, *shape)
+        bias = self.take(f"{layer}.bias", shape[0])
+        return weight, bias
 
     def finish(self, unused: str) -> None:
-        """`unused` matches the start of keys that play no part in encoding."""
-        unknown = [key for key in self._left if not re.match(unused, key)]
-        if unknown:
-            refuse(self.path, f"it has {len(unknown)} unknown tensors, such as {self._named(unknown[0])}")
-        self._left.clear()
+        """Refuse the checkpoint if a tensor is left that could play a part in encoding.
 
-    def _named(self, key: str) -> str:
-        module, dot, leaf = key.rpartition(".")
-        return f"{self._stored_as.get(module, module)}{dot}{leaf}"
+        The regular expression `unused` matches the start of the keys that play none, such as a decoder's.
+        """
+        unknown = [key for key in self._remaining if not re.match(unused, key)]
+        if unknown:
+            example = self._get_stored_key(unknown[0])
+            refuse(self.path, f"it has {len(unknown)} unknown tensors, such as {example}")
+        self._remaining.clear()
+
+    def _get_stored_key(self, key: str) -> str:
+        return rename_module(key, self._stored_names)
+
+
+def rename_module(key: str, new_names: Mapping[str, str]) -> str:
+    """Return a tensor's key, `MODULE.PARAMETER`, with the module's name replaced if `new_names` has it."""
+    module, dot, parameter = key.rpartition(".")
+    return f"{new_names.get(module, module)}{dot}{parameter}"

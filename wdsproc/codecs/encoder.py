@@ -1,4 +1,11 @@
-"""Clips as decoded to arrays on the host: upload, resample, encode with each codec, download."""
+"""The encoder, which takes decoded clips on the host and gives back each codec's tokens on the host.
+
+A job calls `Encoder.take` for each window, and then `Encoder.encode` on a lane, which does this:
+
+    upload the clips > resample them to the codec's rate > run the codec > download the tokens
+
+If the device runs out of memory, the encoder tries again with less at a time, so no clip is lost.
+"""
 
 import threading
 from collections.abc import Sequence
@@ -19,7 +26,7 @@ from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.reference import ReferenceCodec
 from wdsproc.codecs.registry import find_codec, load_codec, require_precision
 from wdsproc.codecs.resample import require_torchaudio, resample_with_torchaudio, resampled_length
-from wdsproc.codecs.results import checked_tokens
+from wdsproc.codecs.results import check_and_download
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import DataError, UsageError, WdsprocError, first_line
 from wdsproc.core.notices import notice
@@ -27,18 +34,18 @@ from wdsproc.samples.arrays import PackedTokens, Waves
 from wdsproc.samples.events import Clip
 
 Wave = tuple[np.ndarray, int]
-"""Mono float32 samples, and their rate."""
-_Resampled = dict[tuple[int, str], Sequence[Tensor]]
-"""By rate and kernels, for the next codec that wants the same."""
+"""A mono float32 clip, `[samples]`, and its sample rate."""
+_ResampleCache = dict[tuple[int, str], Sequence[Tensor]]
+"""Resampled clips by their rate and the name of their kernels, kept for the next codec that needs them."""
 
 GPU_WINDOW_SECONDS = 600.0
-POOL_CLIPS = 200
+POOL_CLIPS = 200  # A pool of windows is full once it has this many clips.
 _CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
 class WindowAudio:
-    """The clips of one window, on the host."""
+    """The clips of one window on the host, each `[samples]`, and the sample rate of each."""
 
     clips: Sequence[Tensor]
     rates: Sequence[int]
@@ -51,165 +58,235 @@ class WindowAudio:
 
 
 class Encoder:
+    """All codecs of one run, on one device. They share each window's upload and resampling where they can.
+
+    Attributes:
+        settings: The settings of each codec. `codecs` and `infos` are in the same order.
+        fast: Whether the engine is the fast one.
+        thread_safe: Whether several lanes may call `encode` at once.
+        starts_short: Whether a shard's first window should be short, so that its first sample is
+            written early.
+        window_seconds: How much sound a window should hold.
+        copies_waves: Whether `take` copies the sound, so that the caller's memory is free at once.
+    """
+
     def __init__(self, settings: Sequence[CodecSettings]) -> None:
-        if not settings:
-            raise UsageError("choose at least one codec")
-        if len({(each.engine, each.precision, each.device) for each in settings}) > 1:
-            raise UsageError("the codecs of one run must share their engine, precision and device")
-        for each in settings:  # before the first codec downloads its weights
-            require_precision(each)
+        _check_settings(settings)  # This comes before the first codec downloads its weights.
         self.settings = list(settings)
         self.device = devices.choose(settings[0].device)
         self.fast = settings[0].engine == "fast"
         if not self.fast:
             require_torchaudio()
-        self.codecs = [load_codec(each) for each in settings]
+
+        self.codecs = [load_codec(codec_settings) for codec_settings in settings]
         self.infos = [codec.info for codec in self.codecs]
-        self._names = [info.name for info in self.infos]
-        if len(set(self._names)) < len(self._names):
-            raise UsageError(f"two codecs would write the same member: {self._names}")
+        self._stream_names = [info.name for info in self.infos]
+        if len(set(self._stream_names)) < len(self._stream_names):
+            raise UsageError(f"two codecs would write the same member: {self._stream_names}")
+
         self.thread_safe = self.fast and all(getattr(codec, "thread_safe", False) for codec in self.codecs)
         self.starts_short = self.thread_safe and not self.on_gpu
-        self.window_seconds = max(find_codec(each.name).cpu_window_seconds for each in settings)
+        entries = [find_codec(codec_settings.name) for codec_settings in settings]
         if self.on_gpu:
             self.window_seconds = GPU_WINDOW_SECONDS
-        self._pool_seconds = max(map(_pool_seconds, self.codecs))
-        self.copies_waves = self.on_gpu or self._pool_seconds > 0
-        self._on_cpu: dict[int, Codec] = {}
-        self._lock, self._turns = threading.Lock(), DeviceLock()
-        for number, (each, info) in enumerate(zip(settings, self.infos, strict=True)):
-            if each.codebooks is not None and not find_codec(each.name).weights:  # a plug-in may ignore it
-                tone = torch.arange(max(info.min_samples, info.sample_rate)).sin() / 10
-                self._encode(number, [WindowAudio([tone], [info.sample_rate])], {})
+        else:
+            self.window_seconds = max(entry.cpu_window_seconds for entry in entries)
+        self._max_pool_seconds = max(_pool_seconds(codec) for codec in self.codecs)
+        self.copies_waves = self.on_gpu or self._max_pool_seconds > 0
+
+        self._device_lock = DeviceLock()
+        self._cpu_codecs: dict[int, Codec] = {}
+        self._cpu_codecs_lock = threading.Lock()
+
+        for codec_index, entry in enumerate(entries):
+            is_plugin = not entry.weights
+            if is_plugin and settings[codec_index].codebooks is not None:
+                self._check_codebooks(codec_index)
+
+    def _check_codebooks(self, codec_index: int) -> None:
+        """Encode a tone, so that a plug-in that ignores `--codebooks` is refused before the job begins."""
+        info = self.infos[codec_index]
+        tone = torch.arange(max(info.min_samples, info.sample_rate)).sin() / 10
+        self._run_with_retries(codec_index, [WindowAudio([tone], [info.sample_rate])], {})
 
     @property
     def on_gpu(self) -> bool:
-        """Whether the host should leave its cores to the workers, and feed the device in large windows."""
+        """Tell whether the host should leave its cores to the workers, and feed a GPU in large windows."""
         return self.device.type == "cuda"
 
     def kernels(self) -> list[Kernels]:
-        """List what each codec runs on."""
-        return [_kernels(codec, self.device) for codec in self.codecs]
+        """List the kernels that each codec runs on."""
+        return [_get_kernels(codec, self.device) for codec in self.codecs]
 
     def wants_more(self, clips: int, seconds: float) -> bool:
-        """Whether that much sound should wait for further windows, to be encoded with them."""
-        return clips < POOL_CLIPS and seconds < self._pool_seconds
+        """Tell whether this much sound should wait for further windows, to be encoded in a pool with them."""
+        return clips < POOL_CLIPS and seconds < self._max_pool_seconds
 
     def __call__(self, waves: Sequence[Wave]) -> list[list[np.ndarray]]:
-        """For each codec, one array for each wave."""
+        """Encode the waves as one window. Return, for each codec, one array for each wave."""
         if not waves:
             return [[] for _ in self.codecs]
-        (results,) = self.encode([self.take(Waves.of(waves))])
-        return [list(map(np.ascontiguousarray, tokens.of_each_clip())) for tokens in results]
+        (tokens_by_codec,) = self.encode([self.take(Waves.of(waves))])
+        arrays_by_codec = []
+        for tokens in tokens_by_codec:
+            arrays_by_codec.append([np.ascontiguousarray(array) for array in tokens.of_each_clip()])
+        return arrays_by_codec
 
     def take(self, waves: Waves) -> WindowAudio:
-        """If `copies_waves`, their memory is free again when this returns; if not, when `encode` does."""
+        """Return a window's sound in the form that `encode` takes.
+
+        If `copies_waves` is set, the memory of `waves` is free again when this method returns. Otherwise
+        that memory is in use until `encode` returns.
+        """
         if self.copies_waves and waves.lengths:
-            with self._on_device():  # or pinning memory would start CUDA on the first GPU too
-                whole = devices.copy_for_upload(waves.samples, self.device)
+            with self._on_device():  # Without this, pinning memory would start CUDA on the first GPU too.
+                samples = devices.copy_for_upload(waves.samples, self.device)
         else:
-            whole = torch.from_numpy(waves.samples)
-        return WindowAudio(PackedClips(whole, waves.lengths), waves.rates)
+            samples = torch.from_numpy(waves.samples)
+        return WindowAudio(PackedClips(samples, waves.lengths), waves.rates)
 
     def encode(self, sounds: Sequence[WindowAudio]) -> list[list[PackedTokens]]:
-        """For each sound, the tokens of each codec. A sound without clips has none."""
-        results: list[dict[int, PackedTokens]] = [{} for _ in sounds]
-        places = [place for place, sound in enumerate(sounds) if sound]
-        # Only a codec that asked for a pool is sure to give the same bits in one.
-        pooled = [n for n, codec in enumerate(self.codecs) if len(places) > 1 and _pool_seconds(codec)]
-        alone = [n for n in range(len(self.codecs)) if n not in pooled]
+        """Return, for each window's sound, the tokens of each codec. A window without clips gets `[]`."""
+        results: list[dict[int, PackedTokens]] = [{} for _ in sounds]  # Each has a codec's index as its key.
         with self._on_device():
-            for numbers, batch in [(pooled, places), *((alone, [place]) for place in places)]:
-                chosen = [sounds[place] for place in batch]
-                resampled: _Resampled = {}
-                for number in numbers:
-                    parts = self._encode(number, chosen, resampled).split(list(map(len, chosen)))
-                    for place, tokens in zip(batch, parts, strict=True):
-                        results[place][number] = tokens
-        return [[by_codec[number] for number in sorted(by_codec)] for by_codec in results]
+            for codec_indices, window_indices in self._plan_batches(sounds):
+                batch = [sounds[window_index] for window_index in window_indices]
+                clip_counts = [len(window) for window in batch]
+                resampled: _ResampleCache = {}
+                for codec_index in codec_indices:
+                    tokens = self._run_with_retries(codec_index, batch, resampled)
+                    for window_index, part in zip(window_indices, tokens.split(clip_counts), strict=True):
+                        results[window_index][codec_index] = part
+        return [[by_codec[index] for index in sorted(by_codec)] for by_codec in results]
+
+    def _plan_batches(self, windows: Sequence[WindowAudio]) -> list[tuple[list[int], list[int]]]:
+        """List the batches to encode, each as the indices of its codecs and the indices of its windows.
+
+        Only a codec that asked for a pool is sure to give the same bits in one. Such codecs get all windows
+        in one batch, and the other codecs get one window at a time.
+        """
+        windows_with_clips = [index for index, window in enumerate(windows) if len(window) > 0]
+        pooled_codecs = []
+        other_codecs = []
+        for codec_index, codec in enumerate(self.codecs):
+            if len(windows_with_clips) > 1 and _pool_seconds(codec):
+                pooled_codecs.append(codec_index)
+            else:
+                other_codecs.append(codec_index)
+        batches = [(pooled_codecs, windows_with_clips)]
+        for window_index in windows_with_clips:
+            batches.append((other_codecs, [window_index]))
+        return batches
 
     def _on_device(self) -> torch.cuda.device:
+        """Return a context in which this encoder's GPU is the current one. On a CPU it does nothing."""
         return torch.cuda.device(self.device.index if self.device.type == "cuda" else -1)
 
-    def _encode(
-        self, number: int, sounds: Sequence[WindowAudio], resampled: _Resampled, alone: bool = False
+    def _run_with_retries(
+        self,
+        codec_index: int,
+        windows: Sequence[WindowAudio],
+        resampled: _ResampleCache,
+        exclusive: bool = False,
     ) -> PackedTokens:
-        """When memory runs out: fewer clips and smaller tiles, no other lane, and last of all the CPU.
+        """Run one codec on the windows, and try again with less whenever the device runs out of memory.
 
-        None of that outlasts these clips, as the next may find the memory free again.
+        The retries take fewer clips and smaller tiles, then keep the other lanes off the device
+        (`exclusive`), and last of all use the CPU. None of these measures outlasts these clips, as the next
+        clips may find the memory free again.
         """
-        codec = self.codecs[number]
+        codec = self.codecs[codec_index]
+        hold_device = self._device_lock.exclusive if exclusive else self._device_lock.shared
         try:
-            with self._turns.alone() if alone else self._turns.together():
-                return self._run(codec, self.device, sounds, resampled)
+            with hold_device():
+                return self._run(codec, self.device, windows, resampled)
         except (RuntimeError, MemoryError) as error:
             if not devices.is_out_of_memory(error):
                 raise
             reason = first_line(error)
-        # Out here the exception is gone, and with it the frames that held the tensors.
+
+        # The retries come after the `except` block, because the exception's frames hold on to the tensors.
         resampled.clear()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
-        parts = _halves(sounds)
-        if len(parts) == 1 and not alone:
-            return self._encode(number, sounds, {}, alone=True)
-        if len(parts) > 1 or (isinstance(codec, FastCodec) and codec.kernels.can_shrink()):
+
+        parts = _split_in_two(windows)
+        is_one_clip = len(parts) == 1
+        if is_one_clip and not exclusive:
+            return self._run_with_retries(codec_index, windows, {}, exclusive=True)
+        if not is_one_clip or (isinstance(codec, FastCodec) and codec.kernels.can_shrink()):
             with smaller_tiles():
-                return PackedTokens.joined([self._encode(number, part, {}, alone) for part in parts])
-        clip = f"one clip of {len(sounds[0].clips[0]) / sounds[0].rates[0]:.0f} s"
+                tokens = [self._run_with_retries(codec_index, part, {}, exclusive) for part in parts]
+                return PackedTokens.joined(tokens)
+        return self._fall_back_to_cpu(codec_index, windows[0], reason)
+
+    def _fall_back_to_cpu(self, codec_index: int, window: WindowAudio, reason: str) -> PackedTokens:
+        """Encode on the CPU a window of one clip, for which the device has no memory even when alone."""
+        seconds = len(window.clips[0]) / window.rates[0]
+        clip = f"one clip of {seconds:.0f} s"
         if self.device.type == "cpu":
             raise WdsprocError(f"out of memory on {clip} ({reason}): see --max-seconds")
-        notice(
-            f"{self.device} has no memory for {clip}, so {codec.info.name} encodes it on the CPU ({reason})"
-        )
-        # In a context of its own, which has tiles of the usual size.
-        return Context().run(self._run, self._cpu_codec(number), _CPU, sounds, {})
+        name = self.codecs[codec_index].info.name
+        notice(f"{self.device} has no memory for {clip}, so {name} encodes it on the CPU ({reason})")
+        codec = self._load_cpu_codec(codec_index)
+        # A new context is outside every `smaller_tiles`, so the CPU gets tiles of the usual size.
+        return Context().run(self._run, codec, _CPU, [window], {})
 
-    def _cpu_codec(self, number: int) -> Codec:
-        with self._lock:
-            if number not in self._on_cpu:
-                settings = self.settings[number]
-                precision = settings.precision.replace("tf32", "fp32")
-                self._on_cpu[number] = load_codec(
-                    replace(settings, device="cpu", precision=precision, kernels="auto")
-                )
-            return self._on_cpu[number]
+    def _load_cpu_codec(self, codec_index: int) -> Codec:
+        """Return a copy of the codec for the CPU, which is loaded when it is first needed."""
+        with self._cpu_codecs_lock:
+            if codec_index not in self._cpu_codecs:
+                settings = self.settings[codec_index]
+                precision = "fp32" if settings.precision == "tf32" else settings.precision
+                cpu_settings = replace(settings, device="cpu", precision=precision, kernels="auto")
+                self._cpu_codecs[codec_index] = load_codec(cpu_settings)
+            return self._cpu_codecs[codec_index]
 
     @torch.inference_mode()
     def _run(
-        self, codec: Codec, device: torch.device, sounds: Sequence[WindowAudio], resampled: _Resampled
+        self, codec: Codec, device: torch.device, windows: Sequence[WindowAudio], resampled: _ResampleCache
     ) -> PackedTokens:
-        info, kernels = codec.info, _kernels(codec, device)
-        if (key := (info.sample_rate, kernels.name)) not in resampled:
-            resampled[key] = self.prepare(sounds, info.sample_rate, kernels)
-        clips = resampled[key]
+        """Make one attempt to encode the windows with one codec, and return the tokens on the host."""
+        info = codec.info
+        kernels = _get_kernels(codec, device)
+        cache_key = (info.sample_rate, kernels.name)
+        if cache_key not in resampled:
+            resampled[cache_key] = self.prepare(windows, info.sample_rate, kernels)
+        clips = resampled[cache_key]
+
         if isinstance(codec, FastCodec):
             packed = codec.encode_packed(clips)
-            # One copy for the whole window, which is also the only time the host waits for the device.
+            # This is one copy for the whole window, and the only time that the host waits for the device.
             return PackedTokens(devices.download(packed.whole), packed.lengths, packed.axis)
-        precision = self.settings[0].precision if device == self.device else "fp32"
-        foreign = not isinstance(codec, ReferenceCodec)
-        with arithmetic(precision, device, foreign):
-            arrays = codec.encode(list(clips))
-        return checked_tokens(arrays, clips, info, self.settings[self._names.index(info.name)], foreign)
 
-    def prepare(self, sounds: Sequence[WindowAudio], target: int, kernels: Kernels) -> Sequence[Tensor]:
-        """The clips on the kernels' device, at the rate `target`."""
-        rates = [rate for sound in sounds for rate in sound.rates]
-        clips = (
-            _uploaded(sounds, kernels.device)
-            if kernels.device != _CPU or len(sounds) > 1
-            else sounds[0].clips
-        )
+        precision = self.settings[0].precision if device == self.device else "fp32"
+        is_plugin = not isinstance(codec, ReferenceCodec)
+        with arithmetic(precision, device, foreign=is_plugin):
+            arrays = codec.encode(list(clips))
+        settings = self.settings[self._stream_names.index(info.name)]
+        return check_and_download(arrays, clips, info, settings, is_plugin=is_plugin)
+
+    def prepare(self, windows: Sequence[WindowAudio], target: int, kernels: Kernels) -> Sequence[Tensor]:
+        """Return the clips of all windows, each `[samples]` at the rate `target`, on the kernels' device."""
+        rates = [rate for window in windows for rate in window.rates]
+        clips: Sequence[Tensor]
+        if kernels.device == _CPU and len(windows) == 1:
+            clips = windows[0].clips
+        else:
+            clips = _pack_on_device(windows, kernels.device)
+
         if set(rates) == {target}:
             return clips
         if self.fast:
             return kernels.resample(clips, rates, target)
         with arithmetic("fp32", kernels.device):
-            return [resample_with_torchaudio(*pair, target) for pair in zip(clips, rates, strict=True)]
+            return [
+                resample_with_torchaudio(clip, rate, target) for clip, rate in zip(clips, rates, strict=True)
+            ]
 
 
 def require_fit(info: StreamInfo, clip: Clip, name: str) -> None:
+    """Raise DataError if the clip, which messages call `name`, is too short or too long for the codec."""
     length = resampled_length(clip.samples, clip.rate, info.sample_rate)
     if length < info.min_samples:
         detail = f"{name} has {length} samples at {info.sample_rate} Hz; {info.name} needs {info.min_samples}"
@@ -219,25 +296,48 @@ def require_fit(info: StreamInfo, clip: Clip, name: str) -> None:
         raise DataError("too_long_for_model", f"{name} lasts {clip.seconds:.3f} s; {limit}")
 
 
-def _kernels(codec: Codec, device: torch.device) -> Kernels:
-    return codec.kernels if isinstance(codec, FastCodec) else Kernels(device)
+def _check_settings(all_settings: Sequence[CodecSettings]) -> None:
+    """Raise UsageError unless these codecs can run together."""
+    if not all_settings:
+        raise UsageError("choose at least one codec")
+    if len({(settings.engine, settings.precision, settings.device) for settings in all_settings}) > 1:
+        raise UsageError("the codecs of one run must share their engine, precision and device")
+    for settings in all_settings:
+        require_precision(settings)
+
+
+def _get_kernels(codec: Codec, device: torch.device) -> Kernels:
+    """Return the codec's kernels. A codec without kernels gets torch's, to resample its clips."""
+    if isinstance(codec, FastCodec):
+        return codec.kernels
+    return Kernels(device)
 
 
 def _pool_seconds(codec: Codec) -> float:
-    return codec.kernels.pool_seconds if isinstance(codec, FastCodec) and codec.recurrent else 0.0
+    """Return how much sound the codec wants at once from several windows, or 0 if it wants no pool."""
+    if isinstance(codec, FastCodec) and codec.recurrent:
+        return codec.kernels.pool_seconds
+    return 0.0
 
 
-def _halves(sounds: Sequence[WindowAudio]) -> list[Sequence[WindowAudio]]:
-    """Or all of it, if it is one clip."""
-    if len(sounds) > 1:
-        return [sounds[: len(sounds) // 2], sounds[len(sounds) // 2 :]]
-    half = len(sounds[0]) // 2
-    return [[sounds[0][:half]], [sounds[0][half:]]] if half else [sounds]
+def _split_in_two(windows: Sequence[WindowAudio]) -> list[Sequence[WindowAudio]]:
+    """Split the batch in two for a retry. A single clip is returned whole."""
+    if len(windows) > 1:
+        middle = len(windows) // 2
+        return [windows[:middle], windows[middle:]]
+    window = windows[0]
+    if len(window) > 1:
+        middle = len(window) // 2
+        return [[window[:middle]], [window[middle:]]]
+    return [windows]
 
 
-def _uploaded(sounds: Sequence[WindowAudio], device: torch.device) -> PackedClips:
-    blocks = [PackedClips.of(sound.clips).whole for sound in sounds]
-    whole = torch.empty(sum(map(len, blocks)), dtype=torch.float32, device=device)
-    for place, block in zip(whole.split([len(block) for block in blocks]), blocks, strict=True):
-        place.copy_(block, non_blocking=True)
-    return PackedClips(whole, [length for sound in sounds for length in lengths_of(sound.clips)])
+def _pack_on_device(windows: Sequence[WindowAudio], device: torch.device) -> PackedClips:
+    """Copy the clips of all windows into one `[samples]` tensor on the device, without waiting for it."""
+    sources = [PackedClips.of(window.clips).whole for window in windows]
+    sizes = [len(source) for source in sources]
+    samples = torch.empty(sum(sizes), dtype=torch.float32, device=device)
+    for destination, source in zip(samples.split(sizes), sources, strict=True):
+        destination.copy_(source, non_blocking=True)
+    lengths = [length for window in windows for length in lengths_of(window.clips)]
+    return PackedClips(samples, lengths)

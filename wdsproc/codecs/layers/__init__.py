@@ -1,1 +1,12 @@
-"""The packed, tiled layers that the fast engine's models share."""
+"""The layers that the fast engine's models share. They run on many clips at once, a tile at a time.
+
+Read `flows.py` first: it explains how clips are packed, padded and tiled. A model then takes these steps:
+
+1. A stack of convolutions turns samples into frames: `seanet.py` or `snakenet.py`. HuBERT has a stack of its
+   own, whose first layer takes statistics from `patches.py`.
+2. A sequence model mixes the frames of each clip: `lstm.py` or `transformer.py`.
+3. `quantizer.py` turns the frames into codes.
+
+Activations are time-major, `[rows, channels]`. A row is one step in time at the layer's own rate, and a
+convolution's taps are its kernel size. "Upstream" is the publisher's own implementation of a model.
+"""

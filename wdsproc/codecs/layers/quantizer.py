@@ -1,79 +1,119 @@
-"""Residual vector quantization, by distance or by angle. With one codebook, it is k-means assignment."""
+"""Residual vector quantization, which picks a codebook's entry by distance or by angle.
+
+Each codebook quantizes what the codebooks before it have left over. The quantizers stay in float32 at any
+precision, because they are little work, and near-ties between entries abound.
+"""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from wdsproc.codecs.checkpoint import Checkpoint
-from wdsproc.codecs.kernels.base import Kernels
+from wdsproc.codecs.kernels.base import Conv, Kernels, RowMap
 from wdsproc.codecs.protocol import code_type
 
 
 class ResidualQuantizer:
-    """The nearest entry `c` to `x` is the one with the largest `x·c - |c|²/2`: one product a codebook."""
+    """A quantizer that picks the nearest entry of each codebook. With one codebook it assigns k-means units.
+
+    The nearest entry `c` to `x` is the one with the largest `x·c - |c|²/2`, so a codebook takes one matrix
+    product. Each codebook is `[entries, codebook_dim]`. A `projection`, `[codebook_dim, width]`, is applied
+    to the frames first.
+    """
 
     def __init__(
         self, codebooks: Sequence[Tensor], kernels: Kernels, projection: Tensor | None = None
     ) -> None:
-        # All of this stays in float32 at any precision: it is little work, and near-ties abound.
         self.kernels = kernels.exact()
-        self.project = None if projection is None else self.kernels.linear(projection)
-        self.codebooks = [self.kernels.put(entries) for entries in codebooks]
-        self.scorers = [
-            self.kernels.best_score(entries, (entries.double().square().sum(1) / -2).float())
-            for entries in codebooks
-        ]
+        self.project = None
+        if projection is not None:
+            self.project = self.kernels.linear(projection)
+        self.codebooks = [self.kernels.put(codebook) for codebook in codebooks]
+        self.searches = []
+        for codebook in codebooks:
+            bias = (codebook.double().square().sum(1) / -2).float()
+            self.searches.append(self.kernels.best_score(codebook, bias))
 
     def __call__(self, x: Tensor) -> Tensor:
-        """`[frames, width]` to `[codebooks, frames]`."""
-        residual, codes = x.float(), []
+        """Quantize `[frames, width]` to `[codebooks, frames]`."""
+        residual = x.float()
+        codes = []
         with self.kernels.active():
-            residual = self.project(residual) if self.project else residual
-            for entries, score in zip(self.codebooks, self.scorers, strict=True):
-                codes.append(score(residual))
-                if len(codes) < len(self.codebooks):
-                    residual = residual - entries.index_select(0, codes[-1])
-        return torch.stack(codes).to(_type_for(self.codebooks[0]))
+            if self.project is not None:
+                residual = self.project(residual)
+            for codebook, find_nearest in zip(self.codebooks, self.searches, strict=True):
+                nearest = find_nearest(residual)
+                codes.append(nearest)
+                if len(codes) < len(self.codebooks):  # Nothing needs the last codebook's residual.
+                    residual = residual - codebook.index_select(0, nearest)
+        return torch.stack(codes).to(_choose_code_dtype(len(self.codebooks[0])))
+
+
+class _Level(NamedTuple):
+    """One codebook of a `CosineQuantizer`."""
+
+    stride: int  # One code stands for this many frames.
+    project: Conv  # Maps `[codes, width]` to `[codes, codebook_dim]`.
+    find_nearest: RowMap  # Maps `[codes, codebook_dim]` to `[codes]`.
+    codebook: Tensor  # [entries, codebook_dim]
+    subtract: Conv  # Maps `[frames, codebook_dim]` back to `[frames, width]`, and subtracts that from `add`.
 
 
 class CosineQuantizer:
-    """That of SNAC and DAC. Each level averages `stride` frames, and projects them to a few dimensions.
+    """The quantizer of SNAC and DAC, which picks the entry at the smallest angle.
 
-    There, the entry at the smallest angle has the largest product once the entries are of length 1.
+    There is one level for each of `strides`. A level averages that many frames, and projects the average to
+    `codebook_dim` dimensions. With the entries scaled to a length of 1, the entry at the smallest angle is
+    the one with the largest product.
     """
 
     def __init__(
         self,
         checkpoint: Checkpoint,
+        *,
         strides: Sequence[int],
         width: int,
-        book: tuple[int, int],
+        codebook_size: int,
+        codebook_dim: int,
         kernels: Kernels,
     ) -> None:
-        self.kernels = exact = kernels.exact()
+        self.kernels = kernels.exact()
+        self.code_dtype = _choose_code_dtype(codebook_size)
         self.levels = []
-        for number, stride in enumerate(strides):
-            name = f"quantizer.quantizers.{number}"
-            entries = checkpoint.take(f"{name}.codebook.weight", *book)
-            project = exact.conv(*checkpoint.affine(f"{name}.in_proj", book[1], width, 1))
-            weight, bias = checkpoint.affine(f"{name}.out_proj", width, book[1], 1)
-            score, remove = exact.best_score(normalize(entries)), exact.conv(-weight, -bias)
-            self.levels.append((stride, project, score, exact.put(entries), remove))
+        for index, stride in enumerate(strides):
+            name = f"quantizer.quantizers.{index}"
+            codebook = checkpoint.take(f"{name}.codebook.weight", codebook_size, codebook_dim)
+            in_weight, in_bias = checkpoint.take_affine(f"{name}.in_proj", codebook_dim, width, 1)
+            out_weight, out_bias = checkpoint.take_affine(f"{name}.out_proj", width, codebook_dim, 1)
+            level = _Level(
+                stride=stride,
+                project=self.kernels.conv(in_weight, in_bias),
+                find_nearest=self.kernels.best_score(normalize(codebook)),
+                subtract=self.kernels.conv(-out_weight, -out_bias),
+                codebook=self.kernels.put(codebook),
+            )
+            self.levels.append(level)
 
     def __call__(self, x: Tensor) -> list[Tensor]:
-        """`[frames, width]` to `[frames / stride]` for each level."""
-        residual, codes = x.float(), []
+        """Quantize `[frames, width]` to codes of `[frames / stride]` for each level."""
+        residual = x.float()
+        codes = []
         with self.kernels.active():
-            for stride, project, score, entries, remove in self.levels:
-                pooled = residual if stride == 1 else residual.unflatten(0, (-1, stride)).mean(1)
-                codes.append(score(project(pooled)))
-                if len(codes) < len(self.levels):
-                    each_frame = codes[-1] if stride == 1 else codes[-1][:, None].expand(-1, stride).flatten()
-                    residual = remove(entries.index_select(0, each_frame), add=residual)
-        return [level.to(_type_for(entries)) for level in codes]
+            for level in self.levels:
+                pooled = residual
+                if level.stride > 1:
+                    pooled = residual.unflatten(0, (-1, level.stride)).mean(1)
+                nearest = level.find_nearest(level.project(pooled))
+                codes.append(nearest)
+                if len(codes) < len(self.levels):  # Nothing needs the last level's residual.
+                    if level.stride > 1:  # Each code is repeated for all the frames that it stands for.
+                        nearest = nearest[:, None].expand(-1, level.stride).flatten()
+                    residual = level.subtract(level.codebook.index_select(0, nearest), add=residual)
+        return [level_codes.to(self.code_dtype) for level_codes in codes]
 
 
-def _type_for(entries: Tensor) -> torch.dtype:
-    return getattr(torch, code_type("int16", len(entries)))
+def _choose_code_dtype(codebook_size: int) -> torch.dtype:
+    return getattr(torch, code_type("int16", codebook_size))

@@ -1,1 +1,13 @@
-"""One module for each codec."""
+"""The codecs, one module each. `codecs/registry.py` says how to add one.
+
+Read `mimi.py` first. The `load` function of every codec takes the same steps:
+
+1. It finds the config and the tensor file behind `--weights`.
+2. It extracts from the config, which it calls `raw_config`, the keys that shape the encoder.
+3. It describes the stream in a `StreamInfo`.
+4. It builds either the fast engine's encoder from `layers/`, or a `ReferenceCodec` around the publisher's
+   model, while the tensor file is hashed.
+
+Four modules are not codecs. `recurrent.py` is the encoder that EnCodec, SpeechTokenizer and WavTokenizer
+share, and `hubert_fast.py`, `xcodec2_fast.py` and `qwen3tts_decoder.py` are parts of the codecs they name.
+"""

@@ -1,4 +1,13 @@
-"""SNAC: DAC's design with depthwise convolutions, and codebooks at several rates."""
+"""SNAC: DAC's design with depthwise convolutions, and with codebooks at several rates.
+
+Each level of the quantizer has one code for every `stride` rows of the encoder's output. To make one array
+of `[codebooks, frames]`, the levels are folded: a frame is one code of the coarsest level, followed depth
+first by the finer codes under it. With the strides 4, 2 and 1, a frame has 7 codes in this order:
+
+    level 0    |       0       |
+    level 1    |   1   |   4   |
+    level 2    | 2 | 3 | 5 | 6 |
+"""
 
 import math
 import warnings
@@ -10,19 +19,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wdsproc.codecs.checkpoint import Checkpoint, config_of, plain_weight_norm, refuse
+from wdsproc.codecs.checkpoint import Checkpoint, refuse, respell_weight_norm
+from wdsproc.codecs.configs import extract_config
 from wdsproc.codecs.fast import FastCodec
 from wdsproc.codecs.kernels.base import Kernels
 from wdsproc.codecs.kernels.choice import choose_kernels
-from wdsproc.codecs.layers.flows import Layer, blocks, flow_of_waves, through
+from wdsproc.codecs.layers.flows import Layer, apply_layers, iter_blocks, make_wave_flow
 from wdsproc.codecs.layers.quantizer import CosineQuantizer
-from wdsproc.codecs.layers.snakenet import Snakenet
-from wdsproc.codecs.layers.transformer import make_norm, rotation
-from wdsproc.codecs.packed import PackedClips, join
+from wdsproc.codecs.layers.snakenet import SnakenetBuilder
+from wdsproc.codecs.layers.transformer import compute_rope_rotation, make_norm
+from wdsproc.codecs.packed import PackedClips, join, round_up
 from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.reference import ReferenceCodec, load_state
 from wdsproc.codecs.settings import CodecSettings
-from wdsproc.codecs.weights import WeightFiles, hashed, read_tensors
+from wdsproc.codecs.weights import WeightFiles, build_with_hash, read_tensors
 from wdsproc.core.errors import UsageError, first_line, require
 
 _DEFAULTS: dict[str, Any] = {
@@ -36,128 +46,192 @@ _DEFAULTS: dict[str, Any] = {
     "sampling_rate": 44100,
     "vq_strides": [8, 4, 2, 1],
 }
-_OF_THE_DECODER = {"decoder_dim", "decoder_rates", "noise"}
+_DECODER_KEYS = {"decoder_dim", "decoder_rates", "noise"}
 _HEAD_WIDTH = 64
+_NORM_EPS = 1e-5
 
 
 def load(settings: CodecSettings) -> Codec:
-    given, path = WeightFiles(settings).hub_layout()
-    if "model_type" in given or "encoder_rates" not in given:
-        raise UsageError(f"{settings.weights} holds a {given.get('model_type')!r} model, not SNAC")
-    config = config_of(path, given, _DEFAULTS, nullable=("attn_window_size",))
-    strides, width = config["vq_strides"], config["encoder_dim"] << len(config["encoder_rates"])
+    """Build SNAC for the chosen engine."""
+    raw_config, path = WeightFiles(settings).get_config_and_tensor_file()
+    # SNAC is no model of transformers, so its config has no `model_type`.
+    if "model_type" in raw_config or "encoder_rates" not in raw_config:
+        raise UsageError(f"{settings.weights} holds a {raw_config.get('model_type')!r} model, not SNAC")
+    config = extract_config(path, raw_config, _DEFAULTS, nullable=("attn_window_size",))
+    strides = config["vq_strides"]
     if any(coarse % fine for coarse, fine in pairwise(strides)):
         raise UsageError(f"{settings.weights} has vq_strides={strides}, which do not fold into frames")
     if settings.engine == "fast":
-        # The package passes the whole config to its model, so every key is meant to change something.
-        for key in given.keys() - _DEFAULTS.keys() - _OF_THE_DECODER:
-            refuse(path, f"its config has {key}={given[key]!r}")
-        if config["latent_dim"] not in (None, width):
-            refuse(path, f"its config has latent_dim={config['latent_dim']}, not {width}")
-    del config["latent_dim"]
+        _require_known_config(path, raw_config, config)
+    del config["latent_dim"]  # This key is only checked, and does not join the recipe.
+
     info = StreamInfo(
-        "snac",
-        config["sampling_rate"],
-        config["sampling_rate"] / math.prod(config["encoder_rates"]) / strides[0],
+        name="snac",
+        sample_rate=config["sampling_rate"],
+        frame_rate=config["sampling_rate"] / math.prod(config["encoder_rates"]) / strides[0],
         codebook_size=config["codebook_size"],
-        settings={"codebooks": len(list(_folding(strides))), "model": config},
+        settings={"codebooks": len(list(_walk_frame(strides))), "model": config},
     )
     if settings.engine == "fast":
-        return hashed(path, lambda: FastSnac(info, Checkpoint(path), choose_kernels(settings)))
-    return hashed(path, lambda: _reference(info, path, given, settings))
+        return build_with_hash(path, lambda: FastSnac(info, Checkpoint(path), choose_kernels(settings)))
+    return build_with_hash(path, lambda: _build_reference(info, path, raw_config, settings))
 
 
-def _folding(strides: Sequence[int], level: int = 0, place: int = 0) -> Iterator[tuple[int, int]]:
-    """For each row of a frame, depth first: its level, and which of that level's codes in the frame it is."""
+def _require_known_config(path: Path, raw_config: dict[str, Any], config: dict[str, Any]) -> None:
+    """Refuse a config that asks for something which the fast engine does not implement."""
+    # The package passes the whole config to its model, so every key is meant to change something.
+    for key, value in raw_config.items():
+        if key not in _DEFAULTS and key not in _DECODER_KEYS:
+            refuse(path, f"its config has {key}={value!r}")
+    width = _compute_width(config)
+    if config["latent_dim"] not in (None, width):
+        refuse(path, f"its config has latent_dim={config['latent_dim']}, not {width}")
+
+
+def _compute_width(config: dict[str, Any]) -> int:
+    """Return the channels of the encoder's output. Each stage doubles them."""
+    return config["encoder_dim"] * 2 ** len(config["encoder_rates"])
+
+
+def _walk_frame(strides: Sequence[int], level: int = 0, place: int = 0) -> Iterator[tuple[int, int]]:
+    """Yield each code of a frame, depth first, as its level and its place among that level's codes there."""
     yield level, place
     if level + 1 < len(strides):
         children = strides[level] // strides[level + 1]
         for child in range(children):
-            yield from _folding(strides, level + 1, place * children + child)
+            yield from _walk_frame(strides, level + 1, place * children + child)
 
 
-def _folded(levels: Sequence[Tensor], strides: Sequence[int]) -> Tensor:
-    by_frame = [codes.view(len(levels[0]), -1) for codes in levels]
-    return torch.stack([by_frame[level][:, place] for level, place in _folding(strides)])
+def _fold(levels: Sequence[Tensor], strides: Sequence[int]) -> Tensor:
+    """Fold the codes of all levels, each `[rows / stride]`, into `[codebooks, frames]`."""
+    frames = len(levels[0])
+    by_frame = [codes.view(frames, -1) for codes in levels]
+    return torch.stack([by_frame[level][:, place] for level, place in _walk_frame(strides)])
 
 
-def _unfolded(codes: Tensor, strides: Sequence[int]) -> list[Tensor]:
-    levels = [level for level, _ in _folding(strides)]
-    return [
-        codes[[row for row, own in enumerate(levels) if own == level]].T.flatten()
-        for level in range(len(strides))
-    ]
+def _unfold(codes: Tensor, strides: Sequence[int]) -> list[Tensor]:
+    """Undo `_fold`: split `[codebooks, frames]` into the codes of each level, `[rows / stride]`."""
+    codebooks_by_level: list[list[int]] = [[] for _ in strides]
+    for codebook, (level, _place) in enumerate(_walk_frame(strides)):
+        codebooks_by_level[level].append(codebook)
+    return [codes[codebooks].T.flatten() for codebooks in codebooks_by_level]
 
 
-def _reference(info: StreamInfo, path: Path, given: dict[str, Any], settings: CodecSettings) -> Codec:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # it uses torch's older jit
-        package = require("snac", "snac", "the reference engine for snac")
-    try:
-        model = package.SNAC(**given)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise UsageError(f"the snac package refuses the config of {path}: {first_line(error)}") from error
-    names = {plain_weight_norm(key): key for key in model.state_dict()}
-    tensors = {names.get(plain_weight_norm(key), key): value for key, value in read_tensors(path).items()}
-    load_state(model, tensors, path, settings)
+def _build_reference(
+    info: StreamInfo, path: Path, raw_config: dict[str, Any], settings: CodecSettings
+) -> Codec:
+    """Wrap the package's model, which maps `[batch, 1, samples]` to `[batch, codes]` for each level."""
+    model = _load_package_model(path, raw_config, settings)
     strides = info.settings["model"]["vq_strides"]
-    whole = math.lcm(strides[0], model.attn_window_size or 1) // strides[0]
+    rows_per_frame = strides[0]
+    frame_multiple = math.lcm(rows_per_frame, model.attn_window_size or 1) // rows_per_frame
+
+    def encode(clip: Tensor) -> Tensor:
+        levels = [level[0] for level in model.encode(clip[None, None])]
+        return _fold(levels, strides)
 
     def decode(codes: Tensor) -> Tensor:
-        """Attention needs whole windows, which a language model's output need not be."""
-        frames = codes.shape[1]
-        filled = torch.cat([codes, codes[:, -1:].expand(-1, -frames % whole)], 1)
-        wave = model.decode([level[None] for level in _unfolded(filled, strides)])[0, 0]
-        return wave[: frames * strides[0] * int(model.hop_length)]
+        """Decode `[codebooks, frames]` to `[samples]`.
 
-    return ReferenceCodec(
-        info,
-        settings,
-        lambda clip: _folded([level[0] for level in model.encode(clip[None, None])], strides),
-        decode,
-    )
+        Attention needs whole windows, which a language model's output need not be. So the last frame is
+        repeated, and the sound of the repeats is cut off.
+        """
+        frames = codes.shape[1]
+        repeats = codes[:, -1:].expand(-1, -frames % frame_multiple)
+        levels = _unfold(torch.cat([codes, repeats], 1), strides)
+        wave = model.decode([level[None] for level in levels])[0, 0]
+        return wave[: frames * rows_per_frame * int(model.hop_length)]
+
+    return ReferenceCodec(info, settings, encode_one=encode, decode=decode)
+
+
+def _load_package_model(path: Path, raw_config: dict[str, Any], settings: CodecSettings) -> Any:
+    """Load the model of the `snac` package, from a file with either spelling of weight normalization."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The package uses torch's older jit.
+        package = require("snac", "snac", "the reference engine for snac")
+    try:
+        model = package.SNAC(**raw_config)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UsageError(f"the snac package refuses the config of {path}: {first_line(error)}") from error
+    model_keys = {respell_weight_norm(key): key for key in model.state_dict()}
+    tensors = {}
+    for key, tensor in read_tensors(path).items():
+        model_key = model_keys.get(respell_weight_norm(key), key)
+        tensors[model_key] = tensor
+    return load_state(model, tensors, path, settings)
 
 
 class FastSnac(FastCodec):
+    """The fast engine's encoder for SNAC: the front, local attention if any, and one more convolution."""
+
     def __init__(self, info: StreamInfo, checkpoint: Checkpoint, kernels: Kernels) -> None:
-        self.info, self.kernels, config = info, kernels, info.settings["model"]
-        rates, window, self.strides = (config[k] for k in ("encoder_rates", "attn_window_size", "vq_strides"))
-        width, net = config["encoder_dim"] << len(rates), Snakenet(checkpoint, kernels, config["depthwise"])
-        self.layers = net.front(config["encoder_dim"], rates)
+        self.info = info
+        self.kernels = kernels
+        config = info.settings["model"]
+        encoder_strides = config["encoder_rates"]
+        window = config["attn_window_size"]
+        width = _compute_width(config)
+        self.level_strides = config["vq_strides"]
+
+        builder = SnakenetBuilder(checkpoint, kernels, depthwise=config["depthwise"])
+        self.layers = builder.build_front(config["encoder_dim"], encoder_strides)
+        next_module = len(encoder_strides) + 1
         if window:
+            name = f"encoder.block.{next_module}"
             self.layers.append(
-                _attention(checkpoint, f"encoder.block.{len(rates) + 1}", width, window, kernels)
+                _build_attention(checkpoint, name, width=width, window=window, kernels=kernels)
             )
-        self.layers.append(net.smoothing(str(len(rates) + 1 + bool(window)), width))
-        self.multiple = math.prod(rates) * math.lcm(self.strides[0], window or 1)
-        book = config["codebook_size"], config["codebook_dim"]
-        self.quantize = CosineQuantizer(checkpoint, self.strides, width, book, kernels)
+            next_module += 1
+        self.layers.append(builder.build_smoothing_conv(str(next_module), width))
+
+        # Each clip is filled up to whole frames and to whole windows of attention.
+        self.sample_multiple = math.prod(encoder_strides) * math.lcm(self.level_strides[0], window or 1)
+        self.quantize = CosineQuantizer(
+            checkpoint,
+            strides=self.level_strides,
+            width=width,
+            codebook_size=config["codebook_size"],
+            codebook_dim=config["codebook_dim"],
+            kernels=kernels,
+        )
         checkpoint.finish(r"decoder\.")
 
     def _encode(self, clips: Sequence[Tensor]) -> PackedClips:
-        kernels, coarsest = self.kernels, self.strides[0]
-        latent = through(flow_of_waves(clips, kernels, self.multiple), self.layers, kernels)
-        rows = -(-kernels.tile_rows(self.info.codebook_size or 1) // coarsest) * coarsest
-        codes = [_folded(self.quantize(block), self.strides) for block in blocks(latent, rows, kernels)]
-        return PackedClips(join(codes, 1), [length // coarsest for length in latent.lengths], 1)
+        """Encode clips of `[samples]` to `[codebooks, frames]` each."""
+        kernels = self.kernels
+        rows_per_frame = self.level_strides[0]
+        latent = apply_layers(make_wave_flow(clips, kernels, self.sample_multiple), self.layers, kernels)
+        blocks = iter_blocks(latent, round_up(self.quantizer_rows(), rows_per_frame), kernels)
+        codes = [_fold(self.quantize(block), self.level_strides) for block in blocks]
+        frame_counts = [rows // rows_per_frame for rows in latent.lengths]
+        return PackedClips(join(codes, axis=1), frame_counts, axis=1)
 
 
-def _attention(checkpoint: Checkpoint, name: str, width: int, window: int, kernels: Kernels) -> Layer:
-    """Windows do not overlap, and each clip and each tile is a whole number of them."""
+def _build_attention(
+    checkpoint: Checkpoint, name: str, *, width: int, window: int, kernels: Kernels
+) -> Layer:
+    """Build SNAC's local attention, in which each `window` rows attend only to one another.
+
+    The windows do not overlap, and each clip and each tile is a whole number of them. So the kernels can
+    treat every window as a clip.
+    """
     if width % _HEAD_WIDTH:
         refuse(checkpoint.path, f"its attention has a width of {width}")
-    norm = make_norm(*checkpoint.affine(f"{name}.norm", width), 1e-5, kernels)
-    project = kernels.linear(checkpoint.weight(f"{name}.to_qkv", 3 * width, width))
-    finish = kernels.linear(checkpoint.weight(f"{name}.to_out", width, width))
-
-    rates = checkpoint.take(f"{name}.rel_pos.inv_freq", _HEAD_WIDTH // 2)
+    norm = make_norm(*checkpoint.take_affine(f"{name}.norm", width), _NORM_EPS, kernels)
+    project_in = kernels.linear(checkpoint.take_weight(f"{name}.to_qkv", 3 * width, width))
+    project_out = kernels.linear(checkpoint.take_weight(f"{name}.to_out", width, width))
+    frequencies = checkpoint.take(f"{name}.rel_pos.inv_freq", _HEAD_WIDTH // 2)
+    heads = width // _HEAD_WIDTH
 
     def run(x: Tensor) -> Tensor:
+        """Map `[rows, width]` to the same shape."""
         lengths = [window] * (len(x) // window)
-        qkv = project(norm(x)).contiguous().view(len(x), 3, -1, _HEAD_WIDTH)
-        kernels.rotate(qkv, *rotation(lengths, rates, kernels))
-        mixed = x.new_empty(len(x), width // _HEAD_WIDTH, _HEAD_WIDTH)
-        kernels.attention(lengths, None)(qkv, mixed)
-        return finish(mixed.flatten(1), add=x)
+        qkv = project_in(norm(x)).contiguous().view(len(x), 3, heads, _HEAD_WIDTH)
+        kernels.rotate(qkv, *compute_rope_rotation(lengths, frequencies, kernels))
+        attended = x.new_empty(len(x), heads, _HEAD_WIDTH)
+        attend = kernels.attention(lengths, window=None)
+        attend(qkv, attended)
+        return project_out(attended.flatten(1), add=x)
 
-    return Layer(run, width, 1, group=window)
+    return Layer(run, in_channels=width, taps=1, group=window)
