@@ -91,6 +91,36 @@ def test_cached_weights_are_found_where_the_hubs_client_finds_them(tmp_path, mon
     )
 
 
+@pytest.mark.parametrize("offline", ["0", "1"])
+def test_cached_weights_are_found_without_a_request(web, tmp_path, offline):
+    """The cache has only the second choice of tensor file, and that must not send anyone to the Hub."""
+    folder = tmp_path / "models--some--model"
+    snapshot = folder / "snapshots" / ("1" * 40)
+    snapshot.mkdir(parents=True)
+    (snapshot / "config.json").write_text("{}")
+    (snapshot / "pytorch_model.bin").touch()
+    (folder / "refs").mkdir()
+    (folder / "refs" / "main").write_text(snapshot.name)
+    web.answer = lambda request: request.reply(status=403)
+    code = "from wdsproc.codecs.weights import *\n"
+    code += "print(WeightFiles(CodecSettings(weights='some/model')).get_config_and_tensor_file()[1])"
+    env = os.environ | {
+        "HF_ENDPOINT": web.url,
+        "HF_HUB_CACHE": str(tmp_path),
+        "HF_HUB_OFFLINE": offline,
+        "NO_PROXY": "127.0.0.1",
+    }
+    run = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+    assert run.stdout.strip() == str(snapshot / "pytorch_model.bin"), run.stderr
+    assert not web.requests
+
+
+def test_a_name_that_the_hub_forbids_is_a_usage_error():
+    settings = CodecSettings(weights="some/bad--name")
+    with hashing_ahead([settings]), pytest.raises(UsageError, match="config.json did not download"):
+        WeightFiles(settings).get("config.json")
+
+
 def test_a_cut_checkpoint_is_named(tiny_weights, tmp_path):
     path = changed_copy(tiny_weights("mimi"), tmp_path / "w") / "model.safetensors"
     path.write_bytes(path.read_bytes()[:5000])

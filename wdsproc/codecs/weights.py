@@ -53,12 +53,10 @@ class WeightFiles:
 
     def find_local(self, *names: str) -> Path | None:
         """Return the first of these files that is on this machine, in the folder or in the Hub's cache."""
-        folder = _cached_snapshot(self.location) if self.on_hub else self.path
-        if folder is None:
-            return None
         for name in names:
-            if (folder / name).is_file():
-                return folder / name
+            path = _find_in_hub_cache(self.location, name) if self.on_hub else self.path / name
+            if path is not None and path.is_file():
+                return path
         return None
 
     def find(self, *names: str) -> Path | None:
@@ -125,18 +123,16 @@ class WeightFiles:
         return config, tensor_file
 
 
-def _cached_snapshot(repository: str) -> Path | None:
-    """Return the repository's folder in the Hub's cache, by the cache's documented layout.
+def _find_in_hub_cache(repository: str, name: str) -> Path | None:
+    """Return a repository's file if the Hub's cache has it. This reads the disk and makes no request."""
+    from huggingface_hub import try_to_load_from_cache
 
-    Asking the Hub's client would import and set up all its HTTP.
-    """
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    folder = Path(HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
     try:
-        return folder / "snapshots" / (folder / "refs" / "main").read_text()
-    except (OSError, ValueError):
+        cached = try_to_load_from_cache(repository, name)
+    except (OSError, ValueError):  # A download reports an unreadable cache, or a name that the Hub forbids.
         return None
+    # Besides a path or None, the answer may be a marker that the Hub has no such file.
+    return Path(cached) if isinstance(cached, str) else None
 
 
 def read_config(path: Path) -> dict[str, Any]:
