@@ -130,6 +130,7 @@ def test_many_warnings_of_a_kind_are_counted(checked):
         ('{"a.tar": 7}', ["count_mismatch"]),
         ('{"A.TAR": 7}', ["count_mismatch"]),
         ('{"a.tar": null}', ["bad_sizes_file"]),
+        pytest.param('{"a.tar": "' + "9" * 5000 + '"}', ["bad_sizes_file"], id="5000 digits"),
         ("[6]", ["bad_sizes_file"]),
         ('{"a.tar": 6', ["bad_sizes_file"]),
     ],

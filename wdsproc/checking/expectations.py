@@ -15,6 +15,8 @@ from wdsproc.folder.parent_folders import ParentFolders
 from wdsproc.storage.registry import absolute, backend_for, has_folders, location
 from wdsproc.storage.sources import Source, Transfer
 
+_MAX_COUNT_DIGITS = 18  # No shard has more samples, and `int` raises on thousands of digits.
+
 
 class Expectation(Struct):
     """What one shard should hold. A field is None if nothing says.
@@ -75,7 +77,7 @@ class _ExpectationFinder:
             return
         entry = sizes[names[0]]
         digits = str(entry).strip().removesuffix(".0")
-        if digits.isascii() and digits.isdigit():
+        if digits.isascii() and digits.isdigit() and len(digits) <= _MAX_COUNT_DIGITS:
             expectation.listed_samples = int(digits)
         else:
             expectation.problems.append(Problem("bad_sizes_file", f"sizes.json gives {entry!r} as its count"))
