@@ -33,12 +33,8 @@ def test_the_example_format_exports_beside_other_files(cli, speech, tmp_path):
         samples = [sample for name in SHARDS if name.startswith(split) for sample in SHARDS[name]]
         lines = [f"{key}\t{codes.shape[1]}" for key, _, codes in samples]
         assert (tmp_path / f"{split}.tsv").read_text().splitlines() == lines
-    assert "frames" in registry.describe_formats()
-    with pytest.raises(wdsproc.UsageError, match="--parts does not apply to --format frames$"):
-        wdsproc.export(speech, tmp_path, format="frames", parts=2)
-
-
-def test_the_help_names_the_formats_of_the_registry():
     parser = ArgumentParser()
     add_arguments(parser)
-    assert registry.describe_formats() in " ".join(parser.format_help().split())
+    assert "frames" in parser.format_help()
+    with pytest.raises(wdsproc.UsageError, match="--parts does not apply to --format frames$"):
+        wdsproc.export(speech, tmp_path, format="frames", parts=2)

@@ -7,6 +7,7 @@ from typing import Any
 from wdsproc.cli import options
 from wdsproc.cli.output import limit_lines, print_result
 from wdsproc.core.text import count
+from wdsproc.exporting.registry import describe_formats
 from wdsproc.exporting.settings import FormatOptions
 
 
@@ -15,11 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--out", required=True, metavar="DIR", help="the folder to write, local or s3://"
     )
-    parser.add_argument(
-        "--format",
-        help="npy, fairseq, parquet, neutts or qwen3tts; "
-        "with --template, parquet (default), megatron or memmap",
-    )
+    parser.add_argument("--format", help=describe_formats())
     parser.add_argument(
         "--split", metavar="NAME", help="export only this split; shards in no split are train"
     )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -35,6 +35,13 @@ from wdsproc.storage.sources import Transfer
 
 # A refused export of more shard bytes than this is kept, so that a rerun with --overwrite only delivers it.
 _BYTES_WORTH_KEEPING = 1 << 30
+
+
+class _LeaderStart(NamedTuple):
+    """Where the leader has begun the export, and the digest of the shards and settings that it sees."""
+
+    work_url: str
+    digest: str
 
 
 def export(
@@ -92,13 +99,18 @@ def export(
         parsed_holdout = None if holdout is None else Holdout.parse(holdout)
         _check_split_name(split)
         _check_push_options(format_class, out, push=push, subset=subset, private=private)
-        repository = as_leader(team, lambda: check_repository(push, private) if push else None)
+        repository = None
+        if push:
+            repository = as_leader(team, lambda: check_repository(push, private), str)
 
         delivery = open_delivery(os.fspath(out), overwrite, transfer)
         token_folder = TokenFolder(open_folder(tokens, transfer), split, streams)
         export_format = format_class(token_folder, options)
         divider = Divider(token_folder, export_format, where, parsed_holdout)
         digest = _digest_export(export_format, settings=(format_name, split, where, parsed_holdout))
+
+        def begin() -> _LeaderStart:
+            return _LeaderStart(work_url=delivery.begin(digest, split, cleanup), digest=digest)
 
         def conclude(steps: Steps, division: Division) -> dict[str, Any]:
             """Do the leader's share: finish the export, push it, and announce the result."""
@@ -119,18 +131,16 @@ def export(
             return result
 
         with disk_errors(delivery.url):
-            work_url, leader_digest = as_leader(
-                team, lambda: (delivery.begin(digest, split, cleanup), digest)
-            )
-            if leader_digest != digest:
+            start = as_leader(team, begin, _LeaderStart)
+            if start.digest != digest:
                 url = token_folder.folder_state.url
                 raise UsageError(f"the ranks see different shards in {url}, or different settings")
-            delivery.join(work_url)
+            delivery.join(start.work_url)
             try:
                 with closing(Progress(team, len(token_folder.shards), progress)) as bar:
                     steps = Steps(export_format, divider, delivery, team=team, workers=workers, progress=bar)
                     division = steps.write_parts()
-                return as_leader(team, lambda: conclude(steps, division))
+                return as_leader(team, lambda: conclude(steps, division), dict[str, Any])
             except (UsageError, DataError) as error:
                 _discard_unless_useful(delivery, error, team, token_folder)
                 raise

@@ -38,8 +38,7 @@ class TaskRunner:
 
     def settle(self, decide: Callable[[], Record], record_type: type[Record]) -> Record:
         """Call `decide` on the leader alone, and return its record on every rank."""
-        shared = as_leader(self.team, lambda: msgspec.to_builtins(decide()))
-        return msgspec.convert(shared, record_type)
+        return as_leader(self.team, decide, record_type)
 
     def look_and_settle(
         self,

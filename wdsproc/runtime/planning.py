@@ -25,7 +25,7 @@ from wdsproc.storage.names import name_sources
 from wdsproc.storage.registry import absolute, has_folders, is_local, location
 from wdsproc.storage.sources import Source, Transfer, redact
 
-_RECORDED_LIBRARIES = "torch torchaudio webdataset soundfile av open_clip_torch numpy transformers"
+_RECORDED_LIBRARIES = "torch torchaudio webdataset soundfile av tokenizers ftfy numpy transformers"
 _NAMED_BY_PACK = re.compile(r"/\d{6}\.tar$")
 
 

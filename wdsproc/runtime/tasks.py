@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import webdataset as wds
 from msgspec import Struct
@@ -62,11 +62,11 @@ def run_tasks(
     raise WdsprocError("finished parts keep disappearing: all ranks must see the same output folder")
 
 
-def as_leader(team: Team, make: Callable[[], T], kind: Any = Any) -> T:
+def as_leader(team: Team, make: Callable[[], T], kind: type[T]) -> T:
     """Call `make` on rank 0, and return its result on every rank, in a job that cannot have two leaders.
 
     This is `Team.share`, except that a rank which has lost rank 0 fails instead of leading itself.
-    `kind` is the type of the result. A result that is plain JSON of no fixed form needs none.
+    `kind` is the type of the result.
     """
 
     def make_on_rank_0() -> T:
