@@ -13,8 +13,8 @@ from devkit.toy import TOY
 from tests.support import corpora
 from wdsproc import Transfer, UsageError
 from wdsproc.core import limits
-from wdsproc.corpus.json_lists import json_items
 from wdsproc.corpus.side_rows import side_rows
+from wdsproc.corpus.tables.json_lists import json_items
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ from devkit.shards import audio, tars_of, write_tar
 from devkit.toy import TOY
 from tests.support.sources import load_dataset, packed, write_files, write_parquet
 from tests.support.tokens import make_tokens, numbered
-from wdsproc.corpus.splits import is_train, split_in, split_of_shard
+from wdsproc.corpus.splits import is_train, split_of_folders, split_of_shard
 
 WAV = audio(0.05, format="WAV")
 SIZES = {"train-other-500/0": 1, "train.clean/0": 2, "extra/0": 4, "dev-other/0": 8, "test.clean/0": 16}
@@ -40,7 +40,7 @@ def tokens(tmp_path_factory):
     ],
 )
 def test_a_split_is_known_by_any_of_its_words(path, split):
-    assert split_in(path) == split
+    assert split_of_folders(path) == split
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_a_shard_s_split_is_in_its_name_or_its_folder_s(name, root, split):
     "name", ["train_dev", "trainDev", "eval2000", "testing", "valid_1", "rt03", "cv_test"]
 )
 def test_these_are_no_training_data(name):
-    assert split_in(f"{name}/a") == name and not is_train(name)
+    assert split_of_folders(f"{name}/a") == name and not is_train(name)
 
 
 def keys_by_split(folder):

@@ -14,7 +14,7 @@ from tests.release_1.make import gist, reader
 from tests.release_2.make import ARCHIVE, EXPORTS, HOME, READERS, write_rows
 from tests.support.reruns import clip, corpus, files_of, held, members, texts
 from tests.support.sources import load_dataset, write_files
-from wdsproc.corpus import rows
+from wdsproc.corpus.tables import manifests
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def tokenize(old):
 
 def test_the_same_commands_have_nothing_to_do_and_read_no_recording(old, monkeypatch):
     before = tars_of(old)
-    monkeypatch.setattr(rows, "open", None, raising=False)
+    monkeypatch.setattr(manifests, "open", None, raising=False)
     assert [pack(old), pack(old, "rows", "packed-rows"), tokenize(old)] == [0, 0, 0]
     assert wdsproc.tokenize(old / "in", old / "joined", TOY, metadata=old / "table.txt").run["shards"] == 0
     assert wdsproc.repair(old / "in", old / "repaired").run["shards"] == 0 and tars_of(old) == before

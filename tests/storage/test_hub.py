@@ -114,7 +114,7 @@ def test_pack_downloads_each_byte_once(hub, tmp_path, monkeypatch):
         }
     )
     monkeypatch.setattr(
-        hub_source, "_data_files", lambda _: {"train": [f"{TOP}@{hub.main}/data/train.parquet"]}
+        hub_source, "_find_data_files", lambda _: {"train": [f"{TOP}@{hub.main}/data/train.parquet"]}
     )
     wdsproc.pack(TOP, tmp_path / "out", shard_samples=5)
     assert packed(tmp_path / "out")["u39.flac"] == rows[39]["audio"]["bytes"]

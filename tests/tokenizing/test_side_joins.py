@@ -11,8 +11,8 @@ from devkit.toy import TOY
 from tests.support.corpora import lines, noise, saved
 from tests.support.reruns import clip
 from tests.support.sources import write_files
-from wdsproc.corpus.side_matching import RowMatcher
 from wdsproc.corpus.side_table import SideTable
+from wdsproc.corpus.side_tables.matching import RowMatcher
 from wdsproc.storage import disk_map
 from wdsproc.storage.sources import Source, Transfer
 
@@ -239,7 +239,7 @@ def test_a_look_up_reads_few_rows_however_often_a_file_name_repeats(top, monkeyp
     loads = disk_map.pickle.loads
     rows_read = []
     monkeypatch.setattr(disk_map.pickle, "loads", lambda data: rows_read.append(data) or loads(data))
-    (row,) = RowMatcher(table, Source("0.tar", name="0")).rows_for("speaker7/001")
+    (row,) = RowMatcher(table, Source("0.tar", name="0")).find_rows("speaker7/001")
     assert row.audio == f"{top}speaker7/001"
     assert len(rows_read) <= 3
 

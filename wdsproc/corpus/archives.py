@@ -1,16 +1,17 @@
-"""A corpus that is still in its archive, unpacked into a scratch folder for as long as the job runs."""
+"""Reading a corpus that is still in its archive, by unpacking it for as long as the job runs."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from wdsproc.core.notices import notice
 from wdsproc.corpus.extracting import extract
-from wdsproc.corpus.splits import split_in
+from wdsproc.corpus.splits import split_of_folders
 from wdsproc.storage.scratch import scratch_folder, sweep, temporary_home
 from wdsproc.storage.sources import TAR_SUFFIX
+
+_LARGE_ARCHIVE_BYTES = 1 << 30
 
 
 def is_archive(path: str) -> bool:
@@ -18,20 +19,28 @@ def is_archive(path: str) -> bool:
 
 
 @contextmanager
-def unpacked(path: str, home: Path | None = None) -> Iterator[str]:
-    """The folder that holds the corpus. It lies under `home`, or TMPDIR. Any other source stays as it is."""
+def unpack_if_archive(path: str) -> Iterator[str]:
+    """Unpack an archive under TMPDIR, and yield the corpus's folder. Any other path is yielded as it is."""
     if not (is_archive(path) and os.path.isfile(path)):
         yield path
         return
-    sweep(home or temporary_home())
-    with scratch_folder(home) as scratch:
-        if os.path.getsize(path) > 1 << 30:
+    sweep(temporary_home())
+    with scratch_folder() as scratch:
+        if os.path.getsize(path) > _LARGE_ARCHIVE_BYTES:
             notice(f"unpacking {path} under {scratch.parent} (see TMPDIR)")
-        top = scratch / "corpus"
-        top.mkdir()
-        extract(path, top)
-        while len(inside := [p for p in top.iterdir() if not re.match(r"\.|__MACOSX$", p.name)]) == 1:
-            if not inside[0].is_dir() or split_in(f"{inside[0].name}/"):
-                break
-            top = inside[0]
-        yield str(top)
+        folder = scratch / "corpus"
+        folder.mkdir()
+        extract(path, folder)
+        yield str(_skip_wrapping_folders(folder))
+
+
+def _skip_wrapping_folders(folder: Path) -> Path:
+    """Go down through folders that hold nothing but one folder. A split's folder is not entered."""
+    while True:
+        entries = [path for path in folder.iterdir() if path.name[0] != "." and path.name != "__MACOSX"]
+        if len(entries) != 1:
+            return folder
+        only_entry = entries[0]
+        if not only_entry.is_dir() or split_of_folders(f"{only_entry.name}/"):
+            return folder
+        folder = only_entry

@@ -1,4 +1,4 @@
-"""Cutting a corpus's rows into the batches that become its shards."""
+"""Cutting the rows of a corpus into batches, each of which becomes one shard."""
 
 import posixpath
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -9,12 +9,19 @@ from wdsproc.corpus.keys import Keys
 from wdsproc.corpus.settings import ShardSize
 from wdsproc.corpus.utterances import Utterance
 
-_TAR_BYTES_PER_SAMPLE = 2048  # two headers and their padding
+_TAR_BYTES_PER_SAMPLE = 2048  # This allows for two headers and their padding.
 
 
 @dataclass
 class Batch:
-    """One shard's rows by key, and the keys of the pieces of those that have any."""
+    """The rows that one shard will hold.
+
+    Attributes:
+        name: The shard's name, such as `dev/000003`.
+        rows: The rows by key, in the shard's order.
+        piece_keys: The keys of a row's pieces, by the key of the row. Rows without pieces are not in here.
+        size: About how many bytes the files of the rows hold.
+    """
 
     name: str
     rows: dict[str, Utterance] = field(default_factory=dict)
@@ -28,10 +35,12 @@ class Batch:
             self.piece_keys[key] = piece_keys
 
     def has_room_for(self, row: Utterance, limit: ShardSize, planned_size: int | None) -> bool:
+        """Tell whether one more row stays within the `limit`, and within any size planned earlier."""
         if row.size and self.size == planned_size:
             return False
         samples = len(self.rows) + 1
-        return limit.holds(samples, self.size + row.size + _TAR_BYTES_PER_SAMPLE * samples)
+        tar_bytes = self.size + row.size + _TAR_BYTES_PER_SAMPLE * samples
+        return limit.holds(samples, tar_bytes)
 
 
 def cut(
@@ -41,27 +50,31 @@ def cut(
     taken: Collection[str] = (),
     planned_sizes: Mapping[str, int | None] | None = None,
 ) -> Iterator[Batch]:
-    """Cut each split's rows into shards, which get the lowest numbers whose names are not `taken`.
+    """Cut each split's rows into batches, which get the lowest numbers whose names are not `taken`.
 
-    A bad row has a place too, so that mending it later changes only that shard. A shard ends at the size
-    that an earlier run has planned for it, as another task of a job array may be writing the next one.
+    A bad row takes a place too, so that mending the row later changes only its own shard. A shard ends at the
+    size that an earlier run has planned for it, as another task of a job array may be writing the next shard.
     """
-    sizes = planned_sizes or {}
-    batches: dict[str, Batch] = {}
-    names: dict[str, Iterator[str]] = {}
+    planned_sizes = planned_sizes or {}
+    open_batches: dict[str, Batch] = {}  # Each split has one batch that is being filled.
+    free_names: dict[str, Iterator[str]] = {}
     for row in rows:
-        batch = batches.get(row.split)
+        batch = open_batches.get(row.split)
         if batch is None:
-            names[row.split] = _free_names(row.split, taken)
-            batch = batches[row.split] = Batch(next(names[row.split]))
-        elif not batch.has_room_for(row, limit, sizes.get(batch.name)):
+            free_names[row.split] = _free_shard_names(row.split, taken)
+        elif not batch.has_room_for(row, limit, planned_sizes.get(batch.name)):
             yield batch
-            batch = batches[row.split] = Batch(next(names[row.split]))
+            batch = None
+        if batch is None:
+            batch = Batch(name=next(free_names[row.split]))
+            open_batches[row.split] = batch
         key = keys.take(row.split, row.name)
         batch.add(key, row, keys.take_for_pieces(row, key))
-    yield from batches.values()
+    yield from open_batches.values()
 
 
-def _free_names(split: str, taken: Collection[str]) -> Iterator[str]:
-    names = (posixpath.join(split, f"{number:06d}") for number in count())
-    return (name for name in names if name not in taken)
+def _free_shard_names(split: str, taken: Collection[str]) -> Iterator[str]:
+    for number in count():
+        name = posixpath.join(split, f"{number:06d}")
+        if name not in taken:
+            yield name

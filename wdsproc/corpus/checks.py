@@ -1,11 +1,11 @@
 """Checks of a whole corpus, which catch what no layout knows: a sound that comes twice, and a wrong text.
 
-The same sound is the same file, span and channel. Where the source leaves no doubt, one copy is left out:
+The same sound means the same file, span and channel. Where the corpus leaves no doubt, one copy is left out:
 
-- Of a held-out utterance and training data that overlaps it, the held-out one stays.
-- With one text twice in training data, or twice in one split, the first stays.
+- If training data overlaps a held-out utterance, the held-out utterance stays.
+- If a sound comes twice with one text, in training data or in one split, the first copy stays.
 
-Anything else is refused.
+Any other repeat is refused.
 """
 
 import math
@@ -13,135 +13,171 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from wdsproc.core.errors import UsageError
-from wdsproc.corpus.columns import misplaced_text
-from wdsproc.corpus.origin import CorpusSource, is_watched, named_split
-from wdsproc.corpus.splits import is_train
+from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.splits import is_train, is_watched, plain_split_name
+from wdsproc.corpus.tables.text_columns import find_misplaced_text
 from wdsproc.corpus.utterances import Utterance
 from wdsproc.storage.disk_map import DiskMap
 
-_ROWS_FOR_COLUMNS = 1000
-_Span = tuple[float, float | None, tuple[int, ...] | None]  # a start, an end and channels
-_WHOLE: _Span = (0.0, None, None)
+_ROWS_TO_JUDGE_COLUMNS = 1000
+_TIME_DECIMALS = 5
+_MAX_TEXT_SHOWN = 60
 
 
-class _Use(NamedTuple):
-    """One place at which a sound is listed. `number` counts the utterances of the source."""
+class _Span(NamedTuple):
+    """A part of a recording, in seconds. None stands for the recording's end, or for all its channels."""
+
+    start: float
+    end: float | None
+    channels: tuple[int, ...] | None
+
+
+_WHOLE_RECORDING = _Span(start=0.0, end=None, channels=None)
+
+
+class _Mention(NamedTuple):
+    """One place at which the corpus lists a sound.
+
+    `number` is the utterance's position in the listing. The other fields are those of the `Utterance`.
+    """
 
     number: int
     name: str
     place: str
     split: str
     metadata: dict[str, Any]
-    span: _Span
     stated: float | None
+    span: _Span
 
     @property
     def text(self) -> str | None:
-        return Utterance("", "", self.metadata).text
+        return Utterance(name="", audio="", metadata=self.metadata).text
 
-    def overlaps(self, other: "_Use") -> bool:
-        """Tell whether half of the shorter one is in both. Neighbours often share a little padding."""
-        starts, ends = zip(self._times(), other._times(), strict=True)
-        shortest = min(end - start for start, end in zip(starts, ends, strict=True))
-        ours, theirs = self.span[2], other.span[2]
-        shares_channel = ours is None or theirs is None or not set(ours).isdisjoint(theirs)
-        return shares_channel and min(ends) - max(starts) >= shortest / 2
+    @property
+    def end(self) -> float:
+        return self.span.end or self.stated or math.inf
 
-    def _times(self) -> tuple[float, float]:
-        start, end, _ = self.span
-        return start, end or self.stated or math.inf
+    @property
+    def is_training_data(self) -> bool:
+        return is_train(plain_split_name(self.split))
+
+    def overlaps(self, other: "_Mention") -> bool:
+        """Tell whether half of the shorter span lies in both. Neighbours often share a little padding."""
+        channels = self.span.channels
+        other_channels = other.span.channels
+        if channels is not None and other_channels is not None and set(channels).isdisjoint(other_channels):
+            return False
+        shorter_seconds = min(self.end - self.span.start, other.end - other.span.start)
+        shared_seconds = min(self.end, other.end) - max(self.span.start, other.span.start)
+        return shared_seconds >= shorter_seconds / 2
 
 
-class WholeChecks:
-    """Is shown every utterance once, and then says which to leave out."""
+class CorpusChecks:
+    """Sees every utterance once, through `add`, and then says in `find_repeats` which ones to leave out."""
 
-    def __init__(self, origin: CorpusSource) -> None:
-        self.origin = origin
-        self._uses = DiskMap()
-        self._first_rows: dict[str, list[dict[str, object]]] = {}
+    def __init__(self, corpus: CorpusSource) -> None:
+        self._corpus = corpus
+        self._mentions_by_sound = DiskMap()
+        self._first_rows_by_split: dict[str, list[dict[str, object]]] = {}
 
-    def add(self, number: int, utterance: Utterance, sound: str) -> None:
-        """`sound` is the same for all names of one file."""
-        start, end = (seconds and round(seconds, 5) for seconds in (utterance.start, utterance.end))
-        span = (start or 0.0, end, utterance.channel)
-        self._uses.add(
-            sound,
-            (
-                number,
-                utterance.name,
-                utterance.place,
-                utterance.split,
-                utterance.metadata,
-                span,
-                utterance.stated,
-            ),
+    def add(self, number: int, utterance: Utterance, sound_id: str) -> None:
+        """Remember the `number`th utterance. `sound_id` must be the same for all names of one file."""
+        start = round(utterance.start or 0.0, _TIME_DECIMALS)
+        end = utterance.end
+        if end:
+            end = round(end, _TIME_DECIMALS)
+        # Plain tuples are quicker to pickle, and only the few sounds that repeat are made into `_Mention`s.
+        mention = (
+            number,
+            utterance.name,
+            utterance.place,
+            utterance.split,
+            utterance.metadata,
+            utterance.stated,
+            (start, end, utterance.channel),
         )
-        rows = self._first_rows.setdefault(utterance.split, [])
-        if len(rows) < _ROWS_FOR_COLUMNS:
-            rows.append(utterance.metadata)
+        self._mentions_by_sound.add(sound_id, mention)
+        first_rows = self._first_rows_by_split.setdefault(utterance.split, [])
+        if len(first_rows) < _ROWS_TO_JUDGE_COLUMNS:
+            first_rows.append(utterance.metadata)
 
-    def repeats(self) -> Iterator[int]:
-        """Yield the numbers of the utterances to leave out. Raise UsageError where that is open."""
-        self._require_texts()
-        for group in self._uses.repeated_groups():
-            uses = list(map(_Use._make, group))
-            held_out = [use for use in uses if not is_train(named_split(use.split))]
-            firsts: dict[_Span, _Use] = {}
-            for use in uses:
-                why = self._why_left_out(use, held_out, firsts)
-                if why:
-                    noun = "row" if use.span == _WHOLE else "segment"
-                    self.origin.leave_out(f"{use.name} ({use.place})", why, noun)
-                    yield use.number
+    def find_repeats(self) -> Iterator[int]:
+        """Yield the numbers of the utterances to leave out, and record each as left out.
 
-    def _why_left_out(self, use: _Use, held_out: list[_Use], firsts: dict[_Span, _Use]) -> str | None:
-        """`held_out` are uses of the same file, and `firsts` has those that stay so far."""
-        if is_watched(use.split):
+        Raise UsageError if it is in doubt which copy of a sound should stay, or which column is the text.
+        """
+        self._require_plausible_texts()
+        for group in self._mentions_by_sound.repeated_groups():
+            mentions = [_Mention._make((*values, _Span(*span))) for *values, span in group]
+            yield from self._find_repeats_among(mentions)
+
+    def _find_repeats_among(self, mentions: list[_Mention]) -> Iterator[int]:
+        """Yield the numbers to leave out among the mentions of one file."""
+        held_out = [mention for mention in mentions if not mention.is_training_data]
+        kept_by_span: dict[_Span, _Mention] = {}
+        for mention in mentions:
+            reason = self._reason_to_leave_out(mention, held_out, kept_by_span)
+            if reason:
+                noun = "row" if mention.span == _WHOLE_RECORDING else "segment"
+                self._corpus.leave_out(f"{mention.name} ({mention.place})", reason, noun)
+                yield mention.number
+
+    def _reason_to_leave_out(
+        self, mention: _Mention, held_out: list[_Mention], kept_by_span: dict[_Span, _Mention]
+    ) -> str | None:
+        """Return why a mention must go. If it may stay, add it to `kept_by_span` and return None."""
+        if is_watched(mention.split):
+            return None  # A watched split is not written anyway.
+        if mention.is_training_data:
+            for other in held_out:
+                if mention.overlaps(other):
+                    return f"being in the held-out split {plain_split_name(other.split)} too"
+        kept = kept_by_span.setdefault(mention.span, mention)
+        if kept is mention:
             return None
-        if is_train(named_split(use.split)):
-            leak = next(filter(use.overlaps, held_out), None)
-            if leak:
-                return f"being in the held-out split {named_split(leak.split)} too"
-        first = firsts.setdefault(use.span, use)
-        if first is use:
-            return None
-        self._require_same(first, use)
+        _require_plain_repeat(kept, mention)
         return "being listed before"
 
-    def _require_same(self, kept: _Use, use: _Use) -> None:
-        both = f"{kept.name} ({kept.place}) and {use.name} ({use.place})"
-        if kept.split != use.split and not is_train(named_split(use.split)):
-            raise UsageError(
-                f"{both} are the same sound, in the held-out splits {named_split(kept.split)} and "
-                f"{named_split(use.split)}: choose one with --split"
-            )
-        if kept.text == use.text:
+    def _require_plausible_texts(self) -> None:
+        """Refuse a caption column that holds a few labels while another column holds sentences."""
+        if self._corpus.settings.columns:
             return
-        texts = f"the texts {(kept.text or '')[:60]!r} and {(use.text or '')[:60]!r}"
-        if _table_of(kept.place) != _table_of(use.place):
-            raise UsageError(
-                f"{both} are the same sound, with {texts}: give just one of those folders or files as the "
-                "source, or choose one with --split or --kind"
-            )
-        raise UsageError(
-            f"{both} give one recording {texts}. If its rows are parts of it, name the columns of their "
-            "times start and end, in the table or with --columns. If they are several captions, list them "
-            "in one row"
-        )
-
-    def _require_texts(self) -> None:
-        if self.origin.settings.columns:
-            return
-        for rows in self._first_rows.values():
-            found = misplaced_text(rows)
-            if found:
-                labels, sentences = found
+        for rows in self._first_rows_by_split.values():
+            columns = find_misplaced_text(rows)
+            if columns:
+                label_column, sentence_column = columns
                 raise UsageError(
-                    f"in {self.origin.given}, the column {labels} has a few recurring labels, and "
-                    f"{sentences} has sentences, so it is in doubt which is the text: name the columns in "
-                    "order with --columns, or leave one out with --drop-columns"
+                    f"in {self._corpus.given}, the column {label_column} has a few recurring labels, and "
+                    f"{sentence_column} has sentences, so it is in doubt which is the text: name the columns "
+                    "in order with --columns, or leave one out with --drop-columns"
                 )
 
 
-def _table_of(place: str) -> str:
+def _require_plain_repeat(kept: _Mention, repeat: _Mention) -> None:
+    """Raise UsageError if leaving out the `repeat` would lose a text, or a sample of a held-out split."""
+    both = f"{kept.name} ({kept.place}) and {repeat.name} ({repeat.place})"
+    if kept.split != repeat.split and not repeat.is_training_data:
+        raise UsageError(
+            f"{both} are the same sound, in the held-out splits {plain_split_name(kept.split)} and "
+            f"{plain_split_name(repeat.split)}: choose one with --split"
+        )
+    if kept.text == repeat.text:
+        return
+    kept_text = (kept.text or "")[:_MAX_TEXT_SHOWN]
+    repeat_text = (repeat.text or "")[:_MAX_TEXT_SHOWN]
+    texts = f"the texts {kept_text!r} and {repeat_text!r}"
+    if _file_of(kept.place) != _file_of(repeat.place):
+        raise UsageError(
+            f"{both} are the same sound, with {texts}: give just one of those folders or files as the "
+            "source, or choose one with --split or --kind"
+        )
+    raise UsageError(
+        f"{both} give one recording {texts}. If its rows are parts of it, name the columns of their "
+        "times start and end, in the table or with --columns. If they are several captions, list them "
+        "in one row"
+    )
+
+
+def _file_of(place: str) -> str:
+    """Return `train.csv` for a place such as `train.csv, line 7`."""
     return place.rpartition(", ")[0] or place

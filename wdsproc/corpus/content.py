@@ -1,4 +1,4 @@
-"""What is read of one row, and reading a local file with errors that name it."""
+"""The content that is read for one row, and reading local files with errors that reject just that row."""
 
 import os
 import stat
@@ -12,9 +12,12 @@ from wdsproc.core.errors import DataError
 
 @dataclass
 class Content:
-    """A sample's members by field, and what is to go into its JSON.
+    """The bytes and the metadata of one row.
 
-    A row that turns out to hold several samples has them in `more`.
+    Attributes:
+        members: The bytes of the sample's members by field, as in `{"wav": ..., "txt": ...}`.
+        metadata: What is to go into the sample's JSON.
+        more: The samples of a row that turns out to hold several. The row itself then has no members.
     """
 
     members: dict[str, bytes]
@@ -22,35 +25,38 @@ class Content:
     more: Sequence["Content"] = ()
 
 
-def file_status(path: str) -> os.stat_result:
-    """Raises DataError unless the path is that of a file."""
+def stat_file(path: str) -> os.stat_result:
+    """Return the status of a regular file. Raise DataError if the path is missing or is something else."""
     try:
         status = os.stat(path)
     except FileNotFoundError:
         raise DataError("bad_row", f"{path} does not exist") from None
     except (OSError, ValueError) as error:
-        raise _unreadable(path, error) from error
+        raise _unreadable_error(path, error) from error
     if not stat.S_ISREG(status.st_mode):
         raise DataError("bad_row", f"{path} is not a file")
     return status
 
 
 def version_of_file(status: os.stat_result) -> tuple[int, int]:
-    """Return a file's size and its time of change."""
+    """Return a file's size and its time of change, by which a rerun tells whether the file has changed."""
     return status.st_size, status.st_mtime_ns
 
 
 def read_file(path: str, offset: int = 0, length: int | None = None) -> bytes:
+    """Read a file or a part of it. Raise DataError if that fails, or if it is too large for a member."""
     try:
         with open(path, "rb") as file:
-            length = os.fstat(file.fileno()).st_size if length is None else length
+            if length is None:
+                length = os.fstat(file.fileno()).st_size
             if length > limits.MEMBER_BYTES:
                 raise DataError("over_limit", f"{path} is larger than {limits.MEMBER_BYTES >> 30} GiB")
             file.seek(offset)
             return file.read(length)
     except (OSError, ValueError) as error:
-        raise _unreadable(path, error) from error
+        raise _unreadable_error(path, error) from error
 
 
-def _unreadable(path: str, error: Exception) -> DataError:
-    return DataError("bad_row", f"cannot read {path}: {getattr(error, 'strerror', None) or error}")
+def _unreadable_error(path: str, error: Exception) -> DataError:
+    cause = getattr(error, "strerror", None) or error
+    return DataError("bad_row", f"cannot read {path}: {cause}")

@@ -1,4 +1,4 @@
-"""Extracting a zip or a tar. One that holds too much is refused before much of it is written."""
+"""Extracting a zip or a tar. An archive that holds too much is refused before much of it is written."""
 
 import bz2
 import copy
@@ -16,16 +16,18 @@ from typing import Any
 from wdsproc.core import limits
 from wdsproc.core.errors import OverLimitError, UsageError, first_line
 
-_DISK_BLOCK_BYTES = 4096  # what even the smallest file or folder is taken to need
+_DISK_BLOCK_BYTES = 4096  # Even the smallest file or folder is taken to need this much.
 _UTF8_FLAG = 0x800
-_USUAL_RATIO = 4  # an archive of audio unpacks to less than this many times its size
+_USUAL_RATIO = 4  # An archive of audio unpacks to less than this many times its size.
+_READ_BYTES = 1 << 20
+_PROBE_BYTES = 4096
 _ARCHIVE_ERRORS = (
     tarfile.TarError,
     zipfile.BadZipFile,
     zlib.error,
     lzma.LZMAError,
     EOFError,
-    KeyError,  # of a hard link to a member that is not there
+    KeyError,  # tarfile raises this for a hard link to a member that is not there.
     OverflowError,
     RuntimeError,
     OSError,
@@ -43,7 +45,9 @@ def extract(path: str, folder: Path) -> None:
     except OverLimitError as error:
         raise OverLimitError(f"cannot unpack {path}: {error}") from error
     except _ARCHIVE_ERRORS as error:
-        place = f" under {folder} (see TMPDIR)" if getattr(error, "errno", None) else ""
+        place = ""
+        if getattr(error, "errno", None):  # The disk may be at fault, so the user must know which one.
+            place = f" under {folder} (see TMPDIR)"
         raise UsageError(f"cannot unpack {path}{place}: {first_line(error)}") from error
 
 
@@ -83,8 +87,10 @@ def _unzip(path: str, folder: Path) -> None:
         for member in members:
             if member.compress_type in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
                 _require_stated_size(archive, member)
-            # A file's time tells a rerun whether it has changed, so its checksum stands in for that.
-            os.utime(archive.extract(member, folder), ns=(member.CRC, member.CRC))
+            extracted_path = archive.extract(member, folder)
+            # A rerun goes by a file's time to see whether the file has changed. zipfile sets the time of
+            # extraction, which differs in every run, so the checksum is stored as the time.
+            os.utime(extracted_path, ns=(member.CRC, member.CRC))
 
 
 def _name_in_zip(member: zipfile.ZipInfo) -> str:
@@ -107,16 +113,18 @@ def _require_stated_size(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> N
     size. LZMA is safe in small reads. A few bytes of bzip2 can hold gigabytes, so `bz2` reads that itself.
     """
     probe = copy.copy(member)
-    del probe.CRC  # which turns off zipfile's check of it
+    del probe.CRC  # Without this attribute, zipfile does not verify the checksum.
     if member.compress_type == zipfile.ZIP_BZIP2:
         probe.compress_type = zipfile.ZIP_STORED
         probe.file_size = member.compress_size
     else:
         probe.file_size = member.file_size + 1
     with archive.open(probe) as file:
-        content = bz2.open(file) if member.compress_type == zipfile.ZIP_BZIP2 else file  # noqa: SIM115
+        content: Any = file
+        if member.compress_type == zipfile.ZIP_BZIP2:
+            content = bz2.open(file)  # noqa: SIM115
         size = 0
-        while block := content.read(4096):
+        while block := content.read(_PROBE_BYTES):
             size += len(block)
             if size > member.file_size:
                 raise zipfile.BadZipFile(
@@ -133,12 +141,12 @@ def _untar(path: str, folder: Path) -> None:
     packed_bytes = os.path.getsize(path)
     allowance = _Allowance(path, folder)
     allowance.require_room(packed_bytes)
-    measured = False
+    is_measured = False
     with _open_tar(path) as tar:
         for member, unpacked_bytes in _tar_members(tar, allowance):
-            if not measured and unpacked_bytes > _USUAL_RATIO * packed_bytes:
+            if not is_measured and unpacked_bytes > _USUAL_RATIO * packed_bytes:
                 _measure_tar(path, allowance)
-                measured = True
+                is_measured = True
             allowance.require_room(unpacked_bytes)
             tar.extract(member, folder, set_attrs=member.isfile(), filter="data")
         _require_clean_end(tar, allowance)
@@ -159,13 +167,14 @@ def _tar_members(tar: tarfile.TarFile, allowance: _Allowance) -> Iterator[tuple[
     """Yield each member, with the bytes that it and all earlier members unpack to."""
     unpacked_bytes = 0
     while member := tar.next():
+        # tarfile keeps every member that it has read, which would fill the memory.
         tar.members.clear()  # type: ignore[attr-defined]
         if tar.offset < member.offset_data:
             raise tarfile.ReadError(f"{member.name!r} states a negative size")
-        # A sparse member has two sizes: that of the file with its holes, and that of its pieces of data.
-        pieces: Any = member.sparse or []
-        piece_bytes = sum(abs(length) for _, length in pieces)
-        unpacked_bytes += max(member.size, piece_bytes, _DISK_BLOCK_BYTES)
+        # A sparse member has two sizes: that of the file with its holes, and that of its extents of data.
+        extents: Any = member.sparse or []
+        extent_bytes = sum(abs(length) for _, length in extents)
+        unpacked_bytes += max(member.size, extent_bytes, _DISK_BLOCK_BYTES)
         # The offset in the tar also counts headers, which are read but not written.
         allowance.require_within_limit(max(unpacked_bytes, tar.offset))
         yield member, unpacked_bytes
@@ -174,18 +183,18 @@ def _tar_members(tar: tarfile.TarFile, allowance: _Allowance) -> Iterator[tuple[
 def _require_clean_end(tar: tarfile.TarFile, allowance: _Allowance) -> None:
     """Refuse a tar unless zeros, and only zeros, follow its last member.
 
-    tarfile takes a cut or a bad header for the end. Reading on also has the compression checked.
+    tarfile takes a cut or a bad header for the end. Reading to the end also verifies the compression.
     """
     stream: Any = tar.fileobj
-    damaged = tarfile.ReadError(f"it is cut or damaged at byte {tar.offset}: fetch it again")
-    block = stream.read(1 << 20)
+    damage_error = tarfile.ReadError(f"it is cut or damaged at byte {tar.offset}: fetch it again")
+    block = stream.read(_READ_BYTES)
     if not block:
-        raise damaged
+        raise damage_error
     while block:
         if block != bytes(len(block)):
-            raise damaged
+            raise damage_error
         allowance.require_within_limit(stream.tell())
-        block = stream.read(1 << 20)
+        block = stream.read(_READ_BYTES)
 
 
 class _BoundedTarInfo(tarfile.TarInfo):
@@ -202,7 +211,7 @@ class _BoundedTarInfo(tarfile.TarInfo):
 
 
 class _HeaderReader:
-    """The stream of a tar, for as long as the headers of one member are read from it."""
+    """Stands in for a tar's stream while one member's headers are read, and limits their bytes."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream

@@ -1,4 +1,4 @@
-"""A quick hash of a corpus's file names, sizes and times, and of the options for reading them."""
+"""A quick hash of a corpus, with which a rerun sees that nothing has changed and need not list the rows."""
 
 import os
 from collections.abc import Iterable
@@ -12,25 +12,30 @@ from wdsproc.corpus.origin import CorpusSource
 
 
 def fingerprint_of(origin: CorpusSource) -> str | None:
-    """Return None unless the source is a folder or an archive. Any other may depend on files anywhere."""
-    path = origin.given
+    """Hash the names, sizes and times of the corpus's files, and the options for reading those files.
+
+    Return None unless the corpus is a self-contained folder or archive. Any other corpus may depend on files
+    that lie anywhere.
+    """
     if origin.root or origin.settings.run_commands:
         return None
-    files: Iterable[str]
-    if os.path.isdir(path):
-        files = (f"{path}/{name}" for name in files_below(path))
-    elif is_archive(path) and os.path.isfile(path):
-        files = [path]
+    top = origin.given
+    paths: Iterable[str]
+    if os.path.isdir(top):
+        paths = (f"{top}/{name}" for name in files_below(top))
+    elif is_archive(top) and os.path.isfile(top):
+        paths = [top]
     else:
         return None
-    options = (VERSION, origin.known_as, path, origin.settings, origin.split, origin.encoding)
+    options = (VERSION, origin.known_as, top, origin.settings, origin.split, origin.encoding)
+    # The hashes are added up, because the order of a folder's entries is not fixed.
     total = xxhash.xxh3_128_intdigest(ascii(options).encode())
-    for file in files:  # a sum, as the order of a folder's entries is not fixed
-        total += xxhash.xxh3_128_intdigest(os.fsencode(f"{file}\0{_state_of(file)}"))
+    for path in paths:
+        total += xxhash.xxh3_128_intdigest(os.fsencode(f"{path}\0{_describe_file(path)}"))
     return f"{total:x}"
 
 
-def _state_of(path: str) -> str:
+def _describe_file(path: str) -> str:
     try:
         status = os.stat(path)
     except OSError:

@@ -1,7 +1,7 @@
-"""From a layout's utterances to the rows of shards.
+"""Turning the utterances that a layout lists into the rows of shards.
 
-Here each gets its speaker, loses what is dropped, and is checked against the whole. The pieces of a recording
-then become one row, wherever they are listed.
+Each utterance gets its speaker, loses the columns that are dropped, has its files looked up, and is shown to
+the checks of the whole. The pieces of one recording then become one row, wherever they were listed.
 """
 
 import os
@@ -9,120 +9,143 @@ import posixpath
 from collections.abc import Collection, Iterable, Iterator
 
 from wdsproc.core.errors import DataError
-from wdsproc.corpus.checks import WholeChecks
+from wdsproc.corpus.checks import CorpusChecks
 from wdsproc.corpus.commands import is_command
-from wdsproc.corpus.content import file_status, version_of_file
-from wdsproc.corpus.origin import CorpusSource, is_watched
+from wdsproc.corpus.content import stat_file, version_of_file
+from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.splits import is_watched
 from wdsproc.corpus.utterances import (
     COMMAND,
     IN_PARQUET,
+    SOUND,
     FileLocation,
     Utterance,
-    rejected,
+    make_rejected_row,
     without_extension,
 )
 from wdsproc.storage.disk_map import DiskMap
 
-_BYTES_OF_A_COMMAND = 1 << 20
-# Other names that tables have for two fields which later commands read.
-_ALIASES = {"wrd": "text", "words": "text", "spk": "speaker", "speaker_name": "speaker"}
+# The size of a command's output is unknown until the command runs, so shards are planned with this guess.
+_ASSUMED_COMMAND_BYTES = 1 << 20
+# Tables have these other names for two fields that later commands read.
+_STANDARD_NAMES = {"wrd": "text", "words": "text", "spk": "speaker", "speaker_name": "speaker"}
 
 
-def gathered(
-    origin: CorpusSource,
-    listed: Iterable[Utterance],
-    checks: WholeChecks | None,
-    left_out: Collection[int] = (),
+def gather_rows(
+    corpus: CorpusSource,
+    utterances: Iterable[Utterance],
+    checks: CorpusChecks | None,
+    repeats: Collection[int] = (),
 ) -> Iterator[Utterance]:
-    """Yield the rows. `left_out` has the numbers of the repeats that an earlier pass has found."""
-    pieces = DiskMap()
-    for number, utterance in enumerate(listed):
-        if number in left_out:
+    """Yield the rows to store: first the whole samples, and then the recordings that have pieces.
+
+    `repeats` has the positions among the `utterances` that an earlier pass has found and that are left out.
+    """
+    pieces_by_recording = DiskMap()
+    for number, utterance in enumerate(utterances):
+        if number in repeats:
             continue
-        _settle(origin, utterance)
-        sound = _find_files(origin, utterance)
-        if checks and sound:
-            checks.add(number, utterance, sound)
+        _settle_metadata(corpus, utterance)
+        sound_id = _look_up_files(corpus, utterance)
+        if checks and sound_id:
+            checks.add(number, utterance, sound_id)
         if is_watched(utterance.split):
             continue
         if utterance.fault:
-            yield rejected(
-                utterance.name, utterance.place, utterance.split, utterance.fault, utterance.fault_code
+            yield make_rejected_row(
+                name=utterance.name,
+                place=utterance.place,
+                split=utterance.split,
+                fault=utterance.fault,
+                code=utterance.fault_code,
             )
         elif utterance.is_piece:
-            pieces.add(f"{utterance.split}\0{utterance.audio}", utterance)
+            pieces_by_recording.add(f"{utterance.split}\0{utterance.audio}", utterance)
         else:
             yield utterance
-    yield from map(_recording_of, pieces.groups())
+    yield from map(_join_pieces, pieces_by_recording.groups())
 
 
-def _settle(origin: CorpusSource, utterance: Utterance) -> None:
-    """Give its text and its speaker the names under which they are stored."""
+def _settle_metadata(corpus: CorpusSource, utterance: Utterance) -> None:
+    """Give the text and the speaker their standard names, drop columns, and mark an empty span as a fault."""
     metadata = utterance.metadata
-    for alias in _ALIASES.keys() & metadata.keys():
-        is_known = utterance.text if _ALIASES[alias] == "text" else utterance.speaker
-        is_dropped = origin.dropper.drops(alias) or origin.dropper.would_drop(_ALIASES[alias])
-        if isinstance(metadata[alias], str) and is_known is None and not is_dropped:
-            metadata.setdefault(_ALIASES[alias], metadata[alias])
-    if origin.settings.speaker_from == "folder" and utterance.audio and not is_command(utterance.audio):
-        folder = os.path.dirname(origin.shown(os.path.abspath(utterance.audio)))
+    for alias in _STANDARD_NAMES.keys() & metadata.keys():
+        standard_name = _STANDARD_NAMES[alias]
+        known_value = utterance.text if standard_name == "text" else utterance.speaker
+        is_dropped = corpus.dropper.drops(alias) or corpus.dropper.would_drop(standard_name)
+        if isinstance(metadata[alias], str) and known_value is None and not is_dropped:
+            metadata.setdefault(standard_name, metadata[alias])
+    if corpus.settings.speaker_from == "folder" and utterance.audio and not is_command(utterance.audio):
+        folder = os.path.dirname(corpus.shown(os.path.abspath(utterance.audio)))
         metadata["speaker"] = os.path.basename(folder)
-    utterance.metadata = origin.dropper.without_dropped(metadata)
-    start, end = utterance.start, utterance.end
+    utterance.metadata = corpus.dropper.without_dropped(metadata)
+
+    start = utterance.start
+    end = utterance.end
     if start is not None and end is not None and not 0 <= start < end and not utterance.fault:
         utterance.fault = f"it is empty, from {start:g} to {end:g} s"
         utterance.fault_code = "bad_segment"
 
 
-def _find_files(origin: CorpusSource, utterance: Utterance) -> str | None:
-    """Give the utterance its files, size and version. Return what stands for its sound, if known."""
+def _look_up_files(corpus: CorpusSource, utterance: Utterance) -> str | None:
+    """Fill in the utterance's `files`, `size` and `version`, or its `fault` if a file is missing.
+
+    Return an id of its sound that is the same for all names of one file, or None if there is no such id.
+    """
     if not utterance.files and utterance.audio:
-        is_output = is_command(utterance.audio)
-        utterance.files = [
-            FileLocation(utterance.audio, COMMAND) if is_output else FileLocation(utterance.audio)
-        ]
+        form = COMMAND if is_command(utterance.audio) else SOUND
+        utterance.files = [FileLocation(utterance.audio, form)]
     if utterance.files and utterance.files[0].form == IN_PARQUET:
-        return None
-    versions: list[tuple[int, int | str]] = []
-    sounds = []
-    for stored in utterance.files:
-        if stored.form == COMMAND:
-            versions.append((_BYTES_OF_A_COMMAND, stored.path))
-            sounds.append(stored.path)
+        return None  # The layout has filled in the size and the version.
+
+    file_versions: list[tuple[int, int | str]] = []  # Each is a size, and a time of change or a command.
+    sound_ids = []
+    for location in utterance.files:
+        if location.form == COMMAND:
+            file_versions.append((_ASSUMED_COMMAND_BYTES, location.path))
+            sound_ids.append(location.path)
             continue
-        origin.files.use(stored.path)
+        corpus.files.mark_used(location.path)
         try:
-            status = file_status(stored.path)
+            status = stat_file(location.path)
         except DataError as error:
             utterance.fault = utterance.fault or error.detail
             continue
-        versions.append(version_of_file(status))
-        if stored.is_sound:
-            # Only links to folders are followed: a cache stores equal clips as links to one file.
-            folder, name = os.path.split(stored.path)
-            sounds.append(f"{origin.files.real_folder(folder)}/{name} {stored.at}")
+        file_versions.append(version_of_file(status))
+        if location.is_sound:
+            # Only links to folders are followed, because a cache stores equal clips as links to one file.
+            folder, name = os.path.split(location.path)
+            sound_ids.append(f"{corpus.files.real_folder(folder)}/{name} {location.at}")
     if utterance.fault:
         return None
-    sizes = [
-        stored.at[1] if stored.at else size
-        for stored, (size, _) in zip(utterance.files, versions, strict=True)
-    ]
-    utterance.size = sum(sizes)
-    utterance.version = _version(utterance, versions)
-    return "\0".join(sounds) or None
+
+    utterance.size = 0
+    for location, (file_size, _) in zip(utterance.files, file_versions, strict=True):
+        if location.at:
+            _, member_size = location.at
+            utterance.size += member_size
+        else:
+            utterance.size += file_size
+    utterance.version = _describe_version(utterance, file_versions)
+    return "\0".join(sound_ids) or None
 
 
-def _version(utterance: Utterance, files: list[tuple[int, int | str]]) -> str:
-    """Spell out all that can change in a row. A piece's own part is added with its recording's list."""
-    names = [(os.path.basename(stored.path), stored.name, stored.at) for stored in utterance.files]
-    return ascii((names, files, None if utterance.is_piece else (utterance.stated, utterance.metadata)))
+def _describe_version(utterance: Utterance, file_versions: list[tuple[int, int | str]]) -> str:
+    """Spell out all that can change in a row. Output folders store hashes of this text, so keep its form."""
+    names = [(os.path.basename(location.path), location.name, location.at) for location in utterance.files]
+    if utterance.is_piece:
+        # `_join_pieces` adds what is the piece's own.
+        return ascii((names, file_versions, None))
+    return ascii((names, file_versions, (utterance.stated, utterance.metadata)))
 
 
-def _recording_of(pieces: list[Utterance]) -> Utterance:
+def _join_pieces(pieces: list[Utterance]) -> Utterance:
     """Make the row of a recording that is stored whole, with the list of its pieces."""
     first = pieces[0]
     name = str(first.metadata.get("recording") or without_extension(posixpath.basename(first.audio)))
-    listed = [(each.name, each.start, each.end, each.stated, each.channel, each.metadata) for each in pieces]
+    piece_versions = [
+        (piece.name, piece.start, piece.end, piece.stated, piece.channel, piece.metadata) for piece in pieces
+    ]
     recording = Utterance(
         name=name,
         audio=first.audio,
@@ -131,9 +154,10 @@ def _recording_of(pieces: list[Utterance]) -> Utterance:
         split=first.split,
         files=first.files,
         size=first.size,
-        version=f"({first.version}, {listed!a})",
+        version=f"({first.version}, {piece_versions!a})",
         pieces=pieces,
     )
+    # The recording has the files and the version, so its pieces need not carry copies.
     for piece in pieces:
         piece.files = []
         piece.version = ""

@@ -1,4 +1,11 @@
-"""All rows of a corpus: listed, checked as a whole, and cut into shards as a first job would cut them."""
+"""Listing all rows of a corpus, checking them as a whole, and cutting them into shards.
+
+    layout > utterances > `gather_rows` > rows > `batches.py` > one batch for each shard > `BatchFile`
+
+A row is an utterance that is ready to be stored: either a whole sample, or a recording with the list of its
+pieces. The shards are those that a first job would write. `folder/growth.py` adjusts them where the output
+folder holds an earlier job.
+"""
 
 import hashlib
 import posixpath
@@ -11,79 +18,103 @@ import xxhash
 
 from wdsproc.core.errors import DataError, UsageError
 from wdsproc.corpus import utterances
-from wdsproc.corpus.archives import unpacked
+from wdsproc.corpus.archives import unpack_if_archive
+from wdsproc.corpus.batch_file import BatchFile
 from wdsproc.corpus.batches import Batch, cut
-from wdsproc.corpus.checks import WholeChecks
-from wdsproc.corpus.gathering import gathered
+from wdsproc.corpus.checks import CorpusChecks
+from wdsproc.corpus.gathering import gather_rows
 from wdsproc.corpus.keys import Keys
 from wdsproc.corpus.loading import Loader
 from wdsproc.corpus.origin import CorpusSource
-from wdsproc.corpus.registry import LAYOUTS, recognize
+from wdsproc.corpus.registry import LAYOUTS, recognize_layout
 from wdsproc.corpus.splits import TRAIN
-from wdsproc.corpus.spool import BatchFile
-from wdsproc.corpus.utterances import Utterance
+from wdsproc.corpus.utterances import FileLocation, Utterance
 from wdsproc.storage.sources import Source
 
 _MAX_ROWS_SEARCHED = 1000
+_FINGERPRINT_DIGITS = 16
 
 
 @contextmanager
 def open_corpus(origin: CorpusSource) -> Iterator["CorpusListing"]:
     """List the corpus. An archive stays unpacked for as long as the listing is in use."""
-    with unpacked(origin.given) as origin.path, closing(BatchFile()) as spool:
+    with unpack_if_archive(origin.given) as path, closing(BatchFile()) as batch_file:
+        origin.path = path
         try:
-            listing = CorpusListing(origin, spool)
+            listing = CorpusListing(origin, batch_file)
         except UsageError as error:
             raise UsageError(origin.shown(str(error))) from error
         yield listing
 
 
 class CorpusListing:
-    """Going through all rows first shows a fault of the whole corpus before anything is written.
+    """All rows of a corpus. Listing them first shows a fault of the whole before anything is written.
 
-    `first_cut` has the shards by name, and `spool` their rows. By shard, `samples` counts whole rows and
-    pieces, and `known_bad` the rows that have no bytes.
+    Attributes:
+        origin: The corpus that is listed.
+        kind: The name of its layout.
+        first_cut: The shards that a first job would write, by name.
+        spool: The rows of each shard, by the shard's name. They wait on disk.
+        samples: The number of samples in each shard. A recording that has pieces counts once for each piece.
+        known_bad: The number of rows in each shard that have no bytes, and so will be rejected.
     """
 
-    def __init__(self, origin: CorpusSource, spool: BatchFile) -> None:
-        self.origin = origin
-        self.spool = spool
-        self.kind = recognize(origin)
+    def __init__(self, corpus: CorpusSource, batch_file: BatchFile) -> None:
+        self.origin = corpus
+        self.spool = batch_file
+        self.kind = recognize_layout(corpus)
         self.known_bad: dict[str, int] = {}
         self.samples: dict[str, int] = {}
-        options = (*origin.settings.audio_columns, origin.encoding)
-        self._options = "".join(f" {each}" for each in options if each)
+        # These options change what a row's files turn into, so they are part of each row's version.
+        options = (*corpus.settings.audio_columns, corpus.encoding)
+        self._options = "".join(f" {option}" for option in options if option)
 
-        checks = WholeChecks(origin)
-        self.first_cut = self._cut(checks, set())
-        repeats = set(checks.repeats())
+        checks = CorpusChecks(corpus)
+        self.first_cut = self._list_shards(checks=checks, repeats=set())
+        # Repeats are known only once all rows have been seen, so leaving them out takes a second pass.
+        repeats = set(checks.find_repeats())
         if repeats:
-            origin.is_quiet = True
-            self.first_cut = self._cut(None, repeats)
-            origin.is_quiet = False
+            corpus.is_listed_again = True
+            self.first_cut = self._list_shards(checks=None, repeats=repeats)
+            corpus.is_listed_again = False
         if not self.first_cut:
-            raise UsageError(f"{origin.path} has no rows")
-        origin.leave_out_the_unused()
+            raise UsageError(f"{corpus.path} has no rows")
+        corpus.leave_out_unused_files()
+
+    def _list_shards(self, checks: CorpusChecks | None, repeats: set[int]) -> dict[str, Source]:
+        """Go through the corpus once, keep its batches, and return its shards by name."""
+        corpus = self.origin
+        listed = LAYOUTS[self.kind].utterances(corpus)
+        rows = gather_rows(corpus, listed, checks=checks, repeats=repeats)
+        batches = cut(rows, corpus.settings.shard_size, Keys())
+        return {batch.name: self.add(batch) for batch in batches}
 
     def add(self, batch: Batch) -> Source:
-        """Keep a shard's rows. Return what stands for its source in receipts, which changes with any row."""
+        """Keep a shard's rows, and return the source that stands for those rows in receipts.
+
+        The source's address ends in a fingerprint of the rows, so the address changes if any row does.
+        """
         self.spool.add(batch)
         self.samples[batch.name] = sum(len(row.pieces) or 1 for row in batch.rows.values())
-        self.known_bad[batch.name] = sum(not row.size for row in batch.rows.values())
+        self.known_bad[batch.name] = sum(1 for row in batch.rows.values() if not row.size)
         versions = "\0".join(f"{key}\0{row.name}\0{row.version}" for key, row in batch.rows.items())
-        fingerprint = hashlib.sha256(_to_bytes(self.origin.shown(versions))).hexdigest()[:16]
+        digest = hashlib.sha256(_to_bytes(self.origin.shown(versions)))
+        fingerprint = digest.hexdigest()[:_FINGERPRINT_DIGITS]
         address = f"{self.origin.known_as}{self._options}, shard {batch.name} [{fingerprint}]"
         return self.source(address, batch.size, batch.name)
 
     def source(self, address: str, size: int | None, name: str) -> Source:
+        """Make the record of the shard `name` of this corpus. The folder in that name is the split."""
         return Source(address, size, name, split=posixpath.dirname(name) or None, corpus=self.origin.known_as)
 
     def version_of(self, row: Utterance) -> str:
-        """Hash all that tells whether a row has changed. A number can shift, so the row's place stands in."""
+        """Hash all that tells whether a row has changed.
+
+        A row's number shifts when rows are added before it, so a numbered row is known by its place.
+        """
         name = row.place if row.is_numbered else row.name
-        return xxhash.xxh3_64_hexdigest(
-            _to_bytes(self.origin.shown(f"{self._options}\0{name}\0{row.version}"))
-        )
+        description = self.origin.shown(f"{self._options}\0{name}\0{row.version}")
+        return xxhash.xxh3_64_hexdigest(_to_bytes(description))
 
     def samples_by_split(self) -> Counter[str]:
         counts: Counter[str] = Counter()
@@ -92,37 +123,33 @@ class CorpusListing:
         return counts
 
     def require_dropped_columns(self) -> None:
-        """Refuse a name in `--drop-columns` that matches nothing, as what it stands for would be stored.
+        """Refuse a name in `--drop-columns` that matches nothing, since the column meant would be stored.
 
         The keys in a recording's own JSON, and inside a parquet cell or a tensor file, show only on reading.
+        So files are read until every name has matched.
         """
         dropper = self.origin.dropper
         loader = Loader(self.origin)
-        costly = (utterances.IN_PARQUET, utterances.TENSORS)
-        reads = chain(
-            self._files_of_form(utterances.JSON_MEMBER),
-            islice(self._files_of_form(*costly), _MAX_ROWS_SEARCHED),
-        )
+        json_files = self._files_of_form(utterances.JSON_MEMBER)
+        costly_files = self._files_of_form(utterances.IN_PARQUET, utterances.TENSORS)
+        locations = chain(json_files, islice(costly_files, _MAX_ROWS_SEARCHED))
         while dropper.unmatched:
-            stored = next(reads, None)
-            if stored is None:
+            location = next(locations, None)
+            if location is None:
                 raise UsageError(
                     f"{self.origin.given} has no column {dropper.unmatched[0]}, which --drop-columns names"
                 )
             with suppress(DataError):
-                loader.load_files([stored], {})
+                loader.load_files([location], metadata={})
 
-    def _files_of_form(self, *forms: str) -> Iterator[utterances.FileLocation]:
+    def _files_of_form(self, *forms: str) -> Iterator[FileLocation]:
         for name in self.first_cut:
             for row in self.spool[name].rows.values():
-                yield from (stored for stored in row.files if stored.form in forms)
-
-    def _cut(self, checks: WholeChecks | None, left_out: set[int]) -> dict[str, Source]:
-        origin = self.origin
-        rows = gathered(origin, LAYOUTS[self.kind].utterances(origin), checks, left_out)
-        return {batch.name: self.add(batch) for batch in cut(rows, origin.settings.shard_size, Keys())}
+                for location in row.files:
+                    if location.form in forms:
+                        yield location
 
 
 def _to_bytes(text: str) -> bytes:
-    """A file's name may hold bytes that are no text."""
+    """Encode text that may hold a file's name, whose bytes need not be valid UTF-8."""
     return text.encode(errors="backslashreplace")

@@ -1,4 +1,4 @@
-"""The source that the user named, its splits, the options for reading it, and what is left out of it."""
+"""The corpus that the user named: its files, the options for reading it, and what is left out of it."""
 
 import os
 import re
@@ -9,39 +9,40 @@ from typing import Any
 
 from wdsproc.core.errors import UsageError
 from wdsproc.core.text import count, require_encoding
-from wdsproc.corpus import splits, tables
-from wdsproc.corpus.dropping import Dropper
-from wdsproc.corpus.files import FileIndex, Paths, file_type
+from wdsproc.corpus import splits
+from wdsproc.corpus.dropping import ColumnDropper
+from wdsproc.corpus.files import FileIndex, PathSelection, extension_of
 from wdsproc.corpus.settings import CorpusSettings
-from wdsproc.corpus.splits import TRAIN, is_asked_for, is_train, split_in
+from wdsproc.corpus.splits import TRAIN, is_asked_for, is_train, mark_watched, split_of_folders
+from wdsproc.corpus.tables.lines import Line, read_lines
 from wdsproc.samples import fields
 from wdsproc.storage.disk_map import DiskMap
 
-_MAX_NAMED = 5
-_WATCHED = "?"  # which no folder of a split begins with
-SplitOf = Callable[[str], str | None]
+_MAX_NAMES_IN_A_NOTE = 5
 
 
-def is_watched(split: str) -> bool:
-    """Tell whether this held-out split is not written, but read only to keep it out of training."""
-    return split.startswith(_WATCHED)
+@dataclass
+class _LeftOutGroup:
+    """The files or rows that are left out for one reason, which share one note."""
 
-
-def watched(split: str) -> str:
-    return _WATCHED + split
-
-
-def named_split(split: str) -> str:
-    """Return the name of an utterance's split. One that is written without a folder is training data."""
-    return split.removeprefix(_WATCHED) or TRAIN
+    total: int = 0
+    first_names: list[str] = field(default_factory=list)
 
 
 @dataclass
 class CorpusSource:
-    """`path` is where the files are, and `given` what the user calls that, which differs for an archive.
+    """One corpus and all that is known about it. A layout finds files, splits and options through this.
 
-    `root`, `split` and `encoding` are the flags of those names. `left_out` has the name and the reason of
-    each file and row that is neither written nor rejected. `footers` has those of parquet files, by address.
+    Attributes:
+        path: The file or folder to read. For an archive, this is the folder that it was unpacked to.
+        given: The path as the user gave it, which messages and records use.
+        root: The value of `--root`, the folder from which the paths in a table start.
+        split: The value of `--split`.
+        encoding: The value of `--encoding`.
+        dropper: Applies `--drop-columns`.
+        left_out: The name and the reason of each file and row that is neither written nor rejected.
+        parquet_footers: The footers of parquet files by address, which spare fetching a footer twice.
+        is_listed_again: True during a second listing, in which nothing may be counted as left out again.
     """
 
     path: str
@@ -56,14 +57,32 @@ class CorpusSource:
         if self.root is not None and not os.path.isdir(self.root):
             raise UsageError(f"--root {self.root} is not a folder")
         require_encoding(self.encoding)
-        self.dropper = Dropper(self.settings.drop_columns)
+        self.dropper = ColumnDropper(self.settings.drop_columns)
         self.left_out = DiskMap()
-        self.footers: dict[str, Any] = {}
-        self.is_quiet = False  # while the source is listed a second time
-        self._notes: dict[str, None] = {}
-        self._left: dict[tuple[str, str], tuple[int, list[str]]] = {}
-        self._unasked: set[str] = set()
-        self._said_unsplit = False
+        self.parquet_footers: dict[str, Any] = {}
+        self.is_listed_again = False
+        self._notes: dict[str, None] = {}  # The keys are a set that keeps its order.
+        self._left_out_groups: dict[tuple[str, str], _LeftOutGroup] = {}  # The keys are a noun and a reason.
+        self._unwanted_splits: set[str] = set()
+        self._has_noted_unsplit_files = False
+
+    @cached_property
+    def known_as(self) -> str:
+        """The name of this corpus in the records of an output folder."""
+        name = self.given
+        if os.path.exists(name):
+            name = os.path.abspath(name)
+        if self.settings.subset:
+            return f"{name} ({self.settings.subset})"
+        return name
+
+    def shown(self, text: str) -> str:
+        """Return the text with the archive's own path in place of the folder that it was unpacked to."""
+        if self.path == self.given:
+            return text
+        return text.replace(self.path, self.given)
+
+    # Finding and reading files
 
     @cached_property
     def files(self) -> FileIndex:
@@ -71,117 +90,155 @@ class CorpusSource:
 
     @property
     def folder(self) -> str:
+        """The folder that the paths in `files` start from. For a single file, this is the file's folder."""
         return self.files.folder
 
-    @cached_property
-    def known_as(self) -> str:
-        """What the records of an output folder call the source."""
-        name = os.path.abspath(self.given) if os.path.exists(self.given) else self.given
-        return f"{name} ({self.settings.subset})" if self.settings.subset else name
+    def files_with_extension(self, extensions: Collection[str]) -> PathSelection:
+        """Return the paths below `folder` that have one of these extensions, such as `("wav", "flac")`."""
+        return PathSelection(self.files, extensions)
 
-    def with_extension(self, extensions: Collection[str]) -> Paths:
-        return Paths(self.files, extensions)
+    def files_named(self, pattern: str, *extensions: str) -> list[str]:
+        """List the paths below `folder` whose file name matches the regular expression, in any case.
 
-    def named(self, pattern: str, *extensions: str) -> list[str]:
-        """List the files whose own name is like that, in any case."""
+        Only the files that have one of the `extensions` are looked at, which keeps a large corpus quick.
+        """
         matches = re.compile(pattern, re.IGNORECASE).fullmatch
-        return [path for path in self.with_extension(extensions) if matches(path.rpartition("/")[2])]
+        return [path for path in self.files_with_extension(extensions) if matches(path.rpartition("/")[2])]
 
-    def lines(self, path: str) -> Iterator[tables.Line]:
-        self.files.use(path)
-        return tables.read_lines(path, self.encoding)
+    def read_lines(self, path: str) -> Iterator[Line]:
+        """Return the numbered lines of a text file, and mark the file as used. `path` includes `folder`."""
+        self.files.mark_used(path)
+        return read_lines(path, self.encoding)
 
-    def shown(self, text: str) -> str:
-        return text if self.path == self.given else text.replace(self.path, self.given)
+    # Assigning splits
 
     @cached_property
     def own_split(self) -> str | None:
-        """The split that the source's own name says: its folder's, its archive's, or its file's folder's."""
+        """The split that the name of the corpus's own folder or archive states, if any."""
         if self.path != self.given:
             return splits.split_of_file(os.path.basename(self.given))
-        return split_in(os.path.basename(os.path.abspath(self.folder)) + "/")
+        return split_of_folders(os.path.basename(os.path.abspath(self.folder)) + "/")
 
-    def split_or_own(self, path: str) -> str | None:
-        """Return a file's split, in a layout whose source may be one split's own folder."""
-        return split_in(path) or self.own_split
+    def split_of_path_or_corpus(self, path: str) -> str | None:
+        """Return a file's split by its folders, in a layout where the corpus may be one split's folder."""
+        return split_of_folders(path) or self.own_split
 
-    def by_split(self, paths: Iterable[str], split_of: SplitOf = split_in) -> Iterator[tuple[str, str]]:
-        """Yield pairs of the folder to write to and a path, without the paths that are not to be read."""
-        names = list(dict.fromkeys(split_of(path) or "" for path in paths))
-        folders = self._folders_of(names)
-        named = [name for name in names if name]
-        is_mixed = len(set(folders.values())) > 1
+    def assign_splits(
+        self, paths: Iterable[str], split_of: Callable[[str], str | None] = split_of_folders
+    ) -> Iterator[tuple[str, str]]:
+        """Yield `(split, path)` for each path that is to be read, which applies `--split`.
+
+        `split_of` returns the split that a path states, or None. The split that is yielded is the value for
+        `Utterance.split`. `paths` is iterated twice, so it must not be a generator.
+        """
+        stated_splits = list(dict.fromkeys(split_of(path) or "" for path in paths))
+        output_splits = self._output_splits(stated_splits)
+        named_splits = [split for split in stated_splits if split]
+        has_several_outputs = len(set(output_splits.values())) > 1
         for path in paths:
-            name = split_of(path) or ""
-            if name in folders:
-                if not name and not folders[name] and is_mixed and not self._said_unsplit:
-                    self._said_unsplit = True
+            stated = split_of(path) or ""
+            if stated in output_splits:
+                output = output_splits[stated]
+                if not stated and not output and has_several_outputs and not self._has_noted_unsplit_files:
+                    self._has_noted_unsplit_files = True
                     self.note(f"what lies in no split will load as train, such as {path or 'the top folder'}")
-                yield folders[name], path
-            elif not name and any(map(is_train, named)):
-                why = f"lying beside the splits {', '.join(named)} (give them as the source, with a --split)"
-                self.leave_out(path, why)
+                yield output, path
+            elif not stated and any(map(is_train, named_splits)):
+                names = ", ".join(named_splits)
+                reason = f"lying beside the splits {names} (give them as the source, with a --split)"
+                self.leave_out(path, reason)
             else:
-                self._pass_over(path)
+                self._mark_as_accounted_for(path)
 
-    def _folders_of(self, names: Sequence[str]) -> dict[str, str]:
-        """Decide where each split is written. The empty name stands for the files that lie in no split."""
-        named = [name for name in names if name]
-        has_held_out = not all(map(is_train, named))
-        if splits.is_renamed(self.split, names):
+    def _output_splits(self, stated_splits: Sequence[str]) -> dict[str, str]:
+        """Map each stated split that is to be read to the split that it is written as.
+
+        Among the keys, the empty string stands for the files that lie in no split. Among the values, it
+        stands for the top of the output folder.
+        """
+        named_splits = [split for split in stated_splits if split]
+        has_held_out = not all(map(is_train, named_splits))
+        if splits.is_renamed(self.split, stated_splits):
             if has_held_out and is_train(self.split or TRAIN):
-                self.note(f"the source is {named[0]} data, which will load as train: see --split")
-            return dict.fromkeys(names, self.split or "")
-        if not named and self.own_split and not is_train(self.own_split):
+                self.note(f"the source is {named_splits[0]} data, which will load as train: see --split")
+            return dict.fromkeys(stated_splits, self.split or "")
+        if not named_splits and self.own_split and not is_train(self.own_split):
             return {"": self.own_split}
-        if not has_held_out and ("" in names or named == [TRAIN]):
-            return dict.fromkeys(names, self.split or "")
-        return self.chosen_splits(named if any(map(is_train, named)) else names)
+        if not has_held_out and ("" in stated_splits or named_splits == [TRAIN]):
+            # Everything is training data, so the splits need no folders of their own.
+            return dict.fromkeys(stated_splits, self.split or "")
+        if any(map(is_train, named_splits)):
+            # Beside a training split, files in no split could be anything, so they are not read.
+            return self.choose_splits(named_splits)
+        return self.choose_splits(stated_splits)
 
-    def chosen_splits(self, names: Collection[str]) -> dict[str, str]:
-        """Return the folder of each split that `--split` asks for, and of those that must be watched."""
-        chosen = {name: name or self.split or "" for name in names if is_asked_for(self.split, name or TRAIN)}
+    def choose_splits(self, stated_splits: Collection[str]) -> dict[str, str]:
+        """Map each split that `--split` asks for to the value for `Utterance.split`.
+
+        If only training data is asked for, the held-out splits are included as watched splits.
+        """
+        chosen = {}
+        for split in stated_splits:
+            if is_asked_for(self.split, split or TRAIN):
+                chosen[split] = split or self.split or ""
         if not chosen:
-            raise splits.no_such_split(self.path, self.split, names)
-        unasked = [name for name in names if name not in chosen]
-        self._unasked.update(unasked)
+            raise splits.no_such_split(self.path, self.split, stated_splits)
+        unwanted = [split for split in stated_splits if split not in chosen]
+        self._unwanted_splits.update(unwanted)
         if is_train(self.split or TRAIN):
-            chosen |= {name: watched(name) for name in unasked if name and not is_train(name)}
+            for split in unwanted:
+                if split and not is_train(split):
+                    chosen[split] = mark_watched(split)
         return chosen
 
-    def is_asked(self, path: str) -> bool:
-        split = splits.split_of_file(path) if file_type(path) == "parquet" else split_in(path)
-        return (split or "") not in self._unasked
+    def is_in_wanted_split(self, path: str) -> bool:
+        """Tell whether a file lies outside the splits that `--split` has excluded."""
+        is_parquet = extension_of(path) == "parquet"
+        split = splits.split_of_file(path) if is_parquet else split_of_folders(path)
+        return (split or "") not in self._unwanted_splits
+
+    # Telling the user what was not packed
 
     def note(self, text: str) -> None:
-        """Keep what the user should know although no row was rejected for it."""
+        """Keep a remark for the summary: something that the user should know, but that rejects no row."""
         self._notes[self.shown(text)] = None
 
-    def leave_out(self, name: str, why: str, noun: str = "file") -> None:
-        if self.is_quiet:
+    def leave_out(self, name: str, reason: str, noun: str = "file") -> None:
+        """Record that a file or a row is not packed, although nothing is wrong with it.
+
+        The note reads "3 NOUNs not packed, REASON: NAME, ...", so a reason is like "having no segment".
+        """
+        if self.is_listed_again:
             return
         if noun == "file":
-            self._pass_over(name)
-        number, first = self._left.get((noun, why), (0, []))
-        self._left[noun, why] = number + 1, [*first, name][:_MAX_NAMED]
-        self.left_out.add("", {noun: self.shown(name), "why": why})
+            self._mark_as_accounted_for(name)
+        group = self._left_out_groups.setdefault((noun, reason), _LeftOutGroup())
+        group.total += 1
+        if len(group.first_names) < _MAX_NAMES_IN_A_NOTE:
+            group.first_names.append(name)
+        self.left_out.add("", {noun: self.shown(name), "why": reason})
 
-    def _pass_over(self, name: str) -> None:
-        """Keep a file out of the note on unused ones. The name may also be that of a group of rows."""
+    def _mark_as_accounted_for(self, name: str) -> None:
+        """Keep a file out of the note on unused files. A name that stands for a group of rows is ignored."""
         path = os.path.join(self.folder, name)
         if os.path.isfile(path):
-            self.files.use(path)
+            self.files.mark_used(path)
 
-    def leave_out_the_unused(self) -> None:
-        for path in filter(self.is_asked, self.files.unused()):
-            is_sound = file_type(path) in fields.AUDIO
-            self.leave_out(
-                path, "being in no row of the metadata" if is_sound else "going with no packed recording"
-            )
+    def leave_out_unused_files(self) -> None:
+        """Record each file that the listing has not used, so that no file is lost in silence."""
+        for path in filter(self.is_in_wanted_split, self.files.unused_paths()):
+            if extension_of(path) in fields.AUDIO:
+                self.leave_out(path, "being in no row of the metadata")
+            else:
+                self.leave_out(path, "going with no packed recording")
 
     def notes(self, full_list: str) -> list[str]:
+        """Return all notes for the summary. `full_list` says where all that was left out is listed."""
         notes = list(self._notes)
-        for (noun, why), (number, first) in self._left.items():
-            more = f" and more (see {full_list})" if number > len(first) else ""
-            notes.append(self.shown(f"{count(number, noun)} not packed, {why}: {', '.join(first)}") + more)
+        for (noun, reason), group in self._left_out_groups.items():
+            names = ", ".join(group.first_names)
+            note = self.shown(f"{count(group.total, noun)} not packed, {reason}: {names}")
+            if group.total > len(group.first_names):
+                note += f" and more (see {full_list})"
+            notes.append(note)
         return notes

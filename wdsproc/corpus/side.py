@@ -1,4 +1,7 @@
-"""The stage that joins the rows of `--metadata` to the samples of a shard."""
+"""The pipeline stage that joins the rows of a side table, `--metadata`, to the samples of a shard.
+
+A sample's rows either add fields to the sample, or list the pieces that are to be cut from its recording.
+"""
 
 import posixpath
 from collections.abc import Iterable, Iterator
@@ -8,17 +11,17 @@ from typing import Any
 from wdsproc.audio.recordings import outlasts, stated_shape
 from wdsproc.core.errors import DataError, TransferError, UsageError
 from wdsproc.core.problems import Problem
-from wdsproc.corpus.side_fields import (
-    has_caption,
-    joined_json,
-    merge_row,
-    whole_piece_json,
-    without_blanks_over,
-)
-from wdsproc.corpus.side_matching import WHOLE_NAMES_ADVICE, RowMatcher, UnsureRow, row_identity
 from wdsproc.corpus.side_rows import SideRow
 from wdsproc.corpus.side_table import SideTable
-from wdsproc.corpus.side_times import with_times
+from wdsproc.corpus.side_tables.matching import WHOLE_NAMES_ADVICE, RowMatcher, UnsureRow, row_identity
+from wdsproc.corpus.side_tables.merging import (
+    has_caption,
+    merge_into_sample,
+    merge_into_whole_piece,
+    merge_row,
+    without_overriding_blanks,
+)
+from wdsproc.corpus.side_tables.spans import with_spans
 from wdsproc.corpus.utterances import Utterance, without_extension
 from wdsproc.samples import fields
 from wdsproc.samples.events import (
@@ -38,7 +41,7 @@ from wdsproc.storage.sources import Source, Transfer, redact
 
 _NO_ROW = "no row of the table has its name"
 _SKIPPED = "its row has _skipme"
-_ROUNDING_SECONDS = 0.05  # tables round a length to tenths at worst
+_ROUNDING_SECONDS = 0.05  # At worst, tables round a length to tenths of a second.
 
 
 def join_table(
@@ -46,14 +49,15 @@ def join_table(
 ) -> Iterator[Event]:
     """Give each sample the fields or the pieces that its rows state.
 
-    `shared` is the file of the one table for all shards. Without it, each source names its own table.
+    `shared` is the file of the one table for all shards. Without it, each source names its own table. If a
+    table cannot be read or does not fit, the rest of that shard is passed over, and the shard is aborted.
     """
-    shared_rows = SideTable.open(shared) if shared else None
+    shared_table = SideTable.open(shared) if shared else None
     join = None
     failure = None
     for event in events:
         if isinstance(event, ShardBegin):
-            join, failure = _begin(event.source, shared_rows, selection, transfer)
+            join, failure = _begin_shard(event.source, shared_table, selection, transfer)
             yield event
         elif failure:
             if isinstance(event, ShardEnd):
@@ -62,22 +66,25 @@ def join_table(
                 yield event
         elif join and isinstance(event, Sample):
             try:
-                yield from join.joined(event)
+                yield from join.join_sample(event)
             except UnsureRow as error:
                 failure = Problem("bad_table", str(error))
         elif join and isinstance(event, ShardEnd):
             event.tallies[ROWS_USED] = join.rows_used
-            if shared_rows is None:
-                yield from join.unused_rows(event)
+            if shared_table is None:  # The rows of a shared table may still be used by other shards.
+                yield from join.report_unused_rows(event)
             yield event
         else:
             yield event
 
 
-def _begin(
+def _begin_shard(
     source: Source, table: SideTable | None, selection: Selection, transfer: Transfer
 ) -> tuple["_ShardJoin | None", Problem | None]:
-    """Return the join for one attempt at a shard, or else why its table cannot be read."""
+    """Return the join for one attempt at a shard, or else why its table cannot be read.
+
+    Both are None for a shard that has no table.
+    """
     if table is None and source.table:
         try:
             table = SideTable.read(source.table, selection.encoding, transfer)
@@ -97,146 +104,177 @@ class _ShardJoin:
         self._table = table
         self._matcher = RowMatcher(table, shard)
         self._selection = selection
-        self._taken_by: dict[str, str] = {}  # by a row's identity, the name of its sample
+        self._sample_name_by_row: dict[str, str] = {}  # The keys are the identities of the rows taken.
 
-    def joined(self, sample: Sample) -> Iterator[Event]:
-        """Yield the sample with its rows joined, and whatever of it is left out. Raises UnsureRow."""
-        for part in self._apart(sample):
-            if part.pieces:
-                yield from self._join_listed_pieces(part)
+    def join_sample(self, sample: Sample) -> Iterator[Event]:
+        """Yield the sample with its rows joined, and a `DroppedSample` for whatever of it is left out.
+
+        Raise UnsureRow if it is in doubt which rows are about the sample.
+        """
+        for separated in self._separate_recordings(sample):
+            if separated.pieces:
+                yield from self._join_listed_pieces(separated)
             else:
-                yield from self._join_recording(part)
+                yield from self._join_recording(separated)
 
-    def unused_rows(self, end: ShardEnd) -> Iterator[Problem]:
-        """Yield a warning for each row that no sample took, and count it in the tallies of `end`."""
+    def report_unused_rows(self, end: ShardEnd) -> Iterator[Problem]:
+        """Yield a warning for each row that no sample took, and count that row in the tallies of `end`."""
         for row in self._table:
-            if row_identity(row) not in self._taken_by:
+            if row_identity(row) not in self._sample_name_by_row:
                 end.tallies[ROWS_UNUSED] = end.tallies.get(ROWS_UNUSED, 0) + 1
                 cause = row.fault or "no sample has this name"
-                yield Problem("unused_row", f"{row.place}: {cause}", row.audio)
+                yield Problem("unused_row", f"{row.place}: {cause}", key=row.audio)
 
     def _take_rows(self, name: str) -> list[SideRow]:
-        """Return the rows about this name. Raises UnsureRow if another name has taken one of them."""
+        """Return the rows about this name. Raise UnsureRow if another name has taken one of those rows."""
         name = name.removeprefix("./")
-        rows = self._matcher.rows_for(name)
+        rows = self._matcher.find_rows(name)
         identities = [row_identity(row) for row in rows]
-        self.rows_used += sum(identity not in self._taken_by for identity in identities)
+        # Several rows can share an identity, so they are all counted before any is marked as taken.
+        for identity in identities:
+            if identity not in self._sample_name_by_row:
+                self.rows_used += 1
         for row, identity in zip(rows, identities, strict=True):
-            if self._taken_by.setdefault(identity, name) != name:
+            first_name = self._sample_name_by_row.setdefault(identity, name)
+            if first_name != name:
                 raise UnsureRow(f"{row.place} may or may not be about {name}: {WHOLE_NAMES_ADVICE}")
         return rows
 
-    def _apart(self, sample: Sample) -> Iterator[Sample]:
-        """Part `talk.0.flac` from `talk.1.flac`, which came as one sample, if they have rows of their own."""
+    def _separate_recordings(self, sample: Sample) -> Iterator[Sample]:
+        """Yield a sample of its own for each recording that has its own rows, and then what is left.
+
+        WebDataset ends a key at its first dot, so `talk.0.flac` and `talk.1.flac` come as one sample.
+        """
         for field in filter(fields.stem, fields.audio_among(sample.members)):
-            name = without_extension(f"{sample.key}.{field}")
-            if field not in sample.members or not any(self._table.ending_in(posixpath.basename(name))):
+            if field not in sample.members:  # It has left with another recording of the same stem.
                 continue
-            own_fields = [each for each in sample.members if fields.stem(each) == fields.stem(field)]
-            members = {fields.extension(each): sample.members.pop(each) for each in own_fields}
-            part = Sample(name, members[fields.extension(field)].offset, members, sample.near_damage)
-            part.cut_from = {"key": sample.key, "start": 0, "channel": None, "field": field}
-            yield part
+            name = without_extension(f"{sample.key}.{field}")
+            if not any(self._table.rows_ending_in(posixpath.basename(name))):
+                continue
+            members = {}
+            for other_field in list(sample.members):
+                if fields.stem(other_field) == fields.stem(field):
+                    members[fields.extension(other_field)] = sample.members.pop(other_field)
+            offset = members[fields.extension(field)].offset
+            separated = Sample(key=name, offset=offset, members=members, near_damage=sample.near_damage)
+            separated.cut_from = {"key": sample.key, "start": 0, "channel": None, "field": field}
+            yield separated
         if sample.members:
             yield sample
 
     def _join_listed_pieces(self, sample: Sample) -> Iterator[Event]:
-        """Join the pieces that `pack` has listed in a recording. A row is about one piece, or them all."""
-        about_all = self._take_rows(sample.key)
-        if about_all:
-            sample.row = row_identity(about_all[0])
-        kept = []
+        """Join the pieces that `pack` has listed in a recording. A row is about one piece, or about all."""
+        recording_rows = self._take_rows(sample.key)
+        if recording_rows:
+            sample.row = row_identity(recording_rows[0])
+        kept_pieces = []
         for piece in sample.pieces:
-            rows = self._take_rows(piece.json.get(fields.ORIGINAL_KEY, piece.key))
-            if not rows and not about_all:
-                yield DroppedSample(Problem("no_metadata", _NO_ROW, piece.key, sample.offset))
-            elif any(map(_is_skipped, _utterances(rows or about_all))):
-                yield DroppedSample(Problem("skipped_row", _SKIPPED, piece.key, sample.offset))
+            piece_rows = self._take_rows(piece.json.get(fields.ORIGINAL_KEY, piece.key))
+            if not piece_rows and not recording_rows:
+                yield _drop_piece(sample, piece.key, "no_metadata", _NO_ROW)
+            elif any(map(_is_skipped, _utterances_of(piece_rows or recording_rows))):
+                yield _drop_piece(sample, piece.key, "skipped_row", _SKIPPED)
             else:
-                self._add_fields(piece, about_all, rows)
-                kept.append(piece)
-                if rows:
-                    sample.piece_rows[piece.key] = row_identity(rows[0])
-        sample.pieces = kept
-        if kept:
+                self._merge_into_piece(piece, recording_rows, piece_rows)
+                kept_pieces.append(piece)
+                if piece_rows:
+                    sample.piece_rows[piece.key] = row_identity(piece_rows[0])
+        sample.pieces = kept_pieces
+        if kept_pieces:
             yield sample
 
-    def _add_fields(self, piece: Piece, about_all: list[SideRow], about_piece: list[SideRow]) -> None:
-        for each in _utterances(about_all):
-            inherited = without_captions(each.metadata, self._selection.caption_fields)
+    def _merge_into_piece(
+        self, piece: Piece, recording_rows: list[SideRow], piece_rows: list[SideRow]
+    ) -> None:
+        """Add the fields of both kinds of row. A whole recording's caption is not true of one piece."""
+        for utterance in _utterances_of(recording_rows):
+            inherited = without_captions(utterance.metadata, self._selection.caption_fields)
             piece.json = merge_row(piece.json, inherited, self._selection)
-        for each in _utterances(about_piece):
-            piece.json = merge_row(piece.json, each.metadata, self._selection)
+        for utterance in _utterances_of(piece_rows):
+            piece.json = merge_row(piece.json, utterance.metadata, self._selection)
 
     def _join_recording(self, sample: Sample) -> Iterator[Event]:
+        """Join a sample that has no pieces yet. Its rows either cut it, or add their fields to it."""
         name = sample.key
-        if sample.cut_from:
+        if sample.cut_from:  # The name of a separated recording has a dot, which no key may have.
             sample.key = fields.safe_key(name)
         rows = self._take_rows(name)
         try:
             if not rows:
-                raise DataError("no_metadata", self._why_no_row(name))
-            own = fields.metadata_of(sample.members, self._selection.encoding)
-            listed = _utterances(rows)
+                raise DataError("no_metadata", self._explain_missing_row(name))
+            place = rows[0].place
+            own_json = fields.metadata_of(sample.members, self._selection.encoding)
+            listed = _utterances_of(rows)
             if not listed:
-                raise DataError("no_segments", f"{rows[0].place} lists no segment of it")
-            listed = with_times(listed, _first_sound(sample), rows[0].place)
+                raise DataError("no_segments", f"{place} lists no segment of it")
+            listed = with_spans(listed, _first_recording(sample), place)
         except DataError as error:
             yield sample.drop(error.code, error.detail)
             return
         sample.row = row_identity(rows[0])
+
         wanted = []
-        for each in listed:
-            if _is_skipped(each):
-                key = sample.key if len(listed) == 1 else fields.safe_key(each.name)
-                yield DroppedSample(Problem("skipped_row", _SKIPPED, key, sample.offset))
+        for utterance in listed:
+            if _is_skipped(utterance):
+                key = sample.key if len(listed) == 1 else fields.safe_key(utterance.name)
+                yield _drop_piece(sample, key, "skipped_row", _SKIPPED)
             else:
-                wanted.append(each)
+                wanted.append(utterance)
         if not wanted:
             return
-        if _is_cut(sample, listed, wanted[0]):
-            yield from self._cut(sample, own, wanted, rows[0].place)
-        elif any(each != wanted[0] for each in wanted):
-            yield sample.drop("no_metadata", f"{rows[0].place} and {rows[-1].place} differ on it")
-        elif wanted[0].fault:
-            yield sample.drop("bad_row", f"{rows[0].place}: {wanted[0].fault}")
+
+        first = wanted[0]
+        if _must_be_cut(sample, listed, first):
+            yield from self._give_pieces(sample, own_json, wanted, place)
+        elif any(utterance != first for utterance in wanted):
+            yield sample.drop("no_metadata", f"{place} and {rows[-1].place} differ on it")
+        elif first.fault:
+            yield sample.drop("bad_row", f"{place}: {first.fault}")
         else:
-            metadata = joined_json(sample, own, wanted[0].metadata, self._selection)
+            metadata = merge_into_sample(sample, own_json, first.metadata, self._selection)
             if name != sample.key:
                 metadata[fields.ORIGINAL_KEY] = name
             put_json(sample, metadata)
             yield sample
 
-    def _why_no_row(self, name: str) -> str:
-        elsewhere = next(self._table.named(name), None)
-        return f"its rows have the shard_id of another shard, as {elsewhere.place}" if elsewhere else _NO_ROW
+    def _explain_missing_row(self, name: str) -> str:
+        row_of_other_shard = next(self._table.rows_named(name), None)
+        if row_of_other_shard:
+            return f"its rows have the shard_id of another shard, as {row_of_other_shard.place}"
+        return _NO_ROW
 
-    def _cut(self, sample: Sample, own: Any, utterances: list[Utterance], place: str) -> Iterator[Event]:
-        """Give the recording one piece for each utterance."""
+    def _give_pieces(
+        self, sample: Sample, own_json: Any, utterances: list[Utterance], place: str
+    ) -> Iterator[Event]:
+        """Give the recording one piece for each utterance. `own_json` is the JSON that it came with."""
         pieces: dict[str, Piece] = {}
-        for each in utterances:
-            key = fields.safe_key(each.name)
-            if each.fault:
-                yield DroppedSample(Problem("bad_row", f"{place}: {each.fault}", key, sample.offset))
+        for utterance in utterances:
+            key = fields.safe_key(utterance.name)
+            if utterance.fault:
+                yield _drop_piece(sample, key, "bad_row", f"{place}: {utterance.fault}")
                 continue
             if key in pieces:
                 key = f"{key}~{len(pieces) + 1}"
-            pieces[key] = each.piece(key)
+            pieces[key] = utterance.piece(key)
         for piece in pieces.values():
-            is_whole = len(utterances) == 1 and _fills_recording(piece, sample)
-            if is_whole and not has_caption(piece.json, self._selection):
-                piece.json = whole_piece_json(sample, own, piece.json, self._selection)
-                own = {}  # the one piece has all of it now
-            elif isinstance(own, dict):
-                inherited = without_captions(own, self._selection.caption_fields)
-                piece.json = without_blanks_over(inherited, piece.json)
-        give_pieces(sample, list(pieces.values()), own, self._selection)
+            is_whole_recording = len(utterances) == 1 and _fills_recording(piece, sample)
+            if is_whole_recording and not has_caption(piece.json, self._selection):
+                piece.json = merge_into_whole_piece(sample, own_json, piece.json, self._selection)
+                own_json = {}  # The one piece has all those fields, so none are left to inherit.
+            elif isinstance(own_json, dict):
+                inherited = without_captions(own_json, self._selection.caption_fields)
+                piece.json = without_overriding_blanks(piece.json, inherited)
+        give_pieces(sample, list(pieces.values()), own_json, self._selection)
         if pieces:
             yield sample
 
 
-def _utterances(rows: list[SideRow]) -> list[Utterance]:
-    return [each for row in rows for each in row.utterances]
+def _utterances_of(rows: list[SideRow]) -> list[Utterance]:
+    return [utterance for row in rows for utterance in row.utterances]
+
+
+def _drop_piece(sample: Sample, key: str, code: str, detail: str) -> DroppedSample:
+    return DroppedSample(Problem(code, detail, key=key, offset=sample.offset))
 
 
 def _is_skipped(utterance: Utterance) -> bool:
@@ -245,22 +283,29 @@ def _is_skipped(utterance: Utterance) -> bool:
     return bool(value) and str(value).strip().lower() not in ("", "0", "0.0", "false", "nan")
 
 
-def _is_cut(sample: Sample, listed: list[Utterance], first_wanted: Utterance) -> bool:
-    if any(each.is_piece for each in listed) or len({each.name for each in listed}) > 1:
+def _must_be_cut(sample: Sample, listed: list[Utterance], first_wanted: Utterance) -> bool:
+    """Tell whether the rows name parts of the recording, or a duration that is shorter than the recording."""
+    if any(utterance.is_piece for utterance in listed):
         return True
-    return outlasts(_first_sound(sample), first_wanted.stated)
+    if len({utterance.name for utterance in listed}) > 1:
+        return True
+    return outlasts(_first_recording(sample), first_wanted.stated)
 
 
 def _fills_recording(piece: Piece, sample: Sample) -> bool:
-    """Tell whether a piece lasts from the recording's start to its end, as the file's header gives that."""
+    """Tell whether a piece lasts from the recording's start to the end that the file's header states."""
     if piece.start != 0:
         return False
     if piece.end is None:
         return True
-    shape = stated_shape(_first_sound(sample))
-    return shape is not None and shape[0] / shape[1] <= piece.end + _ROUNDING_SECONDS
+    shape = stated_shape(_first_recording(sample))
+    if shape is None:
+        return False
+    samples, rate, _ = shape
+    return samples / rate <= piece.end + _ROUNDING_SECONDS
 
 
-def _first_sound(sample: Sample) -> bytes:
-    sounds = (sample.members[field].data for field in fields.audio_among(sample.members))
-    return next(sounds, b"")
+def _first_recording(sample: Sample) -> bytes:
+    """Return the bytes of the sample's first recording, or no bytes if it has none."""
+    recordings = (sample.members[field].data for field in fields.audio_among(sample.members))
+    return next(recordings, b"")

@@ -1,7 +1,7 @@
-"""A `--metadata` table on disk, in which the rows of one name are found at once.
+"""A side table on disk, in which the rows of one name are found at once.
 
-A row's key is its name backwards, and then its `shard_id`. So `en/a/001` of shard 7 is under `001/a/en/`, a
-zero byte and `7`, and all the names that end in `a/001` lie side by side.
+A row's key is the parts of its name in reverse order, and then its `shard_id`. So the key of `en/a/001` in
+shard 7 is `001/a/en/`, a zero byte and `7`. That puts all the names that end in `a/001` side by side.
 """
 
 import fcntl
@@ -29,10 +29,10 @@ class SideTable:
     def read(
         cls, url: str, encoding: str | None, transfer: Transfer, path: Path | None = None
     ) -> "SideTable":
-        """Read a table into the file at `path`, or else into a temporary one."""
+        """Read a table into the file at `path`, or else into a temporary file."""
         rows = DiskMap(path)
         for row in side_rows(url, encoding, transfer):
-            rows.add(_key(row.audio, shard_id_of(row)), row)
+            rows.add(_make_key(row.audio, shard_id_of(row)), row)
         rows.finish()
         return cls(rows)
 
@@ -47,62 +47,68 @@ class SideTable:
     def __iter__(self) -> Iterator[SideRow]:
         return iter(self._rows)
 
-    def named(self, name: str) -> Iterator[SideRow]:
-        """Yield the rows that have this very name, whatever their `shard_id`."""
-        return self._rows.by_key(_key(name, ""))
+    def rows_named(self, name: str) -> Iterator[SideRow]:
+        """Yield the rows that have exactly this name, whatever their `shard_id`."""
+        return self._rows.by_key(_make_key(name, shard_id=""))
 
-    def named_in_shard(self, name: str, shard_id: str) -> list[SideRow]:
-        """Return the rows that have this name and this `shard_id`. An empty one asks for rows without."""
-        return self._rows.get(_key(name, shard_id))
+    def rows_named_in_shard(self, name: str, shard_id: str) -> list[SideRow]:
+        """Return the rows with this name and this `shard_id`. An empty id asks for rows that have none."""
+        return self._rows.get(_make_key(name, shard_id))
 
-    def ending_in(self, name: str) -> Iterator[SideRow]:
+    def rows_ending_in(self, name: str) -> Iterator[SideRow]:
         """Yield the rows that have this name, with or without further folders before it."""
-        return self._rows.by_key(_backwards(name))
+        return self._rows.by_key(_reverse_parts(name))
 
 
 def shard_id_of(row: SideRow) -> str:
     """Return the number in a row's `shard_id` without leading zeros, or an empty string if it has none."""
-    value = row.utterances[0].metadata.get("shard_id") if row.utterances else None
-    if value is None:
+    if not row.utterances:
         return ""
-    number = re.fullmatch(r"0*([0-9]+)(\.0)?", str(value).strip())
+    cell = row.utterances[0].metadata.get("shard_id")
+    if cell is None:
+        return ""
+    number = re.fullmatch(r"0*([0-9]+)(\.0)?", str(cell).strip())
     return number[1] if number else ""
 
 
 @contextmanager
 def shared_table(source: Source, selection: Selection, transfer: Transfer) -> Iterator[Path]:
-    """Yield the file of the one table that serves all shards.
+    """Yield the file of the one table that serves all shards, for `SideTable.open`.
 
-    A node's first rank reads the table, and the others link to its file.
+    The ranks of a machine take turns under a lock. The first reads the table and publishes its file, and the
+    others make hard links to that file. Where locks or links do not work, each rank reads the table itself.
     """
     identity = ascii((source.table, source.table_version, selection.encoding))
-    name = hashlib.sha256(identity.encode()).hexdigest()
-    lock = scratch_path(temporary_home(), f"{name}-lock")
-    made = scratch_path(temporary_home(), f"{name}-table")
-    with scratch_folder() as folder, lock.open("a") as held:
+    digest = hashlib.sha256(identity.encode()).hexdigest()
+    lock_path = scratch_path(temporary_home(), f"{digest}-lock")
+    published_path = scratch_path(temporary_home(), f"{digest}-table")
+    with scratch_folder() as folder, lock_path.open("a") as lock_file:
+        own_path = folder / "rows"
         with suppress(OSError):
-            fcntl.flock(held, fcntl.LOCK_EX)
-        sweep(temporary_home())  # what a killed job left may be of an older table at the same address
+            fcntl.flock(lock_file, fcntl.LOCK_EX)
+        # What a killed job has left behind may be an older table from the same address.
+        sweep(temporary_home())
         try:
-            os.link(made, folder / "rows")
+            os.link(published_path, own_path)
         except OSError:
-            SideTable.read(source.table or "", selection.encoding, transfer, path=folder / "rows")
+            SideTable.read(source.table or "", selection.encoding, transfer, path=own_path)
             with suppress(OSError):
-                os.link(folder / "rows", made)
+                os.link(own_path, published_path)
         try:
-            with (folder / "rows").open("rb") as in_use:
+            with own_path.open("rb") as table_file:
+                # This shared lock tells the next rank's sweep that the file is in use.
                 with suppress(OSError):
-                    fcntl.flock(in_use, fcntl.LOCK_SH)
-                held.close()
-                yield folder / "rows"
+                    fcntl.flock(table_file, fcntl.LOCK_SH)
+                lock_file.close()  # This lets the next rank have its turn.
+                yield own_path
         finally:
-            for path in (made, lock):
-                path.unlink(missing_ok=True)
+            published_path.unlink(missing_ok=True)
+            lock_path.unlink(missing_ok=True)
 
 
-def _backwards(name: str) -> str:
+def _reverse_parts(name: str) -> str:
     return "/".join(reversed(name.split("/"))) + "/"
 
 
-def _key(name: str, shard_id: str) -> str:
-    return f"{_backwards(name)}\0{shard_id}"
+def _make_key(name: str, shard_id: str) -> str:
+    return f"{_reverse_parts(name)}\0{shard_id}"

@@ -1,59 +1,65 @@
-"""What a job says of its corpus before it works, so that the user can stop one that has misread it."""
+"""Describing how a corpus was read before a job works on it, so that the user can stop a misreading."""
 
 import posixpath
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 
 from wdsproc.core.errors import DataError
 from wdsproc.core.text import count
-from wdsproc.corpus import utterances
+from wdsproc.corpus.batches import Batch
 from wdsproc.corpus.listing import CorpusListing
 from wdsproc.corpus.loading import Loader
 from wdsproc.corpus.splits import TRAIN
-from wdsproc.corpus.utterances import Utterance
+from wdsproc.corpus.utterances import IN_PARQUET, Utterance
 from wdsproc.samples.captions import find_captions, main_caption
 from wdsproc.samples.metadata import speaker_of
 from wdsproc.samples.selection import Selection
 
-_MAX_SHOWN = 3
-_LONGEST_TEXT = 80
+_MAX_EXAMPLES = 3
+_MAX_TEXT_SHOWN = 80
 
 
 def what_was_understood(listing: CorpusListing) -> Iterator[str]:
-    """Yield a line with the counts by split, and one each for the first utterances of the first splits."""
-    origin = listing.origin
+    """Yield a line with the counts by split, and then a line for each of a few example utterances."""
+    corpus = listing.origin
     counts = listing.samples_by_split()
-    by_split = ", ".join(f"{split} {number:,}" for split, number in counts.items())
-    yield f"{origin.given} was read as {listing.kind}: {count(counts.total(), 'utterance')} ({by_split})"
-    first_shards: dict[str, str] = {}
-    for name in listing.first_cut:
-        first_shards.setdefault(posixpath.dirname(name) or TRAIN, name)
-    loader = Loader(origin)
-    for split, name in islice(first_shards.items(), _MAX_SHOWN):
-        rows = (row for row in listing.spool[name].rows.values() if not row.fault)
-        pairs = ((row, piece) for row in rows for piece in row.pieces or [row])
-        for row, utterance in islice(pairs, max(1, _MAX_SHOWN // len(first_shards))):
-            yield origin.shown(f"  {split}: {_described(row, utterance, loader)}")
+    by_split = ", ".join(f"{split} {samples:,}" for split, samples in counts.items())
+    yield f"{corpus.given} was read as {listing.kind}: {count(counts.total(), 'utterance')} ({by_split})"
+
+    first_shard_by_split: dict[str, str] = {}
+    for shard in listing.first_cut:
+        first_shard_by_split.setdefault(posixpath.dirname(shard) or TRAIN, shard)
+    examples_per_split = max(1, _MAX_EXAMPLES // len(first_shard_by_split))
+    loader = Loader(corpus)
+    for split, shard in islice(first_shard_by_split.items(), _MAX_EXAMPLES):
+        for row, utterance in islice(_good_utterances(listing.spool[shard]), examples_per_split):
+            yield corpus.shown(f"  {split}: {_describe_utterance(row, utterance, loader)}")
 
 
-def _described(row: Utterance, utterance: Utterance, loader: Loader) -> str:
-    """`utterance` is the `row` itself, or one of its pieces."""
-    documents = _documents(utterance, loader)
+def _good_utterances(batch: Batch) -> Iterator[tuple[Utterance, Utterance]]:
+    """Yield `(row, utterance)` for the rows without a fault. The utterance is the row, or a piece of it."""
+    for row in batch.rows.values():
+        if not row.fault:
+            for utterance in row.pieces or [row]:
+                yield row, utterance
+
+
+def _describe_utterance(row: Utterance, utterance: Utterance, loader: Loader) -> str:
+    documents = _read_documents(utterance, loader)
     text = main_caption(find_captions(documents, Selection.caption_fields))
     speaker = speaker_of(documents["json"])
-    if len(text) > _LONGEST_TEXT:
-        text = text[:_LONGEST_TEXT] + "..."
+    if len(text) > _MAX_TEXT_SHOWN:
+        text = text[:_MAX_TEXT_SHOWN] + "..."
     parts = [
         row.audio or row.place,
-        _span(utterance),
+        _describe_span(utterance),
         "no speaker" if speaker is None else f"speaker {speaker}",
         f"text {text!r}" if text else "no text",
     ]
     return ", ".join(parts)
 
 
-def _span(utterance: Utterance) -> str:
+def _describe_span(utterance: Utterance) -> str:
     if utterance.start is None:
         span = "whole"
     elif utterance.end is None:
@@ -65,9 +71,10 @@ def _span(utterance: Utterance) -> str:
     return f"{span} of channel {'+'.join(map(str, utterance.channel))}"
 
 
-def _documents(utterance: Utterance, loader: Loader) -> dict[str, object]:
-    """Read its JSON and its text, but no recording that lies in a file of its own."""
-    files = [each for each in utterance.files if not each.is_sound or each.form == utterances.IN_PARQUET]
-    with suppress(DataError):
-        return loader.documents(files, utterance.metadata)
-    return {"json": utterance.metadata}
+def _read_documents(utterance: Utterance, loader: Loader) -> dict[str, object]:
+    """Read an utterance's JSON and text, but no recording that lies in a file of its own."""
+    files = [location for location in utterance.files if not location.is_sound or location.form == IN_PARQUET]
+    try:
+        return loader.load_documents(files, utterance.metadata)
+    except DataError:  # The job reports this when it reads the row.
+        return {"json": utterance.metadata}

@@ -1,4 +1,4 @@
-"""The one record of what a source says about a sample. Every layout gives these, and so does `--metadata`."""
+"""The one record of what a corpus says about a sample. Every layout gives these, and `--metadata` too."""
 
 import posixpath
 from typing import Any
@@ -11,20 +11,40 @@ from wdsproc.samples.events import Piece
 from wdsproc.samples.metadata import speaker_of
 from wdsproc.samples.selection import Selection
 
+# Tables have these names for the column of recordings. If a table has several, the first in this list wins.
 AUDIO_COLUMNS = (
-    *("file_name", "audio", "audio_filepath", "audio_path", "path", "file_path", "file", "wav"),
-    *("audio_file", "wav_path", "wav_filename"),
+    "file_name",
+    "audio",
+    "audio_filepath",
+    "audio_path",
+    "path",
+    "file_path",
+    "file",
+    "wav",
+    "audio_file",
+    "wav_path",
+    "wav_filename",
 )
-# The forms in which an utterance's bytes can be stored.
-SOUND, IN_ZIP, COMMAND, IN_PARQUET, TENSORS = "sound", "zip", "command", "parquet", "tensors"
-TEXT_MEMBER, JSON_MEMBER, TEXT_FIELD = "txt", "json", "field"
+
+# These are the values of `FileLocation.form`. The first five hold a sample's sound or arrays.
+SOUND = "sound"  # The file is a recording.
+IN_ZIP = "zip"  # The recording is an uncompressed member of this zip.
+COMMAND = "command"  # The recording is what this shell command prints.
+IN_PARQUET = "parquet"  # The whole sample is one row of this parquet or Arrow file.
+TENSORS = "tensors"  # The whole sample is the dict of tensors in this `.pt` file.
+TEXT_MEMBER = "txt"  # The file becomes the sample's `txt` member.
+JSON_MEMBER = "json"  # The file becomes the sample's `json` member.
+TEXT_FIELD = "field"  # The file's text becomes one field of the sample's JSON.
 
 
 class FileLocation(Struct, frozen=True, omit_defaults=True, gc=False):
-    """Where some of an utterance's bytes lie. The `path` of a command is the command itself.
+    """Where some of an utterance's bytes lie.
 
-    `name` tells several recordings apart, or is the JSON field that a text file becomes. `at` is the offset
-    and length in a zip, or the row group and the position in it of a parquet row.
+    Attributes:
+        path: The path to open. For a command, this is the command itself.
+        form: How the bytes are stored and what they become, as one of the constants above.
+        name: What tells the recordings of one sample apart, or the JSON field that a text file becomes.
+        at: The offset and the length of a zip's member, or a parquet row's group and position in that group.
     """
 
     path: str
@@ -38,17 +58,30 @@ class FileLocation(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class Utterance(Struct, omit_defaults=True):
-    """Plain data, which is cheap to list and can be sent to any rank. Only `Loader` reads its files.
+    """What a corpus says about one sample.
 
-    `name` is what the key is made from. If it `is_numbered`, that is only its number in the source, which
-    shifts when rows come before it. `place` says where the user finds it.
+    This is plain data, which is cheap to list and can be sent to any rank. Only `Loader` reads its files.
 
-    `audio` names its recording. It is all of that if `start` and `channel` are None. `stated` is the length
-    that a row without a start gives, which NeMo takes from the recording's start. A recording that is stored
-    whole, to be cut later, has `pieces`.
-
-    `size` is about how many bytes its `files` hold, and `version` changes when their content may have. One
-    with a `fault` will be rejected, under the problem's `fault_code`.
+    Attributes:
+        name: What the sample's key is made from. It need not be unique, nor safe as a key.
+        audio: The path of the recording, as one would open it, or a shell command that ends in `|`.
+        metadata: The fields of the sample's JSON, such as `text` and `speaker`.
+        start: Where the utterance starts in the recording, in seconds. If `start` and `channel` are both
+            None, the utterance is the whole recording. Otherwise it is a piece.
+        end: Where a piece ends, in seconds. None stands for the end of the recording.
+        channel: The channels to average, counted from 0. None stands for all of them.
+        stated: The duration in seconds that a row without a start gives. NeMo takes that much from the
+            recording's start.
+        fault: Why the row is bad, if it is. Such a row is rejected.
+        fault_code: The code of the problem under which a bad row is rejected.
+        place: Where the user finds the row, as in `train.csv, line 7`.
+        split: The subfolder of the output folder to write to, which `CorpusSource.assign_splits` gives. It is
+            empty for training data that needs no subfolder. See also `splits.mark_watched`.
+        is_numbered: True if `name` is only the row's number, which shifts when rows are added before it.
+        files: All files of the sample. If a layout leaves this empty, `audio` is the one file.
+        size: About how many bytes the files hold. `gathering.py` fills in this and the next two.
+        version: A text that changes whenever the content of the sample may have changed.
+        pieces: The utterances in a recording that is stored whole, to be cut later.
     """
 
     name: str
@@ -74,7 +107,7 @@ class Utterance(Struct, omit_defaults=True):
 
     @property
     def text(self) -> str | None:
-        """The first caption in its `metadata`. A text file beside the recording is not read for this."""
+        """The first caption in `metadata`. A text file beside the recording is not read for this."""
         captions = find_captions({"json": self.metadata}, Selection.caption_fields)
         return captions[0] if captions else None
 
@@ -83,18 +116,30 @@ class Utterance(Struct, omit_defaults=True):
         return speaker_of(self.metadata)
 
     def piece(self, key: str) -> Piece:
-        named = {} if key == self.name else {fields.ORIGINAL_KEY: self.name}
+        """Return this utterance as the `Piece` that is cut from its recording and stored under `key`."""
+        metadata = dict(self.metadata)
+        if key != self.name:
+            metadata[fields.ORIGINAL_KEY] = self.name
         end = self.stated if self.start is None else self.end
-        return Piece(key, self.start or 0.0, end, self.channel, {**self.metadata, **named})
+        return Piece(key=key, start=self.start or 0.0, end=end, channel=self.channel, json=metadata)
 
 
-def rejected(name: str, place: str, split: str, fault: str, code: str = "bad_row") -> Utterance:
-    """Make the record of a row that is known to be bad. It still has a place among the others."""
+def make_rejected_row(name: str, place: str, split: str, fault: str, code: str = "bad_row") -> Utterance:
+    """Make the record of a row that is known to be bad. Such a row still takes a place in a shard."""
     return Utterance(
-        name, "", fault=fault, fault_code=code, place=place, split=split, version=ascii((place, fault))
+        name=name,
+        audio="",
+        fault=fault,
+        fault_code=code,
+        place=place,
+        split=split,
+        version=ascii((place, fault)),
     )
 
 
 def without_extension(path: str) -> str:
+    """Remove the extension of an audio file. Any other ending stays, as it may be part of a name."""
     stem, extension = posixpath.splitext(path)
-    return stem if extension[1:].lower() in fields.AUDIO else path
+    if extension[1:].lower() in fields.AUDIO:
+        return stem
+    return path

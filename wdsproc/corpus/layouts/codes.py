@@ -1,20 +1,24 @@
-"""A folder of `.pt` files, each a dict of tensors."""
+"""A folder of `.pt` files, each of which holds one sample as a dict of tensors."""
 
 import os
 from collections.abc import Iterator
 
-from wdsproc.corpus.files import Paths
+from wdsproc.corpus.files import PathSelection
 from wdsproc.corpus.origin import CorpusSource
 from wdsproc.corpus.utterances import TENSORS, FileLocation, Utterance
 
 
-def files(origin: CorpusSource) -> Paths:
-    return origin.with_extension(("pt", "pth"))
+def files(corpus: CorpusSource) -> PathSelection:
+    return corpus.files_with_extension(("pt", "pth"))
 
 
-def utterances(origin: CorpusSource) -> Iterator[Utterance]:
-    for split, path in origin.by_split(files(origin)):
-        whole = os.path.join(origin.folder, path)
+def utterances(corpus: CorpusSource) -> Iterator[Utterance]:
+    for split, path in corpus.assign_splits(files(corpus)):
+        full_path = os.path.join(corpus.folder, path)
         yield Utterance(
-            os.path.splitext(path)[0], whole, place=path, split=split, files=[FileLocation(whole, TENSORS)]
+            name=os.path.splitext(path)[0],
+            audio=full_path,
+            place=path,
+            split=split,
+            files=[FileLocation(full_path, TENSORS)],
         )

@@ -1,75 +1,97 @@
-"""Common Voice: a language's `clips/`, and tables beside it whose quotation marks are text."""
+"""Common Voice: each language has a folder `clips/`, and beside it tables whose quotation marks are text."""
 
 import os
 import posixpath
 from collections.abc import Collection, Iterator
 
-from wdsproc.corpus.origin import CorpusSource, named_split, watched
-from wdsproc.corpus.splits import is_train, split_of_file
-from wdsproc.corpus.table_reader import Table
-from wdsproc.corpus.tables import find_column
+from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.splits import is_train, mark_watched, plain_split_name, split_of_file
+from wdsproc.corpus.tables.reader import Table
+from wdsproc.corpus.tables.records import find_column
 from wdsproc.corpus.utterances import Utterance, without_extension
 
-
-def files(origin: CorpusSource) -> list[str]:
-    """`validated.tsv` has the clips of the three splits too, so it is read only in their absence."""
-    if origin.root or origin.settings.audio_columns or origin.settings.columns:
-        return []
-    names = (r"(train|dev|test)\.tsv", r"validated\.tsv") if origin.files.whole_folder else (r".*\.tsv",)
-    found = ([path for path in origin.named(name, "tsv") if _is_common_voice(origin, path)] for name in names)
-    return next(filter(None, found), [])
+_SPLIT_TABLES = r"(train|dev|test)\.tsv"
+_VALIDATED_TABLE = r"validated\.tsv"
 
 
-def utterances(origin: CorpusSource) -> Iterator[Utterance]:
-    names = files(origin)
-    if origin.files.whole_folder and origin.named(r"validated\.tsv", "tsv") not in ([], names):
-        origin.note("only the splits are packed; for every validated clip, give validated.tsv as the source")
-    chosen = {name: split for split, name in origin.by_split(names, split_of_file)}
-    for name in names:
-        if name not in chosen:
-            for each in _listed_in(origin, name, ""):
-                origin.files.use(each.audio)
+def files(corpus: CorpusSource) -> list[str]:
+    """List the tables of the splits, or in their absence `validated.tsv`, which has the same clips too."""
+    if corpus.root or corpus.settings.audio_columns or corpus.settings.columns:
+        return []  # These flags ask for the general reader of tables.
+    if not corpus.files.is_folder:
+        return _find_tables(corpus, r".*\.tsv")
+    return _find_tables(corpus, _SPLIT_TABLES) or _find_tables(corpus, _VALIDATED_TABLE)
+
+
+def utterances(corpus: CorpusSource) -> Iterator[Utterance]:
+    """Yield the clips of each wanted table, and the held-out clips that must stay out of training."""
+    paths = files(corpus)
+    validated_paths = corpus.files_named(_VALIDATED_TABLE, "tsv")
+    if corpus.files.is_folder and validated_paths and validated_paths != paths:
+        corpus.note("only the splits are packed; for every validated clip, give validated.tsv as the source")
+    split_by_path = {path: split for split, path in corpus.assign_splits(paths, split_of=split_of_file)}
+    for path in paths:
+        if path not in split_by_path:
+            # All splits share `clips/`, so the clips of a split that is not wanted would be noted as unused.
+            for utterance in _list_table(corpus, path, split=""):
+                corpus.files.mark_used(utterance.audio)
             continue
-        yield from _listed_in(origin, name, chosen[name])
-        if is_train(named_split(chosen[name])):
-            yield from _held_out_beside(origin, name, chosen)
+        split = split_by_path[path]
+        yield from _list_table(corpus, path, split)
+        if is_train(plain_split_name(split)):
+            yield from _list_held_out_neighbours(corpus, path, listed_paths=split_by_path)
 
 
-def _held_out_beside(origin: CorpusSource, name: str, chosen: Collection[str]) -> Iterator[Utterance]:
-    """`validated.tsv` and the like list the clips of `dev.tsv` and `test.tsv` too."""
+def _list_held_out_neighbours(
+    corpus: CorpusSource, path: str, listed_paths: Collection[str]
+) -> Iterator[Utterance]:
+    """Yield `dev.tsv` and `test.tsv` as watched splits, since `validated.tsv` lists their clips too."""
     for split in ("dev", "test"):
-        other = posixpath.join(posixpath.dirname(name), f"{split}.tsv")
-        is_there = os.path.isfile(os.path.join(origin.folder, other))
-        if other not in chosen and is_there and _is_common_voice(origin, other):
-            yield from _listed_in(origin, other, watched(split))
+        neighbour = posixpath.join(posixpath.dirname(path), f"{split}.tsv")
+        exists = os.path.isfile(os.path.join(corpus.folder, neighbour))
+        if neighbour not in listed_paths and exists and _is_common_voice(corpus, neighbour):
+            yield from _list_table(corpus, neighbour, mark_watched(split))
 
 
-def _table(origin: CorpusSource, name: str) -> Table:
-    path = os.path.join(origin.folder, name)
-    return Table(path, path, origin.encoding, _clip_column, lambda cell: cell.endswith(".mp3"))
+def _find_tables(corpus: CorpusSource, pattern: str) -> list[str]:
+    return [path for path in corpus.files_named(pattern, "tsv") if _is_common_voice(corpus, path)]
 
 
-def _clip_column(cells: Collection[str]) -> list[str]:
-    path = find_column(cells, "path")
-    return [path] if path and find_column(cells, "client_id") else []
+def _is_common_voice(corpus: CorpusSource, path: str) -> bool:
+    clips_folder = os.path.join(corpus.folder, posixpath.dirname(path), "clips")
+    return os.path.isdir(clips_folder) and _make_table(corpus, path).header is not None
 
 
-def _is_common_voice(origin: CorpusSource, name: str) -> bool:
-    clips = os.path.join(origin.folder, posixpath.dirname(name), "clips")
-    return os.path.isdir(clips) and _table(origin, name).header is not None
+def _make_table(corpus: CorpusSource, path: str) -> Table:
+    full_path = os.path.join(corpus.folder, path)
+    return Table(
+        path=full_path,
+        shown_path=full_path,
+        encoding=corpus.encoding,
+        find_audio_columns=_find_clip_column,
+        names_recording=lambda cell: cell.endswith(".mp3"),
+    )
 
 
-def _listed_in(origin: CorpusSource, name: str, split: str) -> Iterator[Utterance]:
-    folder = posixpath.dirname(name)
-    origin.files.use(os.path.join(origin.folder, name))
-    for record in _table(origin, name).records() or ():
+def _find_clip_column(columns: Collection[str]) -> list[str]:
+    """Return the column `path`, but only beside a `client_id`, which marks the table as Common Voice's."""
+    clip_column = find_column(columns, "path")
+    if clip_column and find_column(columns, "client_id"):
+        return [clip_column]
+    return []
+
+
+def _list_table(corpus: CorpusSource, path: str, split: str) -> Iterator[Utterance]:
+    language_folder = posixpath.dirname(path)
+    corpus.files.mark_used(os.path.join(corpus.folder, path))
+    for record in _make_table(corpus, path).read_records() or ():
         clip = record.values.pop("path", "") or str(record.line)
-        file = clip if "." in clip else f"{clip}.mp3"  # the first releases leave it out
+        file_name = clip if "." in clip else f"{clip}.mp3"  # The first releases leave out the extension.
         yield Utterance(
-            name=posixpath.join(folder, without_extension(clip)),
-            audio=os.path.join(origin.folder, folder, "clips", file),
+            name=posixpath.join(language_folder, without_extension(clip)),
+            audio=os.path.join(corpus.folder, language_folder, "clips", file_name),
             metadata=record.values,
             fault=record.fault,
-            place=f"{name}, line {record.line}",
+            place=f"{path}, line {record.line}",
             split=split,
         )

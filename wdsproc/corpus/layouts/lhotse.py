@@ -1,63 +1,78 @@
-"""lhotse's manifests, LibriHeavy's among them: JSON lines, mostly compressed."""
+"""lhotse's manifests, including LibriHeavy's. They are JSON lines, and mostly compressed."""
 
 import os
 from collections.abc import Iterator
 
 from wdsproc.corpus.locating import Locator
 from wdsproc.corpus.origin import CorpusSource
-from wdsproc.corpus.rows import from_lhotse, is_cut
 from wdsproc.corpus.splits import split_of_file
-from wdsproc.corpus.tables import Record, first_object, json_records
+from wdsproc.corpus.tables.json_lines import parse_json_lines, read_first_object
+from wdsproc.corpus.tables.manifests import is_lhotse_cut, parse_lhotse_cut
+from wdsproc.corpus.tables.records import Record
 from wdsproc.corpus.utterances import Utterance
 from wdsproc.storage.disk_map import DiskMap
 
 
-def files(origin: CorpusSource) -> list[str]:
-    """Cuts, or else the supervisions that `lhotse prepare` writes beside their recordings."""
-    paths = origin.named(r".*\.jsonl(\.gz)?", "jsonl", "gz")
-    cuts = [path for path in paths if is_cut(first_object(os.path.join(origin.folder, path)))]
-    return cuts or [path for path in paths if _recordings_of(os.path.join(origin.folder, path))]
+def files(corpus: CorpusSource) -> list[str]:
+    """List the files of cuts, or else the supervisions that `lhotse prepare` writes beside its recordings."""
+    paths = corpus.files_named(r".*\.jsonl(\.gz)?", "jsonl", "gz")
+    cut_paths = []
+    for path in paths:
+        if is_lhotse_cut(read_first_object(os.path.join(corpus.folder, path))):
+            cut_paths.append(path)
+    if cut_paths:
+        return cut_paths
+    return [path for path in paths if _find_recordings_file(os.path.join(corpus.folder, path))]
 
 
-def utterances(origin: CorpusSource) -> Iterator[Utterance]:
-    for split, name in origin.by_split(files(origin), split_of_file):
-        path = os.path.join(origin.folder, name)
-        locate = Locator(origin, path)
-        for record in _cuts(origin, path):
-            found = (
-                [Utterance(str(record.line), "", fault=record.fault)]
-                if record.fault
-                else from_lhotse(record.values)
-            )
-            for each in found:
-                each.place = f"{name}, line {record.line}"
-                each.split = split
-                yield locate(each)
+def utterances(corpus: CorpusSource) -> Iterator[Utterance]:
+    for split, path in corpus.assign_splits(files(corpus), split_of=split_of_file):
+        full_path = os.path.join(corpus.folder, path)
+        locator = Locator(corpus, full_path)
+        for record in _read_cuts(corpus, full_path):
+            if record.fault:
+                cut_utterances = [Utterance(name=str(record.line), audio="", fault=record.fault)]
+            else:
+                cut_utterances = parse_lhotse_cut(record.values)
+            for utterance in cut_utterances:
+                utterance.place = f"{path}, line {record.line}"
+                utterance.split = split
+                yield locator.locate(utterance)
 
 
-def _recordings_of(path: str) -> str | None:
-    """Return the file of recordings that goes with a file of supervisions."""
+def _find_recordings_file(path: str) -> str | None:
+    """Return the file of recordings that goes with a file of supervisions, or None for any other file."""
     folder, name = os.path.split(path)
-    recordings = os.path.join(folder, name.replace("supervisions", "recordings"))
-    is_pair = "supervisions" in name and os.path.isfile(recordings) and "recording_id" in first_object(path)
-    return recordings if is_pair else None
+    if "supervisions" not in name:
+        return None
+    recordings_path = os.path.join(folder, name.replace("supervisions", "recordings"))
+    if os.path.isfile(recordings_path) and "recording_id" in read_first_object(path):
+        return recordings_path
+    return None
 
 
-def _cuts(origin: CorpusSource, path: str) -> Iterator[Record]:
-    """Read the cuts, or make one of each supervision."""
-    recordings_path = _recordings_of(path)
+def _read_cuts(corpus: CorpusSource, path: str) -> Iterator[Record]:
+    """Yield the cuts in a file of cuts, or make one cut of each line in a file of supervisions."""
+    recordings_path = _find_recordings_file(path)
     if recordings_path is None:
-        yield from json_records(origin.lines(path))
+        yield from parse_json_lines(corpus.read_lines(path))
         return
-    recordings = DiskMap()
-    for record in json_records(origin.lines(recordings_path)):
-        recordings.add(str(record.values.get("id")), record.values)
-    for record in json_records(origin.lines(path)):
-        supervision = record.values
-        found = recordings.get(str(supervision.get("recording_id")))
-        if record.fault or len(found) != 1:
-            fault = f"{os.path.basename(recordings_path)} has {len(found)} recordings of its recording_id"
-            yield Record(record.line, {}, record.fault or fault)
+    recordings_by_id = DiskMap()
+    for record in parse_json_lines(corpus.read_lines(recordings_path)):
+        recordings_by_id.add(str(record.values.get("id")), record.values)
+    for record in parse_json_lines(corpus.read_lines(path)):
+        if record.fault:
+            yield record
             continue
-        cut = {name: supervision.get(name) for name in ("id", "start", "duration", "channel")}
-        yield Record(record.line, cut | {"recording": found[0], "supervisions": [supervision | {"start": 0}]})
+        supervision = record.values
+        recordings = recordings_by_id.get(str(supervision.get("recording_id")))
+        if len(recordings) != 1:
+            name = os.path.basename(recordings_path)
+            yield Record(
+                record.line, {}, fault=f"{name} has {len(recordings)} recordings of its recording_id"
+            )
+            continue
+        cut = {key: supervision.get(key) for key in ("id", "start", "duration", "channel")}
+        cut["recording"] = recordings[0]
+        cut["supervisions"] = [supervision | {"start": 0}]  # Inside a cut, times count from the cut's start.
+        yield Record(record.line, cut)

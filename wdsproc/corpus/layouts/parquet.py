@@ -1,4 +1,4 @@
-"""Hugging Face parquet and Arrow files. Listing their rows reads only the ids and any `split`."""
+"""Hugging Face's parquet and Arrow files. Listing their rows reads only the ids and any column `split`."""
 
 import json
 import os
@@ -7,80 +7,106 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from wdsproc.core.errors import DataError, require
-from wdsproc.corpus.content import file_status, version_of_file
-from wdsproc.corpus.origin import CorpusSource, is_watched
-from wdsproc.corpus.parquet_files import ParquetRows
-from wdsproc.corpus.splits import TRAIN, is_asked_for, is_train, split_in, split_of_file, stated_split
-from wdsproc.corpus.utterances import IN_PARQUET, FileLocation, Utterance, rejected
+from wdsproc.corpus.content import stat_file, version_of_file
+from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.reading.parquet_files import ParquetReader
+from wdsproc.corpus.splits import (
+    TRAIN,
+    is_asked_for,
+    is_train,
+    is_watched,
+    split_of_cell,
+    split_of_file,
+    split_of_folders,
+)
+from wdsproc.corpus.utterances import IN_PARQUET, FileLocation, Utterance, make_rejected_row
 from wdsproc.samples.fields import json_bytes
 
 
-def files(origin: CorpusSource) -> list[str]:
-    return list(origin.with_extension(("parquet",)))
+def files(corpus: CorpusSource) -> list[str]:
+    return list(corpus.files_with_extension(("parquet",)))
 
 
-def utterances(origin: CorpusSource) -> Iterator[Utterance]:
-    chosen = origin.by_split(files(origin), split_of_file)
-    return utterances_in(origin, [(split, os.path.join(origin.folder, path)) for split, path in chosen])
+def utterances(corpus: CorpusSource) -> Iterator[Utterance]:
+    assigned = corpus.assign_splits(files(corpus), split_of=split_of_file)
+    return list_rows(corpus, [(split, os.path.join(corpus.folder, path)) for split, path in assigned])
 
 
-def utterances_in(origin: CorpusSource, urls: Iterable[tuple[str, str]]) -> Iterator[Utterance]:
-    """`urls` are pairs of a split and a path or an address. Rows are numbered within each split."""
+def list_rows(corpus: CorpusSource, splits_and_urls: Iterable[tuple[str, str]]) -> Iterator[Utterance]:
+    """Yield the rows of parquet or Arrow files, each given by its split and its path or address.
+
+    A row without an id is named by its number within its split.
+    """
     require("pyarrow.parquet", "datasets", "reading parquet files")
-    numbers = Counter[str]()
-    for folder, url in urls:
-        origin.files.use(url)
-        if is_watched(folder):  # its sound is its own, and no other split's
+    rows_in_split: Counter[str] = Counter()
+    for file_split, url in splits_and_urls:
+        corpus.files.mark_used(url)
+        if is_watched(file_split):  # The file's sound lies inside it, so no other split names that sound.
             continue
         try:
-            table = ParquetRows(origin, url)
-            ids = table.cells_of(table.id_column)
-            stated = map(stated_split, table.cells_of(table.split_column))
-            version = _version(table)
-        except DataError as error:  # the number of rows lost is unknown, so this is damage
-            yield rejected(os.path.splitext(os.path.basename(url))[0], url, folder, error.detail, "truncated")
+            reader = ParquetReader(corpus, url)
+            ids = reader.read_column(reader.id_column)
+            stated_splits = map(split_of_cell, reader.read_column(reader.split_column))
+            file_version = _describe_version(url)
+        except DataError as error:
+            # It is unknown how many rows are lost, so this counts as damage and not as one bad row.
+            name = os.path.splitext(os.path.basename(url))[0]
+            yield make_rejected_row(
+                name=name, place=url, split=file_split, fault=error.detail, code="truncated"
+            )
             continue
-        places = (
-            (group, position) for group, (length, _) in enumerate(table.groups) for position in range(length)
-        )
-        for number, ((group, position), given, own) in enumerate(zip(places, ids, stated, strict=False)):
-            split = _folder_of(origin, folder, own)
+        rows = zip(_row_positions(reader), ids, stated_splits, strict=False)
+        for row_number, ((group, position), row_id, stated_split) in enumerate(rows):
+            split = _split_of_row(corpus, file_split, stated_split)
             if split is None:
                 continue
-            length, size = table.groups[group]
-            is_numbered = given is None or given == ""
+            is_numbered = row_id is None or row_id == ""
             yield Utterance(
-                name=str(numbers[split] if is_numbered else given),
+                name=str(rows_in_split[split] if is_numbered else row_id),
                 audio="",
-                metadata=_id_cell(table.id_column, given),
-                place=f"{url}, row {number}",
+                metadata=_id_as_metadata(reader.id_column, row_id),
+                place=f"{url}, row {row_number}",
                 split=split,
                 is_numbered=is_numbered,
                 files=[FileLocation(url, IN_PARQUET, at=(group, position))],
-                size=size // length,
-                version=f"({version}, {number})",
+                size=reader.groups[group].bytes // reader.groups[group].rows,
+                version=f"({file_version}, {row_number})",
             )
-            numbers[split] += 1
+            rows_in_split[split] += 1
 
 
-def _folder_of(origin: CorpusSource, folder: str, stated: str | None) -> str | None:
-    """Return where a row goes whose file goes to `folder`, or None if `--split` asks for other rows.
+def _row_positions(reader: ParquetReader) -> Iterator[tuple[int, int]]:
+    """Yield each row's group and its position in that group."""
+    for group_number, group in enumerate(reader.groups):
+        for position in range(group.rows):
+            yield group_number, position
 
-    Many datasets have all their rows in `train`, with a column that says which are held out.
+
+def _split_of_row(corpus: CorpusSource, file_split: str, stated_split: str | None) -> str | None:
+    """Return the split that a row is written to, or None if `--split` asks for other rows.
+
+    Many datasets have all their rows in `train`, with a column that says which of them are held out.
     """
-    if stated is None:
-        return folder
-    if origin.split and split_in(f"{origin.split}/"):
-        return folder if is_asked_for(origin.split, stated) else None
-    return stated if is_train(folder or TRAIN) and not is_train(stated) else folder
+    if stated_split is None:
+        return file_split
+    flag_names_a_split = corpus.split and split_of_folders(f"{corpus.split}/")
+    if flag_names_a_split:
+        return file_split if is_asked_for(corpus.split, stated_split) else None
+    if is_train(file_split or TRAIN) and not is_train(stated_split):
+        return stated_split
+    return file_split
 
 
-def _version(table: ParquetRows) -> str:
-    """Spell out what changes with a file. A remote address names its commit."""
-    return ascii(table.url if "://" in table.url else [version_of_file(file_status(table.url))])
+def _describe_version(url: str) -> str:
+    """Return a text that changes when the file does. A remote address names its commit, so it is enough."""
+    if "://" in url:
+        return ascii(url)
+    return ascii([version_of_file(stat_file(url))])
 
 
-def _id_cell(column: str | None, given: Any) -> dict[str, Any]:
-    if column is None:
+def _id_as_metadata(id_column: str | None, row_id: Any) -> dict[str, Any]:
+    if id_column is None:
         return {}
-    return {column: given} if type(given) in (str, int) else json.loads(json_bytes({column: given}))
+    if type(row_id) in (str, int):
+        return {id_column: row_id}
+    return json.loads(json_bytes({id_column: row_id}))  # This turns any other type into plain data.

@@ -1,4 +1,4 @@
-"""The shards' rows, listed once and kept on disk until they are read."""
+"""A temporary file in which the rows of all shards wait, from the listing until a worker reads them."""
 
 import os
 import pickle
@@ -10,26 +10,27 @@ from wdsproc.storage.scratch import temporary_home
 
 
 class BatchFile:
-    """Batches by name. A batch that is added under a name takes the place of an earlier one.
+    """Batches by name, kept on disk because the rows of a large corpus would not fit in memory.
 
     The file has no name and is read by position, so forked workers can share it.
     """
 
     def __init__(self) -> None:
-        home = temporary_home()
-        home.mkdir(parents=True, exist_ok=True)
-        self._file = tempfile.TemporaryFile(dir=home)  # noqa: SIM115
-        self._places: dict[str, tuple[int, int]] = {}
+        folder = temporary_home()
+        folder.mkdir(parents=True, exist_ok=True)
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._offset_and_length: dict[str, tuple[int, int]] = {}
 
     def add(self, batch: Batch) -> None:
+        """Store a batch, which takes the place of any earlier batch of the same name."""
         with no_collection():
             data = pickle.dumps(batch)
-        self._places[batch.name] = (self._file.tell(), len(data))
+        self._offset_and_length[batch.name] = (self._file.tell(), len(data))
         self._file.write(data)
         self._file.flush()
 
     def __getitem__(self, name: str) -> Batch:
-        offset, length = self._places[name]
+        offset, length = self._offset_and_length[name]
         with no_collection():
             return pickle.loads(os.pread(self._file.fileno(), length, offset))
 
