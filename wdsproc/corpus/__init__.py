@@ -8,6 +8,7 @@ kind is turned into one plain record, the `Utterance`. Read `listing.py` first, 
    the table reader in `tables/`. `splits.py` says which split each utterance is in.
 3. `gathering.py` completes each utterance, and joins the pieces of one recording into one row.
 4. `checks.py` looks at the corpus as a whole, and finds sounds that are repeated or leak into training.
+   `parquet_leaks.py` finds the leaks among rows that hold their own sound.
 5. `batches.py` cuts the rows into one batch for each shard, and `keys.py` gives each row its key.
 6. Later, in the workers, `loading.py` reads the bytes of each row, with the help of `reading/`.
 

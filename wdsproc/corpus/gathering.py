@@ -96,7 +96,7 @@ def _look_up_files(corpus: CorpusSource, utterance: Utterance) -> str | None:
         form = COMMAND if is_command(utterance.audio) else SOUND
         utterance.files = [FileLocation(utterance.audio, form)]
     if utterance.files and utterance.files[0].form == IN_PARQUET:
-        return None  # The layout has filled in the size and the version.
+        return None  # The layout has filled in the size and the version, and has left out any leaks.
 
     file_versions: list[tuple[int, int | str]] = []  # Each is a size, and a time of change or a command.
     sound_ids = []

@@ -1,20 +1,27 @@
-"""Hugging Face's parquet and Arrow files. Listing their rows reads only the ids and any column `split`."""
+"""Hugging Face's parquet and Arrow files.
+
+Listing their rows reads the ids and any column `split`. If some rows are held out, `parquet_leaks.py` also
+reads the paths in the audio cells, and the sound of those few rows that may have leaked into training data.
+"""
 
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from wdsproc.core.errors import DataError, require
 from wdsproc.corpus.content import stat_file, version_of_file
 from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.parquet_leaks import LeakFinder
 from wdsproc.corpus.reading.parquet_files import ParquetReader
 from wdsproc.corpus.splits import (
     TRAIN,
     is_asked_for,
     is_train,
     is_watched,
+    plain_split_name,
     split_of_cell,
     split_of_file,
     split_of_folders,
@@ -32,16 +39,18 @@ def utterances(corpus: CorpusSource) -> Iterator[Utterance]:
     return list_rows(corpus, [(split, os.path.join(corpus.folder, path)) for split, path in assigned])
 
 
-def list_rows(corpus: CorpusSource, splits_and_urls: Iterable[tuple[str, str]]) -> Iterator[Utterance]:
+def list_rows(corpus: CorpusSource, splits_and_urls: Sequence[tuple[str, str]]) -> Iterator[Utterance]:
     """Yield the rows of parquet or Arrow files, each given by its split and its path or address.
 
-    A row without an id is named by its number within its split.
+    A row without an id is named by its number within its split. A training row whose recording is also in a
+    held-out split is left out.
     """
     require("pyarrow.parquet", "datasets", "reading parquet files")
+    leaks = LeakFinder(corpus, splits_and_urls, partial(_split_for_leaks, corpus)).find_leaks()
     rows_in_split: Counter[str] = Counter()
     for file_split, url in splits_and_urls:
         corpus.files.mark_used(url)
-        if is_watched(file_split):  # The file's sound lies inside it, so no other split names that sound.
+        if is_watched(file_split):  # Such a file is needed only to find the leaks.
             continue
         try:
             reader = ParquetReader(corpus, url)
@@ -55,13 +64,13 @@ def list_rows(corpus: CorpusSource, splits_and_urls: Iterable[tuple[str, str]]) 
                 name=name, place=url, split=file_split, fault=error.detail, code="truncated"
             )
             continue
-        rows = zip(_row_positions(reader), ids, stated_splits, strict=False)
+        rows = zip(reader.row_positions(), ids, stated_splits, strict=False)
         for row_number, ((group, position), row_id, stated_split) in enumerate(rows):
             split = _split_of_row(corpus, file_split, stated_split)
             if split is None:
                 continue
             is_numbered = row_id is None or row_id == ""
-            yield Utterance(
+            utterance = Utterance(
                 name=str(rows_in_split[split] if is_numbered else row_id),
                 audio="",
                 metadata=_id_as_metadata(reader.id_column, row_id),
@@ -72,14 +81,13 @@ def list_rows(corpus: CorpusSource, splits_and_urls: Iterable[tuple[str, str]]) 
                 size=reader.groups[group].bytes // reader.groups[group].rows,
                 version=f"({file_version}, {row_number})",
             )
-            rows_in_split[split] += 1
-
-
-def _row_positions(reader: ParquetReader) -> Iterator[tuple[int, int]]:
-    """Yield each row's group and its position in that group."""
-    for group_number, group in enumerate(reader.groups):
-        for position in range(group.rows):
-            yield group_number, position
+            rows_in_split[split] += 1  # A leak counts too, so that it shifts no other row's number.
+            held_out_split = leaks.get((url, group, position))
+            if held_out_split:
+                reason = f"being in the held-out split {held_out_split} too"
+                corpus.leave_out(f"{utterance.name} ({utterance.place})", reason, "row")
+            else:
+                yield utterance
 
 
 def _split_of_row(corpus: CorpusSource, file_split: str, stated_split: str | None) -> str | None:
@@ -95,6 +103,16 @@ def _split_of_row(corpus: CorpusSource, file_split: str, stated_split: str | Non
     if is_train(file_split or TRAIN) and not is_train(stated_split):
         return stated_split
     return file_split
+
+
+def _split_for_leaks(corpus: CorpusSource, file_split: str, stated_split: str | None) -> str:
+    """Return the plain name of a row's split, even for a row that `--split` does not ask for."""
+    if is_watched(file_split):
+        return plain_split_name(file_split)
+    split = _split_of_row(corpus, file_split, stated_split)
+    if split is None:
+        split = stated_split
+    return plain_split_name(split or "")
 
 
 def _describe_version(url: str) -> str:

@@ -45,7 +45,7 @@ class RowConverter:
                 self._file_columns.append(field.name)
             elif contains_blob(field.type) and not corpus.dropper.drops(field.name):
                 self._nested_columns[field.name] = field.type
-        self._audio_columns = self._find_audio_columns(schema)  # These file columns hold the sample's sound.
+        self.audio_columns = self._find_audio_columns(schema)  # These file columns hold the sample's sound.
 
     def _is_wave_column(self, field: Any) -> bool:
         if not self._rate_column or not is_list(field.type):
@@ -110,9 +110,9 @@ class RowConverter:
             blob = cells[column]
             if column in self._wave_columns:
                 blob = {"array": blob, "sampling_rate": cells.get(self._rate_column or "")}
-            self._add_member(content, column, blob, is_audio=column in self._audio_columns)
+            self._add_member(content, column, blob, is_audio=column in self.audio_columns)
 
-        if not self._audio_columns and len(self._nested_columns) == 1:
+        if not self.audio_columns and len(self._nested_columns) == 1:
             samples = self._split_into_samples(content)
             if len(samples) == 1:
                 return samples[0]
@@ -121,7 +121,7 @@ class RowConverter:
         for column, arrow_type in self._nested_columns.items():
             value = content.metadata[column]
             content.metadata[column] = self._extract_blobs(content, column, value, arrow_type)
-        if not content.members and not self._audio_columns:
+        if not content.members and not self.audio_columns:
             raise DataError("bad_row", f"its {' and '.join(self._nested_columns)} holds no audio")
         return content
 
@@ -194,7 +194,7 @@ class RowConverter:
             # The bytes come first, as a path often keeps the extension from before the audio was converted.
             if extension is None or extension not in fields.AUDIO:
                 extension = recording_extension(path or f"its {name}", data)
-            has_several_recordings = len(self._audio_columns) > 1
+            has_several_recordings = len(self.audio_columns) > 1
             field = make_field(name if has_several_recordings else "", extension)
         else:
             extension = extension or extension_of(path)

@@ -9,7 +9,7 @@ from wdsproc.core.errors import DataError, TransferError, WdsprocError, first_li
 from wdsproc.corpus.content import Content
 from wdsproc.corpus.files import extension_of
 from wdsproc.corpus.origin import CorpusSource
-from wdsproc.corpus.reading.arrow_types import walk_fields
+from wdsproc.corpus.reading.arrow_types import is_struct, walk_fields
 from wdsproc.corpus.reading.cells import RowConverter
 from wdsproc.corpus.tables.records import find_column
 
@@ -60,12 +60,37 @@ class ParquetReader:
         self._converter = RowConverter(corpus, url, schema)
         self.columns = [name for name in schema.names if not corpus.dropper.drops(name)]
         self.split_column = find_column(self.columns, "split")
+        self._columns_with_paths = []
+        for name in self._converter.audio_columns:
+            arrow_type = schema.field(name).type
+            if is_struct(arrow_type) and any(field.name == "path" for field in arrow_type):
+                self._columns_with_paths.append(name)
 
         # `_rows` yields the rows of `_group` from `_next_position` on. No group is open at first.
         self._group = -1
         self._next_position = 0
         self._rows = self._read_group(0)
         self._group_error: DataError | None = None
+
+    def row_positions(self) -> Iterator[tuple[int, int]]:
+        """Yield each row's group and its position in that group."""
+        for group_number, group in enumerate(self.groups):
+            for position in range(group.rows):
+                yield group_number, position
+
+    def read_audio_paths(self) -> Iterator[tuple[str | None, ...]]:
+        """Return the `path` in each audio cell of each row, without reading the sound beside it.
+
+        If the audio cells have no paths, repeat an empty tuple forever.
+        """
+        if not self._columns_with_paths:
+            return repeat(())
+        columns = []
+        with _translate_errors(self.url), self._open() as file:
+            for name in self._columns_with_paths:
+                table = file.select([name]) if self._is_arrow else file.read([f"{name}.path"])
+                columns.append(table.flatten().column(f"{name}.path").to_pylist())
+        return zip(*columns, strict=True)
 
     def read_column(self, name: str | None) -> Iterator[Any]:
         """Return the cells of one column, without reading any other. For no column, repeat None forever."""
