@@ -41,7 +41,7 @@ def write_folder(
 ) -> Path:
     rate, frame_rate, books, size = _CODECS[codec]
     info = wdsproc.StreamInfo(codec, rate, frame_rate, codebook_size=size, settings={"codebooks": books})
-    streams = {codec: StreamRecipe.of(info, wdsproc.CodecSettings(codec))}
+    streams = {codec: StreamRecipe.from_codec(info, wdsproc.CodecSettings(codec))}
     folder = OutputFolder(out, wdsproc.Transfer())
     folder.check_recipe(Recipe.for_tokens(wdsproc.Selection(clip=clip is not None), streams), create=True)
     for name, samples in shards.items():
@@ -52,7 +52,7 @@ def write_folder(
                 sample.frames = {f"{codec}.npy": codes.shape[1]}
                 sink.add(sample)
             sink.publish(ShardEnd(0), Guard(folder.store, GuardPlan()))
-    folder.describe()
+    folder.update_overviews()
     return out
 
 

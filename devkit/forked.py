@@ -54,7 +54,7 @@ def torchrun(words: list[str]) -> None:
     from torch.distributed.elastic.rendezvous import c10d_rendezvous_backend, static_tcp_rendezvous
     from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
 
-    from wdsproc.runtime.link import host_store
+    from wdsproc.runtime.store_connection import host_store
 
     def store(host_name: str, port: int, *rest: Any, **options: Any) -> Any:
         options |= dict(zip(("world_size", "is_master", "timeout"), rest, strict=False))

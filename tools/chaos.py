@@ -77,7 +77,7 @@ class Chaos:
         return self.random.choices(list(weights), list(weights.values()))[0]
 
     def launch(self, launcher: str, out: Path) -> list[Job]:
-        from wdsproc.runtime.link import host_store
+        from wdsproc.runtime.store_connection import host_store
 
         words = [*self.work.words, "-o", out, "--workers", self.random.randint(1, 2)]
         world, env, main = self.random.randint(2, 4), ENV | self.sources.env, self.work.main

@@ -62,7 +62,7 @@ def encoder_speed(settings: wdsproc.CodecSettings, corpus: Corpus) -> float:
     )
     audio = sum(map(len, clips)) / jobs.RATE
     seconds, layers = time_encoder(encoder, [(clip, jobs.RATE) for clip in clips])
-    kernels = encoder.kernels()[0].name
+    kernels = encoder.list_kernels()[0].name
     print(f"The encoder alone, on {kernels} kernels and {audio:,.0f} s of clips: {audio / seconds:,.1f}\n")
     if layers:
         rows = [(layer.name, layer.launches or "", f"{1000 * layer.seconds:.2f}") for layer in layers]
@@ -104,7 +104,7 @@ def rows_of(
 
 def check_codec(name: str, weights: str, corpora: Sequence[Corpus], arguments: argparse.Namespace) -> bool:
     """Print all about one codec, and tell whether it has passed."""
-    device = devices.choose(arguments.device)
+    device = devices.choose_device(arguments.device)
     settings = wdsproc.CodecSettings(shapes.codec_of(name), weights, device=str(device))
     print(f"## {name}\n", flush=True)
     kernels = arguments.kernels
@@ -121,14 +121,17 @@ def check_codec(name: str, weights: str, corpora: Sequence[Corpus], arguments: a
 
 def run(arguments: argparse.Namespace, scratch: Path) -> bool:
     began = time.monotonic()
-    device = devices.choose(arguments.device)
+    device = devices.choose_device(arguments.device)
     require_torchaudio()
     if device.type == "cuda":
         require("pynvml", "bench", "gpu_check.py")
     lengths = ON_GPU if device.type == "cuda" else ON_CPU
     if arguments.small:
         lengths = SMALL
-    print(f"{devices.describe(device)}, torch {torch.__version__}, {cores_per_rank()} cores\n", flush=True)
+    print(
+        f"{devices.describe_device(device)}, torch {torch.__version__}, {cores_per_rank()} cores\n",
+        flush=True,
+    )
     sound = seeded.sound(round(min(lengths[-1].longest, 60) * jobs.RATE), jobs.RATE)
     corpora = [Corpus(scratch / str(number), clips, sound) for number, clips in enumerate(lengths)]
     passed = []

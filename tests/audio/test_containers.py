@@ -24,7 +24,7 @@ from devkit.recordings import (
     with_lyrics,
 )
 from wdsproc import DataError
-from wdsproc.audio.recordings import decode_audio, stated_shape
+from wdsproc.audio.recordings import decode_audio, read_stated_shape
 
 SOUND = pcm(48000)
 NOISE = random.Random(0).randbytes(5000)
@@ -210,7 +210,7 @@ def test_a_placeholder_for_a_wavs_size_gives_all_its_sound_and_no_tag(size):
     data = wav_declaring(made("WAV"), size)
     for each in (data, with_id3(data), data + b"LIST\4\0\0\0INFO"):
         assert_reads_as(each, SOUND[:, 0] / 32768)
-    assert stated_shape(data) == (48000, 16000, 1)
+    assert read_stated_shape(data) == (48000, 16000, 1)
 
 
 @pytest.mark.parametrize("format", ["wav", "aiff", "au", "w64", "caf"])

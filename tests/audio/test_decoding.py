@@ -4,15 +4,15 @@ import pytest
 from devkit.shards import audio
 from wdsproc import Selection
 from wdsproc.audio.decoding import decode_members, filter_by_length
-from wdsproc.samples.captions import add_captions, clip_rows
+from wdsproc.samples.captions import add_captions, make_clip_ids
 from wdsproc.samples.events import Sample
-from wdsproc.tar.scanner import Member, State
+from wdsproc.tar.scanner import Member, MemberState
 
 SHORT, LONG = audio(0.1), audio(0.3)
 PAIR = {"en.flac": SHORT, "fr.flac": LONG, "json": b"{}"}
 
 
-def decoded(members, state=State.WHOLE, **options):
+def decoded(members, state=MemberState.WHOLE, **options):
     sample = Sample("k", 0, {f: Member(f"k.{f}", 0, len(d), d, state) for f, d in members.items()})
     selection = Selection(**options)
     (event,) = filter_by_length(decode_members([sample], selection), selection)
@@ -52,14 +52,14 @@ def test_a_sample_is_left_out_whole(members, options, code, words):
 
 
 def test_only_a_member_that_proves_itself_survives_doubt():
-    assert isinstance(decoded(PAIR, State.DOUBTFUL), Sample)
-    assert decoded({"wav": audio(format="WAV")}, State.DOUBTFUL).problem.code == "broken_member"
+    assert isinstance(decoded(PAIR, MemberState.DOUBTFUL), Sample)
+    assert decoded({"wav": audio(format="WAV")}, MemberState.DOUBTFUL).problem.code == "broken_member"
 
 
 def test_any_member_can_be_named_as_the_caption_and_other_clip_ids_are_not_overwritten():
     (sample,) = add_captions(
         [decoded({"flac": SHORT, "lab": b"a dog\n"})], named := Selection(None, ("lab",))
     )
-    np.testing.assert_array_equal(sample.arrays["clip.npy"], clip_rows(["a dog"])[0])
+    np.testing.assert_array_equal(sample.arrays["clip.npy"], make_clip_ids(["a dog"])[0])
     sample.members["clip.npy"] = Member("k.clip.npy", 0, 1, b"1")
     assert next(add_captions([sample], named)).problem.code == "field_clash"

@@ -76,8 +76,10 @@ def test_an_lstm_takes_several_windows_at_once_with_the_same_codes(tiny_weights)
     waves, sizes = [(sound(n, 16000, n), 16000) for n in (900, 1300, 300)], []
     for codec in encoder.codecs:
         codec._encode = lambda clips, encode=codec._encode: sizes.append(len(clips)) or encode(clips)
-    first, empty, last = encoder.encode([encoder.take(Waves.of(part)) for part in (waves[:1], [], waves[1:])])
+    first, empty, last = encoder.encode(
+        [encoder.take_window(Waves.from_clips(part)) for part in (waves[:1], [], waves[1:])]
+    )
     assert (sizes, empty) == ([3, 1, 2], [])
     for early, late, theirs in zip(first, last, plain(waves), strict=True):
-        ours = early.of_each_clip() + late.of_each_clip()
+        ours = early.split_by_clip() + late.split_by_clip()
         assert all(np.array_equal(a, b) for a, b in zip(ours, theirs, strict=True))

@@ -80,7 +80,7 @@ def test_a_window_stays_on_the_device_and_never_waits_for_it(name, precision, ti
     with FakeTensorMode(allow_non_fake_inputs=True):
         encoder = Encoder([CodecSettings(name.partition("-")[0], weights, precision=precision)])
         with Watcher() as watcher:
-            arrays = list(window(encoder, encoder.take(Waves.of(waves))))
+            arrays = list(window(encoder, encoder.take_window(Waves.from_clips(waves))))
     assert [(a.device, a.shape, a.dtype) for a in arrays] == [
         (encoder.device, b.shape, b.dtype) for b in expected
     ]
@@ -96,7 +96,7 @@ def test_more_clips_launch_no_more_kernels(name, tiny_weights, request):
     with FakeTensorMode(allow_non_fake_inputs=True):
         encoder = Encoder([CodecSettings(name.partition("-")[0], weights)])
         for clips in (2, 2, 15):  # the first works out the resampler's taps
-            taken = encoder.take(Waves.of([(sound(9000, 44100), 44100)] * clips))
+            taken = encoder.take_window(Waves.from_clips([(sound(9000, 44100), 44100)] * clips))
             with Watcher() as watcher:
                 window(encoder, taken)
             counts.append({call: n for call, n in watcher.calls.items() if call not in NO_LAUNCH})
@@ -131,19 +131,19 @@ def test_a_failed_trial_costs_one_line_and_not_the_job(
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a pretended GPU")
     with FakeTensorMode(allow_non_fake_inputs=True):
         encoder = Encoder([CodecSettings("mimi", weights)])
-        taken = encoder.take(Waves.of([(sound(3000, 24000), 24000)]))
+        taken = encoder.take_window(Waves.from_clips([(sound(3000, 24000), 24000)]))
         assert window(encoder, taken).whole.shape == (8, 2)
-    assert [kernels.name for kernels in encoder.kernels()] == ["torch"]
+    assert [kernels.name for kernels in encoder.list_kernels()] == ["torch"]
     (line,) = notices()
     assert "a pretended GPU" in line and "torch sees 0 GPUs" in line and "\n" not in line
 
 
 def test_the_local_rank_chooses_the_gpu(two_gpus, monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "3")
-    assert devices.choose(None) == devices.choose("cuda") == torch.device("cuda:1")
-    assert devices.choose("cuda:0") == torch.device("cuda:0")
+    assert devices.choose_device(None) == devices.choose_device("cuda") == torch.device("cuda:1")
+    assert devices.choose_device("cuda:0") == torch.device("cuda:0")
     with pytest.raises(UsageError, match="sees 2 GPUs"):
-        devices.choose("cuda:2")
+        devices.choose_device("cuda:2")
 
 
 def test_gpus_on_which_cuda_cannot_start_stop_the_job(two_gpus, cli, tiny_weights, tmp_path):

@@ -72,7 +72,7 @@ def test_a_seanet_block_is_one_kernel(kernels, kernel, rows, shape):
     block, exact = block_of(**shape)
     x = torch.randn(rows + 2, shape.get("inputs", shape["channels"]))
     runs = scattered(x, kernels)
-    assert_close(kernels.on_runs(kernels.seanet_block(block)[0], runs), exact(x))
+    assert_close(kernels.apply_to_runs(kernels.seanet_block(block)[0], runs), exact(x))
     assert kernels.launcher.launched == ["locate_rows", kernel]
 
 
@@ -110,7 +110,7 @@ def test_snake_unit(channels, depthwise, dilation, after, launched):
     unit, exact = snake_unit_of(channels, depthwise, dilation, after)
     x = torch.randn((70 if channels < 100 else 10) + 6 * dilation, channels)
     runs = scattered(x, kernels)
-    assert_close(kernels.on_runs(kernels.snake_unit(unit)[0], runs), exact(x), 3e-6)
+    assert_close(kernels.apply_to_runs(kernels.snake_unit(unit)[0], runs), exact(x), 3e-6)
     assert kernels.launcher.launched[1:] == launched
 
 

@@ -57,7 +57,7 @@ def test_convolution(native, shape, channels, width, groups, activation, cuts):
     x, add = torch.randn((rows - 1) * stride + taps, channels), torch.randn(rows, width)
     plain = functional.conv1d(x.T[None], weight, bias, stride)[0].T
     torch.testing.assert_close(conv(x, add), PLAIN.activate(plain + add, activation), rtol=1e-5, atol=2e-5)
-    assert torch.equal(native.on_runs(conv, in_pieces(x, cuts)), conv(x))
+    assert torch.equal(native.apply_to_runs(conv, in_pieces(x, cuts)), conv(x))
     assert torch.equal(conv(x[: (conv.group - 1) * stride + taps]), conv(x)[: conv.group])
 
 
@@ -80,7 +80,7 @@ def test_residual_block(native, channels, patch, groups, shortcut, centre, cuts)
         return kernels.residual(ResidualLayers(first, narrow, widen, skip, centre))
 
     ours, plain, x = block(native), block(PLAIN), torch.randn(4 * groups + 2, patch or channels)
-    torch.testing.assert_close(native.on_runs(ours, in_pieces(x, cuts)), plain(x), rtol=1e-5, atol=2e-5)
+    torch.testing.assert_close(native.apply_to_runs(ours, in_pieces(x, cuts)), plain(x), rtol=1e-5, atol=2e-5)
 
 
 @settings(max_examples=40)
@@ -98,7 +98,7 @@ def test_snake_unit(native, channels, depthwise, dilation, after, rows, cuts):
         run, group = kernels.snake_unit(unit)
         x = torch.randn(-(-rows // group) * group + 6 * dilation, channels)
         torch.testing.assert_close(
-            kernels.on_runs(run, in_pieces(x, cuts)).double(), exact(x), rtol=0, atol=4e-5
+            kernels.apply_to_runs(run, in_pieces(x, cuts)).double(), exact(x), rtol=0, atol=4e-5
         )
 
 
@@ -107,7 +107,7 @@ def test_depthwise_convolution(native, channels, rows):
     (weight, bias), x = affine(channels, 1, 7), torch.randn(rows + 18, channels)
     for kernels in (native, PLAIN):
         exact = functional.conv1d(x.T, weight, bias, dilation=3, groups=channels).T
-        torch.testing.assert_close(kernels.depthwise(weight, bias, 3)(x), exact)
+        torch.testing.assert_close(kernels.depthwise_conv(weight, bias, 3)(x), exact)
 
 
 def test_snake_is_as_close_as_float32_allows(native):

@@ -9,7 +9,7 @@ import torch
 from torch import backends
 
 from devkit.models import clips_of, engines
-from wdsproc.codecs.precision import arithmetic
+from wdsproc.codecs.precision import use_precision
 
 CUDA = torch.device("cuda")
 CALLERS = [
@@ -56,7 +56,7 @@ def forked(function, *arguments):
 def around(caller, precision, foreign):
     exec(caller)
     before = all_switches()
-    with arithmetic(precision, CUDA, foreign):
+    with use_precision(precision, CUDA, foreign):
         inside = in_tf32()
     return before, inside, all_switches()
 
@@ -74,13 +74,13 @@ def test_a_lane_that_leaves_does_not_switch_under_one_that_stays():
     entered, left, seen, before = threading.Event(), threading.Event(), [], in_tf32()
 
     def lane():
-        with arithmetic("tf32", CUDA):
+        with use_precision("tf32", CUDA):
             entered.set()
             left.wait(30)
             seen.append(in_tf32())
 
     thread = threading.Thread(target=lane)
-    with arithmetic("tf32", CUDA):
+    with use_precision("tf32", CUDA):
         thread.start()
         assert entered.wait(30)
     left.set()

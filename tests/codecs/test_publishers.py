@@ -14,7 +14,7 @@ from devkit.models import assert_same, changed_copy, clips_of, engines, loaded
 from wdsproc import UsageError
 from wdsproc.codecs.models import xcodec2_fast
 from wdsproc.codecs.settings import CodecSettings
-from wdsproc.folder.migration import recorded_options
+from wdsproc.folder.migration import read_recorded_options
 from wdsproc.folder.recipe import StreamRecipe
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -139,8 +139,8 @@ def test_wavtokenizer_follows_its_feature_extractor(normalized, tiny_weights, tm
         assert_same(codec.encode(clips), theirs)
     other = loaded("wavtokenizer", folder, normalize=not normalized)
     assert (other.encode(clips)[1] != theirs[1]).float().mean() > 0.2
-    stream = StreamRecipe.of(other.info, CodecSettings("wavtokenizer"))
-    assert loaded("wavtokenizer", folder, **recorded_options(stream)).info == other.info
+    stream = StreamRecipe.from_codec(other.info, CodecSettings("wavtokenizer"))
+    assert loaded("wavtokenizer", folder, **read_recorded_options(stream)).info == other.info
 
 
 def test_wavtokenizers_encoder_alone(tiny_weights, tmp_path):

@@ -44,7 +44,7 @@ def test_convolution(kernels, rows, channels, width, taps, stride, activation):
     conv = kernels.conv(weight, bias, stride, activation)
     x, add = torch.randn((rows - 1) * stride + taps, channels), torch.randn(rows, width)
     runs, exact = scattered(x, kernels), convolved(x, weight, bias, stride)
-    assert_close(kernels.on_runs(conv, runs), PLAIN.activate(exact, activation))
+    assert_close(kernels.apply_to_runs(conv, runs), PLAIN.activate(exact, activation))
     assert_close(conv(x, add), PLAIN.activate(exact + add, activation))
 
 
@@ -58,12 +58,14 @@ def test_snake_unit(kernels, channels, depthwise, dilation, after):
         torch.randn(70 + 6 * dilation, channels),
     )
     runs = scattered(x, kernels)
-    assert_close(kernels.on_runs(kernels.snake_unit(unit)[0], runs), exact(x), 3e-6)
+    assert_close(kernels.apply_to_runs(kernels.snake_unit(unit)[0], runs), exact(x), 3e-6)
 
 
 def test_depthwise_convolution(kernels):
     (weight, bias), x = affine(130, 1, 7), torch.randn(40, 130)
-    assert_close(kernels.depthwise(weight, bias, 3)(x), convolved(x, weight, bias, dilation=3, groups=130))
+    assert_close(
+        kernels.depthwise_conv(weight, bias, 3)(x), convolved(x, weight, bias, dilation=3, groups=130)
+    )
 
 
 def test_snake_is_as_close_as_float32_allows():
@@ -115,13 +117,13 @@ def test_residual_block(kernels, rows, channels, shortcut, centre):
     block = SeanetBlock(None, first, second, skip, centre)
     inner = functional.elu(convolved(functional.elu(x.double()), *first))
     exact = functional.elu(convolved(inner, *second) + passed)
-    assert_close(kernels.on_runs(kernels.seanet_block(block)[0], runs), exact)
+    assert_close(kernels.apply_to_runs(kernels.seanet_block(block)[0], runs), exact)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1030, 1), (9, 130), (70, 3)])
 def test_rows_are_copied_for_any_other_layer(shape):
     x, kernels = torch.randn(shape), guarded()
-    assert torch.equal(kernels.on_runs(lambda rows: rows, scattered(x, kernels)), x)
+    assert torch.equal(kernels.apply_to_runs(lambda rows: rows, scattered(x, kernels)), x)
 
 
 @pytest.mark.parametrize(("taps", "lengths"), [(2, [1]), (8, [3, 66, 1])])
@@ -134,7 +136,7 @@ def test_grouped_convolution_pads_each_clip_alone(kernels, taps, lengths):
 def test_each_block_has_its_own_scales_and_biases(kernels):
     weight, x, (scales, biases) = torch.randn(20, 10), torch.randn(2, 128, 10), torch.randn(2, 2, 20)
     exact = functional.gelu(x.double() @ weight.double().T * scales[:, None] + biases[:, None])
-    assert_close(kernels.blockwise(weight, "gelu")(x, scales, biases), exact.flatten(0, 1))
+    assert_close(kernels.blockwise_linear(weight, "gelu")(x, scales, biases), exact.flatten(0, 1))
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from tests.support.corpora import lines, noise, saved
 from tests.support.sources import load_dataset, packed, rejects, write_files, write_parquet
 from wdsproc.corpus.commands import file_read_by
 from wdsproc.corpus.files import _natural_sort_key
-from wdsproc.storage.lists import natural_order
+from wdsproc.storage.lists import natural_sort_key
 
 WAV = saved(noise(0, 1), "WAV")
 
@@ -195,7 +195,7 @@ def test_class_names_survive_pack_and_export(pack):
 
 @given(st.lists(st.text("a/._-é09\udce9\U0001f600", max_size=6), max_size=6))
 def test_paths_sort_on_disk_as_they_do_in_memory(paths):
-    assert sorted(paths, key=_natural_sort_key) == sorted(paths, key=natural_order)
+    assert sorted(paths, key=_natural_sort_key) == sorted(paths, key=natural_sort_key)
 
 
 def pieces():

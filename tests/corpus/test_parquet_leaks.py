@@ -11,8 +11,8 @@ from tests.support.corpora import noise, saved
 from tests.support.sources import packed, write_files, write_parquet
 from wdsproc import Selection
 from wdsproc.corpus.listing import open_corpus
-from wdsproc.corpus.origin import CorpusSource
 from wdsproc.corpus.reading.parquet_files import ParquetReader
+from wdsproc.corpus.source import CorpusSource
 
 WAVS = [saved(noise(seed), "WAV") for seed in range(12)]
 
@@ -35,8 +35,8 @@ def listed(split=None):
     """Return the names of the rows that are listed, by split."""
     names = {}
     with open_corpus(CorpusSource("data", "data", split=split)) as listing:
-        for shard in listing.first_cut:
-            for utterance in listing.spool[shard].rows.values():
+        for shard in listing.initial_shards:
+            for utterance in listing.batches[shard].rows.values():
                 names.setdefault(utterance.split, []).append(utterance.name)
     return names
 

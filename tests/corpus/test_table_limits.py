@@ -13,7 +13,7 @@ from devkit.toy import TOY
 from tests.support import corpora
 from wdsproc import Transfer, UsageError
 from wdsproc.core import limits
-from wdsproc.corpus.side_rows import side_rows
+from wdsproc.corpus.side_tables.rows import read_side_rows
 from wdsproc.corpus.tables.json_lists import json_items
 
 
@@ -30,7 +30,7 @@ def save(name, text):
 
 
 def rows_of(name, text):
-    return list(side_rows(save(name, text), None, Transfer()))
+    return list(read_side_rows(save(name, text), None, Transfer()))
 
 
 def tokenize_with(cli, table):

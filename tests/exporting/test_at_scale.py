@@ -66,7 +66,7 @@ def test_two_ranks_of_two_workers_give_the_same_bytes(name, words, alone, site):
 
 
 def forked_store():
-    from wdsproc.runtime.link import host_store
+    from wdsproc.runtime.store_connection import host_store
 
     return host_store(forked.LOOPBACK, 0)
 

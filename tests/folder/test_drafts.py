@@ -6,7 +6,7 @@ import tarfile
 
 import numpy as np
 
-from wdsproc.folder.drafts import draft_of
+from wdsproc.folder.drafts import make_draft
 from wdsproc.samples.arrays import PackedTokens
 from wdsproc.samples.events import Clip, Sample
 from wdsproc.tar.scanner import Member
@@ -24,7 +24,7 @@ def test_tokens_fill_their_holes_and_the_index_finds_each_sample():
     codes = PackedTokens(np.arange(20, dtype=np.int16).reshape(2, 10), [1, 2, 3, 4], axis=1)
     features = PackedTokens(np.arange(40_006, dtype=np.float32).reshape(-1, 2), [20_000, 1, 1, 1], axis=0)
 
-    draft = draft_of(samples, ["a", "b"])
+    draft = make_draft(samples, ["a", "b"])
     draft.fill([codes, features])
     tar = b"".join(draft.chunks)
     rows = [json.loads(line) for line in draft.format_index_lines([codes, features], offset=512).splitlines()]

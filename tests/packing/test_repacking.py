@@ -61,7 +61,7 @@ def test_after_growing_a_rerun_with_nothing_to_do_reads_no_recording(pack, sourc
     pack()
     write_files(source, corpus(range(1, 8)))  # which also gives the old files new times
     assert pack().json["run"]["shards"] == 1
-    monkeypatch.setattr("wdsproc.corpus.content.open", None, raising=False)
+    monkeypatch.setattr("wdsproc.corpus.reading.content.open", None, raising=False)
     assert pack().json["run"]["shards"] == 0
 
 

@@ -14,7 +14,6 @@ from tests.release_1.make import gist, reader
 from tests.release_2.make import ARCHIVE, EXPORTS, HOME, READERS, write_rows
 from tests.support.reruns import clip, corpus, files_of, held, members, texts
 from tests.support.sources import load_dataset, write_files
-from wdsproc.corpus.tables import manifests
 
 
 @pytest.fixture
@@ -35,10 +34,12 @@ def tokenize(old):
     return wdsproc.tokenize(old / "packed", old / "tokens", TOY).run["shards"]
 
 
-def test_the_same_commands_have_nothing_to_do_and_read_no_recording(old, monkeypatch):
+def test_the_same_commands_have_nothing_to_do(old, monkeypatch):
     before = tars_of(old)
-    monkeypatch.setattr(manifests, "open", None, raising=False)
     assert [pack(old), pack(old, "rows", "packed-rows"), tokenize(old)] == [0, 0, 0]
+    # Only the first run has to read the recordings, to find the rows that the earlier release packed.
+    monkeypatch.setattr("wdsproc.corpus.reading.content.open", None, raising=False)
+    assert [pack(old), pack(old, "rows", "packed-rows")] == [0, 0]
     assert wdsproc.tokenize(old / "in", old / "joined", TOY, metadata=old / "table.txt").run["shards"] == 0
     assert wdsproc.repair(old / "in", old / "repaired").run["shards"] == 0 and tars_of(old) == before
 

@@ -55,7 +55,7 @@ def test_a_task_that_ends_early_does_not_leave_its_older_card_behind(site, monke
     folder, waiting = OutputFolder(site.out, Transfer()), [1, 2]
     update = folder.store.update
     monkeypatch.setattr(folder.store, "update", update_late)
-    folder.describe([path.stem for path in site.shards])
+    folder.update_overviews([path.stem for path in site.shards])
     site.assert_finished()
 
 

@@ -12,7 +12,7 @@ import pytest
 from devkit.forked import LOOPBACK, free_port, rank_variables, wait_until
 from devkit.shards import read_tar, speech_members, write_tar
 from tests.support.cluster import SHARDS, site, statuses  # noqa: F401
-from wdsproc.runtime.link import host_store
+from wdsproc.runtime.store_connection import host_store
 
 IMPATIENT = {"WDSPROC_PATIENCE": 3}
 

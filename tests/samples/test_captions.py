@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from wdsproc import Selection
-from wdsproc.samples.captions import clip_rows, find_captions
+from wdsproc.samples.captions import find_captions, make_clip_ids
 from wdsproc.samples.clip_tokenizer import ClipTokenizer
 
 
@@ -61,15 +61,15 @@ def test_clip_ids_are_open_clips():
     texts += ["".join(chance.choices(string.printable[:95] + " " * 9, k=n)) for n in range(150)]
     for last in (0xFF, 0x7FF, 0xFFFF, 0x1FFFF):
         texts += ["".join(chr(chance.randint(0, last)) for _ in range(20)) for _ in range(100)]
-    ids, _ = clip_rows(texts)
-    again, _ = clip_rows(texts[:1])
+    ids, _ = make_clip_ids(texts)
+    again, _ = make_clip_ids(texts[:1])
 
     import open_clip
 
     assert ids.dtype == np.int32
     np.testing.assert_array_equal(ids, open_clip.tokenize(texts))
     np.testing.assert_array_equal(again, ids[:1])
-    assert clip_rows([])[0].shape == (0, 77)
+    assert make_clip_ids([])[0].shape == (0, 77)
 
 
 def test_the_cache_of_words_is_bounded(monkeypatch):

@@ -3,7 +3,7 @@ from webdataset.tariterators import base_plus_ext
 
 from wdsproc import Problem
 from wdsproc.samples.events import DroppedSample, Sample
-from wdsproc.samples.grouping import drop_incomplete_samples, first_copies, group_adjacent_members
+from wdsproc.samples.grouping import drop_incomplete_samples, drop_repeated_keys, group_adjacent_members
 from wdsproc.tar.keys import split_name
 from wdsproc.tar.scanner import Member
 
@@ -15,7 +15,7 @@ def grouped(words):
         name, _, data = word.partition("=")
         items.append(Problem("hole", "") if word == "!" else Member(name, offset, len(data), data.encode()))
     shown = []
-    for event in first_copies(drop_incomplete_samples(group_adjacent_members(items))):
+    for event in drop_repeated_keys(drop_incomplete_samples(group_adjacent_members(items))):
         if isinstance(event, Sample):
             shown.append(f"{event.key}({','.join(event.members)})")
         else:

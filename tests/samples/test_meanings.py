@@ -9,10 +9,10 @@ import wdsproc
 from tests.support.corpora import noise, saved
 from tests.support.rows import parquet_rows
 from tests.support.tokens import make_tokens
-from wdsproc.folder.members import StoredSample
-from wdsproc.samples.captions import clip_rows
+from wdsproc.folder.stored_samples import StoredSample
+from wdsproc.samples.captions import make_clip_ids
 from wdsproc.samples.fields import safe_key
-from wdsproc.samples.ids import id_of
+from wdsproc.samples.ids import find_sample_id
 from wdsproc.samples.metadata import SPEAKER_KEYS
 from wdsproc.samples.selection import Selection
 from wdsproc.sequences.rows import read_transcript
@@ -39,7 +39,7 @@ def test_the_reader_and_templates_choose_the_same_caption(tmp_path, texts, strea
     (sample,) = wdsproc.load(tokens, streams=f"{stream}.toy")
     text, _ = read_transcript(StoredSample("a", 0, texts), Selection.caption_fields, stream)
     assert sample["text"] == text == wanted
-    assert np.array_equal(sample["clip"], clip_rows([wanted])[0][0])
+    assert np.array_equal(sample["clip"], make_clip_ids([wanted])[0][0])
 
 
 def test_a_condition_measures_that_caption_too(tmp_path):
@@ -72,7 +72,7 @@ def test_a_speaker_is_the_same_under_each_of_its_names(tmp_path):
     ],
 )
 def test_each_piece_has_an_id_of_its_own(key, original, wanted):
-    assert id_of(key, {"recording": EPISODE, "start": 0.0, "original_key": original}) == wanted
+    assert find_sample_id(key, {"recording": EPISODE, "start": 0.0, "original_key": original}) == wanted
 
 
 def test_the_pieces_of_a_renamed_recording_export_under_their_own_ids(tmp_path):

@@ -15,7 +15,7 @@ from wdsproc.core.errors import TransferError, UsageError
 from wdsproc.folder.parent_folders import ParentFolders
 from wdsproc.storage.backends.aws import Aws, split_url
 from wdsproc.storage.backends.aws_options import for_api, for_download, for_upload
-from wdsproc.storage.lists import expand
+from wdsproc.storage.lists import expand_shards
 from wdsproc.storage.registry import backend_for, open_store
 from wdsproc.storage.scratch import StagedFile
 from wdsproc.storage.sources import Transfer
@@ -104,7 +104,10 @@ def test_an_address_is_split_where_the_cli_splits_it(bucket, monkeypatch):
     for key in ("", "/", "/accesspoint/a:b/0.tar"):
         assert split_url(url := f"s3://{bucket}{key}") == split_s3_bucket_key(url) == (bucket, key[1:])
     monkeypatch.setattr("wdsproc.storage.lists.add_listed_sizes", lambda sources, _: sources)
-    assert [source.url for source in expand(f"{url}::s3://b/1.tar", Transfer())] == [url, "s3://b/1.tar"]
+    assert [source.url for source in expand_shards(f"{url}::s3://b/1.tar", Transfer())] == [
+        url,
+        "s3://b/1.tar",
+    ]
 
 
 @newest_version
@@ -112,7 +115,7 @@ def test_shards_behind_an_access_point(s3, aws, front, pauses, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://localhost:{front.server_port}")
     s3.put("0.tar", b"abc")
     top = f"s3://{POINT}/{s3.name}"
-    [source] = expand(top, Transfer())
+    [source] = expand_shards(top, Transfer())
     assert (source.url, source.size) == (f"{top}/0.tar", 3)
     assert ParentFolders(Transfer()).find(source.url) is None
     assert len(aws.calls()) == 2 and not pauses, "nothing above the access point is looked at"

@@ -13,7 +13,7 @@ from tests.support.aws import pauses  # noqa: F401
 from tests.support.web import web  # noqa: F401
 from wdsproc.core.errors import TransferError, UsageError
 from wdsproc.core.version import VERSION
-from wdsproc.storage.lists import expand
+from wdsproc.storage.lists import expand_shards
 from wdsproc.storage.registry import backend_for
 from wdsproc.storage.sources import Transfer
 
@@ -132,7 +132,7 @@ LIST = b"0.tar\n1.tar\n"
 )
 def test_a_list_is_fetched_again(web, fault):
     in_turn(web, fault, lambda request: request.reply(LIST))
-    assert [source.url for source in expand(f"{web.url}/a.txt", Transfer())] == [
+    assert [source.url for source in expand_shards(f"{web.url}/a.txt", Transfer())] == [
         f"{web.url}/{n}.tar" for n in "01"
     ]
 
@@ -141,4 +141,4 @@ def test_a_list_is_fetched_again(web, fault):
 def test_a_list_out_of_reach_is_a_wrong_call_only_if_that_will_last(web, status, error):
     web.answer = lambda request: request.reply(status=status)
     with pytest.raises(error, match=f"cannot read the list {web.url}/a.txt: .*{status}"):
-        expand(f"{web.url}/a.txt?sig=SECRET", Transfer())
+        expand_shards(f"{web.url}/a.txt?sig=SECRET", Transfer())

@@ -7,7 +7,7 @@ import pytest
 from tests.support.web import web  # noqa: F401
 from wdsproc import Transfer, UsageError
 from wdsproc.core import limits
-from wdsproc.storage.lists import expand
+from wdsproc.storage.lists import expand_shards
 
 
 @pytest.fixture(autouse=True)
@@ -20,14 +20,14 @@ def test_five_gigabytes_are_refused():
     with open("list.txt", "wb") as file:
         file.truncate(5 << 30)
     with pytest.raises(UsageError, match=r"list\.txt: it is larger than the limit of 256 MiB"):
-        expand("list.txt", Transfer())
+        expand_shards("list.txt", Transfer())
 
 
 def test_a_download_of_no_stated_length_is_stopped(web, monkeypatch):  # noqa: F811
     monkeypatch.setattr(limits, "LIST_BYTES", 1 << 20)
     web.answer = lambda request: request.reply(b"1.tar\n" * 200_000, length=False)
     with pytest.raises(UsageError, match="larger than the limit of 1 MiB"):
-        expand(f"{web.url}/list.txt", Transfer())
+        expand_shards(f"{web.url}/list.txt", Transfer())
     assert len(web.requests) == 1
 
 
@@ -43,7 +43,7 @@ def test_a_download_of_no_stated_length_is_stopped(web, monkeypatch):  # noqa: F
 def test_a_list_at_a_limit_is_read_and_one_past_it_is_not(monkeypatch, limit, value, text, said):
     Path("list.txt").write_bytes(text.encode())
     monkeypatch.setattr(limits, limit, value)
-    assert expand("list.txt", Transfer())
+    assert expand_shards("list.txt", Transfer())
     monkeypatch.setattr(limits, limit, value - 1)
     with pytest.raises(UsageError, match=said):
-        expand("list.txt", Transfer())
+        expand_shards("list.txt", Transfer())

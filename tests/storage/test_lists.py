@@ -5,8 +5,8 @@ import pytest
 
 from devkit.shards import tar_bytes
 from wdsproc import Transfer, UsageError
-from wdsproc.checking.numbered import numbered_shards
-from wdsproc.storage.lists import expand, list_line
+from wdsproc.checking.numbered import list_numbered_shards
+from wdsproc.storage.lists import expand_shards, format_list_line
 
 FILES = ["d/2.tar", "d/10.tar", "d/sub/0.tgz", "my data/é #1.tar", "odd/[a]{b}.tar", "bare"]
 HIDDEN = ["d/._2.tar", "d/.git/x.tar", "d/out/x.tar", "d/out/__wdsproc__/recipe.json", "d/3.tar.tmp"]
@@ -22,7 +22,7 @@ def files(tmp_path, monkeypatch):
 
 
 def paths(*arguments):
-    return [os.path.relpath(source.url) for source in expand(arguments, Transfer())]
+    return [os.path.relpath(source.url) for source in expand_shards(arguments, Transfer())]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_the_forms_of_shards(arguments, expected):
 
 def test_addresses_and_commands_pass_unchanged():
     given = ["-", "http://[::1]:9/a.tar?x=1", "pipe:cat 'a b.tar'"]
-    assert [source.url for source in expand(given, Transfer())] == given
+    assert [source.url for source in expand_shards(given, Transfer())] == given
 
 
 @pytest.mark.parametrize("name", ["shards.txt", "shards"])
@@ -104,17 +104,19 @@ def test_wrong_calls(argument, text, message):
 
 
 def test_laions_numbers():
-    assert numbered_shards("d/", 1, 5, [3], Transfer())[0] == ["d/1.tar", "d/2.tar", "d/4.tar"]
-    assert numbered_shards("d", 0, None, [], Transfer())[0] == ["d/2.tar", "d/10.tar"]
-    assert numbered_shards("d", 3, None, [], Transfer())[0] == ["d/10.tar"]
+    assert list_numbered_shards("d/", 1, 5, [3], Transfer())[0] == ["d/1.tar", "d/2.tar", "d/4.tar"]
+    assert list_numbered_shards("d", 0, None, [], Transfer())[0] == ["d/2.tar", "d/10.tar"]
+    assert list_numbered_shards("d", 3, None, [], Transfer())[0] == ["d/10.tar"]
     with pytest.raises(UsageError, match="leave no shard"):
-        numbered_shards("d", 2, 2, [], Transfer())
+        list_numbered_shards("d", 2, 2, [], Transfer())
     with pytest.raises(UsageError, match="give --end"):
-        numbered_shards("pipe:cat d", 0, None, [], Transfer())
+        list_numbered_shards("pipe:cat d", 0, None, [], Transfer())
 
 
 def test_laions_aws_pipe_becomes_an_s3_address_with_its_options():
-    urls, transfer = numbered_shards("pipe:aws s3 --cli-connect-timeout 0 cp s3://b/d", 0, 2, [], Transfer())
+    urls, transfer = list_numbered_shards(
+        "pipe:aws s3 --cli-connect-timeout 0 cp s3://b/d", 0, 2, [], Transfer()
+    )
     assert urls == ["s3://b/d/0.tar", "s3://b/d/1.tar"]
     assert transfer.aws_input == ("--cli-connect-timeout", "0")
 
@@ -144,5 +146,5 @@ def test_a_list_that_check_writes_reads_back_as_the_same_shards(cli, name):
 @pytest.mark.parametrize("url", ["s3://b/{1,2}.tar", "s3://b/[a].tar", "s3://b/a.txt", "pipe:cat 'a\nb.tar'"])
 def test_so_does_any_address(url, monkeypatch):
     monkeypatch.setattr("wdsproc.storage.lists.add_listed_sizes", lambda sources, _: sources)
-    Path("list.txt").write_text(list_line(url) + "\n")
-    assert [source.url for source in expand("list.txt", Transfer())] == [url]
+    Path("list.txt").write_text(format_list_line(url) + "\n")
+    assert [source.url for source in expand_shards("list.txt", Transfer())] == [url]

@@ -12,7 +12,7 @@ from devkit.toy import TOY
 from tests.support.services import azure, google
 from tests.support.sources import write_files
 from tests.support.web import web  # noqa: F401
-from wdsproc.storage.lists import expand
+from wdsproc.storage.lists import expand_shards
 from wdsproc.storage.registry import backend_for
 
 SOURCES = ["own.tar", "packed/000000.tar"]
@@ -58,7 +58,7 @@ def test_the_same_holds_remotely(data, bucket):
     url, objects = bucket
     for path in filter(Path.is_file, data.rglob("*")):
         objects[str(path.relative_to(data.parent))] = path.read_bytes()
-    found = expand(f"{url}/data", wdsproc.Transfer())
+    found = expand_shards(f"{url}/data", wdsproc.Transfer())
     assert [source.url for source in found] == [f"{url}/data/{name}" for name in SOURCES]
 
 

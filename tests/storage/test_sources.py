@@ -1,6 +1,6 @@
 import pytest
 
-from wdsproc.storage.registry import location
+from wdsproc.storage.registry import find_location
 from wdsproc.storage.sources import redact
 
 
@@ -18,7 +18,7 @@ from wdsproc.storage.sources import redact
 )
 def test_secrets_are_in_neither_what_is_shown_nor_the_name(url):
     assert "SECRET" not in redact(url) and "https://host/a.tar" in redact(url)
-    assert location(url) == "https://host/a.tar"
+    assert find_location(url) == "https://host/a.tar"
 
 
 @pytest.mark.parametrize("url", ["/data/what?/a.tar", "s3://bucket/a.tar", "pipe:aws s3 cp s3://b/a.tar -"])
@@ -28,4 +28,4 @@ def test_other_addresses_are_shown_as_they_are(url):
 
 @pytest.mark.parametrize("url", ["-", "pipe:make-a-tar --now", "pipe:cat 'unclosed.tar"])
 def test_a_stream_may_have_no_location(url):
-    assert location(url) is None
+    assert find_location(url) is None

@@ -22,7 +22,7 @@ from wdsproc.samples.events import ShardEnd
 from wdsproc.storage.backend import FileInfo
 from wdsproc.storage.backends.aws import Aws
 from wdsproc.storage.registry import open_store
-from wdsproc.storage.scratch import StagedFile, scratch_folder, sweep
+from wdsproc.storage.scratch import StagedFile, delete_abandoned_files, scratch_folder
 from wdsproc.storage.sources import Source, Transfer
 
 
@@ -37,7 +37,7 @@ def test_a_sweep_takes_what_the_dead_left_and_nothing_live(tmp_path):
         live = set(tmp_path.iterdir())
         assert Job([tmp_path], main=die_while_staging).wait() == -9
         assert len(set(tmp_path.iterdir()) - live) == 3
-        sweep(tmp_path)
+        delete_abandoned_files(tmp_path)
         assert set(tmp_path.iterdir()) == live
     assert not list(tmp_path.iterdir())
 
@@ -45,10 +45,10 @@ def test_a_sweep_takes_what_the_dead_left_and_nothing_live(tmp_path):
 def test_another_hosts_file_is_swept_only_once_it_has_gone_quiet(tmp_path):
     theirs = tmp_path / ".0therh05-1.tmp"
     theirs.touch()
-    sweep(tmp_path)
+    delete_abandoned_files(tmp_path)
     assert theirs.exists()
     os.utime(theirs, (0, 0))
-    sweep(tmp_path)
+    delete_abandoned_files(tmp_path)
     assert not theirs.exists()
 
 

@@ -16,7 +16,7 @@ from devkit.forked import LOOPBACK, ROOT, Job, alive, rank_variables, torchrun, 
 from devkit.shards import receipt, speech_members, tar_bytes, tars_of
 from devkit.toy import TOY
 from wdsproc import RunSettings, Selection, tokenize
-from wdsproc.runtime.link import host_store
+from wdsproc.runtime.store_connection import host_store
 
 SHARDS = 8
 NOT_SHARED = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"

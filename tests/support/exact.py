@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from wdsproc.codecs.kernels.runs import ZEROS, Runs
+from wdsproc.codecs.kernels.runs import ZERO_ROW, Runs
 
 
 def affine(width, channels, taps):
@@ -30,6 +30,6 @@ def scattered(x, kernels):
     tiles = {0: x[:1].clone(), 1: torch.cat([x[:1] * torch.nan, x[2:cut]]), 5: x[cut:].clone()}
     if x.shape[1] < 16:
         tiles[5] = torch.cat([torch.zeros(1), x[cut:].flatten()])[1:].view(-1, x.shape[1])
-    runs = np.array([(0, 0, 1), (0, ZEROS, len(x) > 1), (1, 1, len(x[2:cut])), (5, 0, len(x[cut:]))])
+    runs = np.array([(0, 0, 1), (0, ZERO_ROW, len(x) > 1), (1, 1, len(x[2:cut])), (5, 0, len(x[cut:]))])
     kernels.launcher.tiles += tiles.values()
     return Runs(tiles, *runs[runs[:, 2] > 0].T)

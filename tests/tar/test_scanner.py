@@ -12,7 +12,7 @@ from devkit.shards import tar_bytes
 from tests.support.damage import DAMAGE, layout
 from wdsproc.core import limits
 from wdsproc.tar import cursors
-from wdsproc.tar.scanner import State
+from wdsproc.tar.scanner import MemberState
 
 FORMATS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]
 NAMES = ["a.x", "é.x", "folder/" * 16 + "b.x", "c.x"]
@@ -20,7 +20,7 @@ contents = st.binary(max_size=20) | st.sampled_from([b"x" * 512, bytes(1024), b"
 
 
 def whole(members):
-    return {member.name: member.data for member in members if member.state is State.WHOLE}
+    return {member.name: member.data for member in members if member.state is MemberState.WHOLE}
 
 
 def with_entries(*entries, format=tarfile.GNU_FORMAT):
@@ -121,7 +121,7 @@ def test_a_name_like_a_compressors_magic():
 def test_a_member_over_the_limit_is_passed_over(monkeypatch, source):
     monkeypatch.setattr(limits, "MEMBER_BYTES", 1000)
     found, problems = scanned(tar_bytes({"a.x": b"a" * 1001, "b.x": b"b"}), source)
-    assert [(m.state, m.data) for m in found] == [(State.OVERSIZED, b""), (State.WHOLE, b"b")]
+    assert [(m.state, m.data) for m in found] == [(MemberState.OVERSIZED, b""), (MemberState.WHOLE, b"b")]
     assert problems == []
 
 

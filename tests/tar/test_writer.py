@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from devkit.scanning import scanned
-from wdsproc.tar.writer import ShardWriter, array_pieces, member_pieces, npy_bytes
+from wdsproc.tar.writer import ShardWriter, make_array_chunks, make_member_chunks, npy_bytes
 
 SAMPLES = [
     {"b.y": b"1" * 512, "b.x": b""},
@@ -59,4 +59,6 @@ def test_headers_are_tarfiles(name):
 def test_arrays_are_saved_as_numpy_saves_them_in_c_order(values):
     np.save(buffer := io.BytesIO(), values.copy())
     assert npy_bytes(values) == buffer.getvalue()
-    assert b"".join(array_pieces("a.npy", values)) == b"".join(member_pieces("a.npy", buffer.getvalue()))
+    assert b"".join(make_array_chunks("a.npy", values)) == b"".join(
+        make_member_chunks("a.npy", buffer.getvalue())
+    )

@@ -52,11 +52,11 @@ def clips(number):
 
 
 def window(number):
-    return Window(Source(str(number)), seconds=0.3, waves=Waves.of(clips(number)))
+    return Window(Source(str(number)), seconds=0.3, waves=Waves.from_clips(clips(number)))
 
 
 def without_sound():
-    return Window(Source("end"), [ShardEnd(0)], waves=Waves.of([]))
+    return Window(Source("end"), [ShardEnd(0)], waves=Waves.from_clips([]))
 
 
 def encoded(windows, encoder):
@@ -70,7 +70,7 @@ def test_pooled_windows_keep_their_order_and_their_own_codes(encodec, pools):
     assert pools == [4, 3] and list(map(id, done)) == list(map(id, given))
     for number in (0, 1, 2, 3, 4, 6):
         (alone,), (pooled,) = encoder(clips(number)), done[number].tokens
-        for ours, codes in zip(pooled.of_each_clip(), alone, strict=True):
+        for ours, codes in zip(pooled.split_by_clip(), alone, strict=True):
             np.testing.assert_array_equal(ours, codes)
 
 
@@ -131,20 +131,20 @@ def test_the_codec_goes_on_while_a_window_is_written(many_windows, monkeypatch):
         calls.append(clips)
         return real(self, clips)
 
-    ahead, real, add_all = threading.Event(), Toy.encode, ShardSink.add_all
+    ahead, real, add_window = threading.Event(), Toy.encode, ShardSink.add_window
     monkeypatch.setattr(Toy, "encode", encode)
-    monkeypatch.setattr(ShardSink, "add_all", lambda *both: ahead.wait(LONG_SECONDS) and add_all(*both))
+    monkeypatch.setattr(ShardSink, "add_window", lambda *both: ahead.wait(LONG_SECONDS) and add_window(*both))
     assert many_windows().samples["written"] == 8
 
 
 def test_nothing_is_published_after_a_write_that_failed(many_windows, tmp_path, monkeypatch):
-    def add_all(sink, problems, draft, tokens):
+    def add_window(sink, problems, draft, tokens):
         if '"s06"' in draft.index_format:  # so late that the shard's end is queued behind it
             raise OSError("No space left on device")
         real(sink, problems, draft, tokens)
 
-    real = ShardSink.add_all
-    monkeypatch.setattr(ShardSink, "add_all", add_all)
+    real = ShardSink.add_window
+    monkeypatch.setattr(ShardSink, "add_window", add_window)
     with pytest.raises(WdsprocError, match="No space left"):
         many_windows()
     assert not tars_of(tmp_path / "out") and not list(tmp_path.glob("out/__wdsproc__/tmp/.*"))

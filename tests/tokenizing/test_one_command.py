@@ -13,7 +13,7 @@ from tests.support import corpora
 from tests.support.cluster import site, statuses  # noqa: F401
 from tests.support.sources import write_files
 from wdsproc import CodecSettings, CorpusSettings, RunSettings, Selection, UsageError
-from wdsproc.corpus.telling import find_corpus
+from wdsproc.corpus.detection import find_corpus
 from wdsproc.runtime import sealed_job
 from wdsproc.storage.sources import Transfer
 

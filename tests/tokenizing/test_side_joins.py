@@ -11,8 +11,8 @@ from devkit.toy import TOY
 from tests.support.corpora import lines, noise, saved
 from tests.support.reruns import clip
 from tests.support.sources import write_files
-from wdsproc.corpus.side_table import SideTable
 from wdsproc.corpus.side_tables.matching import RowMatcher
+from wdsproc.corpus.side_tables.table import SideTable
 from wdsproc.storage import disk_map
 from wdsproc.storage.sources import Source, Transfer
 

@@ -130,9 +130,9 @@ def test_beside_a_gpu_no_thread_of_the_rank_computes_with_torchs_threads(job, mo
         with Watcher():
             return real_take(self, waves)
 
-    on_main_thread, in_lanes, real, real_take = set(), set(), Toy.encode, Encoder.take
+    on_main_thread, in_lanes, real, real_take = set(), set(), Toy.encode, Encoder.take_window
     monkeypatch.setattr(Encoder, "on_gpu", True)
-    monkeypatch.setattr(Encoder, "take", take)
+    monkeypatch.setattr(Encoder, "take_window", take)
     monkeypatch.setattr(Toy, "encode", encode)
     torch.set_num_threads(3)
     try:

@@ -11,7 +11,7 @@ import webdataset as wds
 from devkit.toy import TOY
 from tests.support.tokens import SLOW, clip, corpus, make_tokens, numbered, stored  # noqa: F401
 from wdsproc import CodecSettings, DataError, Selection, UsageError, load
-from wdsproc.samples.captions import clip_rows
+from wdsproc.samples.captions import make_clip_ids
 
 
 def test_samples_hold_what_is_stored_in_its_order(corpus):
@@ -28,7 +28,7 @@ def test_samples_hold_what_is_stored_in_its_order(corpus):
         assert sample["toy"].dtype == torch.int64
         assert np.array_equal(sample["toy"], codes[sample["__key__"]])
         assert sample["text"] == next(iter(sample["json"]["text"]), "")
-        assert np.array_equal(sample["clip"], clip_rows([sample["text"]])[0][0])
+        assert np.array_equal(sample["clip"], make_clip_ids([sample["text"]])[0][0])
         assert sample["__url__"] == f"{corpus}/{sample['__key__'].rpartition('/')[0]}.tar"
     assert (reader.frame_rate, reader.codebook_size, reader.codebooks) == (50, 1024, 4)
     assert reader.recipe["streams"]["toy"]["semantic_codebooks"] == 1
@@ -52,7 +52,7 @@ def test_a_captions_text_and_ids_stay_together(corpus):
     for caption, words in ((1, {"second"}), ("random", {"first", "second"})):
         samples = [s for s in load(corpus, caption=caption) if len(s["json"]["text"]) == 2]
         assert {s["text"].split()[0] for s in samples} == words
-        assert all(np.array_equal(s["clip"], clip_rows([s["text"]])[0][0]) for s in samples)
+        assert all(np.array_equal(s["clip"], make_clip_ids([s["text"]])[0][0]) for s in samples)
     (batch,) = load(corpus, split="valid", caption="all", batch_size=5, shuffle=False)
     assert batch["text"] == [metadata["text"] for metadata in batch["json"]]
     assert batch["clip"].shape == (5, 2, 77) and batch["clip.lengths"].tolist() == [1, 2, 0, 1, 2]

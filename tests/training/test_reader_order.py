@@ -17,10 +17,10 @@ from torch.utils.data import DataLoader
 from devkit.s3 import s3  # noqa: F401
 from tests.support.tokens import corpus, make_tokens, numbered, stored, upload  # noqa: F401
 from wdsproc import DataError, Selection, Transfer, TransferError, UsageError, load
-from wdsproc.folder.stored import StoredShard
+from wdsproc.folder.stored_shards import StoredShard
 from wdsproc.storage import retrying
 from wdsproc.storage.registry import open_source
-from wdsproc.storage.scratch import scratch_path, temporary_home
+from wdsproc.storage.scratch import get_temporary_folder, scratch_path
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -169,7 +169,7 @@ def test_spawned_workers_need_no_picklable_predicate(corpus):
 def test_few_shards_are_open_at_once_and_nothing_is_left_behind(tmp_path, monkeypatch):
     out = make_tokens(tmp_path, numbered(dict.fromkeys(map(str, range(30)), 2)))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    abandoned = scratch_path(temporary_home(), "killed")
+    abandoned = scratch_path(get_temporary_folder(), "killed")
     abandoned.touch()
     reader = load(out, interleave=2)
     before = len(os.listdir("/dev/fd"))
@@ -194,7 +194,7 @@ def test_on_s3_workers_share_downloads_which_are_checked(s3, tmp_path, monkeypat
             (tmp_path / f"fetched-{os.getpid()}-{os.path.basename(source.url)}").touch()
         return open_source(source, transfer)
 
-    monkeypatch.setattr("wdsproc.folder.stored.open_source", noting)
+    monkeypatch.setattr("wdsproc.folder.stored_shards.open_source", noting)
     out = make_tokens(tmp_path, numbered({"train/0": 12, "train/1": 11}))
     options = {"batch_size": 2, "interleave": 1, "shuffle": False}
     reader = load(upload(out, s3), **options)
@@ -224,8 +224,10 @@ def test_a_copy_stands_alone_and_its_persistent_workers_follow_its_epoch(corpus,
 
 
 def test_opening_reads_one_index_however_many_shards(corpus, monkeypatch):
-    parsed, real = [], StoredShard.rows
-    monkeypatch.setattr(StoredShard, "rows", lambda shard, *rest: parsed.append(shard) or real(shard, *rest))
+    parsed, real = [], StoredShard.parse_index
+    monkeypatch.setattr(
+        StoredShard, "parse_index", lambda shard, *rest: parsed.append(shard) or real(shard, *rest)
+    )
     assert len(load(corpus, batch_size=4, rank=0, world_size=2)) == 11 and len(parsed) == 1
 
 
@@ -238,7 +240,7 @@ def test_it_rides_out_an_outage_of_minutes_unless_told_not_to_retry(corpus, monk
             raise TransferError("Could not connect to the endpoint")
         return open_source(source, transfer)
 
-    monkeypatch.setattr("wdsproc.folder.stored.open_source", flaky)
+    monkeypatch.setattr("wdsproc.folder.stored_shards.open_source", flaky)
     pause = retrying.pause_before_retry
     monkeypatch.setattr(retrying, "pause_before_retry", lambda attempt, _: pause(attempt, waited.append))
     if retries:

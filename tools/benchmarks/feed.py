@@ -40,7 +40,7 @@ from wdsproc.codecs.kernels.base import Kernels
 from wdsproc.codecs.packed import PackedClips, lengths_of
 from wdsproc.codecs.registry import CODECS, CodecEntry
 from wdsproc.codecs.resample import resample
-from wdsproc.samples.captions import clip_tokenizer
+from wdsproc.samples.captions import get_clip_tokenizer
 from wdsproc.tokenizing.job import tokenize
 
 GPU_SPEED = 25_000
@@ -72,7 +72,7 @@ def run(arguments: argparse.Namespace, scratch: Path) -> Iterator[Table]:
     os.environ.update(s3.environment())
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # until the job has its own process: a thread pool would not survive the fork
-    clip_tokenizer()
+    get_clip_tokenizer()
     gc.freeze()  # as the command does after its imports
     CODECS["nothing"] = CodecEntry("benchmarks.feed:Nothing")
     speech, rows = jobs.speech_clips(arguments), []

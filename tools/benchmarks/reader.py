@@ -18,7 +18,7 @@ import webdataset as wds
 import wdsproc
 from benchmarks.common import Ratio, Table
 from devkit.folders import Made, random_codes, write_folder
-from wdsproc.samples.captions import clip_rows
+from wdsproc.samples.captions import make_clip_ids
 
 CAPTION = "Please enter your password, followed by the pound key."
 CASES: dict[str, dict[str, Any]] = {
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def make_folder(out: Path, shards: int, samples: int) -> None:
     """Clips of 1 to 10 s, through the writer that `tokenize` uses."""
-    random, (ids, _) = np.random.default_rng(0), clip_rows([CAPTION])
+    random, (ids, _) = np.random.default_rng(0), make_clip_ids([CAPTION])
 
     def made(shard: int) -> Iterator[Made]:
         for number, seconds in enumerate(random.uniform(1, 10, samples)):

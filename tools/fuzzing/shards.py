@@ -11,7 +11,7 @@ import webdataset as wds
 
 from devkit.scanning import scanned
 from devkit.shards import tar_bytes
-from wdsproc.folder.card import for_datasets
+from wdsproc.folder.card import find_datasets_warnings
 from wdsproc.samples import fields
 from wdsproc.samples.grouping import drop_incomplete_samples, group_adjacent_members
 from wdsproc.tar.headers import BLOCK, MAGIC, MAGIC_AT, parse_header, parse_pax
@@ -74,7 +74,7 @@ def try_fields(data: bytes) -> None:
     if data.startswith(b"\x93"):
         assert fields.npy_layout(data)[1] == np.load(io.BytesIO(data)).shape
     else:
-        list(for_datasets("k", "json", Member("k.json", 0, len(data), data)))
+        list(find_datasets_warnings("k", "json", Member("k.json", 0, len(data), data)))
         fields.parse_json(fields.read_text(data))
 
 

@@ -9,7 +9,7 @@ from devkit import recordings
 from fuzzing.mutations import mutated
 from wdsproc.audio.containers.parsing import find_parts
 from wdsproc.audio.destinations import Nowhere
-from wdsproc.audio.recordings import decode_audio, stated_shape
+from wdsproc.audio.recordings import decode_audio, read_stated_shape
 
 
 @cache
@@ -47,5 +47,5 @@ def try_audio(data: bytes) -> None:
     clip = decode_audio(data).clip
     assert clip.wave.shape == (clip.samples,) and np.isfinite(clip.wave).all()
     assert decode_audio(data, into=Nowhere()).clip[1:] == clip[1:]
-    shape = stated_shape(data)
+    shape = read_stated_shape(data)
     assert not shape or shape[1] != clip.rate or shape[0] >= clip.samples, "pack would refuse its last piece"

@@ -23,7 +23,7 @@ from wdsproc.samples.events import DroppedSample, Sample, ShardAbort
 from wdsproc.samples.expression import Expression
 from wdsproc.sequences.fitting import fit_template
 from wdsproc.sequences.vocabulary import load_tokenizer
-from wdsproc.storage.registry import absolute, has_folders, location, top_of
+from wdsproc.storage.registry import find_bucket, find_location, has_folders, make_absolute
 from wdsproc.storage.sources import Source, redact
 from wdsproc.tokenizing.pipeline import DECODING, run_stages
 
@@ -121,7 +121,7 @@ def templates() -> list[bytes]:
 @cache
 def _fitting() -> tuple[object, list[object]]:
     facts = wdsproc.StreamInfo("toy", 16000, 50, codebook_size=16, settings={"codebooks": 2})
-    recipe = StreamRecipe.of(facts, wdsproc.CodecSettings("toy"))
+    recipe = StreamRecipe.from_codec(facts, wdsproc.CodecSettings("toy"))
     return load_tokenizer(byte_tokenizer(_HOME / "tokenizer")), [
         Stream("toy.npy", "", "toy", True, -1, -2, recipe)
     ]
@@ -154,6 +154,6 @@ def addresses() -> list[bytes]:
 def try_address(data: bytes) -> None:
     url = data.decode(errors="surrogateescape")
     assert not redact(url).startswith("https://me:secret@")
-    assert absolute(absolute(url)) == absolute(url)
+    assert make_absolute(make_absolute(url)) == make_absolute(url)
     if has_folders(url):
-        assert isinstance(top_of(url), str) and location(url)
+        assert isinstance(find_bucket(url), str) and find_location(url)

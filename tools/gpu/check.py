@@ -15,7 +15,7 @@ import wdsproc
 from gpu.command import run_job
 from gpu.corpus import COMPARED, Corpus
 from wdsproc.codecs import encoder
-from wdsproc.codecs.precision import arithmetic
+from wdsproc.codecs.precision import use_precision
 from wdsproc.core.errors import first_line
 from wdsproc.core.text import count
 
@@ -83,7 +83,7 @@ class Check:
         row = Row(str(self.corpus.clips), "upstream padded" if batch_size > 1 else "upstream loop")
         (shard,) = self.corpus.shards(1)
         try:
-            with arithmetic("fp32", self.device, foreign=True):
+            with use_precision("fp32", self.device, foreign=True):
                 for _ in range(1 + warm_up):  # a GPU's libraries choose their kernels on first use
                     began = time.perf_counter()
                     peers.tokenize(self.name, model, shard, self.out, batch_size, str(self.device))

@@ -28,7 +28,7 @@ class LayerTime(NamedTuple):
 
 def time_encoder(encoder: Encoder, waves: Sequence[Wave]) -> tuple[float, list[LayerTime]]:
     """Return the median seconds for these clips, and the layers of one more run, the slowest first."""
-    window = encoder.take(Waves.of(waves))
+    window = encoder.take_window(Waves.from_clips(waves))
 
     def encode() -> float:
         began = time.perf_counter()
@@ -38,7 +38,7 @@ def time_encoder(encoder: Encoder, waves: Sequence[Wave]) -> tuple[float, list[L
     if encoder.on_gpu:
         encode()  # which may have to compile
     seconds = statistics.median(encode() for _ in range(3 if encoder.on_gpu else 1))
-    if encoder.kernels()[0].name != "triton":
+    if encoder.list_kernels()[0].name != "triton":
         return seconds, []
     with _timed_launches(encoder.on_gpu) as timers:
         whole = encode()

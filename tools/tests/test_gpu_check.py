@@ -75,7 +75,7 @@ def test_a_gpu_gets_shards_for_its_speed_and_for_its_workers(corpus, monkeypatch
 
 
 def test_kernels_that_crashed_in_their_trial_are_not_run_again(monkeypatch, capsys):
-    monkeypatch.setattr(gpu_check.devices, "choose", lambda _: torch.device("cuda:0"))
+    monkeypatch.setattr(gpu_check.devices, "choose_device", lambda _: torch.device("cuda:0"))
     monkeypatch.setattr(gpu_check.trial, "obtain_verdict", lambda _: Verdict("crashed (Segmentation fault)"))
     monkeypatch.setattr(gpu_check, "encoder_speed", lambda *_: 1.0)
     monkeypatch.setattr(gpu_check, "rows_of", rows_of := mock.Mock(return_value=[]))

@@ -22,7 +22,7 @@ from wdsproc.samples.events import (
     ShardBegin,
     ShardEnd,
 )
-from wdsproc.samples.pieces import give_pieces, put_json
+from wdsproc.samples.pieces import attach_pieces, put_json
 from wdsproc.samples.selection import Selection
 
 FindSpeech = Callable[[DiskRecording, int], list[tuple[int, int]]]
@@ -32,7 +32,7 @@ FindSpeech = Callable[[DiskRecording, int], list[tuple[int, int]]]
 _OVERSHOOT_SECONDS = 0.1
 
 
-def span_of(piece: Piece, samples: int, rate: int, channels: int) -> tuple[int, int]:
+def find_piece_span(piece: Piece, samples: int, rate: int, channels: int) -> tuple[int, int]:
     """Return the samples at which a piece starts and stops in a recording of this shape.
 
     Raises DataError if the piece is empty, lies outside the recording, or names a channel that it lacks.
@@ -118,7 +118,7 @@ def _find_pieces(
     A recording that is short enough gets no pieces. It stays whole, and so it keeps its caption.
     """
     clip = sample.clips[field]
-    metadata = fields.metadata_of(sample.members, selection.encoding)
+    metadata = fields.parse_metadata(sample.members, selection.encoding)
     if clip.seconds <= (selection.max_seconds or 0):
         sample.clips[field] = clip._replace(wave=recording.read(0, clip.samples))
         sample.members = {name: member for name, member in sample.members.items() if name != field}
@@ -133,7 +133,7 @@ def _find_pieces(
         Piece(key=f"{sample.key}-{number:05d}", start=start / clip.rate, end=stop / clip.rate)
         for number, (start, stop) in enumerate(spans)
     ]
-    give_pieces(sample, pieces, metadata, selection)
+    attach_pieces(sample, pieces, metadata, selection)
     kept_samples = sum(stop - start for start, stop in spans)
     return (clip.samples - kept_samples) / clip.rate
 
@@ -143,7 +143,7 @@ def _read_pieces(sample: Sample, field: str, recording: DiskRecording) -> Iterat
     whole = sample.clips[field]
     for piece in sample.pieces:
         try:
-            start, stop = span_of(piece, whole.samples, whole.rate, whole.channels)
+            start, stop = find_piece_span(piece, whole.samples, whole.rate, whole.channels)
         except DataError as error:
             yield DroppedSample(Problem(error.code, error.detail, key=piece.key, offset=sample.offset))
             continue
@@ -166,5 +166,5 @@ def _read_pieces(sample: Sample, field: str, recording: DiskRecording) -> Iterat
             row=sample.piece_rows.get(piece.key, sample.row),
         )
         sample.remarks = ()  # Only the first piece carries the remarks, so the receipt counts them once.
-        put_json(piece_sample, piece.described())
+        put_json(piece_sample, piece.to_metadata())
         yield piece_sample

@@ -11,10 +11,10 @@ from wdsproc.audio.recordings import decode_audio
 from wdsproc.core.errors import DataError
 from wdsproc.core.problems import Problem
 from wdsproc.samples import fields
-from wdsproc.samples.captions import to_utf8
-from wdsproc.samples.events import Event, Sample, each_sample
+from wdsproc.samples.captions import rewrite_as_utf8
+from wdsproc.samples.events import Event, Sample, apply_to_samples
 from wdsproc.samples.selection import Selection
-from wdsproc.tar.scanner import State
+from wdsproc.tar.scanner import MemberState
 
 
 def read_member(
@@ -57,9 +57,9 @@ def read_member(
             detail = f"it is no JPEG, PNG, WebP, GIF or BMP; it begins {member.data[:16]!r}"
             warnings = [("unknown_image", detail)]
     except DataError as error:
-        code = error.code if member.state is State.WHOLE else "broken_member"
+        code = error.code if member.state is MemberState.WHOLE else "broken_member"
         raise DataError(code, f"{member.name}: {error.detail}") from error
-    if member.state is State.DOUBTFUL and not is_proven_whole:
+    if member.state is MemberState.DOUBTFUL and not is_proven_whole:
         raise DataError("broken_member", f"{member.name}: {member.state.value}")
 
     first_details: dict[str, str] = {}
@@ -77,7 +77,7 @@ def choose_recordings(sample: Sample, selection: Selection) -> list[str]:
     Without `--audio-fields`, these are all of its audio fields. With it, names that share a stem, such as
     `flac` and `wav`, are alternatives, while each stem, such as `en.` and `fr.`, is needed.
     """
-    audio_fields = fields.audio_among(sample.members)
+    audio_fields = fields.find_audio_fields(sample.members)
     if selection.audio_fields is None:
         if not audio_fields:
             raise _missing_audio_error(sample, "audio")
@@ -120,7 +120,7 @@ def decode_members(events: Iterable[Event], selection: Selection) -> Iterator[Ev
         # A sample that has been through the cutting stage may have its clip already.
         chosen_fields = [] if sample.clips else choose_recordings(sample, selection)
         unwanted_fields = [
-            field for field in fields.audio_among(sample.members) if field not in chosen_fields
+            field for field in fields.find_audio_fields(sample.members) if field not in chosen_fields
         ]
         for field in list(sample.members):
             if field in unwanted_fields and not selection.keep_audio:
@@ -135,12 +135,12 @@ def decode_members(events: Iterable[Event], selection: Selection) -> Iterator[Ev
             if field in chosen_fields:
                 audio_warnings.extend(warnings)
             elif field in sample.parsed and (warnings or selection.encoding):
-                to_utf8(sample, field, selection.encoding)
+                rewrite_as_utf8(sample, field, selection.encoding)
         if not selection.keep_audio:
             for field in {*chosen_fields, *unwanted_fields}:
                 del sample.members[field]
 
-    for event in each_sample(events, decode_sample):
+    for event in apply_to_samples(events, decode_sample):
         yield from audio_warnings
         audio_warnings.clear()
         yield event
@@ -157,4 +157,4 @@ def filter_by_length(events: Iterable[Event], selection: Selection) -> Iterator[
             if selection.max_seconds is not None and clip.seconds > selection.max_seconds:
                 raise DataError("above_max_seconds", detail)
 
-    return each_sample(events, check_lengths)
+    return apply_to_samples(events, check_lengths)

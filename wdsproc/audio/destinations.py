@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from wdsproc.samples.arrays import end_to_end
-from wdsproc.storage.scratch import temporary_home
+from wdsproc.samples.arrays import concatenate_waves
+from wdsproc.storage.scratch import get_temporary_folder
 
 Mix = tuple[int, ...] | None
 """The channels to average, counted from 0. None stands for all of them."""
@@ -48,7 +48,7 @@ class Memory(Destination):
         self._blocks.append(wave)
 
     def wave(self) -> np.ndarray:
-        return end_to_end(self._blocks)
+        return concatenate_waves(self._blocks)
 
 
 class DiskRecording(Destination):
@@ -61,7 +61,7 @@ class DiskRecording(Destination):
         super().__init__(mixes)
         self.samples = 0
         self._tracks = {
-            mix: tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=str(temporary_home()))  # noqa: SIM115
+            mix: tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=str(get_temporary_folder()))  # noqa: SIM115
             for mix in self.mixes
         }
 

@@ -36,7 +36,7 @@ _FLAC_DEPTHS_OF_SOUNDFILE = (8, 16, 24)
 _CODES_OF_MISSED_SOUND = ("unread_audio", "unsure_end")
 
 
-class Decoded(NamedTuple):
+class DecodedAudio(NamedTuple):
     """A decoded recording. `checksummed` says that the file's own checksums vouch for every sample."""
 
     clip: Clip
@@ -58,7 +58,9 @@ class _Attempt(NamedTuple):
     fell_back: bool = False
 
 
-def decode_audio(data: bytes, into: Destination | None = None, max_seconds: float | None = None) -> Decoded:
+def decode_audio(
+    data: bytes, into: Destination | None = None, max_seconds: float | None = None
+) -> DecodedAudio:
     """Decode a recording, by default into memory. Raises DataError, at once if it is well past `max_seconds`.
 
     If the sound goes `Nowhere`, the file is being checked. The warnings then also say which other readers
@@ -87,17 +89,17 @@ def decode_audio(data: bytes, into: Destination | None = None, max_seconds: floa
         warnings += _warn_for_other_readers(data, parts[0], clip, attempt.fell_back)
     checksummed = has_checksums and not _may_have_missed_sound(warnings)
     warnings += attempt.mixer.level_warnings()
-    return Decoded(clip=clip, checksummed=checksummed, warnings=warnings)
+    return DecodedAudio(clip=clip, checksummed=checksummed, warnings=warnings)
 
 
-def clip_of(block: np.ndarray, rate: int) -> Decoded:
+def mix_array(block: np.ndarray, rate: int) -> DecodedAudio:
     """Check and mix a `[samples, channels]` array as if it had been decoded. Raises DataError."""
     mixer = Mixer(Memory(), LengthLimit())
     mixer.add(rate, block)
-    return Decoded(clip=mixer.make_clip(), checksummed=False, warnings=mixer.level_warnings())
+    return DecodedAudio(clip=mixer.make_clip(), checksummed=False, warnings=mixer.level_warnings())
 
 
-def stated_shape(data: bytes) -> SoundShape | None:
+def read_stated_shape(data: bytes) -> SoundShape | None:
     """Return the recording's samples, rate and channels without decoding, if a header states them exactly."""
     try:
         parts = find_parts(data).parts
@@ -111,11 +113,11 @@ def stated_shape(data: bytes) -> SoundShape | None:
     return shape
 
 
-def outlasts(data: bytes, seconds: float | None) -> bool:
+def is_longer_than(data: bytes, seconds: float | None) -> bool:
     """Tell whether the header shows the recording to be longer than `seconds`, by more than rounding."""
     if not seconds:
         return False
-    shape = stated_shape(data)
+    shape = read_stated_shape(data)
     return shape is not None and shape.samples / shape.rate > seconds + _ROUNDING_SECONDS
 
 

@@ -12,7 +12,7 @@ from wdsproc.core.errors import TransferError
 from wdsproc.core.problems import Problem
 from wdsproc.core.text import text_of
 from wdsproc.folder.parent_folders import ParentFolders
-from wdsproc.storage.registry import absolute, backend_for, has_folders, location
+from wdsproc.storage.registry import backend_for, find_location, has_folders, make_absolute
 from wdsproc.storage.sources import Source, Transfer
 
 _MAX_COUNT_DIGITS = 18  # No shard has more samples, and `int` raises on thousands of digits.
@@ -51,14 +51,14 @@ class _ExpectationFinder:
     def find(self, url: str) -> Expectation:
         """Return what is known of the shard at this address."""
         expectation = Expectation()
-        address = location(url)
+        address = find_location(url)
         if not address:
             return expectation
         # A pipe's command may reach a remote file with credentials or a host that wdsproc knows nothing of.
         if url.startswith("pipe:") and not os.path.isfile(address):
             return expectation
         if has_folders(url):
-            address = absolute(url)
+            address = make_absolute(url)
         self._add_listed_samples(expectation, address)
         self._add_receipt(expectation, address)
         return expectation

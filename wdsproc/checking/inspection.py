@@ -9,7 +9,7 @@ from wdsproc.audio.decoding import read_member
 from wdsproc.audio.destinations import Nowhere
 from wdsproc.core.errors import DataError
 from wdsproc.core.problems import Problem
-from wdsproc.folder.card import for_datasets
+from wdsproc.folder.card import find_datasets_warnings
 from wdsproc.samples import fields
 from wdsproc.samples.events import Event, Sample, ShardAbort, ShardEnd
 from wdsproc.tar.headers import BLOCK
@@ -32,7 +32,7 @@ def find_member_problems(sample: Sample) -> Iterator[Problem]:
             tolerated = error.code == "unsupported_audio"
             yield Problem(error.code, error.detail, key=sample.key, offset=member.offset, tolerated=tolerated)
         else:
-            yield from for_datasets(sample.key, field, member)
+            yield from find_datasets_warnings(sample.key, field, member)
 
 
 def _read_in_any_encoding(sample: Sample, field: str) -> list[Problem]:
@@ -105,7 +105,7 @@ def find_missing_audio(sample_counts: Mapping[FieldSet, int]) -> dict[FieldSet, 
     audio_stems: dict[FieldSet, FieldSet] = {}
     samples_by_stems: Counter[FieldSet] = Counter()
     for field_set, samples in sample_counts.items():
-        stems = frozenset(map(fields.stem, fields.audio_among(field_set)))
+        stems = frozenset(map(fields.stem, fields.find_audio_fields(field_set)))
         audio_stems[field_set] = stems
         if stems:
             samples_by_stems[stems] += samples

@@ -22,7 +22,7 @@ from wdsproc.runtime.team import Team, open_team
 from wdsproc.runtime.workers import run_in_workers
 from wdsproc.samples.events import DroppedSample, Event, Sample, ShardBegin, ShardEnd
 from wdsproc.samples.reading import ShardReader
-from wdsproc.storage.lists import Shards, expand
+from wdsproc.storage.lists import Shards, expand_shards
 from wdsproc.storage.sources import Source, Transfer, redact
 
 _ROUNDS = 2  # The second round is for the shards that a dead rank had claimed.
@@ -113,7 +113,7 @@ def check(
 
 def _find_inputs(shards: Shards, transfer: Transfer) -> _CheckInputs:
     """List the shards, missing ones too, and read what the files beside them say."""
-    listed = expand(shards, transfer, keep_missing=True, packed_codes=True)
+    listed = expand_shards(shards, transfer, keep_missing=True, packed_codes=True)
     urls = [source.url for source in listed]
     return _CheckInputs(
         sources=[Source(source.url, source.size) for source in listed],

@@ -7,12 +7,12 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from wdsproc.core.errors import UsageError
-from wdsproc.storage.lists import expand
+from wdsproc.storage.lists import expand_shards
 from wdsproc.storage.registry import has_folders, is_local
 from wdsproc.storage.sources import Transfer, redact
 
 
-def numbered_shards(
+def list_numbered_shards(
     folder: str, start: int, end: int | None, exclude: Collection[int], transfer: Transfer
 ) -> tuple[list[str], Transfer]:
     """Return the addresses of the shards from `start` up to `end`, and the transfer to read them with.
@@ -51,7 +51,7 @@ def _list_numbers(folder: str, transfer: Transfer) -> list[int]:
     """List the numbers of the folder's shards in order. A name with leading zeros is not such a shard."""
     escaped_folder = glob.escape(folder) if is_local(folder) else folder
     numbers = []
-    for source in expand(f"{escaped_folder}/*.tar", transfer):
+    for source in expand_shards(f"{escaped_folder}/*.tar", transfer):
         match = re.search(r"/(0|[1-9][0-9]*)\.tar$", source.url)
         if match:
             numbers.append(int(match[1]))

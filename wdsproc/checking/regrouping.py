@@ -14,11 +14,11 @@ from typing import BinaryIO
 
 from wdsproc.checking.inspection import FieldSet, find_common_fields, find_member_problems, find_missing_audio
 from wdsproc.core.problems import Problem
-from wdsproc.folder.stored import REDO_ADVICE
+from wdsproc.folder.stored_shards import REDO_ADVICE
 from wdsproc.folder.streams import Axes
 from wdsproc.samples.events import DroppedSample, Event, Sample, ShardAbort, ShardBegin, ShardEnd
-from wdsproc.samples.grouping import all_fields, judge_sample
-from wdsproc.tar.scanner import Member, State
+from wdsproc.samples.grouping import guess_usual_fields, judge_sample
+from wdsproc.tar.scanner import Member, MemberState
 
 _USUAL_SHARE_OF_JOINED = 0.25  # A field is usual if more than this share of the joined samples have it.
 
@@ -46,7 +46,7 @@ def regroup(events: Iterable[Event], staging: Path, axes: Axes) -> Iterator[Even
             elif isinstance(event, ShardEnd):
                 for result in fragments.release_samples():
                     if isinstance(result, Sample):
-                        result.frames = axes.frames(
+                        result.frames = axes.count_frames(
                             {field: member.data for field, member in result.members.items()}
                         )
                     yield result
@@ -143,7 +143,7 @@ class _ShardFragments:
         intact = Counter(frozenset(sample.members) for sample in samples if not sample.near_damage)
         if intact:
             return find_common_fields(intact)
-        return all_fields(samples)
+        return guess_usual_fields(samples)
 
     def _mend(self, sample: Sample, copies: list[Sample], usual_fields: FieldSet) -> Sample:
         """Return the sample with each bad member replaced by a good repeat of that member, if there is one.
@@ -163,7 +163,7 @@ class _ShardFragments:
         return replace(sample, members=members)
 
     def _is_good(self, member: Member) -> bool:
-        return member.state is State.WHOLE and member.offset not in self._member_errors
+        return member.state is MemberState.WHOLE and member.offset not in self._member_errors
 
     def _judge(
         self, sample: Sample, usual_fields: FieldSet | None, missing_audio: dict[FieldSet, str]

@@ -16,7 +16,7 @@ from wdsproc.cli import options
 from wdsproc.cli.output import limit_lines, print_result
 from wdsproc.core.errors import UsageError
 from wdsproc.core.text import count
-from wdsproc.storage.lists import list_line
+from wdsproc.storage.lists import format_list_line
 from wdsproc.storage.scratch import write_atomically
 from wdsproc.storage.sources import TAR_SUFFIX, redact
 
@@ -56,11 +56,11 @@ def run(arguments: Namespace) -> int:
     run_settings = options.make_run_settings(arguments)
 
     from wdsproc.checking.job import check
-    from wdsproc.checking.numbered import numbered_shards
+    from wdsproc.checking.numbered import list_numbered_shards
 
     shards = arguments.shards
     if arguments.tar_path:
-        shards, transfer = numbered_shards(
+        shards, transfer = list_numbered_shards(
             arguments.tar_path,
             start=arguments.start,
             end=arguments.end,
@@ -106,7 +106,7 @@ def _publish_report(arguments: Namespace, report: CheckReport) -> None:
 
 
 def _write_list(path: str, urls: list[str]) -> None:
-    text = "".join(f"{list_line(url)}\n" for url in urls)
+    text = "".join(f"{format_list_line(url)}\n" for url in urls)
     write_atomically(Path(path), text.encode())
 
 

@@ -75,7 +75,7 @@ def print_job_summary(arguments: Namespace, summary: Summary) -> None:
     rejected_rows = []
     if (summary.rejects or summary.problems) and not arguments.dry_run:
         folder_state = open_folder(summary.out, options.make_transfer(arguments))
-        rejected_rows = folder_state.rejected(sorted(folder_state.receipt_summaries))
+        rejected_rows = folder_state.list_rejected(sorted(folder_state.receipt_summaries))
     lines = [f"note: {note}" for note in summary.run["notes"]]
     lines += limit_lines([f"rejected {row['key']}: {row['code']}: {row['detail']}" for row in rejected_rows])
     lines += describe_summary(summary)

@@ -15,7 +15,7 @@ import torch
 from wdsproc.cli.signals import stop_on_signals
 from wdsproc.core.errors import Stopped, UsageError, WdsprocError, WouldLoseWork, first_line
 from wdsproc.core.ranks import find_rank
-from wdsproc.runtime.link import host_store
+from wdsproc.runtime.store_connection import host_store
 
 _HOST = "127.0.0.1"
 

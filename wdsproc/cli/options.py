@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import fields
 from typing import Any
 
-from wdsproc.runtime.settings import REDO, RunSettings
+from wdsproc.runtime.settings import REDO_CHOICES, RunSettings
 from wdsproc.samples.selection import CUTS, Selection
 from wdsproc.storage.sources import Transfer
 
@@ -107,7 +107,7 @@ def add_rerun_flags(parser: ArgumentParser) -> None:
     """Add the flags for running a job into a folder that has finished shards."""
     parser.add_argument(
         "--redo",
-        choices=REDO,
+        choices=REDO_CHOICES,
         help="do these finished shards again; corrupt ones fail their hash. "
         "`changed` and `all` give up the samples, sound and text that the sources have lost",
     )

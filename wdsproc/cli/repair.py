@@ -38,7 +38,7 @@ def _print_summary_and_losses(arguments: Namespace, summary: Summary) -> None:
     lost_samples = []
     if summary.rejects:
         folder_state = open_folder(summary.out, options.make_transfer(arguments))
-        lost_samples = folder_state.rejected(folder_state.finished)
+        lost_samples = folder_state.list_rejected(folder_state.finished)
     lost_lines = [
         f"  lost from {sample['shard']}: {sample['key']}: {sample['code']}: {sample['detail']}"
         for sample in lost_samples

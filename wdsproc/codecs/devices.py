@@ -23,7 +23,7 @@ _M_TOP_PAD = -2
 _M_MMAP_THRESHOLD = -3
 
 
-def choose(name: str | None) -> torch.device:
+def choose_device(name: str | None) -> torch.device:
     """Return the device that `--device` names, and start CUDA if the device is a GPU.
 
     "cuda" without an index is the local rank's GPU. So is None, unless the machine has no GPU.
@@ -68,7 +68,7 @@ def _start_cuda(gpu_count: int) -> None:
         ) from error
 
 
-def describe(device: torch.device) -> str:
+def describe_device(device: torch.device) -> str:
     """Name the device for a person, with the GPU's model or the CPU's instruction set."""
     if device.type == "cuda":
         return f"{device} ({cuda.get_device_name(device)})"

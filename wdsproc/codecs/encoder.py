@@ -1,6 +1,6 @@
 """The encoder, which takes decoded clips on the host and gives back each codec's tokens on the host.
 
-A job calls `Encoder.take` for each window, and then `Encoder.encode` on a lane, which does this:
+A job calls `Encoder.take_window` for each window, and then `Encoder.encode` on a lane, which does this:
 
     upload the clips > resample them to the codec's rate > run the codec > download the tokens
 
@@ -21,7 +21,7 @@ from wdsproc.codecs.device_lock import DeviceLock
 from wdsproc.codecs.fast import FastCodec
 from wdsproc.codecs.kernels.base import Kernels, smaller_tiles
 from wdsproc.codecs.packed import PackedClips, lengths_of
-from wdsproc.codecs.precision import arithmetic
+from wdsproc.codecs.precision import use_precision
 from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.reference import ReferenceCodec
 from wdsproc.codecs.registry import find_codec, load_codec, require_precision
@@ -67,13 +67,13 @@ class Encoder:
         starts_short: Whether a shard's first window should be short, so that its first sample is
             written early.
         window_seconds: How much sound a window should hold.
-        copies_waves: Whether `take` copies the sound, so that the caller's memory is free at once.
+        copies_waves: Whether `take_window` copies the sound, so that the caller's memory is free at once.
     """
 
     def __init__(self, settings: Sequence[CodecSettings]) -> None:
         _check_settings(settings)  # This comes before the first codec downloads its weights.
         self.settings = list(settings)
-        self.device = devices.choose(settings[0].device)
+        self.device = devices.choose_device(settings[0].device)
         self.fast = settings[0].engine == "fast"
         if not self.fast:
             require_torchaudio()
@@ -114,7 +114,7 @@ class Encoder:
         """Tell whether the host should leave its cores to the workers, and feed a GPU in large windows."""
         return self.device.type == "cuda"
 
-    def kernels(self) -> list[Kernels]:
+    def list_kernels(self) -> list[Kernels]:
         """List the kernels that each codec runs on."""
         return [_get_kernels(codec, self.device) for codec in self.codecs]
 
@@ -126,13 +126,13 @@ class Encoder:
         """Encode the waves as one window. Return, for each codec, one array for each wave."""
         if not waves:
             return [[] for _ in self.codecs]
-        (tokens_by_codec,) = self.encode([self.take(Waves.of(waves))])
+        (tokens_by_codec,) = self.encode([self.take_window(Waves.from_clips(waves))])
         arrays_by_codec = []
         for tokens in tokens_by_codec:
-            arrays_by_codec.append([np.ascontiguousarray(array) for array in tokens.of_each_clip()])
+            arrays_by_codec.append([np.ascontiguousarray(array) for array in tokens.split_by_clip()])
         return arrays_by_codec
 
-    def take(self, waves: Waves) -> WindowAudio:
+    def take_window(self, waves: Waves) -> WindowAudio:
         """Return a window's sound in the form that `encode` takes.
 
         If `copies_waves` is set, the memory of `waves` is free again when this method returns. Otherwise
@@ -217,7 +217,7 @@ class Encoder:
         if not is_one_clip or (isinstance(codec, FastCodec) and codec.kernels.can_shrink()):
             with smaller_tiles():
                 tokens = [self._run_with_retries(codec_index, part, {}, exclusive) for part in parts]
-                return PackedTokens.joined(tokens)
+                return PackedTokens.concatenate(tokens)
         return self._fall_back_to_cpu(codec_index, windows[0], reason)
 
     def _fall_back_to_cpu(self, codec_index: int, window: WindowAudio, reason: str) -> PackedTokens:
@@ -261,7 +261,7 @@ class Encoder:
 
         precision = self.settings[0].precision if device == self.device else "fp32"
         is_plugin = not isinstance(codec, ReferenceCodec)
-        with arithmetic(precision, device, foreign=is_plugin):
+        with use_precision(precision, device, foreign=is_plugin):
             arrays = codec.encode(list(clips))
         settings = self.settings[self._stream_names.index(info.name)]
         return check_and_download(arrays, clips, info, settings, is_plugin=is_plugin)
@@ -279,13 +279,13 @@ class Encoder:
             return clips
         if self.fast:
             return kernels.resample(clips, rates, target)
-        with arithmetic("fp32", kernels.device):
+        with use_precision("fp32", kernels.device):
             return [
                 resample_with_torchaudio(clip, rate, target) for clip, rate in zip(clips, rates, strict=True)
             ]
 
 
-def require_fit(info: StreamInfo, clip: Clip, name: str) -> None:
+def require_valid_length(info: StreamInfo, clip: Clip, name: str) -> None:
     """Raise DataError if the clip, which messages call `name`, is too short or too long for the codec."""
     length = resampled_length(clip.samples, clip.rate, info.sample_rate)
     if length < info.min_samples:

@@ -31,7 +31,7 @@ class PackedClips(Sequence[Tensor]):
         """Pack the clips along their first axis. Clips that are packed already are not copied."""
         if isinstance(clips, PackedClips):
             return clips
-        return cls(join(clips), lengths_of(clips))
+        return cls(join_tensors(clips), lengths_of(clips))
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -56,14 +56,14 @@ def lengths_of(clips: Sequence[Tensor]) -> list[int]:
     return [len(clip) for clip in clips]
 
 
-def join(pieces: Sequence[Tensor], axis: int = 0) -> Tensor:
+def join_tensors(pieces: Sequence[Tensor], axis: int = 0) -> Tensor:
     """Concatenate the tensors along `axis`. Unlike `torch.cat`, this does not copy a single tensor."""
     if len(pieces) == 1:
         return pieces[0]
     return torch.cat(list(pieces), axis)
 
 
-def in_blocks(lengths: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+def cut_into_blocks(lengths: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Cut clips with these `[clips]` lengths into blocks of `size` rows. A clip's last block may be short.
 
     Return two arrays of `[blocks]`: the clip of each block, and the row of that clip at which the block

@@ -66,7 +66,7 @@ _SWITCHES = _Switches()
 
 
 @contextmanager
-def arithmetic(precision: str, device: torch.device, foreign: bool = False) -> Iterator[None]:
+def use_precision(precision: str, device: torch.device, foreign: bool = False) -> Iterator[None]:
     """Run the block without the caller's autocast, and with TF32 only if `precision` is "tf32".
 
     Set `foreign` for code from outside wdsproc, which may ask torch's legacy switches what is set.

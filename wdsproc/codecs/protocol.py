@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 _MAX_INT16_CODEBOOK = 1 << 15
 
 
-def code_type(dtype: str, codebook_size: int | None) -> str:
+def choose_code_dtype(dtype: str, codebook_size: int | None) -> str:
     """Return `dtype`, or int32 if it is int16 and too small for the codes of this codebook."""
     if dtype == "int16" and codebook_size and codebook_size > _MAX_INT16_CODEBOOK:
         return "int32"
@@ -50,7 +50,7 @@ class StreamInfo:
     max_samples: int | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "dtype", code_type(self.dtype, self.codebook_size))
+        object.__setattr__(self, "dtype", choose_code_dtype(self.dtype, self.codebook_size))
 
 
 class Codec(Protocol):

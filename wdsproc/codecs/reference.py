@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wdsproc.codecs.precision import arithmetic
+from wdsproc.codecs.precision import use_precision
 from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import UsageError, first_line, require
@@ -52,7 +52,7 @@ class ReferenceCodec:
         precision = self.settings.precision
         with (
             torch.inference_mode(),
-            arithmetic(precision, device),
+            use_precision(precision, device),
             torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16"),
         ):
             yield
@@ -64,7 +64,7 @@ def decoded_rate(codec: Codec) -> int:
 
 
 @torch.inference_mode()
-def decoded_sound(codec: Any, codes: np.ndarray, device: torch.device) -> np.ndarray:
+def decode_to_sound(codec: Any, codes: np.ndarray, device: torch.device) -> np.ndarray:
     """Decode `[codebooks, frames]` to float32 `[samples]` on the host."""
     codes_on_device = torch.from_numpy(codes.astype(np.int64)).to(device)
     return codec.decode(codes_on_device).float().cpu().numpy()

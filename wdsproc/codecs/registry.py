@@ -40,8 +40,8 @@ class CodecEntry:
         cpu_window_seconds: How much sound a window holds on a CPU. A model with an LSTM wants more, as it
             steps through many clips at once.
         tensor_files: The likely names of the weights' file, which is hashed while torch is imported.
-        features: Whether the codec gives features rather than codes. Centroids can be fitted on features,
-            and nothing decodes them.
+        gives_features: Whether the codec gives features rather than codes. Centroids can be fitted on
+            features, and nothing decodes them.
         precisions: The precisions at which the codec's output stays close to that of fp32.
     """
 
@@ -50,7 +50,7 @@ class CodecEntry:
     options: tuple[str, ...] = tuple(CODEC_OPTIONS)
     cpu_window_seconds: float = 24.0
     tensor_files: tuple[str, ...] = HUB_TENSOR_FILES
-    features: bool = False
+    gives_features: bool = False
     precisions: tuple[str, ...] = PRECISIONS
 
 
@@ -77,7 +77,7 @@ CODECS = {
         "wdsproc.codecs.models.hubert:load",
         weights="facebook/hubert-base-ls960",
         options=("weights", "layer", "max_chunk", "normalize", "normalize_eps", "float16", "kmeans"),
-        features=True,
+        gives_features=True,
     ),
     "snac": CodecEntry(
         "wdsproc.codecs.models.snac:load",
@@ -115,7 +115,7 @@ CODECS = {
         precisions=("fp32", "tf32"),
     ),
 }
-FEATURE_CODECS = [name for name, entry in CODECS.items() if entry.features]
+FEATURE_CODECS = [name for name, entry in CODECS.items() if entry.gives_features]
 
 
 def installed_plugins() -> dict[str, str]:
@@ -158,7 +158,7 @@ def load_codec(settings: CodecSettings) -> Codec:
         if getattr(settings, option) is not None and option not in heeded_options:
             raise UsageError(f"{settings.name} has no --{option.replace('_', '-')}")
 
-    device = devices.choose(settings.device)
+    device = devices.choose_device(settings.device)
     if settings.precision == "tf32" and device.type != "cuda":
         raise UsageError("--precision tf32 needs a GPU")
 

@@ -20,8 +20,8 @@ class Option(NamedTuple):
     """A setting that only some codecs have, as the command line offers it."""
 
     parse: Callable[[str], Any]  # Reads the flag's text, or raises ValueError.
-    value: str  # What `--help` calls the value. It is empty for a flag that needs no value.
-    about: str  # The text for `--help`.
+    metavar: str  # What `--help` calls the value. It is empty for a flag that needs no value.
+    help_text: str  # The text for `--help`.
 
 
 def _parse_yes_or_no(text: str) -> bool:

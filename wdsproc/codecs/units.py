@@ -15,7 +15,7 @@ from torch import Tensor
 
 from wdsproc.codecs.fast import FastCodec
 from wdsproc.codecs.layers.quantizer import ResidualQuantizer
-from wdsproc.codecs.packed import PackedClips, join
+from wdsproc.codecs.packed import PackedClips, join_tensors
 from wdsproc.codecs.protocol import StreamInfo
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import UsageError, first_line, require
@@ -26,7 +26,7 @@ _NPY_MAGIC = b"\x93NUMPY"
 _ZIP_MAGIC = b"PK"
 
 
-def fitted_on(info: StreamInfo) -> dict[str, Any]:
+def describe_features(info: StreamInfo) -> dict[str, Any]:
     """Return what a run's features must share with the features on which its centroids were fitted."""
     return {
         "weights_sha256": info.weights_sha256,
@@ -98,7 +98,7 @@ class UnitCodec(FastCodec):
         centroids, provenance = read_centroids(path, settings.allow_pickle)
         if settings.layer is None and "layer" not in provenance:
             raise UsageError(f"{path} does not say which layer it was fitted on: state that with --layer")
-        this_run = fitted_on(info) | {"width": info.settings["model"]["hidden_size"]}
+        this_run = describe_features(info) | {"width": info.settings["model"]["hidden_size"]}
         fitting = provenance | {"width": centroids.shape[1]}
         for key, value in this_run.items():
             # What the file does not state cannot be checked.
@@ -119,4 +119,4 @@ class UnitCodec(FastCodec):
         """Encode clips of `[samples]` to `[1, frames]` each."""
         features = self.feature_codec.encode_packed(clips)  # [frames, width]
         units = [self.assign(block) for block in features.whole.split(self.quantizer_rows())]
-        return PackedClips(join(units, axis=1), features.lengths, axis=1)
+        return PackedClips(join_tensors(units, axis=1), features.lengths, axis=1)

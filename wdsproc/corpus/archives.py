@@ -8,7 +8,7 @@ from pathlib import Path
 from wdsproc.core.notices import notice
 from wdsproc.corpus.extracting import extract
 from wdsproc.corpus.splits import split_of_folders
-from wdsproc.storage.scratch import scratch_folder, sweep, temporary_home
+from wdsproc.storage.scratch import delete_abandoned_files, get_temporary_folder, scratch_folder
 from wdsproc.storage.sources import TAR_SUFFIX
 
 _LARGE_ARCHIVE_BYTES = 1 << 30
@@ -24,7 +24,7 @@ def unpack_if_archive(path: str) -> Iterator[str]:
     if not (is_archive(path) and os.path.isfile(path)):
         yield path
         return
-    sweep(temporary_home())
+    delete_abandoned_files(get_temporary_folder())
     with scratch_folder() as scratch:
         if os.path.getsize(path) > _LARGE_ARCHIVE_BYTES:
             notice(f"unpacking {path} under {scratch.parent} (see TMPDIR)")

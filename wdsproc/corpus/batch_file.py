@@ -6,7 +6,7 @@ import tempfile
 
 from wdsproc.core.collector import no_collection
 from wdsproc.corpus.batches import Batch
-from wdsproc.storage.scratch import temporary_home
+from wdsproc.storage.scratch import get_temporary_folder
 
 
 class BatchFile:
@@ -16,7 +16,7 @@ class BatchFile:
     """
 
     def __init__(self) -> None:
-        folder = temporary_home()
+        folder = get_temporary_folder()
         folder.mkdir(parents=True, exist_ok=True)
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         self._offset_and_length: dict[str, tuple[int, int]] = {}

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 
-from wdsproc.corpus.keys import Keys
+from wdsproc.corpus.keys import KeyAllocator
 from wdsproc.corpus.settings import ShardSize
 from wdsproc.corpus.utterances import Utterance
 
@@ -43,10 +43,10 @@ class Batch:
         return limit.holds(samples, tar_bytes)
 
 
-def cut(
+def cut_into_batches(
     rows: Iterable[Utterance],
     limit: ShardSize,
-    keys: Keys,
+    keys: KeyAllocator,
     taken: Collection[str] = (),
     planned_sizes: Mapping[str, int | None] | None = None,
 ) -> Iterator[Batch]:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from wdsproc.core.errors import UsageError
-from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.corpus.splits import is_train, is_watched, plain_split_name
 from wdsproc.corpus.tables.text_columns import find_misplaced_text
 from wdsproc.corpus.utterances import Utterance
@@ -93,7 +93,7 @@ class CorpusChecks:
             utterance.place,
             utterance.split,
             utterance.metadata,
-            utterance.stated,
+            utterance.stated_duration,
             (start, end, utterance.channel),
         )
         self._mentions_by_sound.add(sound_id, mention)
@@ -147,8 +147,9 @@ class CorpusChecks:
             if columns:
                 label_column, sentence_column = columns
                 raise UsageError(
-                    f"in {self._corpus.given}, the column {label_column} has a few recurring labels, and "
-                    f"{sentence_column} has sentences, so it is in doubt which is the text: name the columns "
+                    f"in {self._corpus.given_path}, the column {label_column} has a few recurring labels, "
+                    f"and {sentence_column} has sentences, so it is in doubt which is the text: "
+                    "name the columns "
                     "in order with --columns, or leave one out with --drop-columns"
                 )
 

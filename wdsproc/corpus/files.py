@@ -10,8 +10,8 @@ from typing import NoReturn
 
 from wdsproc.core.errors import UsageError
 from wdsproc.storage.disk_map import DiskMap
-from wdsproc.storage.lists import natural_order
-from wdsproc.storage.stores import META
+from wdsproc.storage.lists import natural_sort_key
+from wdsproc.storage.stores import RECORDS_FOLDER
 
 # Any other ending, such as the `5` of `u_1.5`, counts as no extension, so that the groups of files stay few.
 _PLAUSIBLE_EXTENSION = re.compile(r"[a-z][a-z0-9]{0,3}|[a-z]{5,7}")
@@ -30,7 +30,7 @@ class FileIndex:
     Attributes:
         is_folder: True if the corpus is a whole folder, all of whose files must be accounted for.
         folder: The folder that the paths start from.
-        is_all_there_is: True if the listing has used no file outside this index, so that a rerun can tell
+        has_every_used_file: True if the listing has used no file outside this index, so that a rerun can tell
             from the folder alone that nothing has changed. It is known once `unused_paths` has ended.
         real_folder: A cached `os.path.realpath`.
     """
@@ -38,7 +38,7 @@ class FileIndex:
     def __init__(self, path: str) -> None:
         self.is_folder = os.path.isdir(path)
         self.folder = path if self.is_folder else os.path.dirname(path)
-        self.is_all_there_is = False
+        self.has_every_used_file = False
         self.real_folder = lru_cache(4096)(os.path.realpath)
         self._absolute_prefix = os.path.join(os.path.abspath(self.folder), "")
         self._paths = DiskMap()  # A key is an extension, a slash, and the path's sort key.
@@ -66,7 +66,7 @@ class FileIndex:
         wanted = self._extensions
         if extensions is not None:
             wanted = wanted.intersection(extensions)
-        sorted_groups = [self._paths.by_key(f"{extension}/") for extension in wanted]
+        sorted_groups = [self._paths.values_with_prefix(f"{extension}/") for extension in wanted]
         return (path for _, path in heapq.merge(*sorted_groups))
 
     def mark_used(self, path: str) -> None:
@@ -80,7 +80,7 @@ class FileIndex:
             self._uses_outside_files = True
 
     def unused_paths(self) -> Iterator[str]:
-        """Yield the paths that were never marked as used, and then set `is_all_there_is`."""
+        """Yield the paths that were never marked as used, and then set `has_every_used_file`."""
         if not self.is_folder:
             return
         # What remains of this count are used files that the index lacks, such as hidden and missing ones.
@@ -90,7 +90,7 @@ class FileIndex:
                 used_but_not_listed -= 1
             else:
                 yield path
-        self.is_all_there_is = not self._uses_outside_files and not used_but_not_listed
+        self.has_every_used_file = not self._uses_outside_files and not used_but_not_listed
 
 
 @dataclass(frozen=True)
@@ -108,9 +108,9 @@ class PathSelection:
 
 
 def _natural_sort_key(path: str) -> bytes:
-    """Return bytes that sort as `natural_order` does, since a `DiskMap` can only sort bytes."""
+    """Return bytes that sort as `natural_sort_key` does, since a `DiskMap` can only sort bytes."""
     key = b""
-    for number, text in natural_order(path):
+    for number, text in natural_sort_key(path):
         if number >= 0:  # Text that follows no number has -1 here.
             key += (number + 1).to_bytes(8, "big")
         key += text.encode(errors="surrogatepass") + b"\0"
@@ -130,7 +130,7 @@ def files_below(top: str) -> Iterator[str]:
     ancestors_by_folder = {top: {os.path.realpath(top)}}
     for folder, subfolders, names in os.walk(top, onerror=refuse, followlinks=True):
         ancestors = ancestors_by_folder.pop(folder)
-        is_output_folder = META in subfolders and folder != top
+        is_output_folder = RECORDS_FOLDER in subfolders and folder != top
         if is_output_folder:
             subfolders.clear()
             continue
@@ -138,7 +138,7 @@ def files_below(top: str) -> Iterator[str]:
             path = os.path.join(folder, name)
             real_path = os.path.realpath(path)
             is_loop = real_path in ancestors
-            if name.startswith(".") or name in ("__MACOSX", META) or is_loop:
+            if name.startswith(".") or name in ("__MACOSX", RECORDS_FOLDER) or is_loop:
                 subfolders.remove(name)
             else:
                 ancestors_by_folder[path] = ancestors | {real_path}

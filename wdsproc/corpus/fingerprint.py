@@ -8,18 +8,18 @@ import xxhash
 from wdsproc.core.version import VERSION
 from wdsproc.corpus.archives import is_archive
 from wdsproc.corpus.files import files_below
-from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.source import CorpusSource
 
 
-def fingerprint_of(origin: CorpusSource) -> str | None:
+def fingerprint_of(corpus: CorpusSource) -> str | None:
     """Hash the names, sizes and times of the corpus's files, and the options for reading those files.
 
     Return None unless the corpus is a self-contained folder or archive. Any other corpus may depend on files
     that lie anywhere.
     """
-    if origin.root or origin.settings.run_commands:
+    if corpus.root or corpus.settings.run_commands:
         return None
-    top = origin.given
+    top = corpus.given_path
     paths: Iterable[str]
     if os.path.isdir(top):
         paths = (f"{top}/{name}" for name in files_below(top))
@@ -27,7 +27,7 @@ def fingerprint_of(origin: CorpusSource) -> str | None:
         paths = [top]
     else:
         return None
-    options = (VERSION, origin.known_as, top, origin.settings, origin.split, origin.encoding)
+    options = (VERSION, corpus.recorded_name, top, corpus.settings, corpus.split, corpus.encoding)
     # The hashes are added up, because the order of a folder's entries is not fixed.
     total = xxhash.xxh3_128_intdigest(ascii(options).encode())
     for path in paths:

@@ -11,8 +11,8 @@ from collections.abc import Collection, Iterable, Iterator
 from wdsproc.core.errors import DataError
 from wdsproc.corpus.checks import CorpusChecks
 from wdsproc.corpus.commands import is_command
-from wdsproc.corpus.content import stat_file, version_of_file
-from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.reading.content import stat_file, version_of_file
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.corpus.splits import is_watched
 from wdsproc.corpus.utterances import (
     COMMAND,
@@ -76,7 +76,7 @@ def _settle_metadata(corpus: CorpusSource, utterance: Utterance) -> None:
         if isinstance(metadata[alias], str) and known_value is None and not is_dropped:
             metadata.setdefault(standard_name, metadata[alias])
     if corpus.settings.speaker_from == "folder" and utterance.audio and not is_command(utterance.audio):
-        folder = os.path.dirname(corpus.shown(os.path.abspath(utterance.audio)))
+        folder = os.path.dirname(corpus.with_given_path(os.path.abspath(utterance.audio)))
         metadata["speaker"] = os.path.basename(folder)
     utterance.metadata = corpus.dropper.without_dropped(metadata)
 
@@ -136,7 +136,7 @@ def _describe_version(utterance: Utterance, file_versions: list[tuple[int, int |
     if utterance.is_piece:
         # `_join_pieces` adds what is the piece's own.
         return ascii((names, file_versions, None))
-    return ascii((names, file_versions, (utterance.stated, utterance.metadata)))
+    return ascii((names, file_versions, (utterance.stated_duration, utterance.metadata)))
 
 
 def _join_pieces(pieces: list[Utterance]) -> Utterance:
@@ -144,7 +144,8 @@ def _join_pieces(pieces: list[Utterance]) -> Utterance:
     first = pieces[0]
     name = str(first.metadata.get("recording") or without_extension(posixpath.basename(first.audio)))
     piece_versions = [
-        (piece.name, piece.start, piece.end, piece.stated, piece.channel, piece.metadata) for piece in pieces
+        (piece.name, piece.start, piece.end, piece.stated_duration, piece.channel, piece.metadata)
+        for piece in pieces
     ]
     recording = Utterance(
         name=name,

@@ -5,7 +5,7 @@ from wdsproc.samples.fields import safe_key
 from wdsproc.storage.disk_map import DiskMap
 
 
-class Keys:
+class KeyAllocator:
     """The keys that are taken in each split. They are kept on disk, as there is one for every sample."""
 
     def __init__(self) -> None:
@@ -23,7 +23,7 @@ class Keys:
         plain_key = safe_key(name)
         key = plain_key
         if self._is_taken(split, plain_key):
-            last_suffixes = self._last_suffix.take(f"{split}\0{plain_key}")
+            last_suffixes = self._last_suffix.pop(f"{split}\0{plain_key}")
             suffix = last_suffixes[0] if last_suffixes else 1
             while self._is_taken(split, key):
                 suffix += 1
@@ -42,7 +42,7 @@ class Keys:
                 piece_keys.append(self.take(row.split, piece.name))
         return piece_keys
 
-    def free_number(self, split: str, wanted: int) -> int:
+    def find_free_number(self, split: str, wanted: int) -> int:
         """Return the first number from `wanted` on that is not a key. Calls must ask for rising numbers."""
         number = max(wanted, self._next_number_by_split.get(split, 0))
         while self._is_taken(split, str(number)):

@@ -20,13 +20,13 @@ from wdsproc.core.errors import DataError, UsageError
 from wdsproc.corpus import utterances
 from wdsproc.corpus.archives import unpack_if_archive
 from wdsproc.corpus.batch_file import BatchFile
-from wdsproc.corpus.batches import Batch, cut
+from wdsproc.corpus.batches import Batch, cut_into_batches
 from wdsproc.corpus.checks import CorpusChecks
 from wdsproc.corpus.gathering import gather_rows
-from wdsproc.corpus.keys import Keys
-from wdsproc.corpus.loading import Loader
-from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.keys import KeyAllocator
+from wdsproc.corpus.reading.loader import Loader
 from wdsproc.corpus.registry import LAYOUTS, recognize_layout
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.corpus.splits import TRAIN
 from wdsproc.corpus.utterances import FileLocation, Utterance
 from wdsproc.storage.sources import Source
@@ -36,14 +36,14 @@ _FINGERPRINT_DIGITS = 16
 
 
 @contextmanager
-def open_corpus(origin: CorpusSource) -> Iterator["CorpusListing"]:
+def open_corpus(corpus: CorpusSource) -> Iterator["CorpusListing"]:
     """List the corpus. An archive stays unpacked for as long as the listing is in use."""
-    with unpack_if_archive(origin.given) as path, closing(BatchFile()) as batch_file:
-        origin.path = path
+    with unpack_if_archive(corpus.given_path) as path, closing(BatchFile()) as batch_file:
+        corpus.path = path
         try:
-            listing = CorpusListing(origin, batch_file)
+            listing = CorpusListing(corpus, batch_file)
         except UsageError as error:
-            raise UsageError(origin.shown(str(error))) from error
+            raise UsageError(corpus.with_given_path(str(error))) from error
         yield listing
 
 
@@ -51,61 +51,64 @@ class CorpusListing:
     """All rows of a corpus. Listing them first shows a fault of the whole before anything is written.
 
     Attributes:
-        origin: The corpus that is listed.
+        corpus: The corpus that is listed.
         kind: The name of its layout.
-        first_cut: The shards that a first job would write, by name.
-        spool: The rows of each shard, by the shard's name. They wait on disk.
-        samples: The number of samples in each shard. A recording that has pieces counts once for each piece.
-        known_bad: The number of rows in each shard that have no bytes, and so will be rejected.
+        initial_shards: The shards that a first job would write, by name.
+        batches: The rows of each shard, by the shard's name. They wait on disk.
+        sample_counts: The number of samples in each shard. A recording that has pieces counts once for each
+            piece.
+        bad_row_counts: The number of rows in each shard that have no bytes, and so will be rejected.
     """
 
     def __init__(self, corpus: CorpusSource, batch_file: BatchFile) -> None:
-        self.origin = corpus
-        self.spool = batch_file
+        self.corpus = corpus
+        self.batches = batch_file
         self.kind = recognize_layout(corpus)
-        self.known_bad: dict[str, int] = {}
-        self.samples: dict[str, int] = {}
+        self.bad_row_counts: dict[str, int] = {}
+        self.sample_counts: dict[str, int] = {}
         # These options change what a row's files turn into, so they are part of each row's version.
         options = (*corpus.settings.audio_columns, corpus.encoding)
         self._options = "".join(f" {option}" for option in options if option)
 
         checks = CorpusChecks(corpus)
-        self.first_cut = self._list_shards(checks=checks, repeats=set())
+        self.initial_shards = self._list_shards(checks=checks, repeats=set())
         # Repeats are known only once all rows have been seen, so leaving them out takes a second pass.
         repeats = set(checks.find_repeats())
         if repeats:
             corpus.is_listed_again = True
-            self.first_cut = self._list_shards(checks=None, repeats=repeats)
+            self.initial_shards = self._list_shards(checks=None, repeats=repeats)
             corpus.is_listed_again = False
-        if not self.first_cut:
+        if not self.initial_shards:
             raise UsageError(f"{corpus.path} has no rows")
         corpus.leave_out_unused_files()
 
     def _list_shards(self, checks: CorpusChecks | None, repeats: set[int]) -> dict[str, Source]:
         """Go through the corpus once, keep its batches, and return its shards by name."""
-        corpus = self.origin
+        corpus = self.corpus
         listed = LAYOUTS[self.kind].utterances(corpus)
         rows = gather_rows(corpus, listed, checks=checks, repeats=repeats)
-        batches = cut(rows, corpus.settings.shard_size, Keys())
-        return {batch.name: self.add(batch) for batch in batches}
+        batches = cut_into_batches(rows, corpus.settings.shard_size, KeyAllocator())
+        return {batch.name: self.add_batch(batch) for batch in batches}
 
-    def add(self, batch: Batch) -> Source:
+    def add_batch(self, batch: Batch) -> Source:
         """Keep a shard's rows, and return the source that stands for those rows in receipts.
 
         The source's address ends in a fingerprint of the rows, so the address changes if any row does.
         """
-        self.spool.add(batch)
-        self.samples[batch.name] = sum(len(row.pieces) or 1 for row in batch.rows.values())
-        self.known_bad[batch.name] = sum(1 for row in batch.rows.values() if not row.size)
+        self.batches.add(batch)
+        self.sample_counts[batch.name] = sum(len(row.pieces) or 1 for row in batch.rows.values())
+        self.bad_row_counts[batch.name] = sum(1 for row in batch.rows.values() if not row.size)
         versions = "\0".join(f"{key}\0{row.name}\0{row.version}" for key, row in batch.rows.items())
-        digest = hashlib.sha256(_to_bytes(self.origin.shown(versions)))
+        digest = hashlib.sha256(_to_bytes(self.corpus.with_given_path(versions)))
         fingerprint = digest.hexdigest()[:_FINGERPRINT_DIGITS]
-        address = f"{self.origin.known_as}{self._options}, shard {batch.name} [{fingerprint}]"
-        return self.source(address, batch.size, batch.name)
+        address = f"{self.corpus.recorded_name}{self._options}, shard {batch.name} [{fingerprint}]"
+        return self.make_shard_source(address, batch.size, batch.name)
 
-    def source(self, address: str, size: int | None, name: str) -> Source:
+    def make_shard_source(self, address: str, size: int | None, name: str) -> Source:
         """Make the record of the shard `name` of this corpus. The folder in that name is the split."""
-        return Source(address, size, name, split=posixpath.dirname(name) or None, corpus=self.origin.known_as)
+        return Source(
+            address, size, name, split=posixpath.dirname(name) or None, corpus=self.corpus.recorded_name
+        )
 
     def version_of(self, row: Utterance) -> str:
         """Hash all that tells whether a row has changed.
@@ -113,13 +116,13 @@ class CorpusListing:
         A row's number shifts when rows are added before it, so a numbered row is known by its place.
         """
         name = row.place if row.is_numbered else row.name
-        description = self.origin.shown(f"{self._options}\0{name}\0{row.version}")
+        description = self.corpus.with_given_path(f"{self._options}\0{name}\0{row.version}")
         return xxhash.xxh3_64_hexdigest(_to_bytes(description))
 
     def samples_by_split(self) -> Counter[str]:
         counts: Counter[str] = Counter()
-        for name in self.first_cut:
-            counts[posixpath.dirname(name) or TRAIN] += self.samples[name]
+        for name in self.initial_shards:
+            counts[posixpath.dirname(name) or TRAIN] += self.sample_counts[name]
         return counts
 
     def require_dropped_columns(self) -> None:
@@ -128,8 +131,8 @@ class CorpusListing:
         The keys in a recording's own JSON, and inside a parquet cell or a tensor file, show only on reading.
         So files are read until every name has matched.
         """
-        dropper = self.origin.dropper
-        loader = Loader(self.origin)
+        dropper = self.corpus.dropper
+        loader = Loader(self.corpus)
         json_files = self._files_of_form(utterances.JSON_MEMBER)
         costly_files = self._files_of_form(utterances.IN_PARQUET, utterances.TENSORS)
         locations = chain(json_files, islice(costly_files, _MAX_ROWS_SEARCHED))
@@ -137,14 +140,15 @@ class CorpusListing:
             location = next(locations, None)
             if location is None:
                 raise UsageError(
-                    f"{self.origin.given} has no column {dropper.unmatched[0]}, which --drop-columns names"
+                    f"{self.corpus.given_path} has no column {dropper.unmatched[0]}, "
+                    "which --drop-columns names"
                 )
             with suppress(DataError):
                 loader.load_files([location], metadata={})
 
     def _files_of_form(self, *forms: str) -> Iterator[FileLocation]:
-        for name in self.first_cut:
-            for row in self.spool[name].rows.values():
+        for name in self.initial_shards:
+            for row in self.batches[name].rows.values():
                 for location in row.files:
                     if location.form in forms:
                         yield location

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from wdsproc.corpus.commands import file_read_by, is_command
-from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.corpus.utterances import Utterance
 
 _FOLDERS_ABOVE = 3
@@ -82,6 +82,6 @@ class Locator:
                     continue
                 if removed and self._removed_folders is None:
                     self._removed_folders = parts[:removed]
-                    self._corpus.note(f"{path} is taken to be {candidate}, and the others likewise")
+                    self._corpus.add_note(f"{path} is taken to be {candidate}, and the others likewise")
                 return os.path.normpath(candidate)
         return None

@@ -15,9 +15,9 @@ from typing import NamedTuple
 import xxhash
 
 from wdsproc.core.errors import DataError, UsageError
-from wdsproc.corpus.origin import CorpusSource
 from wdsproc.corpus.reading.parquet_files import ParquetReader
 from wdsproc.corpus.reading.recordings import RECORDING_EXTENSIONS
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.corpus.splits import is_held_out, is_train, split_of_cell
 from wdsproc.samples import fields
 from wdsproc.storage.disk_map import DiskMap
@@ -124,7 +124,7 @@ class LeakFinder:
         except DataError:
             return b""
         hashes = []
-        for sample in content.more or [content]:
+        for sample in content.inner_samples or [content]:
             for field, data in sample.members.items():
                 if fields.extension(field) in RECORDING_EXTENSIONS:
                     hashes.append(xxhash.xxh3_128_digest(data))

@@ -25,7 +25,7 @@ from wdsproc.corpus.layouts import (
     table,
     tree,
 )
-from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.corpus.utterances import Utterance
 
 

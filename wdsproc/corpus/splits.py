@@ -143,7 +143,7 @@ def is_asked_for(wanted: str | None, split: str, path: str = "") -> bool:
     return wanted.lower() in (TRAIN, split.lower()) or wanted in path.split("/")[:-1]
 
 
-def is_renamed(wanted: str | None, splits: Sequence[str]) -> bool:
+def names_whole_source(wanted: str | None, splits: Sequence[str]) -> bool:
     """Tell whether `--split` gives the whole source a name, rather than choosing one of its `splits`.
 
     An empty string among the `splits` stands for the files that lie in no split.
@@ -180,7 +180,7 @@ def require_split_name(name: str | None) -> None:
         raise UsageError(f"--split {name!r} cannot name a folder: use letters, digits, - and _")
 
 
-def no_such_split(source: str, wanted: str | None, splits: Iterable[str]) -> UsageError:
+def no_such_split_error(source: str, wanted: str | None, splits: Iterable[str]) -> UsageError:
     """Make the error for a `--split` that is none of the source's `splits`."""
     names = ", ".join(split for split in splits if split)
     return UsageError(f"{source} has no split {wanted}, only {names}")

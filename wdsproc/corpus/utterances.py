@@ -8,7 +8,7 @@ from msgspec import Struct
 from wdsproc.samples import fields
 from wdsproc.samples.captions import find_captions
 from wdsproc.samples.events import Piece
-from wdsproc.samples.metadata import speaker_of
+from wdsproc.samples.metadata import get_speaker
 from wdsproc.samples.selection import Selection
 
 # Tables have these names for the column of recordings. If a table has several, the first in this list wins.
@@ -70,8 +70,8 @@ class Utterance(Struct, omit_defaults=True):
             None, the utterance is the whole recording. Otherwise it is a piece.
         end: Where a piece ends, in seconds. None stands for the end of the recording.
         channel: The channels to average, counted from 0. None stands for all of them.
-        stated: The duration in seconds that a row without a start gives. NeMo takes that much from the
-            recording's start.
+        stated_duration: The duration in seconds that a row without a start gives. NeMo takes that much from
+            the recording's start.
         fault: Why the row is bad, if it is. Such a row is rejected.
         fault_code: The code of the problem under which a bad row is rejected.
         place: Where the user finds the row, as in `train.csv, line 7`.
@@ -90,7 +90,7 @@ class Utterance(Struct, omit_defaults=True):
     start: float | None = None
     end: float | None = None
     channel: tuple[int, ...] | None = None
-    stated: float | None = None
+    stated_duration: float | None = None
     fault: str | None = None
     fault_code: str = "bad_row"
     place: str = ""
@@ -113,14 +113,14 @@ class Utterance(Struct, omit_defaults=True):
 
     @property
     def speaker(self) -> Any:
-        return speaker_of(self.metadata)
+        return get_speaker(self.metadata)
 
-    def piece(self, key: str) -> Piece:
+    def to_piece(self, key: str) -> Piece:
         """Return this utterance as the `Piece` that is cut from its recording and stored under `key`."""
         metadata = dict(self.metadata)
         if key != self.name:
             metadata[fields.ORIGINAL_KEY] = self.name
-        end = self.stated if self.start is None else self.end
+        end = self.stated_duration if self.start is None else self.end
         return Piece(key=key, start=self.start or 0.0, end=end, channel=self.channel, json=metadata)
 
 

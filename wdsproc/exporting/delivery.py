@@ -26,7 +26,7 @@ from wdsproc.exporting.record import md5_of_file
 from wdsproc.exporting.replacing import NewExport, apply_changes, plan_changes
 from wdsproc.folder.records import RECIPE
 from wdsproc.storage.registry import is_local, open_store
-from wdsproc.storage.scratch import scratch_folder, sweep
+from wdsproc.storage.scratch import delete_abandoned_files, scratch_folder
 from wdsproc.storage.sources import Transfer
 from wdsproc.storage.stores import Store
 
@@ -189,7 +189,7 @@ class _LocalDelivery(Delivery):
 
         for staging in staging_folders:
             cleanup.callback(_remove_if_empty, staging)
-            sweep(staging)
+            delete_abandoned_files(staging)
             for work in staging.glob(f"{target_hash}-*"):
                 if work != resumable_work or not (work / "files").exists():
                     _remove_if_abandoned(work)

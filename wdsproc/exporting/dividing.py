@@ -15,10 +15,10 @@ from wdsproc.exporting.formats.base import Format
 from wdsproc.exporting.holdout import GroupCounts, Holdout
 from wdsproc.exporting.parts import Part, SampleMask, encode_mask
 from wdsproc.exporting.tokens import TokenFolder
-from wdsproc.folder.bundles import bundles_of
-from wdsproc.folder.choosing import StoredSampleFilter, require_fields
-from wdsproc.folder.members import StoredSample
-from wdsproc.folder.stored import IndexRow
+from wdsproc.folder.bundles import make_bundles
+from wdsproc.folder.filtering import StoredSampleFilter, require_fields
+from wdsproc.folder.stored_samples import StoredSample
+from wdsproc.folder.stored_shards import IndexRow
 
 
 class ShardChoice(NamedTuple):
@@ -74,7 +74,7 @@ class Divider:
         }
         self.bundles: list[list[str]] = []
         if self._filter or holdout:
-            self.bundles = bundles_of(folder_state, self._sample_counts)
+            self.bundles = make_bundles(folder_state, self._sample_counts)
         if holdout:
             self._require_splits_for_holdout()
 
@@ -89,10 +89,10 @@ class Divider:
         """Find which samples of one bundle stay in their split, and which are held out."""
         folder_state = self._tokens.folder_state
         choice = BundleChoice(kept={}, held={}, groups=GroupCounts(), absent=[])
-        for shard, rows in folder_state.indexes(self.bundles[bundle_number], IndexRow):
+        for shard, rows in folder_state.read_indexes(self.bundles[bundle_number], IndexRow):
             self._choose_in_shard(shard, rows, choice)
         if self._filter:
-            choice.absent = sorted(self._filter.absent)
+            choice.absent = sorted(self._filter.absent_fields)
         return choice
 
     def divide(self, choices: Iterable[BundleChoice]) -> Division:
@@ -105,7 +105,7 @@ class Divider:
             held_out.update(choice.held)
             group_counts.add(choice.groups)
             if self._filter:
-                self._filter.absent.intersection_update(choice.absent)
+                self._filter.absent_fields.intersection_update(choice.absent)
 
         exported = sum(chosen.samples for chosen in (*kept.values(), *held_out.values()))
         filtered = sum(self._sample_counts.values()) - exported
@@ -152,13 +152,13 @@ class Divider:
         """Apply the condition and then the holdout to one shard, and add the outcome to `choice`."""
         holdout = self._holdout if is_train(self._tokens.split_of(shard)) else None
         groups: list[object] = []
-        samples = self._tokens.folder_state.samples(shard)
+        samples = self._tokens.folder_state.read_samples(shard)
         if holdout:
             samples = _collect_groups(samples, holdout, groups)
 
         is_kept = np.ones(len(rows), bool)
         if self._filter:
-            is_kept[:] = self._filter.passing(shard, rows, samples)
+            is_kept[:] = self._filter.evaluate_shard(shard, rows, samples)
         if holdout:
             for _ in samples:  # This fills `groups`, unless the condition has read the samples already.
                 pass
@@ -198,7 +198,7 @@ class Divider:
     ) -> Iterator[dict[str, ShardChoice]]:
         """Yield the choices in runs of shards that have enough chosen samples for a part."""
         sample_counts = {shard: chosen.samples for shard, chosen in choices.items()}
-        for shards in bundles_of(self._tokens.folder_state, sample_counts, any_number=any_number):
+        for shards in make_bundles(self._tokens.folder_state, sample_counts, any_number=any_number):
             yield {shard: choices[shard] for shard in shards}
 
 

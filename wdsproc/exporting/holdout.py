@@ -13,8 +13,8 @@ from msgspec import Struct
 
 from wdsproc.core.errors import UsageError
 from wdsproc.core.text import count
-from wdsproc.folder.members import StoredSample
-from wdsproc.samples.metadata import known_as, tidied
+from wdsproc.folder.stored_samples import StoredSample
+from wdsproc.samples.metadata import get_nonblank_value, tidy_label
 
 _POSITION_BITS = 53  # A float holds this many bits exactly.
 
@@ -71,7 +71,7 @@ class Holdout(NamedTuple):
 
     def group_of(self, sample: StoredSample) -> object:
         """Return the value that names the sample's group, or None if it has none."""
-        return known_as(sample.metadata(), self.field)
+        return get_nonblank_value(sample.metadata(), self.field)
 
     def holds_out(self, groups: Iterable[object], counts: GroupCounts) -> list[bool]:
         """Say for each sample's group whether it is held out, and add the samples to `counts`."""
@@ -122,7 +122,7 @@ class Holdout(NamedTuple):
 
 def position_of(group: object) -> float:
     """Hash a group's value to a number from 0 to below 1. `7`, `7.0` and `"7"` are one group."""
-    text = str(tidied(group)).encode(errors="backslashreplace")
+    text = str(tidy_label(group)).encode(errors="backslashreplace")
     top_bits = xxhash.xxh3_64_intdigest(text) >> (64 - _POSITION_BITS)
     return top_bits / (1 << _POSITION_BITS)
 

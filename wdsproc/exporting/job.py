@@ -27,10 +27,10 @@ from wdsproc.exporting.steps import ExportTotals, Steps
 from wdsproc.exporting.tokens import TokenFolder
 from wdsproc.folder.output import open_folder
 from wdsproc.runtime.progress import Progress
-from wdsproc.runtime.tasks import as_leader
+from wdsproc.runtime.tasks import run_on_leader
 from wdsproc.runtime.team import Team, open_team
 from wdsproc.storage.registry import is_local
-from wdsproc.storage.scratch import disk_errors
+from wdsproc.storage.scratch import translate_disk_errors
 from wdsproc.storage.sources import Transfer
 
 # A refused export of more shard bytes than this is kept, so that a rerun with --overwrite only delivers it.
@@ -101,7 +101,7 @@ def export(
         _check_push_options(format_class, out, push=push, subset=subset, private=private)
         repository = None
         if push:
-            repository = as_leader(team, lambda: check_repository(push, private), str)
+            repository = run_on_leader(team, lambda: check_repository(push, private), str)
 
         delivery = open_delivery(os.fspath(out), overwrite, transfer)
         token_folder = TokenFolder(open_folder(tokens, transfer), split, streams)
@@ -130,8 +130,8 @@ def export(
                 announce(result)
             return result
 
-        with disk_errors(delivery.url):
-            start = as_leader(team, begin, _LeaderStart)
+        with translate_disk_errors(delivery.url):
+            start = run_on_leader(team, begin, _LeaderStart)
             if start.digest != digest:
                 url = token_folder.folder_state.url
                 raise UsageError(f"the ranks see different shards in {url}, or different settings")
@@ -140,7 +140,7 @@ def export(
                 with closing(Progress(team, len(token_folder.shards), progress)) as bar:
                     steps = Steps(export_format, divider, delivery, team=team, workers=workers, progress=bar)
                     division = steps.write_parts()
-                return as_leader(team, lambda: conclude(steps, division), dict[str, Any])
+                return run_on_leader(team, lambda: conclude(steps, division), dict[str, Any])
             except (UsageError, DataError) as error:
                 _discard_unless_useful(delivery, error, team, token_folder)
                 raise

@@ -14,7 +14,7 @@ from wdsproc.exporting.delivery import Delivery, PartFiles
 from wdsproc.exporting.parts import Part
 from wdsproc.exporting.tokens import TokenFolder
 from wdsproc.runtime.progress import Progress
-from wdsproc.runtime.tasks import as_leader, run_tasks
+from wdsproc.runtime.tasks import run_on_leader, run_tasks
 from wdsproc.runtime.team import Team
 
 Record = TypeVar("Record")
@@ -38,7 +38,7 @@ class TaskRunner:
 
     def settle(self, decide: Callable[[], Record], record_type: type[Record]) -> Record:
         """Call `decide` on the leader alone, and return its record on every rank."""
-        return as_leader(self.team, decide, record_type)
+        return run_on_leader(self.team, decide, record_type)
 
     def look_and_settle(
         self,

@@ -11,11 +11,11 @@ from wdsproc.core.notices import notice
 from wdsproc.core.ranks import find_rank
 from wdsproc.corpus.splits import TRAIN, is_asked_for
 from wdsproc.exporting.parts import Part, apply_mask
-from wdsproc.folder.members import StoredSample
 from wdsproc.folder.state import FolderState
+from wdsproc.folder.stored_samples import StoredSample
 from wdsproc.folder.streams import Stream
 from wdsproc.samples.fields import ORIGINAL_KEY, json_field
-from wdsproc.samples.ids import id_of
+from wdsproc.samples.ids import find_sample_id
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class TokenFolder:
         self.has_all_splits = split is None
         self.notes: dict[str, None] = {}
         _refuse_training_data_as(split, folder_state)
-        self.shards, self.missing = folder_state.choose(split)
+        self.shards, self.missing = folder_state.choose_shards(split)
 
         # --split can name a folder, such as a language's, and must not merge the splits inside it.
         is_one_split = len(set(map(folder_state.split_of, self.shards))) == 1
@@ -51,7 +51,7 @@ class TokenFolder:
         if split and (is_one_split or split.lower() == TRAIN):
             self._common_split = split
 
-        self.all_streams = folder_state.streams(self.shards)
+        self.all_streams = folder_state.find_streams(self.shards)
         self.streams = self._choose_streams(stream_names)
 
     def split_of(self, shard: str) -> str:
@@ -61,8 +61,8 @@ class TokenFolder:
     def read_samples(self, part: Part) -> Iterator[tuple[str, StoredSample]]:
         """Yield each sample of the part in order, after the name of its shard."""
         # Each index is read only to check it, since a folder with a wrong index is not to be trusted.
-        for shard, _ in self.folder_state.indexes(part.shards, KeyRow):
-            samples = apply_mask(self.folder_state.samples(shard), part.shards[shard])
+        for shard, _ in self.folder_state.read_indexes(part.shards, KeyRow):
+            samples = apply_mask(self.folder_state.read_samples(shard), part.shards[shard])
             yield from zip(repeat(shard), samples)
 
     def read_index_rows(
@@ -76,7 +76,7 @@ class TokenFolder:
         for part in parts:
             for shard in part.shards:
                 parts_by_shard.setdefault(shard, []).append(part)
-        for shard, rows in self.folder_state.indexes(parts_by_shard, row_type):
+        for shard, rows in self.folder_state.read_indexes(parts_by_shard, row_type):
             for part in parts_by_shard[shard]:
                 yield part, shard, list(apply_mask(rows, part.shards[shard]))
 
@@ -122,5 +122,5 @@ def _refuse_training_data_as(split: str | None, folder_state: FolderState) -> No
 def read_sample_id(sample: StoredSample) -> str:
     """Return the sample's id. Its JSON is parsed only if that could make the id differ from the key."""
     if ORIGINAL_KEY.encode() in sample.members.get(json_field(sample.members), b""):
-        return id_of(sample.key, sample.metadata())
+        return find_sample_id(sample.key, sample.metadata())
     return sample.key

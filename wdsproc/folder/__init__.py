@@ -30,8 +30,8 @@ consent (`--redo changed` or `--redo all`) to take a sample, its sound or its te
 A job goes through the package in this order:
 
 1. It takes a snapshot of the folder, a `FolderState`, and checks its recipe (`folder/output.py`).
-2. It finds the finished shards whose sources have changed (`folder/changes.py`). For a corpus, it decides
-   which rows go into which shard (`folder/growth.py`).
+2. It finds the finished shards whose sources have changed (`folder/source_changes.py`). For a corpus, it
+   decides which rows go into which shard (`folder/growth.py`).
 3. It makes the shards that could disturb finished work in a dry run, and stops if they would lose anything
    without consent (`folder/guard.py`).
 4. It leases its shards and records the run (`folder/opening.py`).
@@ -39,12 +39,12 @@ A job goes through the package in this order:
 6. It updates `sizes.json` and the card (`folder/output.py`), and sums up (`folder/summary.py`).
 
 A reader opens the folder (`folder/output.py`), asks the `FolderState` for the shards of a split, and gets
-their samples, checked against the receipts (`folder/stored.py`).
+their samples, checked against the receipts (`folder/stored_shards.py`).
 
 What is stored?
     The path of each file, and how it is parsed         folder/records.py
     The fields of recipe, receipt and run               folder/recipe.py, folder/receipts.py, folder/runs.py
-    The fields of a line of the index                   folder/stored.py
+    The fields of a line of the index                   folder/stored_shards.py
     The dataset card, and the user's edits to it        folder/card.py, folder/readme.py
     The types that the card declares                    folder/field_types.py
     The forms that earlier releases stored              folder/migration.py
@@ -52,10 +52,10 @@ What is stored?
 How is a folder read?
     Which shards are finished, and in which split?      folder/state.py
     How far has the job come?                           folder/summary.py
-    Is a tar or an index intact?                        folder/stored.py
-    How do a tar's bytes become samples?                folder/members.py
+    Is a tar or an index intact?                        folder/stored_shards.py
+    How do a tar's bytes become samples?                folder/stored_samples.py
     Which axis of an array is time?                     folder/streams.py
-    Which stored samples meet `--where`?                folder/choosing.py
+    Which stored samples meet `--where`?                folder/filtering.py
     Which shards are worked on together?                folder/bundles.py
     Does an input shard lie in an output folder?        folder/parent_folders.py
 
@@ -67,7 +67,7 @@ How is a shard written?
     Has a row of `--metadata` gone to two sounds?       folder/joins.py
 
 How is finished work kept safe?
-    Has a source changed?                               folder/changes.py
+    Has a source changed?                               folder/source_changes.py
     May this run change what the folder holds?          folder/guard.py
     When are two samples the same?                      folder/contents.py
     What would a replacement lose?                      folder/losses.py

@@ -14,7 +14,7 @@ _MAX_BYTES = 128 << 20
 MAX_SHARDS = 64  # A reader has all shards of a bundle open at once.
 
 
-def bundles_of(
+def make_bundles(
     folder_state: FolderState, kept: Mapping[str, int], any_number: bool = False
 ) -> list[list[str]]:
     """Group shards into bundles, and return the names of each bundle's shards.

@@ -31,7 +31,7 @@ _MAY_NOT_LOAD = re.compile(rb"\\u[dD][89a-fA-F]|\d{19}")
 _NEEDS_UNDERSCORE = re.compile(r"[^\w.]|(?<!\w)\.|\.(?!\w)|(?<=^all)$")
 
 
-def for_datasets(key: str, field: str, member: Member) -> Iterator[Problem]:
+def find_datasets_warnings(key: str, field: str, member: Member) -> Iterator[Problem]:
     """Yield a warning if `datasets` would stop at this member, or would give its JSON as one string."""
     extension = fields.extension(field)
     fault = None
@@ -62,12 +62,12 @@ def _find_json_faults(value: Any) -> Iterator[str]:
         yield "cannot parse its number of over 64 bits: it gives one string, or stops when streaming"
 
 
-def datasets_name(split: str) -> str:
+def name_for_datasets(split: str) -> str:
     """Return a split's name as `datasets` allows it. It takes no `dev-clean`, and keeps `all` for itself."""
     return _NEEDS_UNDERSCORE.sub("_", split)
 
 
-def data_files(paths: Mapping[str, Collection[str]]) -> list[dict[str, object]]:
+def list_data_files(paths: Mapping[str, Collection[str]]) -> list[dict[str, object]]:
     """Return the list of splits and their files for a card's front matter. `paths` goes by split.
 
     Each split is listed under its own name, and `train` also gets all files that are not held out.
@@ -76,7 +76,7 @@ def data_files(paths: Mapping[str, Collection[str]]) -> list[dict[str, object]]:
     for split in sorted(paths, key=_order_in_card):
         if is_train(split):
             paths_by_name[TRAIN].update(paths[split])
-        paths_by_name[datasets_name(split)].update(paths[split])
+        paths_by_name[name_for_datasets(split)].update(paths[split])
     return [{"split": name, "path": sorted(split_paths)} for name, split_paths in paths_by_name.items()]
 
 
@@ -95,7 +95,7 @@ def make_front_matter(folder_state: FolderState) -> dict[str, Any]:
     columns = {"__key__": "string", "__url__": "string", **dict(sorted(types.items()))}
     features = [{"name": name, **make_feature(type_name)} for name, type_name in columns.items()]
     return {
-        "configs": [{"config_name": "default", "data_files": data_files(_make_patterns(folder_state))}],
+        "configs": [{"config_name": "default", "data_files": list_data_files(_make_patterns(folder_state))}],
         "dataset_info": {"features": features},
         "tags": ["webdataset", "wdsproc"],
     }

@@ -18,16 +18,16 @@ import xxhash
 from wdsproc.core.errors import DataError, TransferError
 from wdsproc.core.hashing import file_sha256
 from wdsproc.corpus.utterances import AUDIO_COLUMNS
-from wdsproc.folder.members import StoredSample, samples_in
 from wdsproc.folder.receipts import Receipt, parse_finished_receipt
 from wdsproc.folder.records import index_path, parse_record, receipt_path, tar_path
-from wdsproc.folder.stored import SILENCE_DB, IndexRow, hash_index
+from wdsproc.folder.stored_samples import StoredSample, read_stored_samples
+from wdsproc.folder.stored_shards import SILENCE_DB, IndexRow, hash_index
 from wdsproc.samples import fields
 from wdsproc.samples.captions import CLIP_FIELD
 from wdsproc.samples.pieces import PIECES
 from wdsproc.samples.selection import Selection
 from wdsproc.storage.registry import is_local
-from wdsproc.storage.scratch import temporary_home
+from wdsproc.storage.scratch import get_temporary_folder
 from wdsproc.storage.stores import Store
 
 # All captions count under this one name, so that moving a caption from `sentence` to a `.txt` loses nothing.
@@ -80,7 +80,7 @@ class SampleDescription:
         )
 
 
-def stored_hash(members: Mapping[str, bytes]) -> str | None:
+def hash_stored_sound(members: Mapping[str, bytes]) -> str | None:
     """Hash the members that hold a sample's sound, whatever their names. Return None if there are none."""
     hashes = sorted(xxhash.xxh3_64_hexdigest(members[name]) for name in _find_sound_fields(members))
     return "".join(hashes) or None
@@ -121,7 +121,7 @@ def describe_tar(tar: BinaryIO, rows: Sequence[IndexRow]) -> list[SampleDescript
 
     rows_by_place = {(row.key, row.offset): row for row in rows}
     tar.seek(0)
-    for sample in samples_in(tar):
+    for sample in read_stored_samples(tar):
         descriptions += _describe_sample(sample, rows_by_place.get((sample.key, sample.offset)))
     return descriptions
 
@@ -170,7 +170,7 @@ def is_foreign(tar: Any, has_receipt: bool) -> bool:
 def _find_sound_fields(members: Mapping[str, bytes]) -> list[str]:
     """Return the fields of the members that hold a sample's sound: its recordings, or else its arrays."""
     names = list(members)
-    recordings = fields.audio_among(names)
+    recordings = fields.find_audio_fields(names)
     if recordings:
         return recordings
     return [name for name in names if fields.extension(name) == "npy" and name != CLIP_FIELD]
@@ -195,7 +195,7 @@ def _open_locally(store: Store, path: str) -> Iterator[BinaryIO | None]:
         with file:
             yield file
         return
-    with tempfile.TemporaryFile(dir=temporary_home()) as copy:
+    with tempfile.TemporaryFile(dir=get_temporary_folder()) as copy:
         try:
             store.download(path, copy)
             copy.seek(0)
@@ -213,8 +213,8 @@ def _describe_sample(sample: StoredSample, row: IndexRow | None) -> list[SampleD
         row = IndexRow(key=sample.key, offset=sample.offset, size=0, frames={}, source={})
     whole = describe_row(row)
     # Arrays stand for the sound only where the index says that they are tokens. A dry run makes none.
-    if fields.audio_among(sample.members) or row.frames:
-        whole = replace(whole, stored_xxh3=stored_hash(sample.members))
+    if fields.find_audio_fields(sample.members) or row.frames:
+        whole = replace(whole, stored_xxh3=hash_stored_sound(sample.members))
     token_fields = row.frames if whole.decoded_xxh3 else {}
     members = {name: data for name, data in sample.members.items() if name not in token_fields}
     whole = replace(whole, members_hash=_hash_members(members))

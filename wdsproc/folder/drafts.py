@@ -14,13 +14,13 @@ from functools import cache
 import numpy as np
 
 from wdsproc.core.problems import Problem
-from wdsproc.folder.card import for_datasets
-from wdsproc.folder.contents import stored_hash
+from wdsproc.folder.card import find_datasets_warnings
+from wdsproc.folder.contents import hash_stored_sound
 from wdsproc.folder.field_types import find_member_type
 from wdsproc.folder.streams import token_field
 from wdsproc.samples.arrays import PackedTokens
 from wdsproc.samples.events import Sample
-from wdsproc.tar.writer import PIECES_OF_ARRAY, Chunk, array_pieces, joined_if_small, member_pieces
+from wdsproc.tar.writer import CHUNKS_PER_ARRAY, Chunk, join_if_small, make_array_chunks, make_member_chunks
 
 
 @dataclass
@@ -55,8 +55,8 @@ class Draft:
     def fill(self, tokens: Sequence[PackedTokens]) -> None:
         """Put each codec's tokens into its holes."""
         for holes, codec_tokens in zip(self.holes, tokens, strict=True):
-            for (member_name, start), array in zip(holes, codec_tokens.of_each_clip(), strict=True):
-                self.chunks[start : start + PIECES_OF_ARRAY] = array_pieces(member_name, array)
+            for (member_name, start), array in zip(holes, codec_tokens.split_by_clip(), strict=True):
+                self.chunks[start : start + CHUNKS_PER_ARRAY] = make_array_chunks(member_name, array)
 
     def format_index_lines(self, tokens: Sequence[PackedTokens], offset: int) -> str:
         """Return the index's lines for the filled draft, if that is written at `offset` in the tar."""
@@ -78,7 +78,7 @@ class Draft:
         return pairs
 
 
-def draft_of(samples: Sequence[Sample], streams: Sequence[str] = ()) -> Draft:
+def make_draft(samples: Sequence[Sample], streams: Sequence[str] = ()) -> Draft:
     """Lay out these samples, with a hole for each clip in each of the `streams`, which name the codecs."""
     sample_count = len(samples)
     clip_count = sum(len(sample.clips) for sample in samples)
@@ -95,9 +95,9 @@ def draft_of(samples: Sequence[Sample], streams: Sequence[str] = ()) -> Draft:
 
         array_chunks = []
         for name, array in sample.arrays.items():
-            array_chunks += array_pieces(f"{sample.key}.{name}", array)
+            array_chunks += make_array_chunks(f"{sample.key}.{name}", array)
             field_types[name, _name_array_type(array)] = None
-        draft.chunks += joined_if_small(array_chunks)
+        draft.chunks += join_if_small(array_chunks)
 
         for codec_number, holes in enumerate(draft.holes):
             for audio_field in sample.clips:
@@ -105,14 +105,14 @@ def draft_of(samples: Sequence[Sample], streams: Sequence[str] = ()) -> Draft:
                 frames_argument = first_frames_argument + codec_number * clip_count + len(holes)
                 frames_entries.append(f"{_escape_braces(json.dumps(name))}: {{{frames_argument}}}")
                 holes.append((f"{sample.key}.{name}", len(draft.chunks)))
-                draft.chunks += [b""] * PIECES_OF_ARRAY
+                draft.chunks += [b""] * CHUNKS_PER_ARRAY
                 field_types[name, codec_number] = None
 
         member_chunks = []
         for name, member in sample.members.items():
-            member_chunks += member_pieces(member.name, member.data)
+            member_chunks += make_member_chunks(member.name, member.data)
             field_types[name, find_member_type(name, member.data)] = None
-        draft.chunks += joined_if_small(member_chunks)
+        draft.chunks += join_if_small(member_chunks)
 
         draft.last_chunks.append(len(draft.chunks) - 1)
         line = _make_line_format(
@@ -127,11 +127,11 @@ def draft_of(samples: Sequence[Sample], streams: Sequence[str] = ()) -> Draft:
     return draft
 
 
-def warnings_of(sample: Sample) -> list[Problem]:
+def list_member_warnings(sample: Sample) -> list[Problem]:
     """List the warnings that a receipt should give about the members of a sample that is written."""
     warnings: list[Problem] = []
     for name, member in sample.members.items():
-        warnings += for_datasets(sample.key, name, member)
+        warnings += find_datasets_warnings(sample.key, name, member)
     return warnings
 
 
@@ -157,7 +157,9 @@ def _make_line_format(
     if sample.row not in (None, source_key):
         known_fields["row"] = sample.row
     if not levels:  # Levels include the hash of the decoded sound, so no other hash is needed beside them.
-        known_fields["xxh3"] = stored_hash({name: member.data for name, member in sample.members.items()})
+        known_fields["xxh3"] = hash_stored_sound(
+            {name: member.data for name, member in sample.members.items()}
+        )
 
     start = _escape_braces('{"key": ' + json.dumps(sample.key))
     place = f'"offset": {{{offset_argument}}}, "size": {{{size_argument}}}'

@@ -8,7 +8,7 @@ from wdsproc.folder.readme import README
 from wdsproc.folder.receipts import FINISHED
 from wdsproc.folder.records import sizes_path, tar_path
 from wdsproc.folder.state import FolderState
-from wdsproc.storage.retrying import retried
+from wdsproc.storage.retrying import call_with_retries
 from wdsproc.storage.sources import Source
 from wdsproc.storage.stores import Store
 
@@ -50,7 +50,7 @@ def _has_foreign_header(folder_state: FolderState, name: str) -> bool:
         with backend.open(source) as download:
             return is_foreign(download, has_receipt)
 
-    return retried(read_header, backend.transfer.retries)
+    return call_with_retries(read_header, backend.transfer.retries)
 
 
 def _make_overwrite_error(store: Store, path: str) -> UsageError:

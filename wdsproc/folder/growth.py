@@ -21,8 +21,8 @@ from itertools import chain
 
 from msgspec import structs
 
-from wdsproc.corpus.batches import Batch, cut
-from wdsproc.corpus.keys import Keys
+from wdsproc.corpus.batches import Batch, cut_into_batches
+from wdsproc.corpus.keys import KeyAllocator
 from wdsproc.corpus.listing import CorpusListing
 from wdsproc.corpus.splits import TRAIN
 from wdsproc.corpus.utterances import Utterance
@@ -32,7 +32,7 @@ from wdsproc.folder.packed_rows import read_packed_rows
 from wdsproc.folder.receipts import FINISHED
 from wdsproc.folder.state import FolderState
 from wdsproc.storage.disk_map import DiskMap
-from wdsproc.storage.lists import natural_order
+from wdsproc.storage.lists import natural_sort_key
 from wdsproc.storage.sources import Source
 
 # A source with nothing but `train/` is packed without a folder, so these two folders are one split.
@@ -70,8 +70,8 @@ def lay_out(folder_state: FolderState, listing: CorpusListing, afresh: bool) -> 
     earlier = known & (once_finished | folder_state.with_tars)
 
     if afresh:
-        layout = ShardLayout(shards=list(listing.first_cut.values()))
-        layout.removed = (known & folder_state.with_tars) - listing.first_cut.keys()
+        layout = ShardLayout(shards=list(listing.initial_shards.values()))
+        layout.removed = (known & folder_state.with_tars) - listing.initial_shards.keys()
     else:
         layout = _Growth(folder_state, listing, folder_by_split, earlier).extend_layout()
 
@@ -82,7 +82,7 @@ def lay_out(folder_state: FolderState, listing: CorpusListing, afresh: bool) -> 
     own_shards = earlier | _find_shards_of_source(folder_state, listing)
     deleted = (own_shards & once_finished) - folder_state.with_tars
     layout.retired = deleted - names_in_use - layout.removed
-    layout.shards.sort(key=lambda shard: natural_order(shard.name))
+    layout.shards.sort(key=lambda shard: natural_sort_key(shard.name))
     return layout
 
 
@@ -90,16 +90,16 @@ def _find_shards_of_source(folder_state: FolderState, listing: CorpusListing) ->
     """Name the shards of the runs that had this corpus and this `--split`."""
     names: set[str] = set()
     for run in folder_state.runs:
-        if run.source == listing.origin.known_as and run.split == listing.origin.split:
+        if run.source == listing.corpus.recorded_name and run.split == listing.corpus.split:
             names.update(shard.name for shard in run.shards)
     return names
 
 
 def _find_folders_of_splits(folder_state: FolderState, listing: CorpusListing) -> dict[str, str]:
     """Find the folder that holds the earlier shards of each split. It usually has the split's own name."""
-    splits = {posixpath.dirname(name) for name in listing.first_cut}
+    splits = {posixpath.dirname(name) for name in listing.initial_shards}
     folders_in_use = {posixpath.dirname(name) for name in folder_state.known}
-    own_runs = [run for run in folder_state.runs if run.source == listing.origin.known_as]
+    own_runs = [run for run in folder_state.runs if run.source == listing.corpus.recorded_name]
     own_folders = {posixpath.dirname(shard.name) for run in own_runs for shard in run.shards}
     unclaimed_folders = own_folders - splits
 
@@ -130,18 +130,20 @@ class _Growth:
         self.listing = listing
         self.folder_by_split = folder_by_split
         self.earlier = earlier
-        self.keys = Keys()
+        self.keys = KeyAllocator()
         self.matcher = RowMatcher(listing)
         self.recorded_sources: dict[str, Source] = {}  # Each is as its shard's receipt describes it.
-        for name, receipt in folder_state.receipts(earlier):
+        for name, receipt in folder_state.read_whole_receipts(earlier):
             if receipt.status in FINISHED:
-                self.recorded_sources[name] = listing.source(receipt.source.url, receipt.source.size, name)
+                self.recorded_sources[name] = listing.make_shard_source(
+                    receipt.source.url, receipt.source.size, name
+                )
 
     def extend_layout(self) -> ShardLayout:
         """Return the layout. Its `retired`, and the removal of unwritten shards, are left to the caller."""
-        first_cut = self.listing.first_cut
+        first_cut = self.listing.initial_shards
         settled = {name for name, shard in first_cut.items() if self._is_settled(name, shard)}
-        unsettled = sorted(self.earlier - settled, key=natural_order)
+        unsettled = sorted(self.earlier - settled, key=natural_sort_key)
         if not unsettled:
             return ShardLayout(shards=list(first_cut.values()))
 
@@ -149,7 +151,7 @@ class _Growth:
         unplaced_rows = self._read_rows(name for name in first_cut if name not in settled)
         new_rows = self.matcher.match(unplaced_rows)
         retired = [name for name in unsettled if self._is_retired(name)]
-        kept = sorted(set(unsettled).difference(retired), key=natural_order)
+        kept = sorted(set(unsettled).difference(retired), key=natural_sort_key)
 
         # The keys that stay are reserved first, so that no other row takes one of them.
         for name in settled:
@@ -196,7 +198,7 @@ class _Growth:
     def _read_rows(self, names: Iterable[str]) -> Iterator[Utterance]:
         """Yield the rows of these shards of the first cut, each with its folder as its split."""
         for name in names:
-            for row in self.listing.spool[name].rows.values():
+            for row in self.listing.batches[name].rows.values():
                 yield structs.replace(row, split=self.folder_by_split[row.split])
 
     def _is_retired(self, name: str) -> bool:
@@ -228,7 +230,7 @@ class _Growth:
             self.keys.reserve(split, key)
 
     def _list_keys_in_first_cut(self, name: str) -> Iterator[str]:
-        batch = self.listing.spool[name]
+        batch = self.listing.batches[name]
         for key in batch.rows:
             yield key
             yield from batch.piece_keys.get(key, ())
@@ -268,7 +270,7 @@ class _Growth:
             if not row.is_numbered:
                 key = self.keys.take(row.split, row.name)
             batch.add(key, row, self.keys.take_for_pieces(row, key))
-        shard = self.listing.add(batch)
+        shard = self.listing.add_batch(batch)
 
         is_unchanged = unchanged_count == len(self.matcher.get_packed_rows(name))
         if is_unchanged and name in self.recorded_sources:
@@ -279,11 +281,11 @@ class _Growth:
 
     def _add_new_shards(self, rows: Iterable[Utterance], layout: ShardLayout) -> None:
         """Cut the rows into shards, and add those to the layout. They may take removed shards' names."""
-        limit = self.listing.origin.settings.shard_size
+        limit = self.listing.corpus.settings.shard_size
         taken_names = self.earlier - layout.removed
         planned_sizes = self._find_planned_sizes()
-        for batch in cut(rows, limit, self.keys, taken=taken_names, planned_sizes=planned_sizes):
-            layout.shards.append(self.listing.add(batch))
+        for batch in cut_into_batches(rows, limit, self.keys, taken=taken_names, planned_sizes=planned_sizes):
+            layout.shards.append(self.listing.add_batch(batch))
             if batch.name in layout.removed:
                 layout.changed.add(batch.name)
 
@@ -300,7 +302,7 @@ class _Growth:
         """Return a new row. If it has only a number for a name, it gets a number that is no one's key."""
         if not row.is_numbered:
             return row
-        number = self.keys.free_number(row.split, int(row.name))
+        number = self.keys.find_free_number(row.split, int(row.name))
         return structs.replace(row, name=str(number))
 
 

@@ -35,11 +35,11 @@ from wdsproc.folder.receipts import FINISHED, parse_finished_receipt
 from wdsproc.folder.records import receipt_path, tar_path
 from wdsproc.folder.repeats import OtherShard, RepeatFinder, describe_other_shards
 from wdsproc.folder.state import FolderState
-from wdsproc.folder.stored import IndexRow
+from wdsproc.folder.stored_shards import IndexRow
 from wdsproc.storage.registry import is_local
 from wdsproc.storage.stores import Store
 
-CONSENT = ("changed", "all")
+CONSENTING_REDO_VALUES = ("changed", "all")
 """The values of `--redo` with which the user consents to losses."""
 
 
@@ -102,14 +102,14 @@ class GuardPlan(Struct, frozen=True):
     existing: list[str] = []
     others: dict[str, OtherShard] = {}
 
-    def to_rehearse(self, names: Iterable[str], redo: str | None, dry_run: bool) -> list[str]:
+    def choose_for_dry_run(self, names: Iterable[str], redo: str | None, dry_run: bool) -> list[str]:
         """Choose, out of the shards to be written, those that must first be made in a dry run.
 
         `redo` and `dry_run` are the flags of those names. A dry run of a new shard means decoding it twice,
         so an ordinary run leaves new shards to `Guard.admit`. With consent, their repeats must be known
         beforehand, because those are taken out of the earlier shards first.
         """
-        if self.others and (dry_run or redo in CONSENT):
+        if self.others and (dry_run or redo in CONSENTING_REDO_VALUES):
             return list(names)
         if redo == "all" and not dry_run:
             return []
@@ -149,10 +149,10 @@ def plan_guard(
     other_names = sorted(folder_state.with_tars.difference(standing, todo))
     if other_names:
         others = describe_other_shards(folder_state, other_names, names_with_source=with_sources(other_names))
-    return GuardPlan(consent=redo in CONSENT, existing=existing, others=others)
+    return GuardPlan(consent=redo in CONSENTING_REDO_VALUES, existing=existing, others=others)
 
 
-def removal_losses(store: Store, names: Iterable[str], cause: str) -> Iterator[Loss]:
+def find_losses_of_removal(store: Store, names: Iterable[str], cause: str) -> Iterator[Loss]:
     """Yield what would go if these shards were removed."""
     for name in names:
         samples = describe_own_shard(store, name)
@@ -162,7 +162,7 @@ def removal_losses(store: Store, names: Iterable[str], cause: str) -> Iterator[L
 
 def require_consent(url: str, losses: Sequence[Loss], redo: str | None, advice: Sequence[str] = ()) -> None:
     """Raise WouldLoseWork if there are losses without consent. The lines of `advice` join its message."""
-    if losses and redo not in CONSENT:
+    if losses and redo not in CONSENTING_REDO_VALUES:
         raise make_refusal(url, losses, outcome="nothing was changed", advice=advice)
 
 

@@ -18,8 +18,8 @@ import numpy as np
 
 from wdsproc.core.errors import UsageError
 from wdsproc.folder.records import JOINS, dump_record
-from wdsproc.folder.stored import SILENCE_DB, IndexRow
-from wdsproc.storage.registry import absolute
+from wdsproc.folder.stored_shards import SILENCE_DB, IndexRow
+from wdsproc.storage.registry import make_absolute
 from wdsproc.storage.sources import Source, redact
 
 if TYPE_CHECKING:
@@ -58,18 +58,18 @@ class _Claim(NamedTuple):
     is_piece: bool
 
 
-def recorded_table(source: Source, is_shared: bool) -> str | None:
+def name_side_table(source: Source, is_shared: bool) -> str | None:
     """Return the `Run.table` of a run with this source. `is_shared` says that one table serves all shards."""
     if source.table is None:
         return None
     if not is_shared:
         return _OWN_TABLES
-    return redact(absolute(source.table))
+    return redact(make_absolute(source.table))
 
 
 def find_row_clash(folder_state: "FolderState") -> RowClash | None:
     """Return the first clash among the finished shards, if there is any."""
-    tables = joined_shards(folder_state)
+    tables = find_side_tables(folder_state)
     if len(tables) < 2 or _is_confirmed(folder_state, tables):
         return None
     return _search_indexes(folder_state, tables)
@@ -80,7 +80,7 @@ def confirm_joins(folder_state: "FolderState", awaited: Collection[str]) -> None
 
     While any shard in `awaited` is unfinished, this is left to the job that finishes it.
     """
-    tables = joined_shards(folder_state)
+    tables = find_side_tables(folder_state)
     if len(tables) < 2:
         return
     if any(name not in folder_state.finished or name in folder_state.pending for name in awaited):
@@ -93,7 +93,7 @@ def confirm_joins(folder_state: "FolderState", awaited: Collection[str]) -> None
     folder_state.store.write(JOINS, _make_confirmation(folder_state, tables))
 
 
-def joined_shards(folder_state: "FolderState") -> dict[str, str]:
+def find_side_tables(folder_state: "FolderState") -> dict[str, str]:
     """Return, by finished shard, the side table of the latest run that lists it and has recorded one."""
     tables = {}
     for run in reversed(folder_state.runs):
@@ -125,7 +125,7 @@ def _search_indexes(folder_state: "FolderState", tables: Mapping[str, str]) -> R
     if not contested:
         return None
     first_claims: dict[Hashable, _Claim] = {}
-    for shard, index in folder_state.indexes(tables, IndexRow):
+    for shard, index in folder_state.read_indexes(tables, IndexRow):
         for claimed, claim in _list_claims(shard, tables[shard], index):
             if hash(claimed) not in contested:
                 continue
@@ -141,7 +141,7 @@ def _search_indexes(folder_state: "FolderState", tables: Mapping[str, str]) -> R
 def _find_contested_hashes(folder_state: "FolderState", tables: Mapping[str, str]) -> set[int]:
     """Return the hashes of what is claimed in several shards. This holds 8 bytes for each claim."""
     hashes_by_shard = []
-    for shard, index in folder_state.indexes(tables, IndexRow):
+    for shard, index in folder_state.read_indexes(tables, IndexRow):
         distinct_hashes = {hash(claimed) for claimed, _ in _list_claims(shard, tables[shard], index)}
         hashes_by_shard.append(np.fromiter(distinct_hashes, np.int64))
     hashes = np.concatenate(hashes_by_shard)

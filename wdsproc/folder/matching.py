@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from wdsproc.core.errors import DataError
 from wdsproc.corpus.listing import CorpusListing
-from wdsproc.corpus.loading import Loader
+from wdsproc.corpus.reading.loader import Loader
 from wdsproc.corpus.utterances import Utterance
-from wdsproc.folder.contents import stored_hash
+from wdsproc.folder.contents import hash_stored_sound
 from wdsproc.samples.events import PackedRow
 from wdsproc.samples.fields import safe_key
 from wdsproc.storage.disk_map import DiskMap
@@ -58,7 +58,7 @@ class RowMatcher:
     """
 
     def __init__(self, listing: CorpusListing) -> None:
-        self._loader = Loader(listing.origin)
+        self._loader = Loader(listing.corpus)
         self._version_of = listing.version_of
         # Each place is stored once for each way of finding it, under the split, the way and the value.
         self._places = DiskMap()
@@ -154,8 +154,8 @@ class RowMatcher:
             content = self._loader.load(row)
         except DataError:
             return None
-        first_sample = content.more[0] if content.more else content
-        return stored_hash(first_sample.members)
+        first_sample = content.inner_samples[0] if content.inner_samples else content
+        return hash_stored_sound(first_sample.members)
 
     def _fill(self, place: Place, row: Utterance, is_unchanged: bool) -> None:
         self._is_filled[place.shard][place.position] = True

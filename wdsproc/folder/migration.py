@@ -16,7 +16,7 @@ import numpy as np
 import yaml
 from msgspec import structs
 
-from wdsproc.codecs.protocol import code_type
+from wdsproc.codecs.protocol import choose_code_dtype
 from wdsproc.codecs.registry import CODECS, installed_plugins
 from wdsproc.core.errors import DataError
 from wdsproc.core.text import count
@@ -25,7 +25,7 @@ from wdsproc.folder.receipts import ReceiptSummary
 from wdsproc.folder.recipe import Recipe, StreamRecipe
 from wdsproc.folder.records import rows_path, tar_path
 from wdsproc.folder.runs import PlannedShard, Run
-from wdsproc.folder.stored import IndexRow
+from wdsproc.folder.stored_shards import IndexRow
 from wdsproc.storage.sources import Source
 
 _INT16_CODES = 1 << 15
@@ -47,7 +47,7 @@ _UNSEALED_TEXT = re.compile(
 def upgrade_recipe(recipe: Recipe) -> Recipe:
     """Give each stream a type that holds its codes. 0.1.0 recorded int16 however large the codebook was."""
     streams = {
-        name: structs.replace(stream, dtype=code_type(stream.dtype, stream.codebook_size))
+        name: structs.replace(stream, dtype=choose_code_dtype(stream.dtype, stream.codebook_size))
         for name, stream in recipe.streams.items()
     }
     return structs.replace(recipe, streams=streams)
@@ -65,7 +65,7 @@ def unwrap_codes(array: np.ndarray, codebook_size: int | None, key: str) -> np.n
     return array.view(np.uint16).astype(np.int32)
 
 
-def recorded_options(stream: StreamRecipe) -> dict[str, Any]:
+def read_recorded_options(stream: StreamRecipe) -> dict[str, Any]:
     """Return, as fields of `CodecSettings`, the options that made a stream but may not have been stated.
 
     Earlier releases had other defaults for these, or took them from the folder when a job resumed.
@@ -79,7 +79,7 @@ def recorded_options(stream: StreamRecipe) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name in codec_options and value is not None}
 
 
-def under_todays_name(stored: StreamRecipe, codec: str) -> StreamRecipe:
+def upgrade_codec_name(stored: StreamRecipe, codec: str) -> StreamRecipe:
     """Rename a stream's codec to `codec`, if that is the `module:factory` of the plug-in that had its name.
 
     Earlier releases let a plug-in keep a name such as `dac`, which today always means wdsproc's codec.
@@ -90,10 +90,10 @@ def under_todays_name(stored: StreamRecipe, codec: str) -> StreamRecipe:
 
 
 def upgrade_codec_names(stored: Recipe, wanted: Recipe) -> Recipe:
-    """Apply `under_todays_name` to each stored stream that the `wanted` recipe has too."""
+    """Apply `upgrade_codec_name` to each stored stream that the `wanted` recipe has too."""
     streams = dict(stored.streams)
     for name in stored.streams.keys() & wanted.streams.keys():
-        streams[name] = under_todays_name(stored.streams[name], wanted.streams[name].codec)
+        streams[name] = upgrade_codec_name(stored.streams[name], wanted.streams[name].codec)
     return structs.replace(stored, streams=streams)
 
 
@@ -116,8 +116,8 @@ def list_flags_to_resume(stored: Recipe, wanted: Recipe) -> list[str]:
 
 def _list_option_flags(stored: StreamRecipe, wanted: StreamRecipe, name_the_codec: bool) -> Iterator[str]:
     """Yield a flag, such as `--layer 6` or `--layer hubert=6`, for each stored option that is not wanted."""
-    wanted_options = recorded_options(wanted)
-    for option, value in recorded_options(stored).items():
+    wanted_options = read_recorded_options(wanted)
+    for option, value in read_recorded_options(stored).items():
         if wanted_options.get(option) == value:
             continue
         if isinstance(value, bool):
@@ -211,7 +211,7 @@ def is_unsealed_card(keys: dict[str, Any], front: str, text: str) -> bool:
 # Reader positions
 
 
-def upgraded_reader_settings(
+def upgrade_reader_settings(
     saved: Mapping[str, Any],
     current: Mapping[str, Any],
     indexes: Iterable[tuple[str, Sequence[IndexRow]]],
@@ -239,7 +239,7 @@ def upgraded_reader_settings(
     return saved
 
 
-def saved_stride(state: Mapping[str, Any], loader_batch: int, template_or_accelerate: bool) -> int:
+def read_saved_stride(state: Mapping[str, Any], loader_batch: int, template_or_accelerate: bool) -> int:
     """Return how many items in a row the worker that saved this position was taking.
 
     Earlier releases did not record that. Their workers took one item at a time, but with a template or under
@@ -250,7 +250,7 @@ def saved_stride(state: Mapping[str, Any], loader_batch: int, template_or_accele
     return loader_batch if template_or_accelerate else 1
 
 
-def doubt_about_position(state: Mapping[str, Any], template_or_accelerate: bool) -> str | None:
+def make_position_warning(state: Mapping[str, Any], template_or_accelerate: bool) -> str | None:
     """Return the warning that is due if the loader, and not the reader, turns out to make the batches.
 
     With such a loader, earlier releases counted each batch in `state_dict(done=N)` as one sample. A saved

@@ -14,7 +14,7 @@ from wdsproc.core.errors import WouldLoseWork
 from wdsproc.core.notices import notice
 from wdsproc.core.ranks import Rank
 from wdsproc.core.text import count
-from wdsproc.folder.guard import CONSENT
+from wdsproc.folder.guard import CONSENTING_REDO_VALUES
 from wdsproc.folder.leases import clear_dead_leases, hold_lease
 from wdsproc.folder.losses import REPEATS, Loss, make_refusal
 from wdsproc.folder.output import OutputFolder
@@ -25,7 +25,7 @@ from wdsproc.folder.trimming import trim_shard
 from wdsproc.storage.sources import Source
 
 
-class Changes(Struct, frozen=True):
+class FolderChanges(Struct, frozen=True):
     """What a run's plan means for the shards that the folder has already.
 
     Attributes:
@@ -44,7 +44,7 @@ def open_run(
     run: Run,
     rank: Rank,
     todo: Sequence[Source],
-    changes: Changes,
+    changes: FolderChanges,
     losses: Sequence[Loss],
 ) -> Iterator[FolderState]:
     """Lease the shards in `todo`, remove what the user has consented to, and record the run.
@@ -64,7 +64,9 @@ def open_run(
                 folder_state = folder.read_state()
 
         author = WriterIdentity(run=run.id, rank=rank.index)
-        folder_state = give_up(folder, folder_state, removed=changes.removed, losses=losses, author=author)
+        folder_state = remove_consented_work(
+            folder, folder_state, removed=changes.removed, losses=losses, author=author
+        )
 
         if is_leader:
             folder.record_run(run)
@@ -83,12 +85,14 @@ def refuse_midway(
     """
     was_retracted = folder.retract_run(folder_state, run)
     outcome = "nothing was changed" if was_retracted else "these shards were not written"
-    folder.describe()
+    folder.update_overviews()
     advice = ["The run may have stopped before it came to further such shards. --dry-run lists them all."]
-    return make_refusal(folder.url, losses, outcome=outcome, advice=advice, has_consent=redo in CONSENT)
+    return make_refusal(
+        folder.url, losses, outcome=outcome, advice=advice, has_consent=redo in CONSENTING_REDO_VALUES
+    )
 
 
-def give_up(
+def remove_consented_work(
     folder: OutputFolder,
     folder_state: FolderState,
     removed: Iterable[str],

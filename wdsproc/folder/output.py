@@ -16,7 +16,7 @@ from wdsproc.core.errors import UsageError
 from wdsproc.folder import migration, records
 from wdsproc.folder.readme import README, has_untouched_card, make_card_files
 from wdsproc.folder.receipts import ReceiptSummary
-from wdsproc.folder.recipe import Recipe, differences
+from wdsproc.folder.recipe import Recipe, list_differences
 from wdsproc.folder.records import (
     dump_record,
     index_path,
@@ -29,8 +29,8 @@ from wdsproc.folder.records import (
 from wdsproc.folder.replacing import complete_replacements, find_replacements
 from wdsproc.folder.runs import Comparison, Run, shard_list_digest
 from wdsproc.folder.state import FolderState, read_receipts
-from wdsproc.storage.lists import natural_order
-from wdsproc.storage.registry import is_local, location, open_store
+from wdsproc.storage.lists import natural_sort_key
+from wdsproc.storage.registry import find_location, is_local, open_store
 from wdsproc.storage.scratch import StagedFile
 from wdsproc.storage.sources import Source, Transfer
 from wdsproc.storage.stores import Listing
@@ -105,7 +105,7 @@ class OutputFolder:
         if not self._recipe:
             return
         stored = migration.upgrade_codec_names(self._recipe, recipe)
-        mismatches = differences(stored, recipe)
+        mismatches = list_differences(stored, recipe)
         if not mismatches:
             return
         advice = "the same settings"
@@ -123,7 +123,7 @@ class OutputFolder:
         output_paths = {tar_path(source.name) for source in sources}
         for source in sources:
             # A source without a location, such as a stream, gets a stand-in that is no tar's path.
-            source_url = _resolve_links(location(source.url) or "-")
+            source_url = _resolve_links(find_location(source.url) or "-")
             if source_url.startswith(prefix) and source_url.removeprefix(prefix) in output_paths:
                 raise UsageError(
                     f"the output would overwrite the input {source.shown}: choose another folder with -o"
@@ -203,7 +203,7 @@ class OutputFolder:
                 self._record_cache.pop(path, None)
         return True
 
-    def describe(self, names: Iterable[str] = ()) -> FolderState:
+    def update_overviews(self, names: Iterable[str] = ()) -> FolderState:
         """Bring each `sizes.json`, the card and `summary.json` up to date, and return the last snapshot.
 
         The folder is read again after each write, so that the last of several writers cannot leave an older
@@ -288,7 +288,7 @@ class OutputFolder:
 def _make_sizes_files(folder_state: FolderState) -> dict[str, bytes]:
     """Return each `sizes.json` by its path. One that would list no tar is left out, unless it exists."""
     sizes_by_path: dict[str, dict[str, int]] = defaultdict(dict)
-    for name in sorted(folder_state.receipt_summaries, key=lambda name: natural_order(tar_path(name))):
+    for name in sorted(folder_state.receipt_summaries, key=lambda name: natural_sort_key(tar_path(name))):
         sizes = sizes_by_path[sizes_path(name)]
         receipt = folder_state.finished.get(name)
         if receipt:

@@ -22,7 +22,7 @@ class _RowsRecord(Struct):
     rows: list[PackedRow]
 
 
-def rows_record(name: str, sha256: str, rows: Sequence[PackedRow]) -> dict[str, bytes]:
+def make_rows_file(name: str, sha256: str, rows: Sequence[PackedRow]) -> dict[str, bytes]:
     """Return the file that records a shard's rows, by its path. `sha256` is the hash of the shard's tar."""
     record = _RowsRecord(sha256=sha256, rows=list(rows))
     return {rows_path(name): dump_record(record, indent=None)}
@@ -64,7 +64,7 @@ def _recover_rows(folder_state: FolderState, name: str) -> list[PackedRow]:
             rows[key].pieces.append(sample.key)
 
     # A row that was left out has a place in the shard too, and only the receipt names it.
-    for _, receipt in folder_state.receipts([name]):
+    for _, receipt in folder_state.read_whole_receipts([name]):
         for problem in receipt.problems:
             if problem.outcome and problem.key:
                 rows.setdefault(problem.key, PackedRow(problem.key))

@@ -10,7 +10,7 @@ from wdsproc.core.errors import TransferError
 from wdsproc.folder.output import OutputFolder
 from wdsproc.folder.records import RECIPE
 from wdsproc.folder.state import FolderState
-from wdsproc.storage.registry import absolute, backend_for, has_folders, top_of
+from wdsproc.storage.registry import backend_for, find_bucket, has_folders, make_absolute
 from wdsproc.storage.sources import Transfer
 
 
@@ -36,7 +36,7 @@ class ParentFolders:
         """
         if not has_folders(url):
             return None
-        shard_url = absolute(url)
+        shard_url = make_absolute(url)
         result = self._search_above(shard_url)
         if isinstance(result, TransferError):
             raise result
@@ -55,7 +55,7 @@ class ParentFolders:
         so that each shard below does not wait for the same transfer to fail again.
         """
         folder = url.rpartition("/")[0]
-        top = top_of(url) or "/"
+        top = find_bucket(url) or "/"
         if len(folder) < len(top):
             return None
         if folder not in self._results_by_folder:

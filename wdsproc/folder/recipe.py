@@ -57,7 +57,7 @@ class StreamRecipe(Struct, frozen=True, omit_defaults=True):
     max_samples: int | None = None
 
     @classmethod
-    def of(cls, info: StreamInfo, settings: CodecSettings) -> "StreamRecipe":
+    def from_codec(cls, info: StreamInfo, settings: CodecSettings) -> "StreamRecipe":
         info_fields = asdict(info)
         del info_fields["name"]  # The stream's name is its key in `Recipe.streams`.
         return cls(codec=settings.name, **info_fields, precision=settings.precision, resampler=RESAMPLER)
@@ -171,7 +171,7 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
         return Selection.caption_fields
 
 
-def differences(old: Any, new: Any, names: Sequence[str] = ("in the folder", "now")) -> list[str]:
+def list_differences(old: Any, new: Any, names: Sequence[str] = ("in the folder", "now")) -> list[str]:
     """Describe each value in which two records differ, as in `where is unset in the folder but "x" now`.
 
     `names` are the words that follow the old value and the new value.

@@ -10,22 +10,22 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from wdsproc.storage.stores import META
+from wdsproc.storage.stores import RECORDS_FOLDER
 
 T = TypeVar("T")
 
 # These are folders, so they end in a slash.
-RUNS = f"{META}/runs/"
-COMPARISONS = f"{META}/comparisons/"
-LEFT_OUT = f"{META}/left-out/"
-RECEIPTS = f"{META}/receipts/"
-REPLACING = f"{META}/replacing/"
+RUNS = f"{RECORDS_FOLDER}/runs/"
+COMPARISONS = f"{RECORDS_FOLDER}/comparisons/"
+LEFT_OUT = f"{RECORDS_FOLDER}/left-out/"
+RECEIPTS = f"{RECORDS_FOLDER}/receipts/"
+REPLACING = f"{RECORDS_FOLDER}/replacing/"
 
-RECIPE = f"{META}/recipe.json"
-SUMMARY_CACHE = f"{META}/summary.json"
-JOINS = f"{META}/joins.json"
-SEAL = f"{META}/corpus.json"
-CARD = f"{META}/card.md"
+RECIPE = f"{RECORDS_FOLDER}/recipe.json"
+SUMMARY_CACHE = f"{RECORDS_FOLDER}/summary.json"
+JOINS = f"{RECORDS_FOLDER}/joins.json"
+SEAL = f"{RECORDS_FOLDER}/corpus.json"
+CARD = f"{RECORDS_FOLDER}/card.md"
 
 
 def receipt_path(name: str) -> str:
@@ -33,11 +33,11 @@ def receipt_path(name: str) -> str:
 
 
 def index_path(name: str) -> str:
-    return f"{META}/index/{name}.jsonl"
+    return f"{RECORDS_FOLDER}/index/{name}.jsonl"
 
 
 def rows_path(name: str) -> str:
-    return f"{META}/rows/{name}.json"
+    return f"{RECORDS_FOLDER}/rows/{name}.json"
 
 
 def sizes_path(name: str) -> str:

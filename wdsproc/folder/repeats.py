@@ -25,7 +25,7 @@ from wdsproc.folder.contents import (
 from wdsproc.folder.losses import REPEATS, SAMPLES, Loss, Pair, find_field_losses, make_loss, pair_by_sound
 from wdsproc.folder.records import index_path
 from wdsproc.folder.state import FolderState
-from wdsproc.folder.stored import IndexRow
+from wdsproc.folder.stored_shards import IndexRow
 from wdsproc.storage.disk_map import DiskMap
 from wdsproc.storage.stores import Store
 

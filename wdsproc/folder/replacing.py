@@ -13,8 +13,8 @@ from typing import NamedTuple
 from wdsproc.core.errors import DataError, TransferError
 from wdsproc.folder.receipts import Receipt, parse_finished_receipt
 from wdsproc.folder.records import REPLACING, dump_record, index_path, receipt_path, tar_path
-from wdsproc.folder.stored import StoredShard
-from wdsproc.storage.retrying import retried
+from wdsproc.folder.stored_shards import StoredShard
+from wdsproc.storage.retrying import call_with_retries
 from wdsproc.storage.stores import Listing, Store
 
 _RECEIPT_SUFFIX = ".receipt"
@@ -83,7 +83,7 @@ def _tar_fits_receipt(store: Store, receipt: Receipt, listing: Listing) -> bool:
     )
     transfer = store.backend.transfer
     try:
-        retried(lambda: shard.check(transfer), transfer.retries)
+        call_with_retries(lambda: shard.check(transfer), transfer.retries)
     except DataError:
         return False
     except TransferError as error:

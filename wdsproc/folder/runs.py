@@ -10,8 +10,8 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from wdsproc.corpus.origin import CorpusSource
 from wdsproc.corpus.settings import CorpusSettings
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.corpus.splits import TRAIN
 from wdsproc.folder.records import dump_record
 from wdsproc.storage.sources import Source
@@ -50,17 +50,17 @@ class CorpusRecord(Struct, omit_defaults=True):
     encoding: str | None = None
 
     @classmethod
-    def of(cls, origin: CorpusSource) -> "CorpusRecord":
+    def from_source(cls, corpus: CorpusSource) -> "CorpusRecord":
         """Describe a corpus in a way that does not depend on the working directory."""
-        path = origin.given
+        path = corpus.given_path
         if os.path.exists(path):
             path = os.path.abspath(path)
-        root = origin.root
+        root = corpus.root
         if root:
             root = os.path.abspath(root)
-        return cls(path=path, settings=origin.settings, root=root, encoding=origin.encoding)
+        return cls(path=path, settings=corpus.settings, root=root, encoding=corpus.encoding)
 
-    def origin(self, moved: str | None, split: str | None) -> CorpusSource:
+    def to_source(self, moved: str | None, split: str | None) -> CorpusSource:
         """Return the corpus as a source to read again. `moved` is its new path, if it has one.
 
         Commands in the corpus are not run, because a stored record must not decide what wdsproc runs.
@@ -68,7 +68,7 @@ class CorpusRecord(Struct, omit_defaults=True):
         path = moved or self.path
         return CorpusSource(
             path=path,
-            given=path,
+            given_path=path,
             settings=replace(self.settings, run_commands=False),
             root=self.root,
             split=split,
@@ -167,7 +167,7 @@ class SameResult(Struct, frozen=True):
     table_version: str | None
 
     @classmethod
-    def of(cls, run: str, source: Source) -> "SameResult":
+    def from_source(cls, run: str, source: Source) -> "SameResult":
         return cls(run=run, size=source.size, stamp=source.stamp, table_version=source.table_version)
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from wdsproc.core.errors import TransferError
 from wdsproc.core.problems import CAUTION, Problem
 from wdsproc.folder.contents import SampleDescription, describe_tar, parse_unchecked_index
-from wdsproc.folder.drafts import Draft, draft_of, warnings_of
+from wdsproc.folder.drafts import Draft, list_member_warnings, make_draft
 from wdsproc.folder.field_types import merge_types
 from wdsproc.folder.guard import Attempt, Guard
-from wdsproc.folder.packed_rows import rows_record
+from wdsproc.folder.packed_rows import make_rows_file
 from wdsproc.folder.receipts import (
     Counts,
     Provenance,
@@ -25,7 +25,7 @@ from wdsproc.folder.receipts import (
 from wdsproc.folder.recipe import FORMAT_VERSION
 from wdsproc.folder.records import dump_record, index_path, receipt_path, tar_path
 from wdsproc.folder.replacing import keep_journal_entry
-from wdsproc.folder.stored import IndexRow, hash_index
+from wdsproc.folder.stored_shards import IndexRow, hash_index
 from wdsproc.samples.arrays import PackedTokens
 from wdsproc.samples.events import WARNED, DroppedSample, Sample, ShardEnd
 from wdsproc.storage.registry import is_local
@@ -40,7 +40,7 @@ _FIELDS_SHOWN = 20
 _MAX_STORE_ATTEMPTS = 5
 
 
-def is_too_many(rejected: int, samples: int) -> bool:
+def exceeds_default_reject_limit(rejected: int, samples: int) -> bool:
     """Tell whether the rejects pass the default limit: over 5% and over 3 of the samples, or all of them."""
     if rejected > 0 and rejected == samples:
         return True
@@ -66,7 +66,8 @@ class ShardSink:
         written, filtered, rejected: The numbers of samples so far.
         seconds: The length of the sound that the written samples stand for.
         damage: The first problem that shows the source to be damaged.
-        bad: The number of rejected samples by problem code, without those that were lost to damage.
+        rejects_by_code: The number of rejected samples by problem code, without those that were lost to
+            damage.
         remarks: Counts of the remarks about text, which become the receipt's `text`.
     """
 
@@ -87,7 +88,7 @@ class ShardSink:
         self.rejected = 0
         self.seconds = 0.0
         self.damage: Problem | None = None
-        self.bad: Counter[str] = Counter()
+        self.rejects_by_code: Counter[str] = Counter()
         self.remarks: Counter[str] = Counter()
 
         self._source_name = source.corpus or source.shown  # The guard's messages call the source this.
@@ -103,7 +104,7 @@ class ShardSink:
     def add(self, event: Sample | DroppedSample | Problem) -> None:
         """Write a sample that needs no codec, or note a dropped sample or a problem for the receipt."""
         if isinstance(event, Sample):
-            self.add_all(warnings_of(event), draft_of([event]))
+            self.add_window(list_member_warnings(event), make_draft([event]))
             return
 
         outcome = None
@@ -123,10 +124,10 @@ class ShardSink:
         if problem.is_damage:
             self.damage = self.damage or problem
         elif outcome == "rejected":
-            self.bad[problem.code] += 1
+            self.rejects_by_code[problem.code] += 1
             self._first_reject_by_code.setdefault(problem.code, problem)
 
-    def add_all(
+    def add_window(
         self, problems: Iterable[DroppedSample | Problem], draft: Draft, tokens: Sequence[PackedTokens] = ()
     ) -> None:
         """Note the problems of a window, and write its samples. `tokens` has an entry for each codec."""
@@ -135,7 +136,7 @@ class ShardSink:
         if not draft:
             return
         draft.fill(tokens)
-        offset, _ = self._writer.add_pieces(draft.chunks)
+        offset, _ = self._writer.add_chunks(draft.chunks)
         self._index_parts.append(draft.format_index_lines(tokens, offset))
         for field, type_name in draft.list_field_types(tokens):
             merge_types(self._field_types, {field: type_name})
@@ -145,28 +146,28 @@ class ShardSink:
         self.remarks.update(draft.remarks)
         self._staged.file.flush()  # The file's size then shows how far the shard has come.
 
-    def too_many_rejects(self, share: float | None) -> Problem | None:
+    def check_reject_limit(self, share: float | None) -> Problem | None:
         """Return the problem that fails the shard, if more than `share` of its samples were rejected.
 
         None stands for the default limit. Samples that were lost to damage do not count, because the shard
         is called damaged for those.
         """
-        reject_count = self.bad.total()
+        reject_count = self.rejects_by_code.total()
         sample_count = self.written + self.filtered + reject_count + self._extra_pieces
         if share is None:
-            is_over_limit = is_too_many(reject_count, sample_count)
+            is_over_limit = exceeds_default_reject_limit(reject_count, sample_count)
         else:
             is_over_limit = reject_count > share * sample_count
         if not is_over_limit:
             return None
 
-        if self.bad["missing_audio"] == sample_count:
+        if self.rejects_by_code["missing_audio"] == sample_count:
             fields = ", ".join(list(self._fields_of_dropped)[:_FIELDS_SHOWN])
             detail = (
                 f"no sample has the wanted audio field; the fields found are {fields} (see --audio-fields)"
             )
         else:
-            commonest_code, _ = self.bad.most_common(1)[0]
+            commonest_code, _ = self.rejects_by_code.most_common(1)[0]
             example = self._first_reject_by_code[commonest_code]
             detail = (
                 f"{reject_count} of {sample_count} samples were rejected (see --max-rejected), "
@@ -174,7 +175,7 @@ class ShardSink:
             )
         return Problem("too_many_rejects", detail)
 
-    def attempt(self, failure: Problem | None = None) -> Attempt:
+    def describe_attempt(self, failure: Problem | None = None) -> Attempt:
         """Describe the shard for the guard. A `failure` explains why samples are missing from the shard."""
         source_is_intact = not self.damage and not failure
         return Attempt(
@@ -199,10 +200,10 @@ class ShardSink:
             with self.store.lock():
                 # Another job may have published the shard while this one waited for the lock.
                 if not guard.would_replace(name):
-                    guard.admit(self.attempt())
+                    guard.admit(self.describe_attempt())
                     self._store_shard(end, is_replacement=False)
                     return
-        guard.admit(self.attempt())
+        guard.admit(self.describe_attempt())
         self._store_shard(end, is_replacement=True)
 
     def fail(self, problem: Problem) -> None:
@@ -260,7 +261,7 @@ class ShardSink:
         receipt.index_xxh3 = hash_index(index)
         side_files = {index_path(name): index}
         if end.rows:
-            side_files |= rows_record(name, sha256, end.rows)
+            side_files |= make_rows_file(name, sha256, end.rows)
 
         journal_entry: AbstractContextManager[None] = nullcontext()
         if is_replacement:

@@ -30,7 +30,6 @@ from wdsproc.core.errors import DataError, TransferError, UsageError
 from wdsproc.corpus.splits import is_asked_for
 from wdsproc.folder import migration
 from wdsproc.folder.joins import RowClash, find_row_clash
-from wdsproc.folder.members import StoredSample
 from wdsproc.folder.receipts import FINISHED, Receipt, ReceiptSummary
 from wdsproc.folder.recipe import Recipe
 from wdsproc.folder.records import (
@@ -44,10 +43,11 @@ from wdsproc.folder.records import (
 )
 from wdsproc.folder.replacing import Replacement
 from wdsproc.folder.runs import Comparison, PlannedShard, Run, SameResult
-from wdsproc.folder.stored import REDO_ADVICE, FramesRow, IndexRow, StoredShard
+from wdsproc.folder.stored_samples import StoredSample
+from wdsproc.folder.stored_shards import REDO_ADVICE, FramesRow, IndexRow, StoredShard
 from wdsproc.folder.streams import Axes, Stream
-from wdsproc.storage.lists import natural_order
-from wdsproc.storage.registry import absolute
+from wdsproc.storage.lists import natural_sort_key
+from wdsproc.storage.registry import make_absolute
 from wdsproc.storage.stores import Listing, Store
 
 T = TypeVar("T")
@@ -109,7 +109,7 @@ class FolderState:
         outdated = {entry for comparison in self.comparisons for entry in comparison.outdated.items()}
         outdated.update(migration.find_outdated_by_size(self.receipt_summaries, self._latest_plans))
         finished = {}
-        for name in sorted(self.receipt_summaries, key=natural_order):
+        for name in sorted(self.receipt_summaries, key=natural_sort_key):
             receipt = self.receipt_summaries[name]
             is_outdated = (name, receipt.run) in outdated
             if receipt.status in FINISHED and not is_outdated and not self.find_damage(name):
@@ -223,7 +223,7 @@ class FolderState:
             return shard.split
         return migration.infer_split(name, run, self._split_folders)
 
-    def choose(self, split: str | None) -> tuple[list[str], list[str]]:
+    def choose_shards(self, split: str | None) -> tuple[list[str], list[str]]:
         """Return the shards of a split that are finished and have samples, and those that are unfinished.
 
         None asks for all splits. Raise DataError if a file does not fit its receipt. Raise UsageError if
@@ -251,7 +251,7 @@ class FolderState:
         """Return what the recipe and the runs say about the axes of the stored arrays."""
         return Axes(self.recipe.streams, {field for run in self.runs for field in run.transposed})
 
-    def streams(self, names: Sequence[str]) -> list[Stream]:
+    def find_streams(self, names: Sequence[str]) -> list[Stream]:
         """Return the streams that these shards hold. Raise UsageError if they hold none."""
         # Among shards whose fields and types are the same, only the first one's index needs to be read.
         examples = {tuple(self.receipt_summaries[name].fields.items()): name for name in reversed(names)}
@@ -263,21 +263,21 @@ class FolderState:
                     types[field] = type_name
 
         stream_fields: dict[str, int] = {}  # Only the keys matter, in the order in which they first occur.
-        for _, rows in self.indexes(sorted(examples.values(), key=natural_order), FramesRow):
+        for _, rows in self.read_indexes(sorted(examples.values(), key=natural_sort_key), FramesRow):
             for row in rows:
                 stream_fields |= row.frames
         if not stream_fields:
             raise UsageError(f"{self.url} holds no tokens: make them with `wdsproc tokenize`")
 
-        transposed = set(self.axes.transposed).symmetric_difference(self.misjudged(names))
+        transposed = set(self.axes.transposed).symmetric_difference(self.find_misjudged_fields(names))
         axes = Axes(self.recipe.streams, transposed)
         streams = []
         for field in stream_fields:
             is_float = types.get(field, "").startswith("float")
-            streams.append(axes.stream(field, is_codes=not is_float))
+            streams.append(axes.describe_stream(field, is_codes=not is_float))
         return streams
 
-    def misjudged(self, names: Sequence[str]) -> set[str]:
+    def find_misjudged_fields(self, names: Sequence[str]) -> set[str]:
         """Return the fields of packed arrays for which the index has counted another axis than time.
 
         `pack` cannot always tell which axis is time, as when it sees a single clip. The sign of a wrong
@@ -289,7 +289,7 @@ class FolderState:
         first_in_folder = {posixpath.dirname(name): name for name in reversed(names)}
         right: set[str] = set()
         wrong: set[str] = set()
-        for name, rows in self.indexes(first_in_folder.values(), FramesRow):
+        for name, rows in self.read_indexes(first_in_folder.values(), FramesRow):
             constant = set()
             for field in rows[0].frames:
                 frame_counts = {row.frames.get(field) for row in rows}
@@ -298,7 +298,7 @@ class FolderState:
                 else:
                     right.add(field)
             if constant:
-                wrong |= _find_varying_shapes(self.samples(name), constant)
+                wrong |= _find_varying_shapes(self.read_samples(name), constant)
         disputed = right & wrong
         if disputed:
             raise UsageError(
@@ -320,20 +320,20 @@ class FolderState:
             index_xxh3=receipt.index_xxh3,
         )
 
-    def samples(self, name: str) -> Iterator[StoredSample]:
+    def read_samples(self, name: str) -> Iterator[StoredSample]:
         """Yield a shard's samples, after checking the whole tar against its receipt."""
-        return self.shard(name).samples(self.store.backend.transfer)
+        return self.shard(name).read_samples(self.store.backend.transfer)
 
-    def samples_by_key(self, name: str, keys: Collection[str]) -> dict[str, StoredSample]:
+    def read_samples_by_key(self, name: str, keys: Collection[str]) -> dict[str, StoredSample]:
         """Return the samples with these keys of the shard's index. Raise DataError if the tar lacks one."""
-        samples = {sample.key: sample for sample in self.samples(name) if sample.key in keys}
+        samples = {sample.key: sample for sample in self.read_samples(name) if sample.key in keys}
         for key in keys:
             if key not in samples:
                 detail = f"{self.shard(name).url} lacks {key}, which its index names: {REDO_ADVICE}"
                 raise DataError("count_mismatch", detail)
         return samples
 
-    def indexes(self, names: Iterable[str], kind: type[T]) -> Iterator[tuple[str, list[T]]]:
+    def read_indexes(self, names: Iterable[str], kind: type[T]) -> Iterator[tuple[str, list[T]]]:
         """Yield each shard's name and the rows of its index, in the order of `names`.
 
         `kind` is `IndexRow`, or a record with only some of its fields. Raise DataError for an index that
@@ -342,13 +342,13 @@ class FolderState:
         for name, index in self._read_index_files(names):
             shard = self.shard(name)
             if migration.index_lacks_frames(self.recipe, self.receipt_summaries[name]):
-                rows = shard.rows(index, IndexRow)
-                for row, sample in zip(rows, self.samples(name), strict=True):
-                    row.frames = self.axes.frames(sample.members)
+                rows = shard.parse_index(index, IndexRow)
+                for row, sample in zip(rows, self.read_samples(name), strict=True):
+                    row.frames = self.axes.count_frames(sample.members)
                 index = b"".join(dump_record(row, indent=None) for row in rows)
-            yield name, shard.rows(index, kind)
+            yield name, shard.parse_index(index, kind)
 
-    def lengths(self, names: Iterable[str], fields: Sequence[str]) -> Iterator[tuple[str, np.ndarray]]:
+    def read_lengths(self, names: Iterable[str], fields: Sequence[str]) -> Iterator[tuple[str, np.ndarray]]:
         """Yield each shard's name and int32 `[samples]`: the frames of each sample's longest of `fields`."""
         # A record with just these counts is the quickest to parse. A field such as `mimi.npy` cannot be the
         # name of an attribute, so the attributes are numbered.
@@ -357,11 +357,11 @@ class FolderState:
         frames_type = defstruct("Frames", zero_by_default, rename=attributes, gc=False)
         row_type = defstruct("LengthRow", [("frames", frames_type)], gc=False)
         getters = [attrgetter(f"frames.{attribute}") for attribute in attributes]
-        for name, rows in self.indexes(names, row_type):
+        for name, rows in self.read_indexes(names, row_type):
             frames_by_field = [np.fromiter(map(getter, rows), np.int32) for getter in getters]
             yield name, np.max(frames_by_field, axis=0)
 
-    def receipts(self, names: Iterable[str]) -> Iterator[tuple[str, Receipt]]:
+    def read_whole_receipts(self, names: Iterable[str]) -> Iterator[tuple[str, Receipt]]:
         """Yield each shard's name and its whole receipt, if it has a readable one."""
         for name, receipt in read_receipts(self.store, names, self.listing):
             if name in self.replacements:
@@ -369,22 +369,24 @@ class FolderState:
             else:
                 yield name, receipt
 
-    def rejected(self, names: Iterable[str]) -> list[dict[str, Any]]:
+    def list_rejected(self, names: Iterable[str]) -> list[dict[str, Any]]:
         """List the samples that these shards have rejected, each as its recorded problem and its `shard`.
 
         A repeated key is not listed if one copy was written, since nothing was lost.
         """
         with_rejects = [name for name in names if self.receipt_summaries[name].rejects]
         with_index = [name for name in with_rejects if name in self.finished]
-        written_keys = {name: {row.key for row in rows} for name, rows in self.indexes(with_index, IndexRow)}
+        written_keys = {
+            name: {row.key for row in rows} for name, rows in self.read_indexes(with_index, IndexRow)
+        }
         rejected = []
-        for name, receipt in self.receipts(with_rejects):
+        for name, receipt in self.read_whole_receipts(with_rejects):
             for problem in receipt.problems:
                 if problem.outcome == "rejected" and problem.key not in written_keys.get(name, ()):
                     rejected.append({"shard": name, **to_plain(problem)})
         return rejected
 
-    def faults(self, names: Iterable[str]) -> dict[str, DataError | TransferError]:
+    def find_faults(self, names: Iterable[str]) -> dict[str, DataError | TransferError]:
         """Read every byte of these shards and their indexes, and return the error of each faulty shard."""
         errors_by_name: dict[str, DataError | TransferError] = {}
         index_files = self._read_index_files(names)
@@ -401,12 +403,12 @@ class FolderState:
         shard = self.shard(name)
         counts = self.receipt_summaries[name].counts
         try:
-            places = [(sample.key, sample.offset) for sample in self.samples(name)]
+            places = [(sample.key, sample.offset) for sample in self.read_samples(name)]
             counts_add_up = counts.read == counts.written + counts.filtered + counts.rejected
             if len(places) != counts.written or not counts_add_up:
                 detail = f"{shard.url} holds {len(places)} samples, which does not fit its receipt's {counts}"
                 return DataError("count_mismatch", detail)
-            if places != [(row.key, row.offset) for row in shard.rows(index, IndexRow)]:
+            if places != [(row.key, row.offset) for row in shard.parse_index(index, IndexRow)]:
                 return DataError("hash_mismatch", f"{shard.index_url} does not describe {shard.url}")
         except (DataError, TransferError) as error:
             return error
@@ -443,7 +445,7 @@ class FolderState:
 
     @cached_property
     def _absolute_url(self) -> str:
-        return absolute(self.url).rstrip("/")
+        return make_absolute(self.url).rstrip("/")
 
     @cached_property
     def _latest_plans(self) -> dict[str, tuple[Run, PlannedShard]]:

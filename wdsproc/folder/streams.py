@@ -12,8 +12,8 @@ import numpy as np
 
 from wdsproc.core.errors import DataError
 from wdsproc.folder import migration
-from wdsproc.folder.members import StoredSample
 from wdsproc.folder.recipe import StreamRecipe
+from wdsproc.folder.stored_samples import StoredSample
 from wdsproc.samples import fields
 from wdsproc.samples.captions import CLIP_FIELD
 
@@ -35,7 +35,7 @@ class Stream:
         is_codes: Whether the arrays hold integer codes, and not float features.
         frame_axis: The axis of time, counted from the end, so -1 is the last axis.
         codebook_axis: The axis of the codebooks, counted likewise, or None if there is no such axis.
-        facts: What the folder's recipe says of the stream, if anything.
+        recipe: What the folder's recipe says of the stream, if anything.
     """
 
     field: str
@@ -44,7 +44,7 @@ class Stream:
     is_codes: bool
     frame_axis: int
     codebook_axis: int | None
-    facts: StreamRecipe | None
+    recipe: StreamRecipe | None
 
     @property
     def name(self) -> str:
@@ -66,11 +66,11 @@ class Stream:
 
     @property
     def frame_rate(self) -> float | None:
-        return self.facts.frame_rate if self.facts else None
+        return self.recipe.frame_rate if self.recipe else None
 
     @property
     def codebook_size(self) -> int | None:
-        return self.facts.codebook_size if self.facts else None
+        return self.recipe.codebook_size if self.recipe else None
 
     def is_named(self, names: Sequence[str] | None) -> bool:
         """Tell whether these names ask for the stream. None asks for every stream.
@@ -120,7 +120,7 @@ class Axes:
     described: Mapping[str, StreamRecipe]
     transposed: Collection[str] = ()
 
-    def stream(self, field: str, is_codes: bool) -> Stream:
+    def describe_stream(self, field: str, is_codes: bool) -> Stream:
         """Describe the stream that is stored in this field."""
         stem = field.removesuffix("npy").removesuffix(".")  # The whole field may be just `npy`.
         recording, _, kind = stem.rpartition(".")
@@ -145,19 +145,19 @@ class Axes:
             is_codes=is_codes,
             frame_axis=from_end["frames"],
             codebook_axis=from_end.get("codebooks"),
-            facts=stream_recipe,
+            recipe=stream_recipe,
         )
 
-    def frames(self, members: Mapping[str, bytes]) -> dict[str, int]:
+    def count_frames(self, members: Mapping[str, bytes]) -> dict[str, int]:
         """Count the frames of each stream among a sample's members, for the sample's line of the index.
 
         Raise DataError if an .npy member cannot be parsed.
         """
         frames_by_field = {}
         for field, (dtype, shape) in _read_array_layouts(members).items():
-            stream = self.stream(field, is_codes=dtype.kind != "f")
+            stream = self.describe_stream(field, is_codes=dtype.kind != "f")
             if self.described:  # Where the recipe has streams, no other array is one.
-                is_stream = stream.facts is not None and shape != ()
+                is_stream = stream.recipe is not None and shape != ()
             else:
                 is_stream = _has_frames(dtype, shape)
             if is_stream:

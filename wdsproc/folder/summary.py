@@ -65,15 +65,15 @@ class Summary:
         return asdict(self)
 
 
-def folder_summary(folder_state: FolderState, accept_damaged: bool = False) -> Summary:
+def summarize_folder(folder_state: FolderState, accept_damaged: bool = False) -> Summary:
     """Sum up the shards of all runs in the folder."""
     accept_damaged = accept_damaged or folder_state.recipe.job == "repair"
-    summary = summarize(folder_state, folder_state.planned, accept_damaged, failures={})
+    summary = summarize_shards(folder_state, folder_state.planned, accept_damaged, failures={})
     if summary.complete:
         clash = find_row_clash(folder_state)
         if clash:
             failures = dict.fromkeys(clash.shards, f"bad_table: {clash.cause}")
-            summary = summarize(folder_state, folder_state.planned, accept_damaged, failures)
+            summary = summarize_shards(folder_state, folder_state.planned, accept_damaged, failures)
 
     retired = folder_state.retired
     if retired:
@@ -86,7 +86,7 @@ def folder_summary(folder_state: FolderState, accept_damaged: bool = False) -> S
     return summary
 
 
-def summarize(
+def summarize_shards(
     folder_state: FolderState, urls: Mapping[str, str], accept_damaged: bool, failures: Mapping[str, str]
 ) -> Summary:
     """Sum up the shards in `urls`, which has the address of each shard's source by the shard's name.

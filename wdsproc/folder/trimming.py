@@ -10,11 +10,11 @@ import msgspec
 
 from wdsproc.core.problems import Problem
 from wdsproc.folder.guard import Guard, GuardPlan
-from wdsproc.folder.members import StoredSample
 from wdsproc.folder.receipts import Receipt
 from wdsproc.folder.sink import ShardSink, WriterIdentity
 from wdsproc.folder.state import FolderState
-from wdsproc.folder.stored import IndexRow
+from wdsproc.folder.stored_samples import StoredSample
+from wdsproc.folder.stored_shards import IndexRow
 from wdsproc.samples import fields
 from wdsproc.samples.events import PIECES_LISTED, WARNED, Clip, DroppedSample, Sample, ShardEnd
 from wdsproc.samples.pieces import PIECES
@@ -29,8 +29,8 @@ def trim_shard(
 
     Return False, and write nothing, if no sample would be left.
     """
-    ((_, receipt),) = folder_state.receipts([name])
-    ((_, rows),) = folder_state.indexes([name], IndexRow)
+    ((_, receipt),) = folder_state.read_whole_receipts([name])
+    ((_, rows),) = folder_state.read_indexes([name], IndexRow)
     # The shard will not stand for all of its source. So the source gets no size and no hash, and a run that
     # names it again finds it changed.
     source = Source(receipt.source.url, name=name, table_version=receipt.source.table_version)
@@ -39,7 +39,7 @@ def trim_shard(
 
     with closing(ShardSink(folder_state.store, source, author, started=time.time())) as sink:
         _copy_problems(receipt, sink)
-        for row, stored in zip(rows, folder_state.samples(name), strict=True):
+        for row, stored in zip(rows, folder_state.read_samples(name), strict=True):
             pieces_moved, pieces_left = _drop_pieces(stored, moved_keys)
             if pieces_moved:
                 tallies[PIECES_LISTED] = tallies.get(PIECES_LISTED, pieces_moved) - pieces_moved

@@ -10,7 +10,7 @@ from wdsproc.inspecting.files import encode_wav
 from wdsproc.inspecting.models import Vocoder
 from wdsproc.inspecting.originals import ChosenRows, Originals
 from wdsproc.inspecting.page.render import Excerpt, WavOrReason
-from wdsproc.samples.captions import captions_of, main_caption, recording_name
+from wdsproc.samples.captions import find_recording_captions, main_caption, recording_name
 
 _SourceSounds = dict[tuple[str, str], WavOrReason]
 """The original sound of each recording, by its sample's key and its audio field."""
@@ -24,7 +24,7 @@ def make_excerpts(
 ) -> list[Excerpt]:
     """Return an excerpt for each recording of the chosen rows. `vocoders` are by the name of their stream."""
     excerpts: list[Excerpt] = []
-    for shard_name, receipt in folder_state.receipts(rows_by_shard):
+    for shard_name, receipt in folder_state.read_whole_receipts(rows_by_shard):
         rows = rows_by_shard[shard_name]
         source_sounds = _read_source_sounds(originals, receipt, rows)
         excerpts += _make_shard_excerpts(
@@ -56,13 +56,17 @@ def _make_shard_excerpts(
 ) -> Iterator[Excerpt]:
     """Yield the excerpts of one shard, decoding the stored codes of each recording."""
     caption_fields = folder_state.recipe.caption_fields
-    for key, sample in folder_state.samples_by_key(shard_name, rows).items():
+    for key, sample in folder_state.read_samples_by_key(shard_name, rows).items():
         documents = sample.documents(caption_fields)
         for audio_field, recording in rows[key].source.items():
-            caption = main_caption(captions_of(documents, caption_fields, recording_name(audio_field)))
+            caption = main_caption(
+                find_recording_captions(documents, caption_fields, recording_name(audio_field))
+            )
             sounds = {"Source": source_sounds[key, audio_field]}
             for stream_name, vocoder in vocoders.items():
-                stream = folder_state.axes.stream(token_field(audio_field, stream_name), is_codes=True)
+                stream = folder_state.axes.describe_stream(
+                    token_field(audio_field, stream_name), is_codes=True
+                )
                 codes = stream.array(sample)
                 title = f"From {stream_name}"
                 if vocoder.can_decode:

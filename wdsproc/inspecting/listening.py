@@ -9,7 +9,7 @@ from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import UsageError
 from wdsproc.folder.output import open_folder
 from wdsproc.folder.state import FolderState
-from wdsproc.folder.stored import IndexRow
+from wdsproc.folder.stored_shards import IndexRow
 from wdsproc.folder.streams import Stream, token_field
 from wdsproc.inspecting.files import encode_wav, require_local_file
 from wdsproc.inspecting.models import Vocoder, may_have_decoder, require_codecs
@@ -44,7 +44,7 @@ def listen(
         raise UsageError(f"{stream.kind} has no decoder: it cannot be turned back into sound")
 
     audio_field = next(name for name in row.source if token_field(name, stream.kind) == stream.field)
-    sample = folder_state.samples_by_key(shard_name, [row.key])[row.key]
+    sample = folder_state.read_samples_by_key(shard_name, [row.key])[row.key]
     wave = vocoder.decode(stream.array(sample), row.source[audio_field])
     write_atomically(Path(path), encode_wav(wave, vocoder.rate))
     return {
@@ -65,7 +65,7 @@ def _find_sample(folder_state: FolderState, key: str, shard: str | None) -> tupl
         shard_names = [name for name in shard_names if name == wanted_name]
     wanted_keys = (key, f"./{key}")
     row_by_shard = {}
-    for name, rows in folder_state.indexes(shard_names, IndexRow):
+    for name, rows in folder_state.read_indexes(shard_names, IndexRow):
         for row in rows:
             if row.key in wanted_keys:
                 row_by_shard[name] = row
@@ -84,7 +84,7 @@ def _find_sample(folder_state: FolderState, key: str, shard: str | None) -> tupl
 
 def _choose_stream(folder_state: FolderState, key: str, row: IndexRow, field: str | None) -> Stream:
     """Return the sample's one stream that fits `field` and may have a decoder."""
-    streams = [folder_state.axes.stream(name, is_codes=True) for name in row.frames]
+    streams = [folder_state.axes.describe_stream(name, is_codes=True) for name in row.frames]
     wanted_names = [field.removesuffix(".npy")] if field else None
     wanted_streams = [stream for stream in streams if stream.is_named(wanted_names)]
     candidates = [stream for stream in wanted_streams if may_have_decoder(folder_state, stream.kind)]

@@ -5,17 +5,17 @@ from dataclasses import fields, replace
 
 import numpy as np
 
-from wdsproc.codecs.devices import choose
+from wdsproc.codecs.devices import choose_device
 from wdsproc.codecs.protocol import StreamInfo
-from wdsproc.codecs.reference import decoded_rate, decoded_sound
+from wdsproc.codecs.reference import decode_to_sound, decoded_rate
 from wdsproc.codecs.registry import FEATURE_CODECS, load_codec
 from wdsproc.codecs.resample import resampled_length
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import UsageError
 from wdsproc.folder import migration
-from wdsproc.folder.recipe import StreamRecipe, differences
+from wdsproc.folder.recipe import StreamRecipe, list_differences
 from wdsproc.folder.state import FolderState
-from wdsproc.folder.stored import Recording
+from wdsproc.folder.stored_shards import RecordingInfo
 
 
 def require_codecs(folder_state: FolderState) -> None:
@@ -46,7 +46,7 @@ def reference_settings(
     # An earlier release may have recorded a plug-in under a name that is no longer the plug-in's.
     stream_recipe = folder_state.recipe.streams[stream_name]
     for codec_name in user_settings:
-        stream_recipe = migration.under_todays_name(stream_recipe, codec_name)
+        stream_recipe = migration.upgrade_codec_name(stream_recipe, codec_name)
     if stream_recipe.codec in user_settings:
         settings = replace(settings, name=stream_recipe.codec)
 
@@ -60,7 +60,7 @@ def reference_settings(
         precision="fp32",
         kernels="auto",
         device=device,
-        **migration.recorded_options(stream_recipe),
+        **migration.read_recorded_options(stream_recipe),
     )
 
 
@@ -79,10 +79,10 @@ def require_same_model(folder_state: FolderState, info: StreamInfo, settings: Co
     stored_recipe = folder_state.recipe.streams.get(info.name)
     precision = "fp32"
     if stored_recipe:
-        stored_recipe = migration.under_todays_name(stored_recipe, settings.name)
+        stored_recipe = migration.upgrade_codec_name(stored_recipe, settings.name)
         precision = stored_recipe.precision
-    loaded_recipe = StreamRecipe.of(info, replace(settings, precision=precision))
-    mismatches = differences(stored_recipe, loaded_recipe)
+    loaded_recipe = StreamRecipe.from_codec(info, replace(settings, precision=precision))
+    mismatches = list_differences(stored_recipe, loaded_recipe)
     if mismatches:
         raise UsageError(f"{settings.weights} is not what made {info.name}: {mismatches[0]}; see --weights")
 
@@ -107,13 +107,13 @@ class Vocoder:
             self._codec = load_codec(settings)
             require_same_model(folder_state, self._codec.info, settings)
             self.rate = decoded_rate(self._codec)
-            self._device = choose(device)
+            self._device = choose_device(device)
 
     @property
     def can_decode(self) -> bool:
         return getattr(self._codec, "decode", None) is not None
 
-    def decode(self, codes: np.ndarray, recording: Recording) -> np.ndarray:
+    def decode(self, codes: np.ndarray, recording: RecordingInfo) -> np.ndarray:
         """Turn `[codebooks, frames]` into float32 `[samples]`, no longer than the recording was."""
-        wave = decoded_sound(self._codec, codes, self._device)
+        wave = decode_to_sound(self._codec, codes, self._device)
         return wave[: resampled_length(recording.samples, recording.rate, self.rate)]

@@ -10,18 +10,18 @@ from typing import NamedTuple
 from wdsproc.audio.decoding import read_member
 from wdsproc.audio.destinations import DiskRecording
 from wdsproc.core.errors import DataError, TransferError, UsageError
+from wdsproc.corpus.detection import only_path
 from wdsproc.corpus.listing import CorpusListing, open_corpus
-from wdsproc.corpus.telling import only_path
 from wdsproc.folder.growth import lay_out
 from wdsproc.folder.receipts import Receipt
 from wdsproc.folder.runs import Run
 from wdsproc.folder.state import FolderState
-from wdsproc.folder.stored import IndexRow
+from wdsproc.folder.stored_shards import IndexRow
 from wdsproc.runtime.corpus_reader import CorpusReader
 from wdsproc.samples.events import Clip, Event, Sample, ShardAbort
 from wdsproc.samples.reading import ShardReader
-from wdsproc.storage.lists import Shards, expand
-from wdsproc.storage.registry import has_folders, location
+from wdsproc.storage.lists import Shards, expand_shards
+from wdsproc.storage.registry import find_location, has_folders
 from wdsproc.storage.sources import TAR_SUFFIX, Source, Transfer
 
 ChosenRows = Mapping[str, IndexRow]
@@ -45,7 +45,7 @@ def choose_samples(
     rng = random.Random(seed)
     filled_names = [name for name in shard_names if folder_state.receipt_summaries[name].counts.written]
     drawn_names = rng.sample(filled_names, min(len(filled_names), _MAX_SHARDS))
-    indexes = dict(folder_state.indexes(drawn_names, IndexRow))
+    indexes = dict(folder_state.read_indexes(drawn_names, IndexRow))
 
     candidates = []
     for name in sorted(indexes):
@@ -73,7 +73,7 @@ class Originals:
         self._is_corpus = folder_state.recipe.shard is not None  # Only a corpus needs a rule for shard sizes.
         self._moved_shards = None
         if moved_sources is not None and not self._is_corpus:
-            self._moved_shards = expand(moved_sources, transfer)
+            self._moved_shards = expand_shards(moved_sources, transfer)
         self._corpus_by_run: dict[str, tuple[CorpusListing, dict[str, Source]]] = {}
         self._open_corpora = ExitStack()
 
@@ -84,7 +84,7 @@ class Originals:
             return _pick_clips(source, ShardReader(self._transfer)([source]), rows)
         listing, source_by_name = self._open_corpus_of(receipt.name)
         if receipt.name not in source_by_name:
-            detail = f"{listing.origin.given} no longer has the files of {receipt.name}"
+            detail = f"{listing.corpus.given_path} no longer has the files of {receipt.name}"
             raise DataError("missing_audio", detail)
         source = source_by_name[receipt.name]
         return _pick_clips(source, CorpusReader(listing)([source]), rows)
@@ -99,7 +99,7 @@ class Originals:
             raise TransferError(f"no run records the corpus of {shard_name}")
         if run.id not in self._corpus_by_run:
             try:
-                corpus_source = run.corpus.origin(only_path(self._moved_sources or ()), run.split)
+                corpus_source = run.corpus.to_source(only_path(self._moved_sources or ()), run.split)
                 listing = self._open_corpora.enter_context(open_corpus(corpus_source))
             except UsageError as error:
                 raise TransferError(str(error)) from error
@@ -121,13 +121,15 @@ def _find_source_shard(receipt: Receipt, moved_shards: Sequence[Source] | None) 
     url = receipt.source.url
     if moved_shards is None:
         # A folder must not decide what is run, so of a `pipe:` command only the tar that it names is taken.
-        address = location(url)
+        address = find_location(url)
         if address is None:
             raise TransferError(f"{name} was read from a stream")
         return Source(url if has_folders(url) else address)
 
     matches = [source for source in moved_shards if _may_be_named(source, name)]
-    if not matches and len(moved_shards) == 1 and location(url) is None:  # A stream has no name to go by.
+    if (
+        not matches and len(moved_shards) == 1 and find_location(url) is None
+    ):  # A stream has no name to go by.
         matches = list(moved_shards)
     if not matches:
         raise TransferError(f"none of the sources is named {name}")
@@ -137,7 +139,7 @@ def _find_source_shard(receipt: Receipt, moved_shards: Sequence[Source] | None) 
 
 def _may_be_named(source: Source, name: str) -> bool:
     """Tell whether the source's address ends in a shard's name. A source without an address may be any."""
-    address = location(source.url) or f"/{name}"
+    address = find_location(source.url) or f"/{name}"
     return TAR_SUFFIX.sub("", address).endswith(f"/{name}")
 
 

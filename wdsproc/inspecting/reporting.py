@@ -9,7 +9,7 @@ from typing import Any
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import UsageError
 from wdsproc.folder.output import open_folder
-from wdsproc.folder.summary import Summary, folder_summary
+from wdsproc.folder.summary import Summary, summarize_folder
 from wdsproc.inspecting.excerpts import make_excerpts
 from wdsproc.inspecting.files import require_local_file
 from wdsproc.inspecting.models import Vocoder, require_codecs
@@ -55,7 +55,7 @@ def report(
         vocoders = {name: Vocoder(folder_state, name, codecs, device) for name in folder_state.recipe.streams}
         originals = Originals(folder_state, sources, transfer)
 
-    summary = folder_summary(folder_state)
+    summary = summarize_folder(folder_state)
     facts = gather_facts(folder_state, max_shards, seed)
     excerpts: list[Excerpt] = []
     if originals is not None:

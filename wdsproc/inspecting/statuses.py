@@ -3,7 +3,7 @@
 import os
 
 from wdsproc.folder.output import open_folder
-from wdsproc.folder.summary import Summary, folder_summary
+from wdsproc.folder.summary import Summary, summarize_folder
 from wdsproc.storage.sources import Transfer
 
 
@@ -11,4 +11,4 @@ def status(
     out: str | os.PathLike[str], *, accept_damaged: bool = False, transfer: Transfer = Transfer()
 ) -> Summary:
     """Summarize the shards of every run that has written to the folder `out`. This writes nothing."""
-    return folder_summary(open_folder(out, transfer), accept_damaged)
+    return summarize_folder(open_folder(out, transfer), accept_damaged)

@@ -150,7 +150,7 @@ def verify(
     receipts = folder_state.receipt_summaries
     shard_names = sorted(name for name, receipt in receipts.items() if receipt.status in FINISHED)
 
-    fault_by_shard = folder_state.faults(shard_names)
+    fault_by_shard = folder_state.find_faults(shard_names)
     errors = [str(fault) for fault in fault_by_shard.values()]
     if not shard_names:
         errors.append(f"{folder_state.url} has no finished shard")
@@ -167,7 +167,7 @@ def verify(
     if not rows_by_shard:
         errors.append(f"no sound tar has a sample of at most {max_seconds:g} s to compare: see --max-seconds")
     with closing(Originals(folder_state, sources, transfer)) as originals:
-        for name, receipt in folder_state.receipts(rows_by_shard):
+        for name, receipt in folder_state.read_whole_receipts(rows_by_shard):
             try:
                 _compare_shard(
                     folder_state,
@@ -212,10 +212,10 @@ def _compare_shard(
     agreements: dict[str, Agreement],
 ) -> None:
     """Encode the recordings of one shard's chosen rows again, and add the results to `agreements`."""
-    stored_samples = folder_state.samples_by_key(shard_name, rows)
+    stored_samples = folder_state.read_samples_by_key(shard_name, rows)
     for key, audio_field, clip in originals.read_clips(receipt, rows):
         arrays_by_stream = encoder([(clip.wave, clip.rate)])
         for info, (reference,) in zip(encoder.infos, arrays_by_stream, strict=True):
             is_codes = reference.dtype.kind != "f"
-            stream = folder_state.axes.stream(token_field(audio_field, info.name), is_codes)
+            stream = folder_state.axes.describe_stream(token_field(audio_field, info.name), is_codes)
             agreements[info.name].add(stream.array(stored_samples[key]), reference, stream.frame_axis)

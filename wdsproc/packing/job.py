@@ -10,10 +10,10 @@ from msgspec import Struct
 
 from wdsproc.core.errors import DataError
 from wdsproc.core.ranks import cores_per_rank, find_rank
-from wdsproc.corpus.loading import Loader
-from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.reading.loader import Loader
 from wdsproc.corpus.registry import ARRAY_KINDS
 from wdsproc.corpus.settings import CorpusSettings
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.folder.recipe import Recipe
 from wdsproc.folder.streams import Axes, find_transposed
 from wdsproc.folder.summary import Summary
@@ -72,7 +72,9 @@ def pack(
         shard_bytes=shard_bytes,
     )
     path = os.path.expanduser(source)
-    corpus = CorpusSource(path, given=path, settings=settings, root=run.root, split=split, encoding=encoding)
+    corpus = CorpusSource(
+        path, given_path=path, settings=settings, root=run.root, split=split, encoding=encoding
+    )
     recipe = Recipe("pack", shard=asdict(settings.shard_size), drop_columns=sorted(settings.drop_columns))
     rank = find_rank(run.rank, run.world_size)
     with open_team(rank) as team, open_corpus_job(corpus, out, run, team) as job:
@@ -121,14 +123,16 @@ def _find_transposed_fields(job: FolderJob) -> list[str]:
     except DataError:
         return []
     for field in transposed:
-        job.corpus.note(f"time is taken to be the axis of {field} that varies, which is not the usual one")
+        job.corpus.add_note(
+            f"time is taken to be the axis of {field} that varies, which is not the usual one"
+        )
     return transposed
 
 
 def _load_first_arrays(job: CorpusJob) -> Iterator[dict[str, bytes]]:
     """Yield the members of the corpus's first rows, until a row has no array. Bad rows are skipped."""
     loader = Loader(job.corpus)
-    rows = (row for source in job.sources for row in job.listing.spool[source.name].rows.values())
+    rows = (row for source in job.sources for row in job.listing.batches[source.name].rows.values())
     for row in islice(rows, _ROWS_TO_FIND_AXES):
         with suppress(DataError):
             members = loader.load(row).members

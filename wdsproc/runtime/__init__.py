@@ -2,7 +2,7 @@
 
 Read `driver.py` first. Its `FolderJob.run` is the life of a run, and the other modules serve its steps:
 
-1. `team.py` connects the ranks, through `link.py` and in the records of `messages.py`.
+1. `team.py` connects the ranks, through `store_connection.py`, with the records of `messages.py`.
 2. `shard_job.py`, `corpus_job.py` or `sealed_job.py` finds the sources.
 3. `job_plan.py` or `corpus_plan.py` decides which shards are left to write.
 4. `dry_run.py` finds what writing those shards would cost the folder.

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
-from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.folder.growth import ShardLayout
-from wdsproc.folder.guard import GuardPlan, plan_guard, removal_losses
+from wdsproc.folder.guard import GuardPlan, find_losses_of_removal, plan_guard
 from wdsproc.folder.losses import SAMPLES, SOUND, Loss
 from wdsproc.folder.runs import Comparison, SameResult
 from wdsproc.folder.state import FolderState
@@ -52,19 +52,21 @@ class CorpusPlanner(JobPlanner):
 
     def find_removal_losses(self, names: Iterable[str]) -> Iterable[Loss]:
         with_tars = sorted(self.folder_state.with_tars.intersection(names))
-        return removal_losses(self.folder_state.store, with_tars, f"not in {self.corpus.known_as}")
+        return find_losses_of_removal(
+            self.folder_state.store, with_tars, f"not in {self.corpus.recorded_name}"
+        )
 
     def advise(self, losses: Sequence[Loss]) -> list[str]:
         """Say how to keep the samples that the corpus lacks, and still add what it has."""
         losing_shards = {loss.shard for loss in losses if loss.kind in (SAMPLES, SOUND)}
         if not losing_shards:
             return []
-        earlier_corpus: str | None = self.corpus.known_as
+        earlier_corpus: str | None = self.corpus.recorded_name
         for run in self.folder_state.runs:
             if any(shard.name in losing_shards for shard in run.shards):
                 earlier_corpus = run.source
                 break
-        if earlier_corpus != self.corpus.known_as:
+        if earlier_corpus != self.corpus.recorded_name:
             return [f"They came from {earlier_corpus}. To have both, give this source a --split of its own."]
         return ["To keep them and add new files, give a folder of just the new ones a --split of its own."]
 
@@ -93,14 +95,17 @@ class CorpusPlanner(JobPlanner):
         if source.table_version == receipt.source_table_version:
             return False
         # An earlier dry run may have shown that this version of the table gives the very same shard.
-        return (source.name, SameResult.of(receipt.run, source)) not in self.folder_state.same_results
+        return (
+            source.name,
+            SameResult.from_source(receipt.run, source),
+        ) not in self.folder_state.same_results
 
     def _find_shards_to_remove(self) -> list[str]:
         return sorted(self.shard_layout.removed)
 
     def _select_from_other_corpora(self, names: list[str]) -> set[str]:
         """Select the shards that came from another corpus, or another `--split`, which is still there."""
-        this_input = (self.corpus.known_as, self.corpus.split)
+        this_input = (self.corpus.recorded_name, self.corpus.split)
         from_others: set[str] = set()
         for run in self.folder_state.runs:
             corpus = run.source or ""

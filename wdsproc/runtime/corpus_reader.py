@@ -7,15 +7,15 @@ from typing import Any
 
 from msgspec import to_builtins
 
-from wdsproc.audio.cutting import span_of
-from wdsproc.audio.recordings import outlasts, stated_shape
+from wdsproc.audio.cutting import find_piece_span
+from wdsproc.audio.recordings import is_longer_than, read_stated_shape
 from wdsproc.core.errors import DataError
 from wdsproc.core.problems import Problem
-from wdsproc.corpus.content import Content
 from wdsproc.corpus.listing import CorpusListing
-from wdsproc.corpus.loading import Loader
+from wdsproc.corpus.reading.content import Content
+from wdsproc.corpus.reading.loader import Loader
 from wdsproc.corpus.utterances import Utterance
-from wdsproc.folder.contents import stored_hash
+from wdsproc.folder.contents import hash_stored_sound
 from wdsproc.folder.streams import Axes
 from wdsproc.samples import fields
 from wdsproc.samples.events import (
@@ -51,14 +51,14 @@ class CorpusReader:
     wanted: Callable[[Source], bool] = lambda source: True
 
     def __call__(self, sources: Iterable[Source]) -> Iterator[Event]:
-        loader = Loader(self.listing.origin)
+        loader = Loader(self.listing.corpus)
         for source in sources:
             yield from self._read_shard(source, loader)
 
     def _read_shard(self, source: Source, loader: Loader) -> Iterator[Event]:
         """Yield the events of one shard. Its end has a record of each row, by which a rerun sees changes."""
         yield ShardBegin(source)
-        batch = self.listing.spool[source.name]
+        batch = self.listing.batches[source.name]
         packed_rows = []
         piece_count = 0
         last_asked = time.monotonic()
@@ -83,15 +83,15 @@ class CorpusReader:
         """Yield the samples of one row, or their rejections, and note the sound's hash in `packed_row`."""
         key = packed_row.key
         pieces = [
-            utterance.piece(piece_key)
+            utterance.to_piece(piece_key)
             for utterance, piece_key in zip(row.pieces, packed_row.pieces, strict=True)
         ]
         try:
             content = loader.load(row)
             recording = next(iter(content.members.values()), b"")  # The recording is the first member.
-            if outlasts(recording, row.stated):
+            if is_longer_than(recording, row.stated_duration):
                 # The row states a shorter length, so it stands for only the start of its recording.
-                pieces = [Piece(key, start=0.0, end=row.stated, json=content.metadata)]
+                pieces = [Piece(key, start=0.0, end=row.stated_duration, json=content.metadata)]
                 content.metadata = {"recording": row.name}
             if pieces:
                 faults = _find_misplaced_pieces(pieces, recording)
@@ -102,12 +102,12 @@ class CorpusReader:
                     return
                 content.metadata = {**content.metadata, PIECES: to_builtins(pieces)}
             # A row that turns out to hold several samples gives them numbered keys.
-            for number, part in enumerate(content.more or [content]):
-                suffix = f"-{number}" if content.more else ""
+            for number, part in enumerate(content.inner_samples or [content]):
+                suffix = f"-{number}" if content.inner_samples else ""
                 original_key = None if key == row.name else row.name + suffix
                 members = _make_members(part, original_key)
                 if not packed_row.sound:
-                    packed_row.sound = stored_hash(members)
+                    packed_row.sound = hash_stored_sound(members)
                 yield self._make_sample(key + suffix, members, pieces)
         except DataError as error:
             rejected_keys = [piece.key for piece in pieces] or [key]
@@ -121,22 +121,22 @@ class CorpusReader:
         }
         if self.axes is None:
             return Sample(key, 0, members)
-        return Sample(key, 0, members, frames=self.axes.frames(data_by_field), pieces=pieces)
+        return Sample(key, 0, members, frames=self.axes.count_frames(data_by_field), pieces=pieces)
 
     def _reject(self, row: Utterance, key: str, error: DataError) -> DroppedSample:
-        detail = self.listing.origin.shown(f"{row.place}: {error.detail}")
+        detail = self.listing.corpus.with_given_path(f"{row.place}: {error.detail}")
         return DroppedSample(Problem(error.code, detail, key))
 
 
 def _find_misplaced_pieces(pieces: Sequence[Piece], recording: bytes) -> dict[str, DataError]:
     """Find, by key, the pieces that do not lie in the recording, as far as its header tells."""
-    shape = stated_shape(recording)
+    shape = read_stated_shape(recording)
     if not shape:
         return {}
     faults = {}
     for piece in pieces:
         try:
-            span_of(piece, *shape)
+            find_piece_span(piece, *shape)
         except DataError as error:
             faults[piece.key] = error
     return faults

@@ -22,10 +22,10 @@ from msgspec import Struct, structs
 
 from wdsproc.core.errors import TransferError, WdsprocError
 from wdsproc.core.text import count
-from wdsproc.folder.guard import CONSENT, Guard, require_consent
-from wdsproc.folder.joins import confirm_joins, joined_shards
+from wdsproc.folder.guard import CONSENTING_REDO_VALUES, Guard, require_consent
+from wdsproc.folder.joins import confirm_joins, find_side_tables
 from wdsproc.folder.losses import Loss
-from wdsproc.folder.opening import give_up, open_run, refuse_midway
+from wdsproc.folder.opening import open_run, refuse_midway, remove_consented_work
 from wdsproc.folder.output import OutputFolder
 from wdsproc.folder.recipe import Recipe
 from wdsproc.folder.sink import WriterIdentity
@@ -45,7 +45,7 @@ from wdsproc.runtime.team import Team
 from wdsproc.runtime.usage import DeviceMeter, Usage
 from wdsproc.samples.events import Event
 from wdsproc.storage.registry import can_reread, is_local
-from wdsproc.storage.scratch import disk_errors, sweep
+from wdsproc.storage.scratch import delete_abandoned_files, translate_disk_errors
 from wdsproc.storage.sources import Source
 
 MakePipeline = Callable[[RankShare, Publisher], Iterable[tuple[str, ShardOutcome]]]
@@ -114,7 +114,7 @@ class FolderJob(ABC):
         """
         team = self.team
         began = time.monotonic()
-        with disk_errors(self._name_local_disk()), contextlib.ExitStack() as leases:
+        with translate_disk_errors(self._name_local_disk()), contextlib.ExitStack() as leases:
             # 1. Plan: the leader finds the shards that are left to write.
             first_plan = team.share(partial(self._plan, recipe, preview), JobPlan)
 
@@ -145,7 +145,7 @@ class FolderJob(ABC):
                         share = self._look_again(plan, share, is_last_round=round_number == _ROUNDS)
                         if not share.todo:
                             break
-                sweep(self.folder.store.staging)
+                delete_abandoned_files(self.folder.store.staging)
 
             # 7. Summary: the leader sums up for all ranks.
             sum_up = partial(self._sum_up, plan, planned, began, announce=announce, make_notes=make_notes)
@@ -205,7 +205,7 @@ class FolderJob(ABC):
             self._describe_input()
         if preview:
             todo_names = {self.sources[number].name for number in plan.todo}
-            joined_already = joined_shards(self.folder_state).keys() - todo_names
+            joined_already = find_side_tables(self.folder_state).keys() - todo_names
             preview([source for source in self._planner.covered if source.name not in joined_already])
         return plan
 
@@ -240,7 +240,7 @@ class FolderJob(ABC):
             if source.name in dry_outcomes:
                 losses += dry_outcomes[source.name].losses
         # With consent, only the summary of `--dry-run` needs to know what the removed shards hold.
-        if self.settings.redo not in CONSENT or self.settings.dry_run:
+        if self.settings.redo not in CONSENTING_REDO_VALUES or self.settings.dry_run:
             losses += self._planner.find_removal_losses(plan.changes.removed)
         self._foreseen_losses = losses
         require_consent(self.folder.url, losses, self.settings.redo, self._planner.advise(losses))
@@ -284,7 +284,7 @@ class FolderJob(ABC):
         store = self.folder.store
         rank_index = self.team.rank.index
         with self._keep_folder_described():
-            sweep(store.staging)
+            delete_abandoned_files(store.staging)
             publisher = Publisher(
                 guard=Guard(store, plan.guard),
                 author=WriterIdentity(plan.run_id, rank_index),
@@ -324,7 +324,7 @@ class FolderJob(ABC):
             while not stop.wait(pause):
                 pause = _DESCRIBE_SECONDS
                 with contextlib.suppress(WdsprocError, OSError):
-                    self.folder.describe(source.name for source in self.sources)
+                    self.folder.update_overviews(source.name for source in self.sources)
 
         thread = threading.Thread(target=describe_now_and_then, daemon=True)
         if self.team.rank.index == 0:
@@ -346,7 +346,7 @@ class FolderJob(ABC):
             self._refresh_folder_state()
             if is_last_round:
                 return ShardsLeft([])
-            if self.settings.redo in CONSENT:
+            if self.settings.redo in CONSENTING_REDO_VALUES:
                 self._remove_late_repeats(plan.run_id, share)
             if self._list_refused_losses():
                 return ShardsLeft([])
@@ -358,7 +358,7 @@ class FolderJob(ABC):
     def _refresh_folder_state(self) -> None:
         """Bring the folder's summary files up to date, and `folder_state` with them."""
         try:
-            self.folder_state = self.folder.describe(source.name for source in self.sources)
+            self.folder_state = self.folder.update_overviews(source.name for source in self.sources)
         except TransferError as error:
             # If a rank has stopped because it could not write, its reason says more than this error.
             causes = [*self._stop_reasons.values(), f"cannot bring {self.folder.url} up to date: {error}"]
@@ -376,7 +376,9 @@ class FolderJob(ABC):
                 losses += outcome.losses
                 del self._outcomes[source.name]
         author = WriterIdentity(run_id, self.team.rank.index)
-        self.folder_state = give_up(self.folder, self.folder_state, removed=(), losses=losses, author=author)
+        self.folder_state = remove_consented_work(
+            self.folder, self.folder_state, removed=(), losses=losses, author=author
+        )
 
     def _list_refused_losses(self) -> list[Loss]:
         """List the losses for which the guard has refused shards while the run was under way."""

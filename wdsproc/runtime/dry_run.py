@@ -23,7 +23,7 @@ class DryRun(Publisher):
         failure = ending if isinstance(ending, Problem) else None
         if failure and failure.code == "transfer_failed":
             return ShardOutcome()  # A failed transfer says nothing about the source's samples.
-        verdict = self.guard.judge(sink.attempt(failure))
+        verdict = self.guard.judge(sink.describe_attempt(failure))
         is_same = verdict.is_same and not sink.damage
         rows = []
         if is_same and isinstance(ending, ShardEnd):

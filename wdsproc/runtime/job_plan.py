@@ -7,12 +7,17 @@ from functools import partial
 
 from msgspec import Struct, structs
 
-from wdsproc.folder.changes import compare_sources, dropped_sources, may_have_changed, with_sources
-from wdsproc.folder.guard import CONSENT, GuardPlan, plan_guard, removal_losses
+from wdsproc.folder.guard import CONSENTING_REDO_VALUES, GuardPlan, find_losses_of_removal, plan_guard
 from wdsproc.folder.losses import Loss
-from wdsproc.folder.opening import Changes
+from wdsproc.folder.opening import FolderChanges
 from wdsproc.folder.parent_folders import ParentFolder
 from wdsproc.folder.runs import Comparison, SameResult
+from wdsproc.folder.source_changes import (
+    compare_sources,
+    find_dropped_shards,
+    may_have_changed,
+    select_shards_with_sources,
+)
 from wdsproc.folder.state import FolderState
 from wdsproc.runtime.planning import find_corrupt, find_source_receipts
 from wdsproc.runtime.publishing import ShardOutcome
@@ -35,7 +40,7 @@ class JobPlan(Struct, frozen=True):
     todo: list[int]
     dry_run_todo: list[int]
     guard: GuardPlan
-    changes: Changes
+    changes: FolderChanges
     run_id: str = ""
 
 
@@ -57,7 +62,7 @@ class JobPlanner:
     def plan(self) -> JobPlan:
         """Find the shards that are left to write, and which of them need a dry run."""
         redo = self.settings.redo
-        changes = Changes(comparison=self._compare_finished(), removed=self._find_shards_to_remove())
+        changes = FolderChanges(comparison=self._compare_finished(), removed=self._find_shards_to_remove())
         folder_state = self.state_after(changes)
         # `--redo damaged` is named after the status of the shards that it makes again.
         kept = {
@@ -67,7 +72,7 @@ class JobPlanner:
         todo = [number for number, source in enumerate(self.sources) if source.name not in kept]
         covered_todo = [source.name for source in self.covered if source.name not in kept]
         guard = self.plan_guard(folder_state, covered_todo, changes.removed)
-        dry_run_names = set(guard.to_rehearse(covered_todo, redo, self.settings.dry_run))
+        dry_run_names = set(guard.choose_for_dry_run(covered_todo, redo, self.settings.dry_run))
         dry_run_todo = []
         for number in todo:
             source = self.sources[number]
@@ -85,14 +90,14 @@ class JobPlanner:
                 receipt = self.folder_state.receipt_summaries[source.name]
                 left_out_before = receipt.counts.read - receipt.counts.written
                 if receipt.status == "done" and outcome.left_out == left_out_before:
-                    unchanged[source.name] = SameResult.of(receipt.run, source)
+                    unchanged[source.name] = SameResult.from_source(receipt.run, source)
         # In `pending`, None says that a shard is not to be replaced after all.
         pending = comparison.pending | dict.fromkeys(unchanged)
         comparison = structs.replace(comparison, same=unchanged, pending=pending)
         todo = [number for number in plan.todo if self.sources[number].name not in unchanged]
-        return structs.replace(plan, todo=todo, changes=Changes(comparison, plan.changes.removed))
+        return structs.replace(plan, todo=todo, changes=FolderChanges(comparison, plan.changes.removed))
 
-    def state_after(self, changes: Changes) -> FolderState:
+    def state_after(self, changes: FolderChanges) -> FolderState:
         """Return the folder's state as it will be once the run's comparison is recorded."""
         return replace(self.folder_state, comparisons=[*self.folder_state.comparisons, changes.comparison])
 
@@ -100,15 +105,21 @@ class JobPlanner:
         self, folder_state: FolderState, todo: Collection[str], removed: Iterable[str] = ()
     ) -> GuardPlan:
         """Collect what the guard must know of the folder, for a run that writes the shards in `todo`."""
-        select_with_sources = partial(with_sources, folder_state, transfer=self.settings.transfer)
+        select_with_sources = partial(
+            select_shards_with_sources, folder_state, transfer=self.settings.transfer
+        )
         accounted_for = self._find_accounted_for().union(removed)
         return plan_guard(
-            folder_state, todo, accounted_for, redo=self.settings.redo, with_sources=select_with_sources
+            folder_state,
+            todo,
+            accounted_for,
+            redo=self.settings.redo,
+            with_sources=select_with_sources,
         )
 
     def find_removal_losses(self, names: Iterable[str]) -> Iterable[Loss]:
         """Return what the folder would lose if these shards were removed."""
-        return removal_losses(self.folder_state.store, names, "`pack` has removed its source")
+        return find_losses_of_removal(self.folder_state.store, names, "`pack` has removed its source")
 
     def advise(self, losses: Sequence[Loss]) -> list[str]:
         """Return what a refusal of these losses should say, beyond the usual."""
@@ -137,7 +148,7 @@ class JobPlanner:
             split_folders.update(posixpath.dirname(f"{parent.url}/{name}") for name in parent.known)
         left_aside = split_folders - {posixpath.dirname(source.url) for source in self.sources}
         names = []
-        for name in dropped_sources(self.folder_state, parents.values()):
+        for name in find_dropped_shards(self.folder_state, parents.values()):
             source_url = self.folder_state.planned[name]
             if posixpath.dirname(source_url) not in left_aside:
                 names.append(name)
@@ -154,7 +165,7 @@ class JobPlanner:
             is_missing = source.size is None and has_folders(source.url)
             if not is_missing:
                 names.add(source.name)
-        if self.settings.redo in CONSENT:
+        if self.settings.redo in CONSENTING_REDO_VALUES:
             return names
         covered_names = {source.name for source in self.covered}
         for source in self.sources:

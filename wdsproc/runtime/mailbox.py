@@ -24,7 +24,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from wdsproc.samples.arrays import end_to_end
+from wdsproc.samples.arrays import concatenate_waves
 
 _SLOT_BYTES = 512 << 20  # Only the pages that are written take memory.
 _KEPT_BYTES = 128 << 20  # This is a GPU's window at 48 kHz. Pages past it are given back when not in use.
@@ -92,10 +92,10 @@ class Mailbox:
         """Return the waves end to end. If they were placed one after the other, nothing is copied."""
         starts = [self._placed[id(wave)][1] for wave in waves if id(wave) in self._placed]
         if not waves or len(starts) < len(waves):
-            return end_to_end(waves)
+            return concatenate_waves(waves)
         are_adjacent = np.diff(starts).tolist() == [wave.nbytes for wave in waves[:-1]]
         if not are_adjacent:
-            return end_to_end(waves)
+            return concatenate_waves(waves)
         length = sum(map(len, waves))
         whole = np.ndarray(length, waves[0].dtype, buffer=self._slots[self._slot], offset=starts[0])
         self._placed[id(whole)] = (whole, starts[0])
@@ -199,7 +199,7 @@ def join_shared(waves: Sequence[np.ndarray]) -> np.ndarray:
     """Return the waves end to end. In a worker, the results of `share_wave` usually lie so already."""
     if Mailbox.sending:
         return Mailbox.sending.join(waves)
-    return end_to_end(waves)
+    return concatenate_waves(waves)
 
 
 def _read_exactly(channel: socket.socket, size: int) -> np.ndarray:

@@ -20,9 +20,9 @@ from wdsproc.folder.receipts import ReceiptSummary
 from wdsproc.folder.runs import Run
 from wdsproc.folder.state import FolderState
 from wdsproc.runtime.settings import RunSettings
-from wdsproc.storage.lists import Shards, expand
+from wdsproc.storage.lists import Shards, expand_shards
 from wdsproc.storage.names import name_sources
-from wdsproc.storage.registry import absolute, has_folders, is_local, location
+from wdsproc.storage.registry import find_location, has_folders, is_local, make_absolute
 from wdsproc.storage.sources import Source, Transfer, redact
 
 _RECORDED_LIBRARIES = "torch torchaudio webdataset soundfile av tokenizers ftfy numpy transformers"
@@ -34,12 +34,12 @@ def find_inputs(
 ) -> tuple[list[Source], str | None]:
     """List and name the sources. Return them, and the root from which their names start."""
     earlier_urls = [shard.url for run in folder_state.runs for shard in run.shards]
-    unnamed = expand(shards, settings.transfer, earlier=earlier_urls)
+    unnamed = expand_shards(shards, settings.transfer, earlier=earlier_urls)
     roots = _find_earlier_roots(folder_state, unnamed[0], split)
     if not roots:
         roots = _find_packed_root(shards, unnamed[0], settings.transfer)
     sources, root = name_sources(unnamed, settings.root, settings.name, roots)
-    return [replace(source, url=absolute(source.url)) for source in sources], root
+    return [replace(source, url=make_absolute(source.url)) for source in sources], root
 
 
 def _find_earlier_roots(folder_state: FolderState, first_source: Source, split: str | None) -> list[str]:
@@ -48,7 +48,7 @@ def _find_earlier_roots(folder_state: FolderState, first_source: Source, split: 
     A source keeps the name that it was given before, although a later run may have had a wider root. So the
     runs that have listed the first source come first. A new `split` may come from another place altogether.
     """
-    url = redact(absolute(first_source.url))
+    url = redact(make_absolute(first_source.url))
 
     def lacks_first_source(run: Run) -> bool:
         return all(shard.url != url for shard in run.shards)
@@ -82,7 +82,7 @@ def _find_packed_root(shards: Shards, first_source: Source, transfer: Transfer) 
         return []
     if not ParentFolders(transfer).find(first_source.url):
         return []
-    root = location(given_folder) or given_folder
+    root = find_location(given_folder) or given_folder
     return [root.rstrip("/") + "/"]
 
 
@@ -116,7 +116,7 @@ def find_source_receipts(parent_folders: Mapping[str, ParentFolder]) -> dict[str
 def find_corrupt(folder_state: FolderState, names: Sequence[str]) -> dict[str, str]:
     """Read the finished ones of these shards whole. Return the run that wrote each corrupt one, by name."""
     finished = folder_state.finished
-    faults = folder_state.faults(name for name in names if name in finished)
+    faults = folder_state.find_faults(name for name in names if name in finished)
     for error in faults.values():
         if not isinstance(error, DataError):  # The shard could not be read, so it may well be intact.
             raise error

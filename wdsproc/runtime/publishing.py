@@ -28,9 +28,9 @@ from wdsproc.samples.events import (
     ShardAbort,
     ShardBegin,
     ShardEnd,
-    problem_of,
+    get_problem,
 )
-from wdsproc.storage.scratch import sweep, temporary_home
+from wdsproc.storage.scratch import delete_abandoned_files, get_temporary_folder
 from wdsproc.storage.sources import Source
 
 T = TypeVar("T")
@@ -77,7 +77,7 @@ class _WorkerResult(NamedTuple):
 
 def ask_handler(handler: Handler | None, event: Event, source: Source) -> bool:
     """Give the user's handler the event's error, if there are both, and tell whether to go on."""
-    problem = problem_of(event)
+    problem = get_problem(event)
     if handler is None or problem is None or problem.severity != "error":
         return True
     return handler(problem.as_error(source.shown))
@@ -142,7 +142,7 @@ class Publisher:
         self.reject_limit = reject_limit
         self.progress = progress
         # Tars grow in this folder. `--dry-run` may not put even a temporary file into the output folder.
-        self.staging = temporary_home() if settings.dry_run else guard.store.staging
+        self.staging = get_temporary_folder() if settings.dry_run else guard.store.staging
         self.stop_reason: str | None = None
         self._writers: dict[str, _WriterThread] = {}  # by the name of each open shard
         self._share_read: dict[str, float] = {}  # by the name of each open shard, from 0 to 1
@@ -196,7 +196,9 @@ class Publisher:
                         self.progress.say(f"{result.name}: failed: {result.outcome.failure}")
                     yield result.name, result.outcome
         finally:
-            sweep(self.staging)  # Workers that were ended halfway have left their tars behind.
+            delete_abandoned_files(
+                self.staging
+            )  # Workers that were ended halfway have left their tars behind.
 
     def _write_window(self, window: Window) -> None:
         """Queue a window for its shard's thread.
@@ -213,7 +215,7 @@ class Publisher:
             problems = [*self._retry_causes.get(source.name, ()), *problems]
         writer = self._writers[source.name]
         assert window.draft is not None
-        write = partial(writer.sink.add_all, problems, window.draft, window.tokens)
+        write = partial(writer.sink.add_window, problems, window.draft, window.tokens)
         self._unwritten_windows.append(writer.submit(write))
         self.progress.advance(seconds=window.draft.seconds)
         if window.offset is not None:
@@ -229,7 +231,7 @@ class Publisher:
                 # The shards that ended before this one are whole, so they are published first.
                 wait([upload.outcome for upload in self._uploads])
                 raise WdsprocError(
-                    f"the handler stopped the job in {window.source.shown}: {problem_of(event)}"
+                    f"the handler stopped the job in {window.source.shown}: {get_problem(event)}"
                 )
 
     def _begin_attempt(self, window: Window) -> None:

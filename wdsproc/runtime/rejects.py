@@ -3,7 +3,12 @@
 from dataclasses import dataclass
 
 from wdsproc.core.problems import Problem
-from wdsproc.folder.sink import DEFAULT_REJECTED_SAMPLES, DEFAULT_REJECTED_SHARE, ShardSink, is_too_many
+from wdsproc.folder.sink import (
+    DEFAULT_REJECTED_SAMPLES,
+    DEFAULT_REJECTED_SHARE,
+    ShardSink,
+    exceeds_default_reject_limit,
+)
 
 
 @dataclass(frozen=True)
@@ -14,7 +19,7 @@ class RejectLimit:
 
     def find_failure(self, sink: ShardSink) -> Problem | None:
         """Return the problem that fails the shard, if it is over the limit."""
-        return sink.too_many_rejects(self.max_share)
+        return sink.check_reject_limit(self.max_share)
 
 
 @dataclass(frozen=True)
@@ -30,8 +35,10 @@ class CorpusRejectLimit(RejectLimit):
     def find_failure(self, sink: ShardSink) -> Problem | None:
         """Return the problem that fails the shard, if it is over the limit."""
         if self.max_share is not None:
-            return sink.too_many_rejects(self.max_share)
-        corpus_is_bad = is_too_many(max(sink.bad.total(), self.known_bad), self.samples)
+            return sink.check_reject_limit(self.max_share)
+        corpus_is_bad = exceeds_default_reject_limit(
+            max(sink.rejects_by_code.total(), self.known_bad), self.samples
+        )
         if corpus_is_bad or sink.rejected > DEFAULT_REJECTED_SAMPLES:
-            return sink.too_many_rejects(DEFAULT_REJECTED_SHARE)
+            return sink.check_reject_limit(DEFAULT_REJECTED_SHARE)
         return None

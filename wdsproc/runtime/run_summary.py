@@ -10,7 +10,7 @@ import msgspec
 from wdsproc.folder.losses import Loss
 from wdsproc.folder.records import tar_path
 from wdsproc.folder.state import FolderState
-from wdsproc.folder.summary import Summary, summarize
+from wdsproc.folder.summary import Summary, summarize_shards
 from wdsproc.runtime.publishing import ShardOutcome
 from wdsproc.runtime.usage import Usage, summarize_usage
 from wdsproc.storage.sources import Source
@@ -41,7 +41,7 @@ def summarize_run(
     if device:
         run["device"] = device
     urls = {source.name: source.shown for source in covered}
-    summary = summarize(folder_state, urls, accept_damaged, failures)
+    summary = summarize_shards(folder_state, urls, accept_damaged, failures)
     run["skipped"] = len(covered) - len(planned)
     run["seconds"] = time.monotonic() - began
     return replace(summary, run=run)

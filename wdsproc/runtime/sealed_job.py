@@ -15,9 +15,9 @@ from msgspec import Struct
 from wdsproc.core.errors import UsageError
 from wdsproc.corpus.fingerprint import fingerprint_of
 from wdsproc.corpus.listing import open_corpus
-from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.folder.guard import GuardPlan
-from wdsproc.folder.opening import Changes
+from wdsproc.folder.opening import FolderChanges
 from wdsproc.folder.output import OutputFolder
 from wdsproc.folder.recipe import Recipe
 from wdsproc.folder.runs import Comparison, Run
@@ -29,7 +29,7 @@ from wdsproc.runtime.job_plan import JobPlan, JobPlanner
 from wdsproc.runtime.settings import RunSettings
 from wdsproc.runtime.team import Team
 from wdsproc.storage.lists import Shards
-from wdsproc.storage.scratch import disk_errors
+from wdsproc.storage.scratch import translate_disk_errors
 from wdsproc.storage.sources import Source
 
 
@@ -72,7 +72,7 @@ def open_corpus_job(
             return _SealCheck(fingerprint)
         return _SealCheck(fingerprint, _find_sealed_run(folder, fingerprint))
 
-    with disk_errors(folder.url):
+    with translate_disk_errors(folder.url):
         seal_check = team.share(check_seal, _SealCheck)
         if seal_check.sealed_run:
             yield SealedJob(out, settings, team, seal_check.sealed_run)
@@ -135,5 +135,5 @@ class _IdlePlanner(JobPlanner):
     """Plans nothing. A shard that has gone since the seal was checked shows in the summary as left to do."""
 
     def plan(self) -> JobPlan:
-        changes = Changes(comparison=Comparison(), removed=[])
+        changes = FolderChanges(comparison=Comparison(), removed=[])
         return JobPlan(todo=[], dry_run_todo=[], guard=GuardPlan(), changes=changes)

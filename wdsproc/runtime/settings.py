@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from wdsproc.core.errors import UsageError
 from wdsproc.storage.sources import Transfer
 
-REDO = ("changed", "damaged", "corrupt", "all")
+REDO_CHOICES = ("changed", "damaged", "corrupt", "all")
 """The values that `--redo` takes."""
 Handler = Callable[[Exception], bool]
 
@@ -39,5 +39,5 @@ class RunSettings:
             raise UsageError("--workers must be 0 or more")
         if self.max_rejected is not None and not 0 <= self.max_rejected <= 1:
             raise UsageError(f"--max-rejected is a share from 0 to 1, such as 0.1, not {self.max_rejected:g}")
-        if self.redo not in (None, *REDO):
-            raise UsageError(f"--redo must be one of {', '.join(REDO)}")
+        if self.redo not in (None, *REDO_CHOICES):
+            raise UsageError(f"--redo must be one of {', '.join(REDO_CHOICES)}")

@@ -24,7 +24,7 @@ from wdsproc.runtime.table_pairing import TableFile, pair_tables
 from wdsproc.runtime.team import Team
 from wdsproc.samples.reading import ShardReader
 from wdsproc.storage.lists import Shards
-from wdsproc.storage.scratch import disk_errors
+from wdsproc.storage.scratch import translate_disk_errors
 from wdsproc.storage.sources import Source
 
 
@@ -83,7 +83,7 @@ class ShardJob(FolderJob):
     def _find_inputs(self, shards: Shards, tables: Shards | None, split: str | None) -> _ShardInputs:
         """List the sources, and give each its name, split, side table and expected hash."""
         settings = self.settings
-        with disk_errors(self.folder.url), no_collection():
+        with translate_disk_errors(self.folder.url), no_collection():
             listed, root = planning.find_inputs(shards, self.folder_state, settings, split)
             parents = planning.find_parent_folders(listed, settings.transfer, always=self._find_all_parents)
             chosen = assign_splits(listed, root, parents, self.folder_state, asked_split=split)

@@ -27,14 +27,14 @@ def assign_splits(
     earlier_shards = _find_earlier_shards(folder_state)
     own_splits = [_find_own_split(source, root, parent_folders.get(source.name)) for source in sources]
     split_names = list(dict.fromkeys(split or TRAIN for split in own_splits))
-    new_split = asked_split if splits.is_renamed(asked_split, split_names) else None
+    new_split = asked_split if splits.names_whole_source(asked_split, split_names) else None
     chosen = []
     for source, own_split in zip(sources, own_splits, strict=True):
         placed = _place(replace(source, split=own_split), new_split, earlier_shards.get(source.shown))
         if new_split or splits.is_asked_for(asked_split, placed.split or TRAIN, source.name):
             chosen.append(placed)
     if not chosen:
-        raise splits.no_such_split("the input", asked_split, split_names)
+        raise splits.no_such_split_error("the input", asked_split, split_names)
     return chosen
 
 

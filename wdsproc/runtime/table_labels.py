@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from wdsproc.storage.registry import absolute
+from wdsproc.storage.registry import make_absolute
 from wdsproc.storage.sources import TABLE_SUFFIX, TAR_SUFFIX, redact
 
 _Label = tuple[str, ...]
@@ -49,7 +49,7 @@ def _find_differing_words(urls: Sequence[str]) -> list[list[str]]:
     """Split each address into words and numbers, and drop those with which all addresses begin or end."""
     word_lists = []
     for url in urls:
-        address = redact(absolute(url))
+        address = redact(make_absolute(url))
         stem = TABLE_SUFFIX.sub("", TAR_SUFFIX.sub("", address))
         words = _NUMBER_OR_WORD.findall(stem.lower())
         word_lists.append([word.lstrip("0") or "0" for word in words])

@@ -14,14 +14,14 @@ from msgspec import Struct
 
 from wdsproc.core.errors import UsageError
 from wdsproc.core.text import count
-from wdsproc.corpus.side_rows import side_rows
-from wdsproc.folder.changes import content_hash
-from wdsproc.folder.guard import CONSENT
+from wdsproc.corpus.side_tables.rows import read_side_rows
+from wdsproc.folder.guard import CONSENTING_REDO_VALUES
+from wdsproc.folder.source_changes import hash_source
 from wdsproc.folder.state import FolderState
-from wdsproc.folder.stored import IndexRow
+from wdsproc.folder.stored_shards import IndexRow
 from wdsproc.runtime.settings import RunSettings
 from wdsproc.runtime.table_labels import FileLabels
-from wdsproc.storage.lists import Shards, expand, natural_order
+from wdsproc.storage.lists import Shards, expand_shards, natural_sort_key
 from wdsproc.storage.registry import can_reread, is_local
 from wdsproc.storage.sources import Source, Transfer, redact
 
@@ -59,7 +59,7 @@ def pair_tables(
     if tables is None:
         return TablePairing({})
     shard_urls = [source.url for source in sources]
-    listed = expand(tables, settings.transfer, earlier=shard_urls, tables=True)
+    listed = expand_shards(tables, settings.transfer, earlier=shard_urls, tables=True)
     if len(listed) not in (1, len(shard_urls)):
         raise UsageError(
             f"--metadata names {len(listed)} tables, such as {listed[0].shown}, "
@@ -93,7 +93,7 @@ def pair_tables(
 
 def find_corpus_table(tables: Shards, transfer: Transfer) -> TableFile:
     """Return the table for a corpus, all of whose shards share one."""
-    listed = expand(tables, transfer, tables=True)
+    listed = expand_shards(tables, transfer, tables=True)
     if len(listed) > 1:
         raise UsageError(f"--metadata names {len(listed)} tables, but a corpus takes just one")
     return _describe_table(listed[0], transfer)
@@ -102,14 +102,14 @@ def find_corpus_table(tables: Shards, transfer: Transfer) -> TableFile:
 def _describe_table(table: Source, transfer: Transfer) -> TableFile:
     """Give a local file its hash as its version: a copy has another stamp, and must not redo every shard."""
     if is_local(table.url) and table.size:
-        return TableFile(url=table.url, version=content_hash(table, transfer))
+        return TableFile(url=table.url, version=hash_source(table, transfer))
     return TableFile(url=table.url, version=table.stamp)
 
 
 def _is_one_listing(given: Shards, urls: list[str]) -> bool:
     """Tell whether these files came from one folder or pattern, so that nobody has typed their order."""
     is_one = isinstance(given, (str, os.PathLike)) or (isinstance(given, Sequence) and len(given) == 1)
-    return is_one and urls == sorted(urls, key=natural_order)
+    return is_one and urls == sorted(urls, key=natural_sort_key)
 
 
 def _pair_by_name(as_typed: TablePairs) -> tuple[TablePairs | None, str | None]:
@@ -125,8 +125,8 @@ def _pair_by_name(as_typed: TablePairs) -> tuple[TablePairs | None, str | None]:
 
 def _pair_sorted(as_typed: TablePairs) -> TablePairs:
     """Pair both lists in natural order, which is how release 0.2.0 made its folders."""
-    shard_urls = sorted(as_typed, key=natural_order)
-    tables = sorted(as_typed.values(), key=lambda table: natural_order(table.url))
+    shard_urls = sorted(as_typed, key=natural_sort_key)
+    tables = sorted(as_typed.values(), key=lambda table: natural_sort_key(table.url))
     return dict(zip(shard_urls, tables, strict=True))
 
 
@@ -161,7 +161,7 @@ def _choose_typed_or_sorted(
     typed_table = as_typed[shard.url].url
     if not _has_row_for_shard(typed_table, shard.name, folder_state, settings.transfer):
         return as_sorted
-    if settings.redo in CONSENT:
+    if settings.redo in CONSENTING_REDO_VALUES:
         return as_typed
     raise UsageError(
         f"{shard.name}.tar was made with {redact(as_sorted[shard.url].url)}, but the order given pairs it "
@@ -174,11 +174,11 @@ def _has_row_for_shard(table_url: str, shard: str, folder_state: FolderState, tr
     """Tell whether a table has a row for any sample of a finished shard. In doubt, say that it has."""
     if not can_reread(Source(table_url)):
         return True
-    index = dict(folder_state.indexes([shard], IndexRow))[shard]
+    index = dict(folder_state.read_indexes([shard], IndexRow))[shard]
     keys = {line.key for line in index} | {line.piece.key for line in index if line.piece}
     stems = {bare_name(key) for key in keys}
     try:
-        return any(bare_name(row.audio) in stems for row in side_rows(table_url, None, transfer))
+        return any(bare_name(row.audio) in stems for row in read_side_rows(table_url, None, transfer))
     except UsageError:  # The table needs --encoding, or the job will say what else is wrong with it.
         return True
 

@@ -43,7 +43,7 @@ def run_tasks(
         return _TasksLeft(sorted(set(range(len(shards))) - done()))
 
     for round_number in range(_ROUNDS + 1):
-        todo = as_leader(team, find_tasks_left, _TasksLeft).numbers
+        todo = run_on_leader(team, find_tasks_left, _TasksLeft).numbers
         if not todo:
             return
         if round_number == 0 and team.is_leader:
@@ -62,7 +62,7 @@ def run_tasks(
     raise WdsprocError("finished parts keep disappearing: all ranks must see the same output folder")
 
 
-def as_leader(team: Team, make: Callable[[], T], kind: type[T]) -> T:
+def run_on_leader(team: Team, make: Callable[[], T], kind: type[T]) -> T:
     """Call `make` on rank 0, and return its result on every rank, in a job that cannot have two leaders.
 
     This is `Team.share`, except that a rank which has lost rank 0 fails instead of leading itself.

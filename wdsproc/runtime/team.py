@@ -23,8 +23,8 @@ from typing import Any, NamedTuple, TypeVar
 from wdsproc.core.errors import ReportedByOtherRank, UsageError, WdsprocError
 from wdsproc.core.ranks import Rank
 from wdsproc.runtime import messages
-from wdsproc.runtime.link import ConnectionLost, StoreConnection, read_patience
 from wdsproc.runtime.messages import Failure, Heartbeat, Message, Tally
+from wdsproc.runtime.store_connection import ConnectionLost, StoreConnection, read_patience
 from wdsproc.storage.failures import expect_credentials
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import NamedTuple
 
-from wdsproc.folder.drafts import Draft, draft_of, warnings_of
+from wdsproc.folder.drafts import Draft, list_member_warnings, make_draft
 from wdsproc.folder.streams import token_field
 from wdsproc.runtime.mailbox import join_shared, share_wave
 from wdsproc.runtime.sharing import RankShare
@@ -116,7 +116,7 @@ def make_drafts(windows: Iterable[Window], streams: Sequence[str] = ()) -> Itera
     only its warnings stay among the events.
     """
     for window in windows:
-        window.draft = draft_of(_list_samples(window), streams)
+        window.draft = make_draft(_list_samples(window), streams)
         window.events = _replace_samples_by_warnings(window.events)
         yield window
 
@@ -129,7 +129,7 @@ def hand_out_tokens(windows: Iterable[Window | None], streams: Sequence[str]) ->
         clips = [(sample, name) for sample in _list_samples(window) for name in sample.clips]
         encoded_streams = streams if clips else []  # A window without sound has no tokens.
         for stream, tokens in zip(encoded_streams, window.tokens, strict=True):
-            for (sample, name), array in zip(clips, tokens.of_each_clip(), strict=True):
+            for (sample, name), array in zip(clips, tokens.split_by_clip(), strict=True):
                 sample.arrays[token_field(name, stream)] = array
         yield from window.events
 
@@ -184,7 +184,7 @@ def _replace_samples_by_warnings(events: list[Event]) -> list[Event]:
     remaining: list[Event] = []
     for event in events:
         if isinstance(event, Sample):
-            remaining += warnings_of(event)
+            remaining += list_member_warnings(event)
         else:
             remaining.append(event)
     return remaining

@@ -24,10 +24,10 @@ class Waves(NamedTuple):
     rates: list[int]
 
     @classmethod
-    def of(cls, clips: Sequence[tuple[np.ndarray, int]]) -> "Waves":
+    def from_clips(cls, clips: Sequence[tuple[np.ndarray, int]]) -> "Waves":
         """Join the clips, each of which is given as its samples and their rate."""
         return cls(
-            samples=end_to_end([wave for wave, _ in clips]),
+            samples=concatenate_waves([wave for wave, _ in clips]),
             lengths=[len(wave) for wave, _ in clips],
             rates=[rate for _, rate in clips],
         )
@@ -47,7 +47,7 @@ class PackedTokens(NamedTuple):
     axis: int
 
     @classmethod
-    def joined(cls, parts: Sequence["PackedTokens"]) -> "PackedTokens":
+    def concatenate(cls, parts: Sequence["PackedTokens"]) -> "PackedTokens":
         """Put the clips of all parts in one array."""
         axis = parts[0].axis
         return cls(
@@ -65,7 +65,7 @@ class PackedTokens(NamedTuple):
             parts.append(PackedTokens(whole=array, frames=frames, axis=self.axis))
         return parts
 
-    def of_each_clip(self) -> list[np.ndarray]:
+    def split_by_clip(self) -> list[np.ndarray]:
         """Return a view of each clip's tokens."""
         return self._cut(self.frames)
 
@@ -75,7 +75,7 @@ class PackedTokens(NamedTuple):
         return [self.whole[(*earlier_axes, slice(start, stop))] for start, stop in _to_spans(lengths)]
 
 
-def end_to_end(waves: Sequence[np.ndarray]) -> np.ndarray:
+def concatenate_waves(waves: Sequence[np.ndarray]) -> np.ndarray:
     """Join waves of shape `[samples]`. A single wave is not copied, as it may last for hours."""
     if len(waves) == 1:
         return waves[0]

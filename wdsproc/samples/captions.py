@@ -14,7 +14,7 @@ from wdsproc.core.collector import no_collection
 from wdsproc.core.errors import DataError
 from wdsproc.samples import fields
 from wdsproc.samples.clip_tokenizer import END_TOKEN, START_TOKEN, ClipTokenizer
-from wdsproc.samples.events import Event, Sample, each_sample
+from wdsproc.samples.events import Event, Sample, apply_to_samples
 from wdsproc.samples.selection import Selection
 from wdsproc.tar.writer import npy_bytes
 
@@ -46,7 +46,7 @@ def find_captions(parsed: dict[str, Any], names: Sequence[str]) -> list[str]:
     return _to_texts(strings)
 
 
-def captions_of(parsed: dict[str, Any], names: Sequence[str], recording: str = "") -> list[str]:
+def find_recording_captions(parsed: dict[str, Any], names: Sequence[str], recording: str = "") -> list[str]:
     """Return the captions of one recording of a sample: its own (`fr.txt` for `fr`), or else the sample's."""
     if recording:
         own_members = {
@@ -133,19 +133,19 @@ def _to_texts(value: Any) -> list[str]:
 
 
 @cache
-def clip_tokenizer() -> ClipTokenizer:
+def get_clip_tokenizer() -> ClipTokenizer:
     """Return this process's tokenizer, which the first call builds."""
     with no_collection():
         return ClipTokenizer()
 
 
-def clip_rows(captions: Sequence[str]) -> tuple[np.ndarray, list[str]]:
+def make_clip_ids(captions: Sequence[str]) -> tuple[np.ndarray, list[str]]:
     """Return the ids as `open_clip.tokenize` gives them, in int32 `[captions, 77]`, and the cut captions."""
     ids = np.zeros((len(captions), CONTEXT_LENGTH), np.int32)
     cut_captions: list[str] = []
     if not captions:
         return ids, cut_captions
-    tokenizer = clip_tokenizer()
+    tokenizer = get_clip_tokenizer()
     for row, caption in enumerate(captions):
         # Only the start of a long transcript is kept, so the rest is tokenized only if the start falls short.
         tokens = tokenizer.encode(caption[:_ENOUGH_CHARACTERS])
@@ -158,7 +158,7 @@ def clip_rows(captions: Sequence[str]) -> tuple[np.ndarray, list[str]]:
     return ids, cut_captions
 
 
-def to_utf8(sample: Sample, field: str, encoding: str | None) -> str:
+def rewrite_as_utf8(sample: Sample, field: str, encoding: str | None) -> str:
     """Rewrite a text member as UTF-8, and return its text.
 
     A few characters in an encoding such as GBK can be valid UTF-8 by chance. So a member that is read as
@@ -180,13 +180,13 @@ def add_captions(events: Iterable[Event], selection: Selection) -> Iterator[Even
         # A member with an unusual extension is known to be text only because the user has named it.
         for name in selection.caption_fields:
             if name in sample.members and name not in sample.parsed and name not in sample.clips:
-                sample.parsed[name] = to_utf8(sample, name, selection.encoding)
+                sample.parsed[name] = rewrite_as_utf8(sample, name, selection.encoding)
         captions = find_captions(sample.parsed, selection.caption_fields)
         if not captions:
             sample.remarks += ("without_caption",)
         if not selection.clip:
             return
-        ids, cut_captions = clip_rows(captions)
+        ids, cut_captions = make_clip_ids(captions)
         sample.arrays[CLIP_FIELD] = ids
         for _ in cut_captions:
             sample.remarks += ("captions_cut",)
@@ -196,4 +196,4 @@ def add_captions(events: Iterable[Event], selection: Selection) -> Iterator[Even
                 "field_clash", f"it has a different {CLIP_FIELD} already; --no-clip keeps that one"
             )
 
-    return each_sample(events, add_to_sample)
+    return apply_to_samples(events, add_to_sample)

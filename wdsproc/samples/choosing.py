@@ -16,8 +16,16 @@ import xxhash
 from wdsproc.core.errors import DataError
 from wdsproc.core.problems import Problem
 from wdsproc.samples import fields
-from wdsproc.samples.captions import captions_of, main_caption, recording_name
-from wdsproc.samples.events import WITH_FIELD, DroppedSample, Event, Sample, ShardBegin, ShardEnd, each_sample
+from wdsproc.samples.captions import find_recording_captions, main_caption, recording_name
+from wdsproc.samples.events import (
+    WITH_FIELD,
+    DroppedSample,
+    Event,
+    Sample,
+    ShardBegin,
+    ShardEnd,
+    apply_to_samples,
+)
 from wdsproc.samples.expression import Expression
 from wdsproc.samples.selection import Selection
 
@@ -58,15 +66,15 @@ def chars_per_second(caption: str, seconds: float) -> float:
     return round(len(caption.strip()) / seconds, 2)
 
 
-def fields_present(sample: Sample, where: Expression, selection: Selection) -> list[str]:
+def find_present_fields(sample: Sample, where: Expression, selection: Selection) -> list[str]:
     """Return the names of the condition's fields that the sample has, once for each of its pieces.
 
     Raise DataError if the sample's JSON does not parse.
     """
     if sample.pieces:
-        return [name for piece in sample.pieces for name in where.present(piece.described())]
-    metadata = fields.metadata_of(sample.members, selection.encoding)
-    names = set(where.present(metadata))
+        return [name for piece in sample.pieces for name in where.find_present_fields(piece.to_metadata())]
+    metadata = fields.parse_metadata(sample.members, selection.encoding)
+    names = set(where.find_present_fields(metadata))
     if selection.cut:
         names |= where.fields & _FIELDS_OF_PIECES
     return list(names)
@@ -92,7 +100,7 @@ def choose_by_metadata(events: Iterable[Event], selection: Selection) -> Iterato
             yield event
             continue
         with suppress(DataError):  # The decoder rejects a JSON that does not parse.
-            field_counts.update(fields_present(event, where, selection))
+            field_counts.update(find_present_fields(event, where, selection))
         if event.pieces:
             yield from _choose_pieces(event, where)
         else:
@@ -103,7 +111,7 @@ def _choose_pieces(recording: Sample, where: Expression) -> Iterator[Event]:
     """Yield a `DroppedSample` for each piece that is ruled out, and the recording if it has any left."""
     kept = []
     for piece in recording.pieces:
-        reason = _find_reason_to_drop(where, piece.described())
+        reason = _find_reason_to_drop(where, piece.to_metadata())
         if reason:
             yield DroppedSample(Problem(reason.code, reason.detail, key=piece.key, offset=recording.offset))
         else:
@@ -118,7 +126,7 @@ def _choose_whole(sample: Sample, where: Expression, selection: Selection) -> Ev
     if selection.cut and where.fields & _FIELDS_OF_PIECES:
         return sample  # Only its pieces will have these fields.
     try:
-        metadata = fields.metadata_of(sample.members, selection.encoding)
+        metadata = fields.parse_metadata(sample.members, selection.encoding)
     except DataError:
         return sample  # The decoder rejects it.
     reason = _find_reason_to_drop(where, metadata)
@@ -152,13 +160,13 @@ def measure_and_choose(events: Iterable[Event], selection: Selection) -> Iterato
             return
         metadata = sample.parsed.get(fields.json_field(sample.parsed))
         for field, clip in sample.clips.items():
-            captions = captions_of(sample.parsed, selection.caption_fields, recording_name(field))
+            captions = find_recording_captions(sample.parsed, selection.caption_fields, recording_name(field))
             speed = chars_per_second(main_caption(captions), clip.seconds)
             measures = {**sample.levels[field], "seconds": clip.seconds, "chars_per_second": speed}
             if not where(metadata, measures):
                 raise DataError("not_chosen", _explain_choice(field, measures, where.measures))
 
-    return each_sample(events, measure_sample)
+    return apply_to_samples(events, measure_sample)
 
 
 def _explain_choice(field: str, measures: Mapping[str, Any], used_names: Iterable[str]) -> str:

@@ -63,7 +63,7 @@ class Piece(Struct, omit_defaults=True):
     channel: tuple[int, ...] | None = None
     json: dict[str, Any] = {}
 
-    def described(self) -> dict[str, Any]:
+    def to_metadata(self) -> dict[str, Any]:
         """Return the piece's whole JSON: its metadata, its times, and its channel if it has one."""
         metadata = {**self.json, "start": self.start, "end": self.end}
         if self.channel and len(self.channel) == 1:
@@ -193,7 +193,7 @@ class ShardAbort:
 Event = ShardBegin | Sample | DroppedSample | Problem | ShardEnd | ShardAbort
 
 
-def problem_of(event: Event) -> Problem | None:
+def get_problem(event: Event) -> Problem | None:
     """Return the problem that the event is or carries, if any."""
     if isinstance(event, (DroppedSample, ShardAbort)):
         return event.problem
@@ -202,7 +202,7 @@ def problem_of(event: Event) -> Problem | None:
     return None
 
 
-def each_sample(events: Iterable[Event], change: Callable[[Sample], None]) -> Iterator[Event]:
+def apply_to_samples(events: Iterable[Event], change: Callable[[Sample], None]) -> Iterator[Event]:
     """Apply `change` to every sample. A DataError drops that sample; any other exception is a bug."""
     for event in events:
         if isinstance(event, Sample):

@@ -13,7 +13,7 @@ from typing import Any, Literal, NoReturn
 
 from wdsproc.core.errors import DataError, UsageError
 from wdsproc.samples.comparing import TRUTH_WORDS, Incomparable, Relation, compare, compare_order
-from wdsproc.samples.metadata import SPEAKER, SPEAKER_KEYS, value_of
+from wdsproc.samples.metadata import SPEAKER, SPEAKER_KEYS, get_value
 
 INCOMPARABLE = "incomparable_value"
 """The problem code of a sample that a condition can neither keep nor leave out."""
@@ -109,9 +109,9 @@ class Expression:
             )
         return verdict
 
-    def present(self, metadata: Any) -> list[str]:
+    def find_present_fields(self, metadata: Any) -> list[str]:
         """Return the names of the condition's fields that this JSON has."""
-        return [name for name in self.fields if value_of(metadata, name) is not None]
+        return [name for name in self.fields if get_value(metadata, name) is not None]
 
     def _replace_quoted_name(self, match: re.Match[str]) -> str:
         """Return an identifier that Python can parse for a name in backticks. Leave a string as it is."""
@@ -180,7 +180,7 @@ class Expression:
         ) from None
 
 
-def absent_fields_error(names: Collection[str], place: str) -> UsageError:
+def make_absent_fields_error(names: Collection[str], place: str) -> UsageError:
     """Make the error for a condition that asks about fields which no sample of `place` has."""
     shown_names = []
     for name in sorted(names):
@@ -254,7 +254,7 @@ def _read_operand(operand: _Operand, metadata: Any, measures: Mapping[str, Any] 
     if operand.kind == "constant":
         return operand.value
     if operand.kind == "field":
-        return value_of(metadata, operand.value)
+        return get_value(metadata, operand.value)
     if measures is None:
         return _NOT_MEASURED_YET
     return measures.get(operand.value)

@@ -41,7 +41,7 @@ def stem(field: str) -> str:
     return field[: field.rfind(".") + 1]
 
 
-def audio_among(present: Iterable[str]) -> list[str]:
+def find_audio_fields(present: Iterable[str]) -> list[str]:
     """Return the fields that have the extension of an audio file."""
     return [field for field in present if extension(field) in AUDIO]
 
@@ -53,7 +53,7 @@ def json_field(present: Collection[str]) -> str:
     return "json"
 
 
-def metadata_of(members: Mapping[str, Any], encoding: str | None = None) -> Any:
+def parse_metadata(members: Mapping[str, Any], encoding: str | None = None) -> Any:
     """Parse a sample's own JSON, or return an empty dict if it has none. Raise DataError if it is bad."""
     member = members.get(json_field(members))
     if not member:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from wdsproc.core.problems import Problem
 from wdsproc.samples.events import DroppedSample, Event, Sample, ShardBegin
 from wdsproc.tar.keys import DOCUMENT_NAME, split_name
-from wdsproc.tar.scanner import Member, State
+from wdsproc.tar.scanner import Member, MemberState
 
 _NEIGHBOURS = 4
 
@@ -117,9 +117,9 @@ def drop_incomplete_samples(items: Iterable[Sample | Problem]) -> Iterator[Sampl
             yield from _judge_samples(waiting, frozenset.intersection(*neighbours))
             waiting = []
         elif len(waiting) > _NEIGHBOURS:
-            yield from _judge_samples(waiting, all_fields(waiting))
+            yield from _judge_samples(waiting, guess_usual_fields(waiting))
             waiting = []
-    yield from _judge_samples(waiting, all_fields(waiting))
+    yield from _judge_samples(waiting, guess_usual_fields(waiting))
 
 
 def judge_sample(sample: Sample, usual: frozenset[str] | None) -> Sample | DroppedSample:
@@ -128,8 +128,8 @@ def judge_sample(sample: Sample, usual: frozenset[str] | None) -> Sample | Dropp
     `usual` is the fields that its neighbours have, or None if no sample shows what the fields should be.
     """
     for member in sample.members.values():
-        if member.state in (State.BROKEN, State.OVERSIZED):
-            code = "broken_member" if member.state is State.BROKEN else "over_limit"
+        if member.state in (MemberState.BROKEN, MemberState.OVERSIZED):
+            code = "broken_member" if member.state is MemberState.BROKEN else "over_limit"
             return sample.drop(code, f"{member.name}: {member.state.value}")
     if not sample.near_damage:
         return sample
@@ -143,7 +143,7 @@ def judge_sample(sample: Sample, usual: frozenset[str] | None) -> Sample | Dropp
     return sample
 
 
-def first_copies(events: Iterable[Event]) -> Iterator[Event]:
+def drop_repeated_keys(events: Iterable[Event]) -> Iterator[Event]:
     """Drop each sample whose key an earlier sample of its shard has brought to this stage."""
     kept_key_hashes: set[int] = set()
     for event in events:
@@ -158,7 +158,7 @@ def first_copies(events: Iterable[Event]) -> Iterator[Event]:
         yield event
 
 
-def all_fields(samples: list[Sample]) -> frozenset[str] | None:
+def guess_usual_fields(samples: list[Sample]) -> frozenset[str] | None:
     """Guess a whole sample's fields from samples that all lie beside damage: every field that any has.
 
     Return None if there is only a single member, which shows nothing.

@@ -4,19 +4,19 @@ import re
 from typing import Any
 
 from wdsproc.samples.fields import ORIGINAL_KEY, safe_key
-from wdsproc.samples.metadata import field_of
+from wdsproc.samples.metadata import get_field
 
 # A piece's key adds to its recording's key a `~2` that parts equal names, a number such as `-00001`, or both.
 _PIECE_SUFFIX = r"((?:~\d+)?(?:-\d{5,})?)"
 
 
-def id_of(key: str, metadata: Any) -> str:
+def find_sample_id(key: str, metadata: Any) -> str:
     """Return the name that the user knows a sample by, which is its key unless that had to be changed.
 
     A piece can have inherited the original name of its recording. The piece's id then keeps what its key
     adds, so the pieces of `Ep. 1` are `Ep. 1-00000`, `Ep. 1-00001` and so on.
     """
-    original = field_of(metadata, ORIGINAL_KEY)
+    original = get_field(metadata, ORIGINAL_KEY)
     if not isinstance(original, str):
         return key
     is_piece = "recording" in metadata and "start" in metadata

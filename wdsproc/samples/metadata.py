@@ -6,7 +6,7 @@ SPEAKER = "speaker"
 SPEAKER_KEYS = (SPEAKER, "speaker_id", "client_id", "spk_id")
 
 
-def field_of(metadata: Any, name: str) -> Any:
+def get_field(metadata: Any, name: str) -> Any:
     """Return the value of a field, or None if it is absent, null or NaN.
 
     `a.b` is that key if there is one, and else `b` inside `a`.
@@ -15,36 +15,36 @@ def field_of(metadata: Any, name: str) -> Any:
         return None
     outer, dot, inner = name.partition(".")
     if dot and name not in metadata:
-        return field_of(metadata.get(outer), inner)
+        return get_field(metadata.get(outer), inner)
     value = metadata.get(name)
     if value != value:  # Only NaN differs from itself.
         return None
     return value
 
 
-def speaker_of(metadata: Any) -> Any:
+def get_speaker(metadata: Any) -> Any:
     """Return the first value under `SPEAKER_KEYS` that is not blank, or None if there is none."""
     for key in SPEAKER_KEYS:
-        value = field_of(metadata, key)
+        value = get_field(metadata, key)
         if not _is_blank(value):
-            return tidied(value)
+            return tidy_label(value)
     return None
 
 
-def value_of(metadata: Any, name: str) -> Any:
+def get_value(metadata: Any, name: str) -> Any:
     """Return the value that a user means by this name: `speaker` stands for all of `SPEAKER_KEYS`."""
     if name == SPEAKER:
-        return speaker_of(metadata)
-    return field_of(metadata, name)
+        return get_speaker(metadata)
+    return get_field(metadata, name)
 
 
-def known_as(metadata: Any, name: str) -> Any:
-    """Return the value that a user means by this name, as `value_of` does, but None for a blank one."""
-    value = value_of(metadata, name)
+def get_nonblank_value(metadata: Any, name: str) -> Any:
+    """Return the value that a user means by this name, as `get_value` does, but None for a blank one."""
+    value = get_value(metadata, name)
     return None if _is_blank(value) else value
 
 
-def tidied(label: Any) -> Any:
+def tidy_label(label: Any) -> Any:
     """Undo what tables do to a label, so that `7`, `7.0` and `" 7"` all print as `7`."""
     if isinstance(label, float) and label.is_integer():
         return int(label)

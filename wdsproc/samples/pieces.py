@@ -26,7 +26,7 @@ def without_captions(metadata: dict[str, Any], own: Iterable[str] = ()) -> dict[
     return {key: value for key, value in metadata.items() if key.strip().lower() not in caption_keys}
 
 
-def give_pieces(sample: Sample, pieces: list[Piece], metadata: Any, selection: Selection) -> None:
+def attach_pieces(sample: Sample, pieces: list[Piece], metadata: Any, selection: Selection) -> None:
     """Attach the pieces to a recording's sample. Each piece inherits the recording's JSON, `metadata`.
 
     The recording's caption is not inherited, since it is not the piece's, and neither are its other
@@ -44,7 +44,7 @@ def give_pieces(sample: Sample, pieces: list[Piece], metadata: Any, selection: S
     sample.pieces = pieces
 
 
-def listed_pieces(events: Iterable[Event], selection: Selection) -> Iterator[Event]:
+def attach_listed_pieces(events: Iterable[Event], selection: Selection) -> Iterator[Event]:
     """Attach to each recording the pieces that `pack` has listed in its JSON."""
     for event in events:
         # A search of the bytes spares nearly all samples the parsing.
@@ -61,11 +61,11 @@ def listed_pieces(events: Iterable[Event], selection: Selection) -> Iterator[Eve
 
 
 def _give_listed_pieces(sample: Sample, selection: Selection) -> None:
-    metadata = fields.metadata_of(sample.members)
+    metadata = fields.parse_metadata(sample.members)
     if isinstance(metadata, dict) and PIECES in metadata:
         pieces = msgspec.convert(metadata.pop(PIECES), list[Piece])
         metadata.pop(fields.ORIGINAL_KEY, None)  # That is the recording's name, not a piece's.
-        give_pieces(sample, pieces, metadata, selection)
+        attach_pieces(sample, pieces, metadata, selection)
 
 
 def put_json(sample: Sample, metadata: dict[str, Any]) -> None:

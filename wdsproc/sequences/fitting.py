@@ -126,7 +126,7 @@ def choose_stream(streams: Sequence[Stream], codecs: Sequence[str], needed_by: s
 
 def _find_codebook_shape(name: str, spec: TemplateSpec, stream: Stream) -> tuple[int, int]:
     """Return the number of codebooks and their size. A template may state what the recipe does not."""
-    stored_codebooks = stream.facts.codebooks if stream.facts else None
+    stored_codebooks = stream.recipe.codebooks if stream.recipe else None
     codebooks = stored_codebooks or spec.codebooks
     size = stream.codebook_size or spec.codebook_size
     if not codebooks or not size:

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from wdsproc.folder.records import dump_record
-from wdsproc.samples.metadata import known_as
+from wdsproc.samples.metadata import get_nonblank_value
 from wdsproc.sequences.spec import AUDIO_PART, PLACEHOLDER, TEXT_PART
 from wdsproc.sequences.vocabulary import TextEncoder, extend_tokenizer
 
@@ -94,7 +94,7 @@ class RowLayout:
                 field = pieces[place]
                 value: Any = caption or None  # An empty caption counts as missing.
                 if field != TEXT_PART:
-                    value = known_as(metadata, field)
+                    value = get_nonblank_value(metadata, field)
                 if not isinstance(value, (str, int, float)):
                     break
                 pieces[place] = value

@@ -8,10 +8,10 @@ import numpy as np
 
 from wdsproc.core.errors import DataError
 from wdsproc.core.text import count, is_unicode
-from wdsproc.folder.members import StoredSample
+from wdsproc.folder.stored_samples import StoredSample
 from wdsproc.folder.streams import Stream
 from wdsproc.samples import fields
-from wdsproc.samples.captions import captions_of, main_caption
+from wdsproc.samples.captions import find_recording_captions, main_caption
 from wdsproc.sequences.layout import RowLayout
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ def describe_left_out(counts: dict[str, int]) -> str:
 def read_transcript(sample: StoredSample, caption_fields: Sequence[str], recording: str) -> tuple[str, Any]:
     """Return the main caption of one recording of the sample, and the sample's JSON."""
     documents = sample.documents(caption_fields)
-    caption = main_caption(captions_of(documents, caption_fields, recording))
+    caption = main_caption(find_recording_captions(documents, caption_fields, recording))
     return caption, documents.get(fields.json_field(documents), {})
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from wdsproc.core.errors import TransferError
-from wdsproc.storage.retrying import retried
+from wdsproc.storage.retrying import call_with_retries
 from wdsproc.storage.sources import Source, Transfer, redact
 
 BLOCK_BYTES = 1 << 20
@@ -134,7 +134,7 @@ class Backend(ABC):
                 return download.size, download.stamp
 
         # Even without retries, this waits and asks again if the server says to.
-        return retried(attempt, retries=0)
+        return call_with_retries(attempt, retries=0)
 
     def location(self, url: str) -> str | None:
         """Return where the file lives, as an absolute path or a bare URL, or None for a nameless stream."""
@@ -158,7 +158,7 @@ class Backend(ABC):
         Raise FetchError once the retries are used up. A file over `max_bytes` is a permanent failure.
         """
         try:
-            return retried(lambda: self._fetch_once(url, max_bytes), self.transfer.retries)
+            return call_with_retries(lambda: self._fetch_once(url, max_bytes), self.transfer.retries)
         except TransferError as error:
             if error.missing:
                 return None

@@ -58,7 +58,7 @@ class DiskMap:
         self._db.execute("DELETE FROM item WHERE rowid = ?", (rowid,))
         return pickle.loads(value)
 
-    def take(self, key: str) -> list[Any]:
+    def pop(self, key: str) -> list[Any]:
         """Return the values stored under `key`, and delete them."""
         values = self.get(key)
         if values:
@@ -80,7 +80,7 @@ class DiskMap:
         for (value,) in self._db.execute("SELECT value FROM item ORDER BY rowid"):
             yield pickle.loads(value)
 
-    def by_key(self, start: str) -> Iterator[Any]:
+    def values_with_prefix(self, start: str) -> Iterator[Any]:
         """Yield the values whose keys begin with `start`, in the order of their keys."""
         lowest = _encode_key(start)
         above_all = lowest + b"\xff"  # UTF-8 never has this byte.

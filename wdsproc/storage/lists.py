@@ -1,8 +1,8 @@
 """Expanding what the user typed into the list of shards, in an order that every rank agrees on.
 
 An entry is a file, a folder, a pattern with wildcards or braces, a URL, a `pipe:` command, or a list file
-with more entries. Several entries can be joined with `::`. `expand` is the way in. `list_files.py` reads
-the list files, and `sizes.py` finds the sizes of the shards.
+with more entries. Several entries can be joined with `::`. `expand_shards` is the way in. `list_files.py`
+reads the list files, and `sizes.py` finds the sizes of the shards.
 """
 
 import fnmatch
@@ -20,10 +20,17 @@ from wdsproc.core import limits
 from wdsproc.core.errors import NoShards, OverLimitError, UsageError
 from wdsproc.storage import list_files
 from wdsproc.storage.outputs import holds_sources
-from wdsproc.storage.registry import BACKENDS, absolute, backend_for, has_folders, is_local, location
+from wdsproc.storage.registry import (
+    BACKENDS,
+    backend_for,
+    find_location,
+    has_folders,
+    is_local,
+    make_absolute,
+)
 from wdsproc.storage.sizes import add_listed_sizes, list_remote_files, make_listed_source, make_local_sources
 from wdsproc.storage.sources import TABLE_SUFFIX, TAR_SUFFIX, Source, Transfer, redact
-from wdsproc.storage.stores import META
+from wdsproc.storage.stores import RECORDS_FOLDER
 
 Shards = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 """One entry or several, as a user gives them."""
@@ -38,7 +45,7 @@ _LIST_SYNTAX = re.compile(r"[{}]|::|\s#|\s$")
 _SEPARATOR = re.compile(r"::(?![^\[]*\]|\d{12}:accesspoint)")
 
 
-def expand(
+def expand_shards(
     shards: Shards,
     transfer: Transfer,
     keep_missing: bool = False,
@@ -68,13 +75,13 @@ def expand(
         _require_few_enough(len(sources), entry)
         _require_match(entry, sources, expander.noun, keep_missing)
         for source in sources:
-            sources_by_address.setdefault(absolute(source.url), source)
+            sources_by_address.setdefault(make_absolute(source.url), source)
     if not sources_by_address:
         raise UsageError("no shards were given")
     return add_listed_sizes(list(sources_by_address.values()), transfer)
 
 
-def as_they_are(urls: Sequence[str], transfer: Transfer) -> list[Source]:
+def stat_sources(urls: Sequence[str], transfer: Transfer) -> list[Source]:
     """Return a source for each address, with its file's present size and stamp. The local ones come first.
 
     The addresses are not expanded. The size and stamp of a file that is not there are None.
@@ -84,16 +91,16 @@ def as_they_are(urls: Sequence[str], transfer: Transfer) -> list[Source]:
     return local_sources + add_listed_sizes(remote_sources, transfer)
 
 
-def list_line(url: str) -> str:
+def format_list_line(url: str) -> str:
     """Return the line of a list file that names exactly this shard, whatever its address holds."""
-    url = absolute(url)
+    url = make_absolute(url)
     looks_like_pattern = has_folders(url) and (re.search(r"[*?[\\]", url) or not TAR_SUFFIX.search(url))
     if looks_like_pattern or _LIST_SYNTAX.search(url) or not url.isprintable():
         return _EXACT_PREFIX + quote(os.fsencode(url), safe="/:")
     return url
 
 
-def natural_order(text: str) -> list[tuple[int, str]]:
+def natural_sort_key(text: str) -> list[tuple[int, str]]:
     """Return a sort key that compares runs of digits as numbers, so that 2.tar comes before 10.tar."""
     key = []
     for index, part in enumerate(re.split(r"([0-9]{1,18})", text)):
@@ -105,7 +112,7 @@ def natural_order(text: str) -> list[tuple[int, str]]:
 
 
 class _Expander:
-    """Expands the entries of one call of `expand`, and remembers what they must share."""
+    """Expands the entries of one call of `expand_shards`, and remembers what they must share."""
 
     def __init__(
         self, transfer: Transfer, earlier_urls: Collection[str], tables: bool, packed_codes: bool
@@ -154,7 +161,7 @@ class _Expander:
         url = backend_for(url, self.transfer).pin(url, self.earlier_urls, self.pins)
         if is_local(url):
             yield from self._expand_local(url, folder)
-        elif (location(url) or "").lower().endswith(self.list_suffixes):
+        elif (find_location(url) or "").lower().endswith(self.list_suffixes):
             yield from self._expand_list(url)
         elif has_folders(url) and (_WILDCARD.search(url) or not self.suffix.search(url)):
             yield from self._expand_remote(url)
@@ -220,10 +227,10 @@ class _Expander:
         """
         skipped = []
         for url in urls:
-            if not url.endswith(f"/{META}/recipe.json"):
+            if not url.endswith(f"/{RECORDS_FOLDER}/recipe.json"):
                 continue
-            output_folder = url.partition(f"{META}/")[0]
-            skipped.append(f"{output_folder}{META}/")
+            output_folder = url.partition(f"{RECORDS_FOLDER}/")[0]
+            skipped.append(f"{output_folder}{RECORDS_FOLDER}/")
             if not has_wildcard and output_folder != prefix and not self._may_enter(output_folder):
                 skipped.append(output_folder)
         return tuple(skipped)
@@ -251,7 +258,7 @@ class _Expander:
 
     def _sort_matches(self, pattern: str, urls: Iterable[str]) -> list[str]:
         """Return a pattern's matches in natural order. Raise NoShards if there are none."""
-        ordered = sorted(urls, key=natural_order)
+        ordered = sorted(urls, key=natural_sort_key)
         if not ordered:
             listed_in = ""
             if self.open_lists:
@@ -312,12 +319,14 @@ def _find_files_below(top: str, suffix: re.Pattern[str], may_enter: Callable[[st
     visited = set()  # Links are followed, so a folder can come twice.
     for folder, subfolders, files in os.walk(top, followlinks=True):
         real_folder = os.path.realpath(folder)
-        is_inner_output = folder != top and META in subfolders
+        is_inner_output = folder != top and RECORDS_FOLDER in subfolders
         if real_folder in visited or (is_inner_output and not may_enter(folder)):
             subfolders.clear()
             continue
         visited.add(real_folder)
-        subfolders[:] = sorted(name for name in subfolders if name != META and not name.startswith("."))
+        subfolders[:] = sorted(
+            name for name in subfolders if name != RECORDS_FOLDER and not name.startswith(".")
+        )
         for name in files:
             if _is_wanted_name(name, suffix):
                 yield os.path.join(folder, name)

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from wdsproc.core.errors import UsageError
-from wdsproc.storage.registry import location
+from wdsproc.storage.registry import find_location
 from wdsproc.storage.sources import TAR_SUFFIX, Source
-from wdsproc.storage.stores import META
+from wdsproc.storage.stores import RECORDS_FOLDER
 
 
 def name_sources(
@@ -44,7 +44,7 @@ def name_sources(
 
 
 def _require_location(source: Source) -> str:
-    source_location = location(source.url)
+    source_location = find_location(source.url)
     if source_location is None:
         raise UsageError(f"{source.shown} has no file name: give it one with --name")
     return source_location
@@ -53,7 +53,7 @@ def _require_location(source: Source) -> str:
 def _choose_root(locations: Sequence[str], given_root: str | None, known_roots: Sequence[str]) -> str:
     """Return the user's root, else a known root, else the deepest folder that the sources share."""
     if given_root is not None:
-        root = location(given_root) or given_root
+        root = find_location(given_root) or given_root
         return root.rstrip("/") + "/"
     if not known_roots:
         return _find_common_folder(locations)
@@ -74,6 +74,6 @@ def _find_common_folder(locations: Sequence[str]) -> str:
 def _make_name(path: str, given_by: str) -> str:
     """Return the path without its tar suffix. Refuse a path that is not safe inside the output folder."""
     name = TAR_SUFFIX.sub("", path)
-    if any(part in ("", ".", "..", META) for part in name.split("/")):
+    if any(part in ("", ".", "..", RECORDS_FOLDER) for part in name.split("/")):
         raise UsageError(f"{given_by}: {path!r} cannot name a file inside the output folder")
     return name

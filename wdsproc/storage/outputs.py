@@ -5,7 +5,7 @@ from typing import Any
 
 from wdsproc.storage.registry import open_store
 from wdsproc.storage.sources import Transfer
-from wdsproc.storage.stores import META, Store
+from wdsproc.storage.stores import RECORDS_FOLDER, Store
 
 
 def holds_sources(folder: str, transfer: Transfer, packed_codes: bool) -> bool:
@@ -14,7 +14,7 @@ def holds_sources(folder: str, transfer: Transfer, packed_codes: bool) -> bool:
     What `tokenize` and `repair` write is made from other shards, whose samples it would repeat.
     """
     store = open_store(folder, transfer)
-    if _read_record(store, f"{META}/recipe.json").get("job") != "pack":
+    if _read_record(store, f"{RECORDS_FOLDER}/recipe.json").get("job") != "pack":
         return False
     return packed_codes or not _holds_only_codes(store)
 
@@ -24,7 +24,7 @@ def _holds_only_codes(store: Store) -> bool:
 
     A receipt gives the type of each field, and a recording's type is `binary`.
     """
-    for path in sorted(store.list(f"{META}/receipts/")):
+    for path in sorted(store.list(f"{RECORDS_FOLDER}/receipts/")):
         field_types = _read_record(store, path).get("fields")
         if field_types:
             has_arrays = any(field.endswith("npy") for field in field_types)

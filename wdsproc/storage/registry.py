@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from wdsproc.core.errors import UsageError
 from wdsproc.storage.backend import Backend, Download, FolderBackend
 from wdsproc.storage.backends import cloud, file, http, hub, pipe, s3
-from wdsproc.storage.sources import TAR_SUFFIX, Source, Transfer, for_output, redact
+from wdsproc.storage.sources import TAR_SUFFIX, Source, Transfer, make_output_transfer, redact
 from wdsproc.storage.stores import Store
 
 BACKENDS: dict[str, type[Backend]] = {
@@ -37,7 +37,7 @@ def is_local(url: str) -> bool:
     return isinstance(backend_for(url), file.Files)
 
 
-def absolute(url: str) -> str:
+def make_absolute(url: str) -> str:
     """Make a local path independent of the working folder. A remote address is returned as it is."""
     if is_local(url):
         return os.path.abspath(url)
@@ -49,7 +49,7 @@ def has_folders(url: str) -> bool:
     return isinstance(backend_for(url), FolderBackend)
 
 
-def top_of(url: str) -> str:
+def find_bucket(url: str) -> str:
     """Return the bucket or dataset of an address that has folders, and an empty string for any other."""
     backend = backend_for(url)
     if isinstance(backend, FolderBackend):
@@ -57,13 +57,13 @@ def top_of(url: str) -> str:
     return ""
 
 
-def location(url: str) -> str | None:
+def find_location(url: str) -> str | None:
     """Return where the shard lives. For a command, that is where the first tar that it names lives."""
     backend = backend_for(url)
     if not isinstance(backend, pipe.Pipe):
         return backend.location(url)
     for argument in backend.list_arguments(url):
-        argument_location = location(argument)
+        argument_location = find_location(argument)
         if argument_location and TAR_SUFFIX.search(argument_location):
             return argument_location
     return None
@@ -85,7 +85,7 @@ def open_store(url: str | os.PathLike[str], transfer: Transfer) -> Store:
     A backend can name a subclass of `Store` in its attribute `store`, to do the same work in fewer calls.
     """
     url = os.fspath(url)
-    backend = backend_for(url, for_output(transfer))
+    backend = backend_for(url, make_output_transfer(transfer))
     has_unknown_scheme = is_local(url) and "://" in url
     if not isinstance(backend, FolderBackend) or not url or has_unknown_scheme:
         schemes = [scheme for scheme in BACKENDS if issubclass(BACKENDS[scheme], FolderBackend)]

@@ -69,7 +69,9 @@ def stream_with_retries(
             waits += 1
 
 
-def retried(call: Callable[[], T], retries: int, sleep: Callable[[float], object] = time.sleep) -> T:
+def call_with_retries(
+    call: Callable[[], T], retries: int, sleep: Callable[[float], object] = time.sleep
+) -> T:
     """Return the result of `call`, which is tried again after a TransferError that is not permanent."""
     results = stream_with_retries(lambda _: [call()], retries, sleep=sleep)
     return next(results)

@@ -1,8 +1,8 @@
 """Temporary files and folders, of which another process can tell whether they are in use or left behind.
 
 The owner of a file holds a lock on it, which ends with the owner's process. Some cluster file systems have no
-locks, or keep them to one node. So the owner also touches its file now and then, and `sweep` deletes another
-node's file only after that file has gone untouched for a while.
+locks, or keep them to one node. So the owner also touches its file now and then, and `delete_abandoned_files`
+deletes another node's file only after that file has gone untouched for a while.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ _ABANDONED_FOLDER_SECONDS = 24 * 3600
 _WRITE_BUFFER_BYTES = 1 << 18
 
 
-def temporary_home() -> Path:
+def get_temporary_folder() -> Path:
     """Return this user's folder for wdsproc's temporary files, and make it if it is missing."""
     folder = Path(tempfile.gettempdir()) / f"wdsproc-{os.getuid()}"
     try:
@@ -40,14 +40,14 @@ def temporary_home() -> Path:
     return folder
 
 
-def cache_home() -> Path:
+def get_cache_folder() -> Path:
     """Return the folder in which wdsproc keeps files from one run to the next. It may not exist yet."""
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(user_cache, "wdsproc")
 
 
 def scratch_path(folder: Path, name: str) -> Path:
-    """Return a hidden path in the folder, of the form that `sweep` knows as this host's temporary file."""
+    """Return a hidden path in the folder, which `delete_abandoned_files` takes for a file of this host."""
     return folder / f".{_HOST_ID}-{name}.tmp"
 
 
@@ -124,9 +124,10 @@ def _get_live_paths(pid: int) -> set[Path]:
 def scratch_folder(home: Path | None = None) -> Iterator[Path]:
     """Make a temporary folder inside `home`, and delete it with its content afterwards.
 
-    A staged file of the same name, but for its suffix, shows `sweep` that the folder is in use.
+    A staged file of the same name, but for its suffix, shows `delete_abandoned_files` that the folder is in
+    use.
     """
-    with contextlib.closing(StagedFile(home or temporary_home())) as marker:
+    with contextlib.closing(StagedFile(home or get_temporary_folder())) as marker:
         folder = marker.path.with_suffix(".d")
         try:
             folder.mkdir()
@@ -152,11 +153,11 @@ def locked_folder(path: str) -> Iterator[None]:
 
 def write_atomically(target: Path, data: bytes) -> None:
     """Write a local file, such that a crash leaves either all of it there or none."""
-    with disk_errors(str(target)), contextlib.closing(StagedFile(target.parent, data)) as staged:
+    with translate_disk_errors(str(target)), contextlib.closing(StagedFile(target.parent, data)) as staged:
         staged.move_to(target)
 
 
-def sweep(folder: Path) -> None:
+def delete_abandoned_files(folder: Path) -> None:
     """Delete the temporary files and folders that dead processes have left in the folder.
 
     A scratch folder's marker file is deleted first, so that an owner which is still alive would notice.
@@ -188,7 +189,7 @@ def _delete_if_abandoned(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def disk_errors(out: str) -> Iterator[None]:
+def translate_disk_errors(out: str) -> Iterator[None]:
     """Turn a failure of the disk, while `out` is being written, into an error that says what to do."""
     try:
         yield

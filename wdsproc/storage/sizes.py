@@ -8,7 +8,7 @@ from itertools import chain
 from wdsproc.core.errors import TransferError
 from wdsproc.storage.backend import FileInfo, FolderBackend
 from wdsproc.storage.failures import NoCredentials
-from wdsproc.storage.registry import backend_for, is_local, top_of
+from wdsproc.storage.registry import backend_for, find_bucket, is_local
 from wdsproc.storage.sources import Source, Transfer
 
 # If the files lie in more folders of a bucket than this, one recursive listing covers them all.
@@ -43,7 +43,7 @@ def add_listed_sizes(sources: list[Source], transfer: Transfer) -> list[Source]:
     urls_by_bucket_and_folder: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for source in sources:
         if source.size is None:
-            bucket = top_of(source.url)
+            bucket = find_bucket(source.url)
             if bucket:
                 urls_by_bucket_and_folder[bucket][os.path.dirname(source.url)].append(source.url)
 

@@ -43,7 +43,7 @@ class Transfer:
             raise UsageError("--retries must be 0 or more, and --stall-seconds above 0")
 
 
-def for_output(transfer: Transfer) -> Transfer:
+def make_output_transfer(transfer: Transfer) -> Transfer:
     """Return the settings with which a backend reads and writes an output folder.
 
     A backend looks only at `aws_input`, so the output's options are put there.

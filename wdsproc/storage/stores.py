@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 from wdsproc.storage.backend import FileInfo, FolderBackend
-from wdsproc.storage.retrying import retried
-from wdsproc.storage.scratch import StagedFile, temporary_home
+from wdsproc.storage.retrying import call_with_retries
+from wdsproc.storage.scratch import StagedFile, get_temporary_folder
 from wdsproc.storage.sources import Source
 
 T = TypeVar("T")
 
-META = "__wdsproc__"
+RECORDS_FOLDER = "__wdsproc__"
 """The name of the folder, inside an output folder, that holds wdsproc's own records."""
 Listing = Mapping[str, FileInfo]
 """The files of a store, by name."""
@@ -34,7 +34,7 @@ class Store:
     @cached_property
     def staging(self) -> Path:
         """Return the local folder in which files grow until they are finished."""
-        return temporary_home()
+        return get_temporary_folder()
 
     def locate(self, name: str) -> str:
         """Return the full address of a file in the store."""
@@ -46,7 +46,7 @@ class Store:
         listing = {}
         for url, info in self.backend.list(store_url + folder).items():
             name = url.removeprefix(store_url)
-            if not name.startswith(f"{META}/tmp/"):
+            if not name.startswith(f"{RECORDS_FOLDER}/tmp/"):
                 listing[name] = info
         return listing
 
@@ -61,7 +61,7 @@ class Store:
             with self.backend.open(Source(self.locate(name))) as download:
                 return consume(download.blocks())
 
-        return retried(attempt, self.backend.transfer.retries)
+        return call_with_retries(attempt, self.backend.transfer.retries)
 
     def download(self, name: str, file: BinaryIO) -> None:
         """Copy a stored file into an open local one."""

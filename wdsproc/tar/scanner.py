@@ -39,7 +39,7 @@ _SEARCH_BYTES = 1 << 16
 _KIND_DESCRIPTIONS = {SYMBOLIC_LINK: "a symbolic link", SPARSE_FILE: "a sparse file"}
 
 
-class State(Enum):
+class MemberState(Enum):
     """How far a member's content can be trusted. The values are used in messages."""
 
     WHOLE = "whole"
@@ -62,7 +62,7 @@ class Member:
     offset: int
     size: int
     data: bytes
-    state: State = State.WHOLE
+    state: MemberState = MemberState.WHOLE
 
 
 def scan(cursor: Cursor, content: bool = True) -> Iterator[Member | Problem]:
@@ -147,7 +147,7 @@ class _Scanner:
                 if problem:
                     yield problem
                 if name_is_lost and self.pending_member:
-                    self.pending_member.state = State.BROKEN
+                    self.pending_member.state = MemberState.BROKEN
             extension_records = {}
             entry_offset = None
 
@@ -201,12 +201,12 @@ class _Scanner:
         self.pending_name_hash = hash(header.name)
 
         if size > limits.MEMBER_BYTES:
-            member.state = State.OVERSIZED
+            member.state = MemberState.OVERSIZED
         elif data and not name.endswith(".tar") and self._has_header_inside(data):
             # Blocks were lost, or the download restarted. The next header cannot be relied on to show that,
             # because by chance some header may lie just where this member should end.
             cursor.step_back(self.content_offset, data + self.padding)
-            member.state = State.BROKEN
+            member.state = MemberState.BROKEN
             self.content_offset = _NOWHERE
             next_header = self._find_next_header()
             self.pending_problem = Problem("bad_header", f"a header lies inside {name}", offset=next_header)
@@ -255,7 +255,7 @@ class _Scanner:
                 data = self.cursor.recall(target_offset, size)
         self.content_offset = _NOWHERE
         if data is None:
-            self.pending_member = Member(name, entry_offset, size=0, data=b"", state=State.BROKEN)
+            self.pending_member = Member(name, entry_offset, size=0, data=b"", state=MemberState.BROKEN)
             detail = f"{name} links to {target}, which is out of reach"
             return Problem("skipped_member", detail, offset=entry_offset)
         self.pending_member = Member(name, entry_offset, size=size, data=data)
@@ -274,18 +274,18 @@ class _Scanner:
         last_block = b""
         if member and self.content_offset != _NOWHERE:
             is_cut = offset < self.content_offset + member.size
-            if member.state is State.WHOLE:
+            if member.state is MemberState.WHOLE:
                 suspect = member
                 last_block = self._get_last_block(member, offset)
 
         gap = self._measure_gap(offset, block, mid_entry=mid_entry, suspect=suspect, is_cut=is_cut)
         if member and is_cut:
-            member.state = State.BROKEN
+            member.state = MemberState.BROKEN
         elif suspect:
             suspect.state = self._judge_member(suspect, last_block, gap)
         problem = self._describe(gap)
 
-        if suspect and suspect.state is not State.WHOLE:
+        if suspect and suspect.state is not MemberState.WHOLE:
             self.link_targets.pop(self.pending_name_hash, None)  # No link may pass the damage on.
         if member:
             yield member
@@ -333,15 +333,15 @@ class _Scanner:
         position = min(self.content_offset + start, gap_offset)
         return self.cursor.recall(position, gap_offset - position) or b""
 
-    def _judge_member(self, member: Member, last_block: bytes, gap: Gap) -> State:
+    def _judge_member(self, member: Member, last_block: bytes, gap: Gap) -> MemberState:
         """Decide whether the damage after the pending member began inside that member."""
         if gap.next_header is not None and gap.next_header < gap.offset:
             if gap.next_header < self.content_offset + member.size:
-                return State.BROKEN
-            return State.DOUBTFUL  # The next header lies in the member's padding.
+                return MemberState.BROKEN
+            return MemberState.DOUBTFUL  # The next header lies in the member's padding.
         if may_reach_into_member(gap, member.size, last_block):
-            return State.DOUBTFUL
-        return State.WHOLE
+            return MemberState.DOUBTFUL
+        return MemberState.WHOLE
 
     def _describe(self, gap: Gap) -> Problem | None:
         """Return the problem that the gap stands for, or None if there is nothing to report."""
@@ -350,12 +350,14 @@ class _Scanner:
                 return None  # A fault of the compression explains why no tar came.
             return describe_non_tar(gap)
         member = self.pending_member
-        if member and member.state is State.BROKEN and gap.next_header is None:
+        if member and member.state is MemberState.BROKEN and gap.next_header is None:
             present = gap.offset - self.content_offset
             if present < member.size:
                 detail = f"the tar ends {present} bytes into {member.name}, which has {member.size}"
                 return Problem("truncated", detail, offset=gap.offset)
-        return describe_gap(gap, after_doubtful_member=member is not None and member.state is State.DOUBTFUL)
+        return describe_gap(
+            gap, after_doubtful_member=member is not None and member.state is MemberState.DOUBTFUL
+        )
 
     def _pass_zeros(self, block: bytes) -> tuple[int, bool]:
         """Pass over the zeros that begin with `block`. Return their count, and whether the tar ends there.

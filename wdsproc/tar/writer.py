@@ -13,8 +13,8 @@ from wdsproc.tar.headers import BLOCK, NAME_BYTES
 
 Chunk = Any
 """A run of a tar's bytes, as `bytes` or as a flat array of bytes."""
-PIECES_OF_ARRAY = 3
-"""How many chunks `array_pieces` returns: the headers, the values and the padding."""
+CHUNKS_PER_ARRAY = 3
+"""How many chunks `make_array_chunks` returns: the headers, the values and the padding."""
 
 # Chunks up to this size are copied together, to be written and hashed in one call.
 _MAX_JOINED_BYTES = 1 << 16
@@ -39,13 +39,13 @@ class ShardWriter:
         """Write one sample's members, given by name. Return the sample's offset and length in the tar."""
         chunks = []
         for name, data in members.items():
-            chunks += member_pieces(name, data)
-        return self.add_pieces(chunks)
+            chunks += make_member_chunks(name, data)
+        return self.add_chunks(chunks)
 
-    def add_pieces(self, pieces: Sequence[Chunk]) -> tuple[int, int]:
-        """Write chunks from `member_pieces` and `array_pieces`. Return their offset and total length."""
+    def add_chunks(self, pieces: Sequence[Chunk]) -> tuple[int, int]:
+        """Write chunks from `make_member_chunks` and `make_array_chunks`. Return their offset and length."""
         start = self.size
-        for chunk in joined_if_small(pieces):
+        for chunk in join_if_small(pieces):
             self._write(chunk)
         return start, self.size - start
 
@@ -71,26 +71,26 @@ class ShardWriter:
         self.size += len(data)
 
 
-def joined_if_small(pieces: Sequence[Chunk]) -> Sequence[Chunk]:
+def join_if_small(pieces: Sequence[Chunk]) -> Sequence[Chunk]:
     """Join the chunks into one, unless that would copy a large chunk."""
     if max(map(len, pieces), default=0) > _MAX_JOINED_BYTES:
         return pieces
     return [b"".join(pieces)]
 
 
-def member_pieces(name: str, data: bytes) -> list[Chunk]:
+def make_member_chunks(name: str, data: bytes) -> list[Chunk]:
     """Return a member as three chunks: its header, its content and its padding."""
     padding = bytes(-len(data) % BLOCK)
     return [_make_header(name, len(data)), data, padding]
 
 
-def array_pieces(name: str, array: np.ndarray) -> list[Chunk]:
+def make_array_chunks(name: str, array: np.ndarray) -> list[Chunk]:
     """Return an `.npy` member as three chunks: its headers, its values and its padding.
 
     A large array is not copied.
     """
     if array.dtype.kind not in _NUMERIC_KINDS:
-        return member_pieces(name, npy_bytes(array))
+        return make_member_chunks(name, npy_bytes(array))
     npy_header = _make_npy_header(array.dtype, array.shape)
     size = len(npy_header) + array.nbytes
     values: Chunk

@@ -19,15 +19,15 @@ import numpy as np
 from wdsproc.codecs.encoder import Encoder
 from wdsproc.codecs.registry import FEATURE_CODECS, find_codec
 from wdsproc.codecs.settings import CodecSettings
-from wdsproc.codecs.units import MAX_CLUSTERS, dump_centroids, fitted_on
+from wdsproc.codecs.units import MAX_CLUSTERS, describe_features, dump_centroids
 from wdsproc.core.errors import UsageError, WdsprocError, require
 from wdsproc.core.problems import Problem
 from wdsproc.core.ranks import cores_per_rank
 from wdsproc.runtime.settings import RunSettings
 from wdsproc.runtime.windows import Window
-from wdsproc.samples.events import Clip, Event, Sample, ShardBegin, ShardEnd, problem_of
+from wdsproc.samples.events import Clip, Event, Sample, ShardBegin, ShardEnd, get_problem
 from wdsproc.samples.selection import Selection
-from wdsproc.storage.lists import Shards, expand
+from wdsproc.storage.lists import Shards, expand_shards
 from wdsproc.storage.scratch import write_atomically
 from wdsproc.storage.sources import Source
 from wdsproc.tokenizing.pipeline import DECODING, build_pipeline, encode_samples
@@ -56,7 +56,7 @@ def kmeans(
     """
     _check_arguments(clusters=clusters, frames=frames, max_shards=max_shards, seed=seed, codec=codec)
     sklearn_cluster = require("sklearn.cluster", "kmeans", "wdsproc kmeans")
-    sources = expand(shards, run.transfer)
+    sources = expand_shards(shards, run.transfer)
     if os.path.isdir(path) or os.path.realpath(path) in (os.path.realpath(source.url) for source in sources):
         raise UsageError(f"{os.fspath(path)} is a folder or one of the inputs: choose another file with -o")
     encoder = Encoder([replace(codec, float16=None)])
@@ -84,7 +84,7 @@ def kmeans(
         random_state=seed,
     )
     model.fit(features)
-    stored_facts = fitted_on(info) | {
+    stored_facts = describe_features(info) | {
         "weights": codec.weights or find_codec(codec.name).weights,
         "seed": seed,
         "clusters": clusters,
@@ -174,7 +174,7 @@ class _ClipDraw:
         """Enter the window's clips in the draw, and note its errors."""
         source = window.source
         for event in window.events:
-            problem = problem_of(event)
+            problem = get_problem(event)
             if isinstance(event, ShardBegin):
                 self._problems[source.shown] = []
             elif problem and problem.severity == "error":

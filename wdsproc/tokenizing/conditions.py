@@ -12,9 +12,9 @@ from wdsproc.core.text import count
 from wdsproc.folder.output import OutputFolder
 from wdsproc.folder.state import FolderState
 from wdsproc.runtime.driver import FolderJob
-from wdsproc.samples.choosing import fields_present
+from wdsproc.samples.choosing import find_present_fields
 from wdsproc.samples.events import WITH_FIELD, Sample, ShardAbort
-from wdsproc.samples.expression import INCOMPARABLE, Expression, absent_fields_error
+from wdsproc.samples.expression import INCOMPARABLE, Expression, make_absent_fields_error
 from wdsproc.samples.selection import Selection
 from wdsproc.storage.registry import can_reread
 from wdsproc.tokenizing.pipeline import READING, build_pipeline
@@ -52,11 +52,11 @@ def check_condition_before(
                 if isinstance(event, Sample):
                     has_samples = True
                     with suppress(DataError):
-                        unseen_fields.difference_update(fields_present(event, condition, selection))
+                        unseen_fields.difference_update(find_present_fields(event, condition, selection))
                 if not unseen_fields:
                     return
     if has_samples:
-        raise absent_fields_error(unseen_fields, "the input")
+        raise make_absent_fields_error(unseen_fields, "the input")
 
 
 def check_condition_after(folder: OutputFolder, folder_state: FolderState, selection: Selection) -> None:
@@ -95,7 +95,7 @@ def _find_fault(condition: Expression, folder_state: FolderState, is_empty: bool
     is_complete = folder_state.planned.keys() <= folder_state.finished.keys()
     unseen_fields = _find_unseen_fields(condition, folder_state)
     if unseen_fields and is_complete and any(receipt.counts.read for receipt in receipts):
-        return absent_fields_error(unseen_fields, "the input")
+        return make_absent_fields_error(unseen_fields, "the input")
     causes = [receipt.cause for receipt in receipts if receipt.cause and INCOMPARABLE in receipt.rejects]
     if causes and is_empty:
         return UsageError(f"no sample was written: {causes[0]}")

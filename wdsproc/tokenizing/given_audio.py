@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from wdsproc.audio.recordings import Decoded, clip_of, decode_audio
+from wdsproc.audio.recordings import DecodedAudio, decode_audio, mix_array
 from wdsproc.core.errors import UsageError
 
 _ARRAY_TYPES = (np.ndarray, torch.Tensor)
@@ -32,7 +32,7 @@ def to_numpy(values: Any) -> np.ndarray:
     return values.numpy(force=True)
 
 
-def decode_given(audio: Any, rate: Any, name: str) -> Decoded:
+def decode_given(audio: Any, rate: Any, name: str) -> DecodedAudio:
     """Decode or mix one recording as a job would. `rate` is for an array, and `name` is for messages."""
     if isinstance(audio, (str, os.PathLike)):
         try:
@@ -47,7 +47,7 @@ def decode_given(audio: Any, rate: Any, name: str) -> Decoded:
         raise UsageError(f"{name} is a {type(audio).__name__}, not a path, bytes, or a numpy or torch array")
     if not isinstance(rate, Real) or not float(rate).is_integer() or float(rate) < 2:
         raise UsageError(f"{name} is an array, so it needs its rate as a whole number of Hz, not {rate!r}")
-    return clip_of(_copy_channels_last(to_numpy(audio), name), int(float(rate)))
+    return mix_array(_copy_channels_last(to_numpy(audio), name), int(float(rate)))
 
 
 def _copy_channels_last(array: np.ndarray, name: str) -> np.ndarray:

@@ -19,12 +19,12 @@ from wdsproc.codecs.encoder import Encoder
 from wdsproc.codecs.registry import find_codec
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.ranks import find_rank
-from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.detection import find_corpus
 from wdsproc.corpus.settings import CorpusSettings
-from wdsproc.corpus.side_preview import preview_join
-from wdsproc.corpus.side_table import SideTable, shared_table
-from wdsproc.corpus.telling import find_corpus
-from wdsproc.folder.joins import recorded_table
+from wdsproc.corpus.side_tables.preview import preview_join
+from wdsproc.corpus.side_tables.table import SideTable, share_table
+from wdsproc.corpus.source import CorpusSource
+from wdsproc.folder.joins import name_side_table
 from wdsproc.folder.output import OutputFolder
 from wdsproc.folder.recipe import Recipe, StreamRecipe
 from wdsproc.folder.summary import Summary
@@ -37,7 +37,7 @@ from wdsproc.runtime.sharing import RankShare
 from wdsproc.runtime.team import open_team
 from wdsproc.runtime.usage import DeviceMeter
 from wdsproc.runtime.workers import Pipeline
-from wdsproc.samples.captions import clip_tokenizer
+from wdsproc.samples.captions import get_clip_tokenizer
 from wdsproc.samples.selection import Selection
 from wdsproc.storage.lists import Shards
 from wdsproc.storage.sources import TAR_SUFFIX, Source
@@ -88,7 +88,7 @@ def tokenize(
         else:
             source = CorpusSource(
                 path=corpus_path,
-                given=corpus_path,
+                given_path=corpus_path,
                 settings=corpus,
                 root=run.root,
                 split=split,
@@ -100,7 +100,7 @@ def tokenize(
 
         encoder = Encoder(codec_settings)
         if selection.clip:
-            clip_tokenizer()  # It is loaded before the fork, so that the workers share it.
+            get_clip_tokenizer()  # It is loaded before the fork, so that the workers share it.
         speech_finder = load_speech_finder(selection, encoder.device)
         if speech_finder:
             stack.callback(speech_finder.close)
@@ -155,7 +155,7 @@ def _run_job(
         """Prepare the shared side table when it is first needed. A run with nothing to do never needs it."""
         if not job.has_shared_table:
             return None
-        return stack.enter_context(shared_table(job.sources[0], selection, run.transfer))
+        return stack.enter_context(share_table(job.sources[0], selection, run.transfer))
 
     def make_pipeline(share: RankShare, publisher: Publisher) -> Pipeline:
         return build_pipeline(
@@ -191,7 +191,7 @@ def _run_job(
         announce=check_and_announce,
         make_notes=partial(note_unused_rows, open_table=open_table) if job.has_shared_table else None,
         preview=preview,
-        table=recorded_table(job.sources[0], job.has_shared_table),
+        table=name_side_table(job.sources[0], job.has_shared_table),
         **_describe_encoder(encoder),
     )
 
@@ -218,7 +218,7 @@ def _make_recipe(
 ) -> Recipe:
     """Collect all that decides the folder's content. `corpus` is None if the input is shards."""
     streams = {
-        info.name: StreamRecipe.of(info, settings)
+        info.name: StreamRecipe.from_codec(info, settings)
         for info, settings in zip(encoder.infos, encoder.settings, strict=True)
     }
     cut = None
@@ -244,7 +244,7 @@ def _choose_workers(encoder: Encoder) -> int:
 def _describe_encoder(encoder: Encoder) -> dict[str, Any]:
     """Return the fields of the run's record that say which codecs ran, how, and on what."""
     codecs = {}
-    for info, settings, kernels in zip(encoder.infos, encoder.settings, encoder.kernels(), strict=True):
+    for info, settings, kernels in zip(encoder.infos, encoder.settings, encoder.list_kernels(), strict=True):
         description: dict[str, Any] = asdict(settings)
         description["weights"] = settings.weights or find_codec(settings.name).weights
         description["kernels"] = kernels.name
@@ -257,7 +257,7 @@ def _describe_encoder(encoder: Encoder) -> dict[str, Any]:
     return {
         "codecs": codecs,
         "engine": encoder.settings[0].engine,
-        "device": devices.describe(encoder.device),
+        "device": devices.describe_device(encoder.device),
         "gpus_on_host": torch.cuda.device_count(),
         "threads": torch.get_num_threads(),
     }

@@ -74,7 +74,7 @@ class _Batch:
         assert window.waves is not None
         window.started = time.time()
         self.windows.append(window)
-        self._sounds.append(self._encoder.take(window.waves))
+        self._sounds.append(self._encoder.take_window(window.waves))
         self.seconds += window.seconds
         self._clip_count += len(window.waves.lengths)
         self._bytes += window.waves.samples.nbytes + window.member_bytes

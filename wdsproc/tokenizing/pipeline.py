@@ -12,10 +12,10 @@ import webdataset as wds
 
 from wdsproc.audio.cutting import FindSpeech, cut_recordings
 from wdsproc.audio.decoding import decode_members, filter_by_length
-from wdsproc.codecs.encoder import Encoder, require_fit
+from wdsproc.codecs.encoder import Encoder, require_valid_length
 from wdsproc.core.errors import DataError
 from wdsproc.core.problems import Problem
-from wdsproc.corpus.side import join_table
+from wdsproc.corpus.side_tables.joining import join_table
 from wdsproc.folder.streams import token_field
 from wdsproc.runtime.driver import ReadingStage
 from wdsproc.runtime.publishing import Publisher
@@ -32,9 +32,9 @@ from wdsproc.runtime.windows import (
 from wdsproc.runtime.workers import Pipeline, run_in_workers
 from wdsproc.samples.captions import add_captions
 from wdsproc.samples.choosing import choose_by_metadata, measure_and_choose
-from wdsproc.samples.events import Event, Sample, ShardAbort, ShardBegin, ShardEnd, each_sample
-from wdsproc.samples.grouping import first_copies
-from wdsproc.samples.pieces import listed_pieces
+from wdsproc.samples.events import Event, Sample, ShardAbort, ShardBegin, ShardEnd, apply_to_samples
+from wdsproc.samples.grouping import drop_repeated_keys
+from wdsproc.samples.pieces import attach_listed_pieces
 from wdsproc.samples.reading import ShardReader
 from wdsproc.samples.selection import Selection
 from wdsproc.storage.sources import Transfer
@@ -94,7 +94,7 @@ def build_pipeline(
         read_samples=reader or ShardReader(transfer),
         time_reading=clock.time_reading,
         refuse_scattered=refuse_scattered,
-        find_listed_pieces=partial(listed_pieces, selection=selection),
+        find_listed_pieces=partial(attach_listed_pieces, selection=selection),
         join_side_table=partial(join_table, selection=selection, transfer=transfer, shared=table),
         choose_by_metadata=partial(choose_by_metadata, selection=selection),
         read_in_bursts=run_in_bursts,
@@ -106,7 +106,7 @@ def build_pipeline(
         decode_in_bursts=run_in_bursts,
         reject_unfit=partial(reject_unfit, encoder=encoder) if encoder else None,
         add_clip_ids=partial(add_captions, selection=selection),
-        drop_repeated_keys=first_copies,
+        drop_repeated_keys=drop_repeated_keys,
         # The worker packs the samples into windows, each one array of sound and one draft of the output.
         cut_windows=partial(cut_windows, seconds=window_seconds, start_short=start_short),
         join_waves=join_waves,
@@ -159,7 +159,7 @@ def reject_unfit(events: Iterable[Event], encoder: Encoder) -> Iterator[Event]:
         taken_fields = set(sample.members)
         for info in encoder.infos:
             for field, clip in sample.clips.items():
-                require_fit(info, clip, field)
+                require_valid_length(info, clip, field)
                 new_field = token_field(field, info.name)
                 if new_field in taken_fields:
                     raise DataError("field_clash", f"{field} would be written as {new_field}, which is taken")
@@ -167,4 +167,4 @@ def reject_unfit(events: Iterable[Event], encoder: Encoder) -> Iterator[Event]:
         for field, member in sample.members.items():
             member.name = f"{sample.key}.{field}"
 
-    return each_sample(events, check_sample)
+    return apply_to_samples(events, check_sample)

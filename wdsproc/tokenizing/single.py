@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from wdsproc.codecs.encoder import Encoder, Wave, require_fit
+from wdsproc.codecs.encoder import Encoder, Wave, require_valid_length
 from wdsproc.codecs.protocol import Codec
-from wdsproc.codecs.reference import decoded_rate, decoded_sound
+from wdsproc.codecs.reference import decode_to_sound, decoded_rate
 from wdsproc.codecs.registry import find_codec, load_codec
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import DataError, UsageError
@@ -73,7 +73,7 @@ class AudioTokenizer:
         if isinstance(codes, (list, tuple)) and all(getattr(item, "ndim", 0) == 2 for item in codes):
             return [self.decode(item) for item in codes]
         decoder = self._decoder  # A codec without a decoder is refused before the codes are looked at.
-        return decoded_sound(decoder, self._check_codes(codes), self._encoder.device)
+        return decode_to_sound(decoder, self._check_codes(codes), self._encoder.device)
 
     def _decode_windows(self, items: list[Any], rates: list[Any], is_list: bool) -> Iterator[list[Wave]]:
         """Decode the items, and yield their waves a window at a time, which bounds the memory."""
@@ -100,9 +100,9 @@ class AudioTokenizer:
             decoded = decode_given(item, rate, name)
         except DataError as error:
             raise DataError(error.code, f"{name}: {error.detail}") from error
-        for _, detail in decoded.doubts:
+        for _, detail in decoded.warnings:
             notice(f"{name}: {detail}")
-        require_fit(self.info, decoded.clip, name)
+        require_valid_length(self.info, decoded.clip, name)
         assert decoded.clip.wave is not None
         return decoded.clip
 
@@ -111,7 +111,7 @@ class AudioTokenizer:
         """Return a codec that can decode. If that takes the publisher's model, it is loaded only now."""
         (settings,) = self._encoder.settings
         (codec,) = self._encoder.codecs
-        if not getattr(codec, "decode", None) and not find_codec(settings.name).features:
+        if not getattr(codec, "decode", None) and not find_codec(settings.name).gives_features:
             codec = load_codec(replace(settings, engine="reference", kernels="auto", precision="fp32"))
         if not getattr(codec, "decode", None):
             raise UsageError(f"{self.info.name} has no decoder: it cannot be turned back into sound")

@@ -8,10 +8,10 @@ from itertools import islice
 from pathlib import Path
 
 from wdsproc.core.text import count
-from wdsproc.corpus.side_rows import SideRow
-from wdsproc.corpus.side_table import SideTable
+from wdsproc.corpus.side_tables.rows import SideRow
+from wdsproc.corpus.side_tables.table import SideTable
 from wdsproc.folder.state import FolderState
-from wdsproc.folder.stored import IndexRow
+from wdsproc.folder.stored_shards import IndexRow
 from wdsproc.runtime.table_pairing import bare_name
 from wdsproc.samples.events import ROWS_USED
 from wdsproc.storage.disk_map import DiskMap
@@ -46,7 +46,7 @@ def note_unused_rows(folder_state: FolderState, open_table: Callable[[], Path | 
 def _collect_sample_names(folder_state: FolderState) -> DiskMap:
     """Collect the bare names of all samples, whether they were written or left out."""
     names = DiskMap()
-    for _, index in folder_state.indexes(folder_state.finished, IndexRow):
+    for _, index in folder_state.read_indexes(folder_state.finished, IndexRow):
         for line in index:
             names.add(bare_name(line.key))
             if line.piece:
@@ -57,7 +57,7 @@ def _collect_sample_names(folder_state: FolderState) -> DiskMap:
         for name, receipt in folder_state.finished.items()
         if receipt.counts.read > receipt.counts.written
     ]
-    for _, receipt in folder_state.receipts(shards_with_left_out):
+    for _, receipt in folder_state.read_whole_receipts(shards_with_left_out):
         for problem in receipt.problems:
             names.add(bare_name(problem.key or ""))
     return names

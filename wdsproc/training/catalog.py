@@ -16,17 +16,17 @@ import numpy as np
 
 from wdsproc.core.errors import UsageError
 from wdsproc.core.text import count
-from wdsproc.folder.choosing import StoredSampleFilter, require_fields
-from wdsproc.folder.members import StoredSample
+from wdsproc.folder.filtering import StoredSampleFilter, require_fields
 from wdsproc.folder.output import open_folder
-from wdsproc.folder.recipe import Recipe, differences
+from wdsproc.folder.recipe import Recipe, list_differences
 from wdsproc.folder.state import FolderState
-from wdsproc.folder.stored import IndexRow
+from wdsproc.folder.stored_samples import StoredSample
+from wdsproc.folder.stored_shards import IndexRow
 from wdsproc.folder.streams import Stream
 from wdsproc.samples import fields
-from wdsproc.storage.registry import absolute
-from wdsproc.storage.scratch import sweep, temporary_home
-from wdsproc.storage.sources import Transfer, for_output
+from wdsproc.storage.registry import make_absolute
+from wdsproc.storage.scratch import delete_abandoned_files, get_temporary_folder
+from wdsproc.storage.sources import Transfer, make_output_transfer
 from wdsproc.training.catalog_shard import CatalogShard
 from wdsproc.training.files import OpenShards
 from wdsproc.training.id_rows import IdRows, RowRequest
@@ -63,8 +63,8 @@ class Catalog:
         transfer: Transfer,
         row_request: RowRequest | None,
     ) -> None:
-        sweep(temporary_home())
-        self.transfer = for_output(transfer)
+        delete_abandoned_files(get_temporary_folder())
+        self.transfer = make_output_transfer(transfer)
         self.lengths = Lengths()
         self.shards: list[CatalogShard] = []
         self.folders: list[list[int]] = []
@@ -73,7 +73,7 @@ class Catalog:
         self.id_rows: IdRows | None = None
 
         folder_states = [open_folder(url, transfer) for url in urls]
-        self._urls = [absolute(folder_state.url) for folder_state in folder_states]
+        self._urls = [make_absolute(folder_state.url) for folder_state in folder_states]
         self.recipes = [folder_state.recipe for folder_state in folder_states]
         first_meaning = _describe_meaning(self.recipes[0], stream_names)
         for folder_state in folder_states:
@@ -121,7 +121,7 @@ class Catalog:
         """Yield the SHA-256 of each shard, and the rows of its index for the samples that are read."""
         for url, indexes in zip(self._urls, self.folders, strict=True):
             shards = {shard.name: shard for index in indexes for shard in self.shards[index].plain_shards}
-            for name, rows in open_folder(url, self.transfer).indexes(shards, IndexRow):
+            for name, rows in open_folder(url, self.transfer).read_indexes(shards, IndexRow):
                 shard = shards[name]
                 yield shard.file.sha256, [rows[number] for number in shard.sample_numbers()]
 
@@ -148,7 +148,7 @@ class Catalog:
         self, folder_state: FolderState, shard_names: Sequence[str], stream_names: Sequence[str] | None
     ) -> list[Stream]:
         """Return a folder's streams of these names, or all of them, and add the others to `unread_fields`."""
-        available = folder_state.streams(shard_names)
+        available = folder_state.find_streams(shard_names)
         for name in stream_names or ():
             if not any(stream.is_named([name]) for stream in available):
                 known = ", ".join(stream.field.removesuffix(".npy") for stream in available)
@@ -198,7 +198,7 @@ class Catalog:
     ) -> list[CatalogShard]:
         """Mark the samples that meet the condition in each shard, and drop the shards that have none."""
         reads_samples = not isinstance(condition, StoredSampleFilter) or condition.reads_samples
-        indexes = folder_state.indexes([shard.name for shard in shards], IndexRow)
+        indexes = folder_state.read_indexes([shard.name for shard in shards], IndexRow)
         kept_shards = []
         with closing(OpenShards(self.transfer)) as files:
             for number, shard in enumerate(shards):
@@ -209,7 +209,7 @@ class Catalog:
                 samples = map(partial(files.read_sample, shard.file), range(shard.count))
                 if isinstance(condition, StoredSampleFilter):
                     name, rows = next(indexes)
-                    passes = condition.passing(name, rows, samples)
+                    passes = condition.evaluate_shard(name, rows, samples)
                 else:
                     passes = [_call_predicate(condition, sample, shard.file.url) for sample in samples]
                 if any(passes):
@@ -220,14 +220,14 @@ class Catalog:
     def _record_frames(self, folder_state: FolderState, shards: list[CatalogShard]) -> list[CatalogShard]:
         """Copy the samples' frames from the indexes to `lengths`, and tell each shard where its own begin."""
         shards_by_name = {shard.name: shard for shard in shards}
-        miscounted_fields = folder_state.misjudged(list(shards_by_name)).intersection(self.fields)
+        miscounted_fields = folder_state.find_misjudged_fields(list(shards_by_name)).intersection(self.fields)
         if miscounted_fields:
             raise UsageError(
                 f"the index of {folder_state.url} has not counted {min(miscounted_fields)} along time: "
                 "use batch_size, or pack it again into a folder of its own"
             )
         measured_shards = []
-        for name, frames in folder_state.lengths(shards_by_name, self.fields):
+        for name, frames in folder_state.read_lengths(shards_by_name, self.fields):
             shard = shards_by_name[name]
             measured_shards.append(replace(shard, lengths_start=len(self.lengths)))
             self.lengths.append(frames[shard.sample_numbers()])
@@ -236,7 +236,7 @@ class Catalog:
 
 def _list_shard_names(folder_state: FolderState, split: str | None) -> list[str]:
     """Return the finished shards of the split, and warn if others are not finished."""
-    names, missing = folder_state.choose(split)
+    names, missing = folder_state.choose_shards(split)
     if missing:
         unfinished = f"{count(len(missing), 'unfinished shard')}, such as {min(missing)}"
         warnings.warn(
@@ -278,7 +278,7 @@ def _describe_axes(
 
 
 def _require_match(first: dict[str, Any], other: dict[str, Any], first_url: str, other_url: str) -> None:
-    mismatches = differences(first, other, (f"in {first_url}", f"in {other_url}"))
+    mismatches = list_differences(first, other, (f"in {first_url}", f"in {other_url}"))
     if mismatches:
         named = "; ".join(mismatches[:_MAX_NAMED_DIFFERENCES])
         raise UsageError(f"folders can be mixed only if their recipes match: {named}")

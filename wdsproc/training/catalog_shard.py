@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from wdsproc.folder.stored import StoredShard
+from wdsproc.folder.stored_shards import StoredShard
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,11 +18,11 @@ import numpy as np
 
 from wdsproc.core.errors import DataError, TransferError
 from wdsproc.core.notices import notice
-from wdsproc.folder.members import StoredSample, samples_in
-from wdsproc.folder.stored import REDO_ADVICE, PlaceRow, StoredShard
+from wdsproc.folder.stored_samples import StoredSample, read_stored_samples
+from wdsproc.folder.stored_shards import REDO_ADVICE, PlaceRow, StoredShard
 from wdsproc.storage.registry import backend_for, is_local
-from wdsproc.storage.retrying import retried
-from wdsproc.storage.scratch import scratch_path, temporary_home
+from wdsproc.storage.retrying import call_with_retries
+from wdsproc.storage.scratch import get_temporary_folder, scratch_path
 from wdsproc.storage.sources import Transfer
 from wdsproc.tar.headers import BLOCK
 
@@ -90,7 +90,7 @@ class OpenShards:
         if len(data) != size:
             data = b""  # A short read must not pass for a sample with fewer members.
         try:
-            (sample,) = samples_in(io.BytesIO(data))
+            (sample,) = read_stored_samples(io.BytesIO(data))
         except ValueError:
             detail = f"{shard.url} has no sample at byte {offset}: {REDO_ADVICE}"
             raise DataError("bad_header", detail) from None
@@ -124,7 +124,7 @@ class OpenShards:
             is_first_failure = False
             raise failure
 
-        return retried(attempt, self._retries, self._closing.wait)
+        return call_with_retries(attempt, self._retries, self._closing.wait)
 
     def _stop_if_closing(self) -> None:
         if self._closing.is_set():
@@ -140,7 +140,7 @@ class OpenShards:
             extents_offset = 0
         extents_size = shard.count * _EXTENT_BYTES
         scratch_name = hashlib.sha256(ascii((shard, size_on_disk)).encode()).hexdigest()
-        path = scratch_path(temporary_home(), scratch_name)
+        path = scratch_path(get_temporary_folder(), scratch_name)
 
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(path.unlink, missing_ok=True)
@@ -177,7 +177,7 @@ class OpenShards:
     def _read_extents(self, shard: StoredShard) -> np.ndarray:
         """Return each sample's offset and size from the shard's index, as int64 `[samples, 2]`."""
         index = backend_for(shard.index_url, self._transfer).fetch(shard.index_url)
-        rows = shard.rows(index, PlaceRow)
+        rows = shard.parse_index(index, PlaceRow)
         extents = np.array([[row.offset for row in rows], [row.size for row in rows]], np.int64).T
         # A receipt may have no hash of its index. But samples must lie end to end, in whole blocks.
         has_gaps = (extents[1:, 0] != extents[:-1].sum(axis=1)).any()
@@ -189,5 +189,5 @@ class OpenShards:
 def _as_transfer_error(error: OSError, shard: StoredShard) -> TransferError:
     message = f"{shard.url}: {error.strerror}"
     if error.filename != shard.url:
-        message += f" (or its copy in {temporary_home()}: see TMPDIR)"
+        message += f" (or its copy in {get_temporary_folder()}: see TMPDIR)"
     return TransferError(message, permanent=error.errno in _PERMANENT_ERRORS)

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wdsproc.core.errors import DataError, UsageError
-from wdsproc.folder.bundles import bundles_of
-from wdsproc.folder.members import StoredSample
+from wdsproc.folder.bundles import make_bundles
 from wdsproc.folder.state import FolderState
-from wdsproc.folder.stored import IndexRow, StoredShard
+from wdsproc.folder.stored_samples import StoredSample
+from wdsproc.folder.stored_shards import IndexRow, StoredShard
 from wdsproc.folder.streams import Stream
 from wdsproc.sequences.filling import fill_rows
 from wdsproc.sequences.fitting import fit_template, require_length
@@ -109,7 +109,7 @@ class IdRows:
 
         # Bundles are cut before any sample is left out, as an export's parts are, so both pack alike.
         bundles = []
-        for names in bundles_of(folder_state, {shard.name: shard.count for shard in shards}):
+        for names in make_bundles(folder_state, {shard.name: shard.count for shard in shards}):
             bundled = [usable_shards[name] for name in names if name in usable_shards]
             if bundled:
                 bundles.append(self._pack_bundle(bundled, lengths))
@@ -139,7 +139,7 @@ class IdRows:
         entries = []
         for file, samples in groupby(self._left_out, lambda sample: sample.file):
             index = backend_for(file.index_url, transfer).fetch(file.index_url)
-            rows = file.rows(index, IndexRow)
+            rows = file.parse_index(index, IndexRow)
             for sample in samples:
                 entries.append({"shard": file.url, "key": rows[sample.number].key, "reason": sample.reason})
         return entries
@@ -149,7 +149,7 @@ class IdRows:
         caption_fields = folder_state.recipe.caption_fields
 
         def measure() -> Iterator[int]:
-            for chunk in in_chunks(folder_state.samples(shard.name)):
+            for chunk in in_chunks(folder_state.read_samples(shard.name)):
                 for ids_or_reason in encode_samples(self.layout, self.stream, chunk, caption_fields):
                     if isinstance(ids_or_reason, str):
                         yield _CODE_BY_REASON[ids_or_reason]

@@ -21,7 +21,7 @@ from torch.utils.data import get_worker_info
 from wdsproc.core.errors import UsageError
 from wdsproc.core.ranks import find_rank
 from wdsproc.folder import migration
-from wdsproc.folder.recipe import differences
+from wdsproc.folder.recipe import list_differences
 from wdsproc.sequences.template import Template
 from wdsproc.storage.sources import Transfer
 from wdsproc.training.batches import stack_rows
@@ -164,10 +164,10 @@ class Reader(wds.DataPipeline):
         caller = self._find_caller()
         is_divided_by_accelerate = feed is not self._rank_feed
         template_or_accelerate = feed.catalog.id_rows is not None or is_divided_by_accelerate
-        stride = migration.saved_stride(state, caller.batch, template_or_accelerate)
+        stride = migration.read_saved_stride(state, caller.batch, template_or_accelerate)
         feed.position.move(state["epoch"], state["position"], stride)
         if not calling_loader():  # A loader that restores the state itself has saved the exact position.
-            self._position_warning = migration.doubt_about_position(state, template_or_accelerate)
+            self._position_warning = migration.make_position_warning(state, template_or_accelerate)
 
         is_within_epoch = bool(state["position"])
         self._epoch_shift = None
@@ -266,10 +266,10 @@ class Reader(wds.DataPipeline):
 
     def _require_same_settings(self, saved_settings: Mapping[str, Any], catalog: Catalog) -> None:
         settings = self._describe_settings()
-        saved_settings = migration.upgraded_reader_settings(
+        saved_settings = migration.upgrade_reader_settings(
             saved_settings, settings, catalog.read_indexes(), catalog.fields
         )
-        mismatches = differences(saved_settings, settings, ("in the state", "now"))
+        mismatches = list_differences(saved_settings, settings, ("in the state", "now"))
         if mismatches:
             raise UsageError(f"cannot resume: {'; '.join(mismatches)}. set_epoch starts an epoch afresh")
 

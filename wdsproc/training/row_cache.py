@@ -10,11 +10,11 @@ import numpy as np
 
 from wdsproc.core.errors import WdsprocError
 from wdsproc.core.version import VERSION
-from wdsproc.storage.scratch import cache_home, write_atomically
+from wdsproc.storage.scratch import get_cache_folder, write_atomically
 
 
 def row_cache_folder() -> Path:
-    return cache_home() / "rows"
+    return get_cache_folder() / "rows"
 
 
 def load_or_compute(key: bytes, compute: Callable[[], np.ndarray]) -> np.ndarray:

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 from wdsproc.core.errors import UsageError
-from wdsproc.folder.members import StoredSample
 from wdsproc.folder.recipe import Recipe
+from wdsproc.folder.stored_samples import StoredSample
 from wdsproc.folder.streams import Stream
 from wdsproc.samples import fields
 from wdsproc.samples.captions import (
     CLIP_FIELD,
     CONTEXT_LENGTH,
     END_TOKEN,
-    captions_of,
-    clip_rows,
     find_captions,
+    find_recording_captions,
     main_caption,
+    make_clip_ids,
 )
 from wdsproc.training.settings import Codebooks, SampleSettings, require_whole
 
@@ -49,7 +49,7 @@ class StreamChoice:
     @property
     def codebook_count(self) -> int | None:
         """The number of codebooks after the choice, or None if nothing says how many there are."""
-        stored_count = self.stream.facts.codebooks if self.stream.facts else None
+        stored_count = self.stream.recipe.codebooks if self.stream.recipe else None
         if self.codebooks and stored_count != 1:
             return len(self.codebooks)
         return stored_count
@@ -117,7 +117,7 @@ class SampleBuilder:
                 choices = [choice for choice in present_choices if choice.recording == recording]
                 self._crop(sample, choices, self._content.crop_frames, crop_draw)
 
-        captions = captions_of(documents, caption_fields, self._only_recording)
+        captions = find_recording_captions(documents, caption_fields, self._only_recording)
         if self._has_clip and self._only_recording:
             stored_captions = find_captions(documents, caption_fields)
             sample["clip"] = _find_clip_ids(captions, stored_captions, sample["clip"])
@@ -195,7 +195,7 @@ def _find_clip_ids(wanted: list[str], stored: list[str], stored_ids: np.ndarray)
         return stored_ids
     if len(stored) == len(stored_ids) and set(wanted) <= set(stored):
         return stored_ids[[stored.index(text) for text in wanted]]
-    ids, _ = clip_rows(wanted)
+    ids, _ = make_clip_ids(wanted)
     return ids
 
 
@@ -215,8 +215,8 @@ def _make_stream_choice(stream: Stream, content: SampleSettings) -> StreamChoice
     codebooks = None
     if wanted is not None and stream.codebook_axis is not None:
         codebooks = _list_codebooks(wanted)
-    if codebooks and stream.facts:
-        available = stream.facts.codebooks or 0
+    if codebooks and stream.recipe:
+        available = stream.recipe.codebooks or 0
         if available > 1:
             _require_codebooks(codebooks, available, full_name)
     return StreamChoice(

@@ -23,12 +23,12 @@ from wdsproc.codecs.kernels.attention import SpanAttention
 from wdsproc.codecs.kernels.runs import Runs
 from wdsproc.codecs.kernels.weights import snake_factors, to_tap_major
 from wdsproc.codecs.packed import PackedClips
-from wdsproc.codecs.precision import arithmetic
+from wdsproc.codecs.precision import use_precision
 from wdsproc.codecs.resample import resample, resample_by_rate
 
 Activation = Literal["identity", "elu", "gelu"]
 
-Affine = tuple[Tensor, Tensor | None]
+WeightAndBias = tuple[Tensor, Tensor | None]
 """A convolution's `[out, in, taps]` weight, and its `[out]` bias if it has one."""
 
 RowMap = Callable[[Tensor], Tensor]
@@ -107,9 +107,9 @@ class SeanetBlock(NamedTuple):
     """
 
     first: Tensor | None
-    narrow: Affine
-    widen: Affine
-    shortcut: Affine | None
+    narrow: WeightAndBias
+    widen: WeightAndBias
+    shortcut: WeightAndBias | None
     centre: int
 
 
@@ -202,9 +202,9 @@ class Kernels:
 
     def active(self) -> AbstractContextManager[None]:
         """Return the context inside which the operations must run."""
-        return arithmetic(self.precision, self.device)
+        return use_precision(self.precision, self.device)
 
-    def exact(self) -> "Kernels":
+    def with_fp32(self) -> "Kernels":
         """Return the same kernels with float32's accuracy."""
         if self.precision == "fp32":
             return self
@@ -226,12 +226,12 @@ class Kernels:
 
     def resample(self, clips: Sequence[Tensor], rates: Sequence[int], target: int) -> Sequence[Tensor]:
         """Resample `[samples]` clips to the rate `target`, with float32's accuracy at any precision."""
-        with self.exact().active():
+        with self.with_fp32().active():
             if self.on_gpu:
                 return resample_by_rate(list(clips), rates, target)
             return [resample(clip, rate, target) for clip, rate in zip(clips, rates, strict=True)]
 
-    def put(self, weight: Tensor) -> Tensor:
+    def to_device(self, weight: Tensor) -> Tensor:
         """Return the weight on the kernels' device, contiguous and in their dtype."""
         return weight.to(self.device, self.dtype).contiguous()
 
@@ -259,9 +259,9 @@ class Kernels:
         """Build a convolution from an `[out, in, taps]` weight."""
         return _MatmulConv(self, weight, bias, stride=stride, activation=activation)
 
-    def blockwise(self, weight: Tensor, activation: Activation) -> BlockwiseLinear:
+    def blockwise_linear(self, weight: Tensor, activation: Activation) -> BlockwiseLinear:
         """Build a linear layer, `[out, in]`, whose scales and biases differ from block to block."""
-        weight = self.put(weight.T)
+        weight = self.to_device(weight.T)
 
         def run(x: Tensor, scales: Tensor, biases: Tensor) -> Tensor:
             scaled_weights = (weight * scales[:, None]).to(self.dtype)  # `[blocks, in, out]`
@@ -274,7 +274,7 @@ class Kernels:
         """Tell whether SEANet's first convolution is best run inside its first residual block."""
         return True
 
-    def seanet_stage(self, block: SeanetBlock, down: Affine, stride: int) -> RowMap | None:
+    def seanet_stage(self, block: SeanetBlock, down: WeightAndBias, stride: int) -> RowMap | None:
         """Build the first block and the strided convolution after it as one layer, if that is faster.
 
         The layer is for a causal model that pads with zeros: the block gives zeros for a row of padding.
@@ -311,7 +311,7 @@ class Kernels:
 
     def snake(self, alpha: Tensor) -> RowMap:
         """Build the activation `x + sin(alpha * x)² / alpha` from `[channels]` alphas."""
-        alpha, inverse = self.put(snake_factors(alpha))
+        alpha, inverse = self.to_device(snake_factors(alpha))
 
         def run(x: Tensor) -> Tensor:
             sine_squared = (x * alpha).sin_().square_()
@@ -319,10 +319,10 @@ class Kernels:
 
         return run
 
-    def depthwise(self, weight: Tensor, bias: Tensor, dilation: int = 1) -> RowMap:
+    def depthwise_conv(self, weight: Tensor, bias: Tensor, dilation: int = 1) -> RowMap:
         """Build a depthwise convolution from a `[channels, 1, taps]` weight."""
-        tap_weights = self.put(weight[:, 0].T)  # `[taps, channels]`
-        bias = self.put(bias)
+        tap_weights = self.to_device(weight[:, 0].T)  # `[taps, channels]`
+        bias = self.to_device(bias)
 
         def run(x: Tensor) -> Tensor:
             rows = len(x) - (len(tap_weights) - 1) * dilation
@@ -346,7 +346,7 @@ class Kernels:
             after = self.snake(unit.after)
         wide: RowMap
         if unit.is_depthwise:
-            wide = self.depthwise(*unit.wide, dilation=unit.dilation)
+            wide = self.depthwise_conv(*unit.wide, dilation=unit.dilation)
         else:
             wide = _MatmulConv(self, *unit.wide, dilation=unit.dilation)
 
@@ -360,7 +360,7 @@ class Kernels:
 
         return run, 1
 
-    def on_runs(self, run: RowMap, runs: Runs) -> Tensor:
+    def apply_to_runs(self, run: RowMap, runs: Runs) -> Tensor:
         """Apply the layer `run` to the rows that `runs` describes.
 
         torch needs the rows in one tensor. The other implementations can read them where they lie.
@@ -371,8 +371,8 @@ class Kernels:
 
     def grouped_conv(self, weight: Tensor, bias: Tensor, groups: int) -> GroupedConv:
         """Build a grouped convolution from a `[width, width / groups, taps]` weight."""
-        weight = self.put(weight)
-        bias = self.put(bias)
+        weight = self.to_device(weight)
+        bias = self.to_device(bias)
 
         def run(clips: PackedClips) -> Tensor:
             # The clips are moved apart by gaps of zeros. One gap pads the clips on both its sides.
@@ -424,7 +424,7 @@ class Kernels:
         """Build one direction of an LSTM layer from the fields of its `LstmWeights`."""
         # cuDNN copies the weights at every call, unless they are views of one buffer in its own order.
         parameters = (w_in, w_hidden, b_in, b_hidden)
-        buffer = self.put(torch.cat([parameter.flatten() for parameter in parameters]))
+        buffer = self.to_device(torch.cat([parameter.flatten() for parameter in parameters]))
         flat_views = buffer.split([parameter.numel() for parameter in parameters])
         weights = [flat.view(parameter.shape) for flat, parameter in zip(flat_views, parameters, strict=True)]
 
@@ -472,10 +472,10 @@ class _MatmulConv:
         # A waveform's rows are too narrow for such products, so its few taps are copied side by side.
         self.taps_per_product = self.taps if channels == 1 else stride
         # Each of these is `[taps_per_product * channels, width]`, and the last may be shorter.
-        self.weights = kernels.put(to_tap_major(weight)).split(self.taps_per_product * channels)
+        self.weights = kernels.to_device(to_tap_major(weight)).split(self.taps_per_product * channels)
         if bias is None:
             bias = weight.new_zeros(width)
-        self.bias = kernels.put(bias)
+        self.bias = kernels.to_device(bias)
 
     def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
         x = x.contiguous()

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from wdsproc.codecs.devices import upload
-from wdsproc.codecs.packed import join
+from wdsproc.codecs.packed import join_tensors
 
-ZEROS = -1
+ZERO_ROW = -1
 """A run with this offset is one row of zeros."""
 
 
@@ -25,7 +25,7 @@ class Runs(NamedTuple):
     Attributes:
         tiles: The `[tile rows, channels]` tensors in which the rows lie, by their numbers.
         sources: The `[runs]` numbers of the runs' tiles.
-        offsets: The `[runs]` first rows within those tiles, or `ZEROS`.
+        offsets: The `[runs]` first rows within those tiles, or `ZERO_ROW`.
         counts: The `[runs]` numbers of rows.
     """
 
@@ -53,11 +53,11 @@ class Runs(NamedTuple):
         zero_row = self.any_tile.new_zeros(1, self.any_tile.shape[1])
         slices = []
         for source, offset, count in self.iterate():
-            if offset == ZEROS:
+            if offset == ZERO_ROW:
                 slices.append(zero_row)
             else:
                 slices.append(self.tiles[source][offset : offset + count])
-        return join(slices)
+        return join_tensors(slices)
 
     def gather(self) -> Tensor:
         """Return the `[rows, channels]` input by indexing, in a few calls however many runs there are."""
@@ -79,7 +79,7 @@ class Runs(NamedTuple):
             rows = slice(int(run_starts[first_run]), int(run_stops[stop_run - 1]))
             torch.index_select(tile, 0, index[rows], out=out[rows])
 
-        zero_rows = run_starts[self.offsets == ZEROS]
+        zero_rows = run_starts[self.offsets == ZERO_ROW]
         if len(zero_rows):
             out.index_fill_(0, upload(zero_rows, device), 0)
         return out

@@ -27,7 +27,7 @@ from wdsproc.core.errors import TransferError
 from wdsproc.core.notices import notice
 from wdsproc.core.ranks import local_rank
 from wdsproc.storage.children import ChildProcess
-from wdsproc.storage.scratch import cache_home
+from wdsproc.storage.scratch import get_cache_folder
 
 _STALL_SECONDS = 240  # The child's longest step is compiling, on a node whose cores may be busy.
 _FAILURE_EXPIRY_SECONDS = 24 * 3600  # A busy GPU can fail a trial, and that must not slow every later job.
@@ -136,7 +136,7 @@ def _run_child(command: list[str], output: bytearray) -> str | None:
 
 
 def _verdict_path(settings: CodecSettings) -> Path:
-    return cache_home() / "trials" / _hash_conditions(settings)
+    return get_cache_folder() / "trials" / _hash_conditions(settings)
 
 
 def _hash_conditions(settings: CodecSettings) -> str:

@@ -196,7 +196,7 @@ def _measure(settings: CodecSettings, waves: Sequence[Wave], heartbeat: Heartbea
     """Load the codec and encode the clips once, which compiles the kernels. Then time some repeats."""
     encoder = Encoder([settings])
     heartbeat()
-    window = encoder.take(Waves.of(waves))
+    window = encoder.take_window(Waves.from_clips(waves))
     ((first_tokens,),) = encoder.encode([window])  # There is one window, and one codec.
 
     if settings.device == "cpu":
@@ -215,9 +215,9 @@ def _measure(settings: CodecSettings, waves: Sequence[Wave], heartbeat: Heartbea
         if not all(np.array_equal(tokens.whole, first_tokens.whole) for (tokens,) in results):
             repeatable = False
 
-    (kernels,) = encoder.kernels()
+    (kernels,) = encoder.list_kernels()
     return _Measurement(
-        arrays=first_tokens.of_each_clip(),
+        arrays=first_tokens.split_by_clip(),
         seconds=min(times),
         repeatable=repeatable,
         applicable_designs=kernels.applicable_designs,

@@ -27,7 +27,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from wdsproc.codecs.kernels.base import Kernels
-from wdsproc.codecs.kernels.runs import ZEROS, Runs
+from wdsproc.codecs.kernels.runs import ZERO_ROW, Runs
 from wdsproc.codecs.packed import PackedClips, ceil_div, lengths_of, round_up
 
 PadMode = Literal["zeros", "reflect", "replicate", "none"]
@@ -116,7 +116,7 @@ class Layer:
         return left, right + to_complete_stride
 
     def resolve_padding(self, rows: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        """Return the row of its clip that each of `rows` is a copy of, or `ZEROS` for a row of zeros.
+        """Return the row of its clip that each of `rows` is a copy of, or `ZERO_ROW` for a row of zeros.
 
         All three arrays are `[rows]`. `rows` counts from the start of a clip, whose length is in `lengths`.
         For a clip of 4 rows, with 2 rows of padding on either side:
@@ -137,7 +137,7 @@ class Layer:
             copied = rows
         is_in_clip = (copied >= 0) & (copied < lengths)
         is_within_padding = rows < lengths + right
-        return np.where(is_in_clip & is_within_padding, copied, ZEROS)
+        return np.where(is_in_clip & is_within_padding, copied, ZERO_ROW)
 
 
 def make_tensor_flow(x: Tensor, lengths: Sequence[int]) -> Flow:
@@ -200,7 +200,7 @@ def _fill_with_zeros(samples: Tensor, clips: PackedClips, lengths: Sequence[int]
     counts = counts[is_needed]
     tile = pad(samples, (0, 0, 0, int(missing.max())))
     runs = Runs(tiles={0: tile}, sources=np.zeros_like(counts), offsets=offsets, counts=counts)
-    return kernels.on_runs(lambda x: x, runs)
+    return kernels.apply_to_runs(lambda x: x, runs)
 
 
 class _Layout:
@@ -217,7 +217,7 @@ class _Layout:
         output_starts: `[clips + 1]`, where each clip's slot begins in the layer's output, and then the end.
         run_bounds: `[runs + 1]`, the row of the layout at which each run begins, and then the end.
         run_tiles: `[runs]`, the tile of `source` from which each run is read.
-        run_offsets: `[runs]`, the row of that tile at which each run begins, or `ZEROS`.
+        run_offsets: `[runs]`, the row of that tile at which each run begins, or `ZERO_ROW`.
         run_lengths: `[runs]`, the rows of each run.
         first_needed_tile: `[runs + 1]`, the earliest tile that this run or any later run reads.
     """
@@ -240,12 +240,12 @@ class _Layout:
         rows_in_clip = self.run_bounds[:-1] - body_starts[clip_of_run]  # These are negative before a body.
         clip_lengths = lengths[clip_of_run]
         copied_rows = layer.resolve_padding(rows_in_clip, clip_lengths)
-        is_zeros = copied_rows == ZEROS
+        is_zeros = copied_rows == ZERO_ROW
         # A row of zeros is assigned to the tile of the clip's nearest row, which is needed anyway.
         nearest_rows = rows_in_clip.clip(0, clip_lengths - 1)
         source_rows = source.starts[clip_of_run] + np.where(is_zeros, nearest_rows, copied_rows)
         self.run_tiles = source.tile_bounds.searchsorted(source_rows, "right") - 1
-        self.run_offsets = np.where(is_zeros, ZEROS, source_rows - source.tile_bounds[self.run_tiles])
+        self.run_offsets = np.where(is_zeros, ZERO_ROW, source_rows - source.tile_bounds[self.run_tiles])
 
         # Reflection looks back, so a later run can need an earlier tile. After the last run, none is needed.
         earliest_from_here = np.minimum.accumulate(self.run_tiles[::-1])[::-1]
@@ -316,7 +316,7 @@ def _apply_layer(source: Flow, layer: Layer, kernels: Kernels, tile_rows: int) -
 
     def compute(first: int, stop: int) -> Tensor:
         runs = layout.read(first * stride, (stop - 1) * stride + layer.taps, next_first=stop * stride)
-        return layer.then(kernels.on_runs(layer.run, runs))
+        return layer.then(kernels.apply_to_runs(layer.run, runs))
 
     return Flow(
         lengths=layout.output_lengths.tolist(),

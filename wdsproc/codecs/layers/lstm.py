@@ -11,7 +11,7 @@ from wdsproc.codecs.checkpoint import Checkpoint
 from wdsproc.codecs.devices import upload
 from wdsproc.codecs.kernels.base import Kernels, Lstm, LstmWeights
 from wdsproc.codecs.layers.flows import Flow, collect
-from wdsproc.codecs.packed import join
+from wdsproc.codecs.packed import join_tensors
 
 _MAX_STEPS = 1 << 15  # cuDNN refuses sequences of 65,536 steps.
 _GATES = 4
@@ -134,6 +134,6 @@ class SkipLstm:
             result.index_copy_(0, rows, kernels.activate(result.index_select(0, rows) + values, "elu"))
 
         def join_directions(first: int, stop: int) -> Tensor:
-            return join([result[first:stop] for result in results], axis=1)
+            return join_tensors([result[first:stop] for result in results], axis=1)
 
         return Flow(flow.lengths, join_directions, kernels.tile_rows(directions * width))

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from wdsproc.codecs.devices import upload
-from wdsproc.codecs.packed import PackedClips, ceil_div, in_blocks
+from wdsproc.codecs.packed import PackedClips, ceil_div, cut_into_blocks
 
 PATCHES_PER_BLOCK = 256
 
@@ -31,7 +31,7 @@ class Patches:
         self.block_counts = ceil_div(self.patch_counts, PATCHES_PER_BLOCK)
 
         # For each block: its clip, its first sample, and how many more patches its clip has after its first.
-        block_clips, first_patches = in_blocks(self.patch_counts, PATCHES_PER_BLOCK)
+        block_clips, first_patches = cut_into_blocks(self.patch_counts, PATCHES_PER_BLOCK)
         block_table = np.stack(
             [
                 block_clips,

@@ -13,7 +13,7 @@ from torch.nn.functional import normalize
 
 from wdsproc.codecs.checkpoint import Checkpoint
 from wdsproc.codecs.kernels.base import Conv, Kernels, RowMap
-from wdsproc.codecs.protocol import code_type
+from wdsproc.codecs.protocol import choose_code_dtype
 
 
 class ResidualQuantizer:
@@ -27,11 +27,11 @@ class ResidualQuantizer:
     def __init__(
         self, codebooks: Sequence[Tensor], kernels: Kernels, projection: Tensor | None = None
     ) -> None:
-        self.kernels = kernels.exact()
+        self.kernels = kernels.with_fp32()
         self.project = None
         if projection is not None:
             self.project = self.kernels.linear(projection)
-        self.codebooks = [self.kernels.put(codebook) for codebook in codebooks]
+        self.codebooks = [self.kernels.to_device(codebook) for codebook in codebooks]
         self.searches = []
         for codebook in codebooks:
             bias = (codebook.double().square().sum(1) / -2).float()
@@ -80,7 +80,7 @@ class CosineQuantizer:
         codebook_dim: int,
         kernels: Kernels,
     ) -> None:
-        self.kernels = kernels.exact()
+        self.kernels = kernels.with_fp32()
         self.code_dtype = _choose_code_dtype(codebook_size)
         self.levels = []
         for index, stride in enumerate(strides):
@@ -93,7 +93,7 @@ class CosineQuantizer:
                 project=self.kernels.conv(in_weight, in_bias),
                 find_nearest=self.kernels.best_score(normalize(codebook)),
                 subtract=self.kernels.conv(-out_weight, -out_bias),
-                codebook=self.kernels.put(codebook),
+                codebook=self.kernels.to_device(codebook),
             )
             self.levels.append(level)
 
@@ -116,4 +116,4 @@ class CosineQuantizer:
 
 
 def _choose_code_dtype(codebook_size: int) -> torch.dtype:
-    return getattr(torch, code_type("int16", codebook_size))
+    return getattr(torch, choose_code_dtype("int16", codebook_size))

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from wdsproc.codecs.checkpoint import Checkpoint
-from wdsproc.codecs.kernels.base import Activation, Affine, Kernels, SeanetBlock
+from wdsproc.codecs.kernels.base import Activation, Kernels, SeanetBlock, WeightAndBias
 from wdsproc.codecs.layers.flows import Layer, PadMode
 
 _MODULES_PER_STAGE = 3
@@ -120,11 +120,11 @@ class SeanetBuilder:
         weight, bias = self.checkpoint.take_affine("encoder.layers.0.conv", shape.filters, 1, taps)
         return layer, torch.cat([weight[:, 0], bias[:, None]], 1)
 
-    def _take_conv(self, module: int, in_channels: int, out_channels: int, taps: int) -> Affine:
+    def _take_conv(self, module: int, in_channels: int, out_channels: int, taps: int) -> WeightAndBias:
         """Take a convolution's weight, `[out_channels, in_channels, taps]`, and bias, `[out_channels]`."""
         return self.checkpoint.take_affine(f"encoder.layers.{module}.conv", out_channels, in_channels, taps)
 
-    def _make_conv_layer(self, affine: Affine, stride: int, activation: Activation) -> Layer:
+    def _make_conv_layer(self, affine: WeightAndBias, stride: int, activation: Activation) -> Layer:
         """Make a padded layer of a weight, `[out_channels, in_channels, taps]`, and its bias."""
         weight, bias = affine
         _, in_channels, taps = weight.shape
@@ -140,7 +140,7 @@ class SeanetBuilder:
         )
 
     def _build_stage(
-        self, block: SeanetBlock, strided_conv: Affine, stride: int, activation: Activation
+        self, block: SeanetBlock, strided_conv: WeightAndBias, stride: int, activation: Activation
     ) -> list[Layer]:
         """Return a residual block and the strided convolution after it, as two layers or fused into one."""
         shape = self.shape

@@ -84,7 +84,7 @@ class SnakenetBuilder:
         if not self.depthwise:
             return self.build_conv(module, in_channels=channels, out_channels=channels, taps=_TAPS)
         weight, bias = self._take_affine(module, channels, 1, _TAPS)
-        conv = self.kernels.depthwise(weight, bias)
+        conv = self.kernels.depthwise_conv(weight, bias)
         return Layer(conv, in_channels=channels, taps=_TAPS, pad_mode="zeros", causal=False)
 
     def append_snake(self, layer: Layer, module: str, channels: int) -> Layer:

@@ -20,8 +20,8 @@ MLP_EXPANSION = 4  # The size of a tile is chosen for an MLP that is this much w
 
 def make_norm(weight: Tensor, bias: Tensor, eps: float, kernels: Kernels) -> Norm:
     """Return a layer norm with this weight and bias, each `[width]`, on the kernels' device."""
-    weight = kernels.put(weight)
-    bias = kernels.put(bias)
+    weight = kernels.to_device(weight)
+    bias = kernels.to_device(bias)
     return lambda x: layer_norm(x, weight.shape, weight, bias, eps=eps)
 
 

@@ -22,7 +22,7 @@ from wdsproc.codecs.kernels.choice import choose_kernels
 from wdsproc.codecs.layers.flows import apply_layers, iter_blocks, make_wave_flow
 from wdsproc.codecs.layers.quantizer import CosineQuantizer
 from wdsproc.codecs.layers.snakenet import SnakenetBuilder
-from wdsproc.codecs.packed import PackedClips, join
+from wdsproc.codecs.packed import PackedClips, join_tensors
 from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.reference import ReferenceCodec, load_from_tensors
 from wdsproc.codecs.settings import CodecSettings
@@ -221,4 +221,4 @@ class FastDac(FastCodec):
         latent = apply_layers(make_wave_flow(clips, kernels, self.samples_per_frame), self.layers, kernels)
         blocks = iter_blocks(latent, self.quantizer_rows(), kernels)  # Each is `[frames, width]`.
         codes = [torch.stack(self.quantize(block)) for block in blocks]
-        return PackedClips(join(codes, axis=1), latent.lengths, axis=1)
+        return PackedClips(join_tensors(codes, axis=1), latent.lengths, axis=1)

@@ -18,7 +18,7 @@ from wdsproc.codecs.kernels.base import Conv, Kernels
 from wdsproc.codecs.layers.flows import Flow, Layer, apply_layers, collect, make_per_clip_flow, make_wave_flow
 from wdsproc.codecs.layers.patches import PATCHES_PER_BLOCK, Patches
 from wdsproc.codecs.layers.transformer import MLP_EXPANSION, Block, Norm, Transformer, make_norm
-from wdsproc.codecs.packed import PackedClips, join, lengths_of, round_up
+from wdsproc.codecs.packed import PackedClips, join_tensors, lengths_of, round_up
 from wdsproc.codecs.weights import read_tensors
 
 # These modules serve pretraining or a downstream task, and play no part in the features.
@@ -76,7 +76,7 @@ class FastHubert:
                 start = stop
                 batch_samples = 0
         frame_counts = [frames for result in results for frames in result.lengths]
-        return PackedClips(join([result.whole for result in results]), frame_counts)
+        return PackedClips(join_tensors([result.whole for result in results]), frame_counts)
 
     def _encode_batch(self, clips: Sequence[Tensor]) -> PackedClips:
         """Map clips of `[samples]` to `[frames, width]` each, all at once."""
@@ -183,7 +183,7 @@ class _GroupNormConv:
         self.weight = weight.to(kernels.device, torch.float64)
         self.gain = gain.to(kernels.device, torch.float64)
         self.shift = shift.to(kernels.device, torch.float64)
-        self.run_blockwise = kernels.blockwise(weight, "gelu")
+        self.run_blockwise = kernels.blockwise_linear(weight, "gelu")
 
     def __call__(self, clips: Sequence[Tensor]) -> Flow:
         """Map clips of `[samples]` to a flow of `[rows, channels]`."""

@@ -28,7 +28,7 @@ from wdsproc.codecs.layers.flows import (
 from wdsproc.codecs.layers.quantizer import ResidualQuantizer
 from wdsproc.codecs.layers.seanet import SeanetBuilder, SeanetShape
 from wdsproc.codecs.layers.transformer import Block, Transformer, make_norm
-from wdsproc.codecs.packed import PackedClips, join
+from wdsproc.codecs.packed import PackedClips, join_tensors
 from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.reference import ReferenceCodec, load_pretrained
 from wdsproc.codecs.settings import CodecSettings
@@ -179,7 +179,7 @@ class FastMimi(FastCodec):
         hidden = self.transformer(collect(front, self.width, kernels), front.lengths)  # [2 * frames, width]
         latent = apply_layers(make_tensor_flow(hidden, front.lengths), [self.downsample], kernels)
         codes = [self._quantize(block) for block in iter_blocks(latent, self.quantizer_rows(), kernels)]
-        return PackedClips(join(codes, axis=1), latent.lengths, axis=1)
+        return PackedClips(join_tensors(codes, axis=1), latent.lengths, axis=1)
 
     def _quantize(self, block: Tensor) -> Tensor:
         """Quantize `[frames, width]` to `[codebooks, frames]`, with the semantic codebook first."""

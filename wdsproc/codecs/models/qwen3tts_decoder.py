@@ -51,7 +51,7 @@ class QwenDecoder:
         self.kernels = Kernels(torch.device(device or "cpu"))
         self.config = extract_config(path, raw_config, _DEFAULTS, fixed=("hidden_act", "rope_scaling"))
         self.tensors = {
-            key.removeprefix("decoder."): self.kernels.put(tensor)
+            key.removeprefix("decoder."): self.kernels.to_device(tensor)
             for key, tensor in read_tensors(path).items()
             if key.startswith("decoder.")
         }

@@ -20,7 +20,7 @@ from wdsproc.codecs.layers.flows import PadMode, apply_layers, iter_blocks, make
 from wdsproc.codecs.layers.lstm import SkipLstm
 from wdsproc.codecs.layers.quantizer import ResidualQuantizer
 from wdsproc.codecs.layers.seanet import SeanetBuilder, SeanetShape
-from wdsproc.codecs.packed import PackedClips, join
+from wdsproc.codecs.packed import PackedClips, join_tensors
 from wdsproc.codecs.protocol import StreamInfo
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.codecs.weights import read_tensors
@@ -145,4 +145,4 @@ class FastRecurrent(FastCodec):
         front = apply_layers(make_wave_flow(clips, kernels), self.front, kernels)  # [frames, shape.width]
         latent = apply_layers(self.lstm(front), [self.last_conv], kernels)  # [frames, width]
         codes = [self.quantize(block) for block in iter_blocks(latent, self.quantizer_rows(), kernels)]
-        return PackedClips(join(codes, axis=1), latent.lengths, axis=1)
+        return PackedClips(join_tensors(codes, axis=1), latent.lengths, axis=1)

@@ -28,7 +28,7 @@ from wdsproc.codecs.layers.flows import Layer, apply_layers, iter_blocks, make_w
 from wdsproc.codecs.layers.quantizer import CosineQuantizer
 from wdsproc.codecs.layers.snakenet import SnakenetBuilder
 from wdsproc.codecs.layers.transformer import compute_rope_rotation, make_norm
-from wdsproc.codecs.packed import PackedClips, join, round_up
+from wdsproc.codecs.packed import PackedClips, join_tensors, round_up
 from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.reference import ReferenceCodec, load_state
 from wdsproc.codecs.settings import CodecSettings
@@ -205,7 +205,7 @@ class FastSnac(FastCodec):
         blocks = iter_blocks(latent, round_up(self.quantizer_rows(), rows_per_frame), kernels)
         codes = [_fold(self.quantize(block), self.level_strides) for block in blocks]
         frame_counts = [rows // rows_per_frame for rows in latent.lengths]
-        return PackedClips(join(codes, axis=1), frame_counts, axis=1)
+        return PackedClips(join_tensors(codes, axis=1), frame_counts, axis=1)
 
 
 def _build_attention(

@@ -6,9 +6,9 @@ import posixpath
 from collections.abc import Iterator
 
 from wdsproc.core.errors import DataError, UsageError
-from wdsproc.corpus.content import read_file
 from wdsproc.corpus.layouts import parquet
-from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.reading.content import read_file
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.corpus.utterances import Utterance
 
 

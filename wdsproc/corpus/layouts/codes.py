@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 
 from wdsproc.corpus.files import PathSelection
-from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.corpus.utterances import TENSORS, FileLocation, Utterance
 
 

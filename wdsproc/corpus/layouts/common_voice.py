@@ -4,7 +4,7 @@ import os
 import posixpath
 from collections.abc import Collection, Iterator
 
-from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.corpus.splits import is_train, mark_watched, plain_split_name, split_of_file
 from wdsproc.corpus.tables.reader import Table
 from wdsproc.corpus.tables.records import find_column
@@ -28,7 +28,9 @@ def utterances(corpus: CorpusSource) -> Iterator[Utterance]:
     paths = files(corpus)
     validated_paths = corpus.files_named(_VALIDATED_TABLE, "tsv")
     if corpus.files.is_folder and validated_paths and validated_paths != paths:
-        corpus.note("only the splits are packed; for every validated clip, give validated.tsv as the source")
+        corpus.add_note(
+            "only the splits are packed; for every validated clip, give validated.tsv as the source"
+        )
     split_by_path = {path: split for split, path in corpus.assign_splits(paths, split_of=split_of_file)}
     for path in paths:
         if path not in split_by_path:

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from wdsproc.core.errors import DataError, UsageError
-from wdsproc.corpus.content import read_file
 from wdsproc.corpus.locating import Locator
-from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.reading.content import read_file
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.corpus.tables.json_lists import json_items
 from wdsproc.corpus.tables.manifests import parse_seconds
 from wdsproc.corpus.utterances import Utterance
@@ -80,7 +80,7 @@ def _choose_tags(corpus: CorpusSource, path: str, locator: Locator) -> set[str] 
         if not complete or complete[-1] == listed[-1]:
             return present_tags
         subset = complete[-1]
-        corpus.note(f"only the recordings of GigaSpeech's subset {subset} are all there, so that is read")
+        corpus.add_note(f"only the recordings of GigaSpeech's subset {subset} are all there, so that is read")
     held_out_tags = {"{DEV}", "{TEST}"} & present_tags
     return {_tag_of(subset.upper())} | held_out_tags
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from wdsproc.core.errors import TransferError, UsageError, first_line, require
 from wdsproc.corpus.files import extension_of
 from wdsproc.corpus.layouts import parquet
-from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.corpus.utterances import Utterance
 
 _DATASET_NAME = re.compile(r"(?P<scheme>hf://datasets/)?(?P<name>\w[\w.-]*/\w[\w.-]*)")

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 
 from wdsproc.core.errors import DataError
 from wdsproc.corpus.locating import Locator
-from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.corpus.splits import is_watched
 from wdsproc.corpus.tables.lines import split_name_and_value
 from wdsproc.corpus.tables.manifests import parse_channels, parse_seconds
@@ -64,7 +64,7 @@ class _DataFolder:
         if self._has_segments:
             listed = (self._parse_segment(*line) for line in self._read_file("segments"))
         for utterance in listed:
-            for _, place, key, value in self._metadata_by_id.take(utterance.name):
+            for _, place, key, value in self._metadata_by_id.pop(utterance.name):
                 first_value = utterance.metadata.setdefault(key, value)
                 if first_value != value and not utterance.fault:
                     utterance.fault = f"{place}: it has another {key} on an earlier line"

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 
 from wdsproc.corpus.locating import Locator
-from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.corpus.splits import split_of_file
 from wdsproc.corpus.tables.json_lines import parse_json_lines, read_first_object
 from wdsproc.corpus.tables.manifests import is_lhotse_cut, parse_lhotse_cut

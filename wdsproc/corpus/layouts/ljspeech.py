@@ -8,7 +8,7 @@ from typing import Any
 
 from wdsproc.corpus.files import extension_of
 from wdsproc.corpus.locating import Locator
-from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.corpus.splits import is_train, split_of_file
 from wdsproc.corpus.tables.reader import Table
 from wdsproc.corpus.tables.records import Record, find_column
@@ -61,7 +61,7 @@ def _is_bare_list(corpus: CorpusSource, path: str) -> bool:
     full_path = os.path.join(corpus.folder, path)
     table = Table(
         path=full_path,
-        shown_path=corpus.shown(full_path),
+        shown_path=corpus.with_given_path(full_path),
         encoding=corpus.encoding,
         find_audio_columns=_find_audio_column,
         names_recording=_RecordingFinder(corpus, path).names_recording,

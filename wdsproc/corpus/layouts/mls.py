@@ -8,7 +8,7 @@ import os
 import posixpath
 from collections.abc import Iterator
 
-from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.corpus.tables.lines import split_name_and_value
 from wdsproc.corpus.utterances import Utterance
 

@@ -12,10 +12,10 @@ from functools import partial
 from typing import Any
 
 from wdsproc.core.errors import DataError, require
-from wdsproc.corpus.content import stat_file, version_of_file
-from wdsproc.corpus.origin import CorpusSource
 from wdsproc.corpus.parquet_leaks import LeakFinder
+from wdsproc.corpus.reading.content import stat_file, version_of_file
 from wdsproc.corpus.reading.parquet_files import ParquetReader
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.corpus.splits import (
     TRAIN,
     is_asked_for,

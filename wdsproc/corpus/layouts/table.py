@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from wdsproc.core.errors import UsageError
 from wdsproc.corpus.files import extension_of
-from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.corpus.splits import split_of_file
 from wdsproc.corpus.tables import fairseq
 from wdsproc.corpus.tables.json_lines import read_first_object

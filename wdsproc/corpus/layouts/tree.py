@@ -10,8 +10,8 @@ import re
 from collections.abc import Iterator
 
 from wdsproc.corpus.files import PathSelection
-from wdsproc.corpus.origin import CorpusSource
 from wdsproc.corpus.sidecars import SIDECAR_EXTENSIONS, find_sidecars
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.corpus.splits import is_train, split_of_file, split_of_folders
 from wdsproc.corpus.tables.lines import split_name_and_value
 from wdsproc.corpus.utterances import TEXT_FIELD, TEXT_MEMBER, FileLocation, Utterance
@@ -117,7 +117,7 @@ class _TextIndex:
         # LibriSpeech has the text on a line of the chapter's list.
         chapter_lines = []
         if self._has_chapter_lists:
-            chapter_lines = self._chapter_lines.take(name)
+            chapter_lines = self._chapter_lines.pop(name)
         for _, place, text in chapter_lines:
             first_text = utterance.metadata.setdefault("text", text)
             if first_text != text:

@@ -9,12 +9,12 @@ import os
 from typing import Any
 
 from wdsproc.core.errors import DataError, UsageError
-from wdsproc.corpus.content import Content, read_file
 from wdsproc.corpus.files import extension_of
-from wdsproc.corpus.origin import CorpusSource
 from wdsproc.corpus.reading.arrow_types import RATE_COLUMNS, contains_blob, is_blob, is_list, is_struct
+from wdsproc.corpus.reading.content import Content, read_file
 from wdsproc.corpus.reading.recordings import make_field, recording_extension, sniff_extension
 from wdsproc.corpus.reading.wav import array_to_wav
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.corpus.tables.records import find_column
 from wdsproc.samples import fields
 from wdsproc.samples.pieces import without_captions
@@ -117,7 +117,7 @@ class RowConverter:
             if len(samples) == 1:
                 return samples[0]
             if samples:
-                return Content(members={}, more=samples)
+                return Content(members={}, inner_samples=samples)
         for column, arrow_type in self._nested_columns.items():
             value = content.metadata[column]
             content.metadata[column] = self._extract_blobs(content, column, value, arrow_type)

@@ -6,11 +6,11 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 from wdsproc.core.errors import DataError, TransferError, WdsprocError, first_line, require
-from wdsproc.corpus.content import Content
 from wdsproc.corpus.files import extension_of
-from wdsproc.corpus.origin import CorpusSource
 from wdsproc.corpus.reading.arrow_types import is_struct, walk_fields
 from wdsproc.corpus.reading.cells import RowConverter
+from wdsproc.corpus.reading.content import Content
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.corpus.tables.records import find_column
 
 _BATCH_ROWS = 32

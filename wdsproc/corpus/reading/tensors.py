@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from wdsproc.core.errors import DataError, first_line
-from wdsproc.corpus.content import Content, read_file
 from wdsproc.corpus.dropping import ColumnDropper
+from wdsproc.corpus.reading.content import Content, read_file
 from wdsproc.corpus.reading.recordings import make_field
 from wdsproc.tar.writer import npy_bytes
 

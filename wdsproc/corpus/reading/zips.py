@@ -6,7 +6,7 @@ from bisect import bisect_right
 from typing import NamedTuple
 
 from wdsproc.core.errors import DataError, first_line
-from wdsproc.corpus.content import read_file
+from wdsproc.corpus.reading.content import read_file
 
 
 class _ZipMember(NamedTuple):

@@ -3,8 +3,8 @@
 import posixpath
 import re
 
-from wdsproc.corpus.side_rows import SideRow
-from wdsproc.corpus.side_table import SideTable, shard_id_of
+from wdsproc.corpus.side_tables.rows import SideRow
+from wdsproc.corpus.side_tables.table import SideTable, shard_id_of
 from wdsproc.corpus.splits import is_train, split_of_folders
 from wdsproc.storage.sources import Source
 

@@ -70,7 +70,7 @@ def parse_nemo_row(row: Mapping[str, Any], audio: str, name: str) -> Utterance:
         if row.get("duration") not in (None, ""):
             duration = parse_seconds(row["duration"], "duration")
         if row.get("offset") in (None, ""):
-            utterance.stated = duration or None
+            utterance.stated_duration = duration or None
         else:
             utterance.start = parse_seconds(row["offset"], "offset")
             if duration is not None:

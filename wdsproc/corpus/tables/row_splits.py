@@ -10,7 +10,7 @@ from itertools import count
 
 from wdsproc.core.errors import UsageError
 from wdsproc.corpus.files import extension_of
-from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.corpus.splits import TRAIN, is_train, mark_watched, split_of_file, split_of_folders
 from wdsproc.corpus.tables.records import Record
 from wdsproc.corpus.tables.rows import TableRows
@@ -142,5 +142,7 @@ def _assign_folders_to_splits(
             return dict.fromkeys(folders, common_split)
         held_out = held_out or [common_split]
     if held_out and is_train(corpus.split or TRAIN):
-        corpus.note(f"{table_path} seems to list {held_out[0]} clips, which will load as train: see --split")
+        corpus.add_note(
+            f"{table_path} seems to list {held_out[0]} clips, which will load as train: see --split"
+        )
     return {}

@@ -11,11 +11,11 @@ from typing import Any
 
 from wdsproc.core.errors import DataError, UsageError
 from wdsproc.corpus.files import extension_of
-from wdsproc.corpus.loading import Loader
 from wdsproc.corpus.locating import Locator
-from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.reading.loader import Loader
 from wdsproc.corpus.reading.recordings import RECORDING_EXTENSIONS
 from wdsproc.corpus.sidecars import SidecarFinder, find_sidecars
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.corpus.splits import split_of_cell, split_of_file
 from wdsproc.corpus.tables import fairseq, times
 from wdsproc.corpus.tables.manifests import is_nemo_row, make_piece_name, parse_nemo_row
@@ -71,7 +71,7 @@ class TableRows:
         )
         self._table = Table(
             path=full_path,
-            shown_path=corpus.shown(full_path),
+            shown_path=corpus.with_given_path(full_path),
             encoding=corpus.encoding,
             find_audio_columns=lambda cells: self._audio_columns_among(tuple(cells)),
             names_recording=self._names_recording,

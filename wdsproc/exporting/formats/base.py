@@ -62,7 +62,7 @@ from wdsproc.exporting.parts import Part
 from wdsproc.exporting.settings import FormatOptions
 from wdsproc.exporting.tasks import TaskRunner
 from wdsproc.exporting.tokens import TokenFolder
-from wdsproc.folder.card import datasets_name
+from wdsproc.folder.card import name_for_datasets
 
 LEFT_OUT_FILE = "left_out.jsonl"
 
@@ -188,7 +188,7 @@ class Format(ABC, Generic[Facts]):
         splits = set(map(self.tokens.split_of, self.tokens.shards))
         if any(map(is_train, splits)) and self.may_hold_out():
             splits.add(self.VALIDATION)
-        spellings = set(map(datasets_name, splits))
+        spellings = set(map(name_for_datasets, splits))
 
         leftovers = []
         for name in names:
@@ -196,7 +196,7 @@ class Format(ABC, Generic[Facts]):
             if any_split_counts:
                 if match or name == LEFT_OUT_FILE:
                     leftovers.append(name)
-            elif match and datasets_name(match[1]) in spellings:
+            elif match and name_for_datasets(match[1]) in spellings:
                 leftovers.append(name)
         return leftovers
 

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from wdsproc.codecs.protocol import code_type
+from wdsproc.codecs.protocol import choose_code_dtype
 from wdsproc.core.errors import DataError
 from wdsproc.core.text import is_unicode
 from wdsproc.exporting.formats import json_types
 from wdsproc.exporting.formats.json_types import JsonShape
 from wdsproc.exporting.tokens import TokenFolder, read_sample_id
-from wdsproc.folder.members import StoredSample
+from wdsproc.folder.stored_samples import StoredSample
 from wdsproc.folder.streams import Stream
 from wdsproc.samples import fields
 from wdsproc.samples.captions import CLIP_FIELD
@@ -164,7 +164,7 @@ class Columns:
         if not stream.is_codes:
             return ArrayColumn(name, np.dtype("float32"), ndim=2, axes=("frames", "width"), stream=stream)
         axes = ("codebooks", "frames") if self._codebook_first else ("frames", "codebooks")
-        dtype = np.dtype(code_type("int16", stream.codebook_size))
+        dtype = np.dtype(choose_code_dtype("int16", stream.codebook_size))
         return ArrayColumn(name, dtype, ndim=2, axes=axes, stream=stream)
 
     def _name_stream_column(self, stream: Stream) -> str:

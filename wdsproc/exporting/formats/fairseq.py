@@ -22,7 +22,7 @@ from wdsproc.exporting.parts import Part
 from wdsproc.exporting.settings import FormatOptions
 from wdsproc.exporting.tasks import TaskRunner
 from wdsproc.exporting.tokens import TokenFolder, read_sample_id
-from wdsproc.folder.stored import FramesRow
+from wdsproc.folder.stored_shards import FramesRow
 from wdsproc.folder.streams import Stream
 
 _NamedArrays = Iterable[tuple[str, np.ndarray]]

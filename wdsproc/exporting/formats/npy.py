@@ -24,7 +24,7 @@ from wdsproc.exporting.formats.base import Format, PartResult, PartsBySplit
 from wdsproc.exporting.parts import Part
 from wdsproc.exporting.tasks import TaskRunner
 from wdsproc.exporting.tokens import KeyRow
-from wdsproc.folder.members import StoredSample
+from wdsproc.folder.stored_samples import StoredSample
 from wdsproc.folder.streams import Stream
 from wdsproc.tar.writer import npy_bytes
 
@@ -169,7 +169,7 @@ class Npy(Format[None]):
 
     def _read_sample_names(self, shards: Iterable[str]) -> set[str]:
         """Return the names of these shards' samples, without the numbers that tell repeats apart."""
-        indexes = self.tokens.folder_state.indexes(sorted(shards), KeyRow)
+        indexes = self.tokens.folder_state.read_indexes(sorted(shards), KeyRow)
         return {_make_safe_path(row.key) for _, rows in indexes for row in rows}
 
     def _list_prefixes(self, split_folders: Iterable[str]) -> list[str]:
@@ -187,7 +187,7 @@ def _guess_sample_names(path: str, prefixes: Iterable[str]) -> set[str]:
 
 
 def _count_semantic_codebooks(stream: Stream) -> int:
-    return stream.facts.semantic_codebooks if stream.facts else 0
+    return stream.recipe.semantic_codebooks if stream.recipe else 0
 
 
 def _is_packed_apart(stream: Stream) -> bool:

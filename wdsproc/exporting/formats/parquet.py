@@ -12,7 +12,7 @@ from wdsproc.exporting.formats.json_types import to_arrow_type
 from wdsproc.exporting.formats.tables import ParquetFolder
 from wdsproc.exporting.parts import Part
 from wdsproc.exporting.tasks import TaskRunner
-from wdsproc.folder.members import StoredSample
+from wdsproc.folder.stored_samples import StoredSample
 
 # A row group ends at whichever of these it reaches first.
 _GROUP_ROWS = 1000

@@ -15,7 +15,7 @@ from wdsproc.exporting.parts import Part
 from wdsproc.exporting.settings import FormatOptions
 from wdsproc.exporting.tasks import TaskRunner
 from wdsproc.exporting.tokens import TokenFolder
-from wdsproc.folder.card import data_files, datasets_name
+from wdsproc.folder.card import list_data_files, name_for_datasets
 
 
 class ParquetFolder(Format[Facts]):
@@ -36,7 +36,7 @@ class ParquetFolder(Format[Facts]):
         self._paths: list[str] = []
         file_counts: Counter[str] = Counter()
         for part in parts:
-            split = datasets_name(part.split)
+            split = name_for_datasets(part.split)
             self._paths.append(f"data/{split}-{file_counts[split]:05d}.parquet")
             file_counts[split] += 1
 
@@ -66,12 +66,12 @@ class ParquetFolder(Format[Facts]):
         samples = 0
         for split, parts in splits.items():
             for part in parts:
-                paths_by_split.setdefault(datasets_name(split), []).append(self._paths[part.number])
+                paths_by_split.setdefault(name_for_datasets(split), []).append(self._paths[part.number])
                 samples += part.samples
 
         # Each file is listed by name, so that no other file in the folder is read.
         front_matter = {
-            "configs": [{"config_name": "default", "data_files": data_files(paths_by_split)}],
+            "configs": [{"config_name": "default", "data_files": list_data_files(paths_by_split)}],
             "tags": ["wdsproc"],
         }
         text = f"# {title}\n\n{count(samples, 'sample')}, by `wdsproc export`. "

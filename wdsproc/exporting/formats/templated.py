@@ -144,7 +144,7 @@ class Templated(Format[RowCounts]):
             )
         self.finish_rows(splits, delivery, files)
 
-        export_settings = {"length": self.length, "pack": self.options.pack, "recipe": self._stream.facts}
+        export_settings = {"length": self.length, "pack": self.options.pack, "recipe": self._stream.recipe}
         files.file(TEMPLATE_FILE).write_bytes(dump_record(to_plain(self.layout.record) | export_settings))
         return totals
 

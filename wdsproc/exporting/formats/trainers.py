@@ -26,7 +26,7 @@ from wdsproc.exporting.formats.tables import ParquetFolder, make_list_column
 from wdsproc.exporting.parts import Part
 from wdsproc.exporting.settings import FormatOptions
 from wdsproc.exporting.tokens import TokenFolder, read_sample_id
-from wdsproc.samples.metadata import field_of
+from wdsproc.samples.metadata import get_field
 from wdsproc.sequences.fitting import choose_stream
 from wdsproc.sequences.rows import find_reason_to_leave_out, in_chunks, read_transcript
 
@@ -105,7 +105,7 @@ class Qwen3Tts(_TextAndCodes):
 
     def __init__(self, tokens: TokenFolder, options: FormatOptions) -> None:
         super().__init__(tokens, options)
-        codebooks = self.stream.facts.codebooks if self.stream.facts else None
+        codebooks = self.stream.recipe.codebooks if self.stream.recipe else None
         if codebooks != _QWEN_CODEBOOKS:
             raise UsageError(
                 f"Qwen3-TTS trains on {_QWEN_CODEBOOKS} codebooks, but these tokens have {codebooks}"
@@ -122,7 +122,7 @@ class Qwen3Tts(_TextAndCodes):
         left_out: list[LeftOutSample] = []
         with files.piece("lines").open("w") as file:
             for sample in self.read_transcribed(part, left_out):
-                ref_audio = self._ref_audio or field_of(sample.metadata, "ref_audio")
+                ref_audio = self._ref_audio or get_field(sample.metadata, "ref_audio")
                 if not isinstance(ref_audio, str):
                     raise UsageError(
                         f"the JSON of {sample.name} has no ref_audio: name a file for all with --ref-audio"

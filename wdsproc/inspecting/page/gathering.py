@@ -7,10 +7,10 @@ from functools import cache
 from typing import NamedTuple
 
 from wdsproc.core.errors import DataError, TransferError
-from wdsproc.folder.choosing import find_repeats
-from wdsproc.folder.members import StoredSample
+from wdsproc.folder.filtering import find_repeated_sounds
 from wdsproc.folder.state import FolderState
-from wdsproc.folder.stored import IndexRow
+from wdsproc.folder.stored_samples import StoredSample
+from wdsproc.folder.stored_shards import IndexRow
 from wdsproc.inspecting.page.facts import (
     CLIPPED_SHARE,
     MAX_NAMED,
@@ -23,14 +23,14 @@ from wdsproc.inspecting.page.facts import (
 from wdsproc.samples.captions import (
     CLIP_FIELD,
     END_TOKEN,
-    captions_of,
-    clip_rows,
     find_captions,
+    find_recording_captions,
     main_caption,
+    make_clip_ids,
     recording_name,
 )
 from wdsproc.samples.choosing import chars_per_second
-from wdsproc.samples.metadata import SPEAKER, known_as
+from wdsproc.samples.metadata import SPEAKER, get_nonblank_value
 
 # The page totals the hours by these labels. The first key that a sample's metadata has gives its label.
 _LABEL_KEYS_BY_TITLE = {"Speaker": (SPEAKER,), "Language": ("language", "lang", "locale")}
@@ -60,7 +60,7 @@ def gather_facts(folder_state: FolderState, max_shards: int, seed: int) -> Facts
         damage = folder_state.find_damage(name, missing_too=False)
         if damage:
             facts.unreadable[name] = damage
-    for name, rows in folder_state.indexes(folder_state.finished, IndexRow):
+    for name, rows in folder_state.read_indexes(folder_state.finished, IndexRow):
         facts.splits[folder_state.split_of(name)] += len(rows)
         for row in rows:
             _add_index_row(facts, name, row)
@@ -101,7 +101,7 @@ def _add_repeats(facts: Facts, folder_state: FolderState) -> None:
     """Count the samples that have the same sound as another, and name first those that cross splits."""
     split_of = cache(folder_state.split_of)
     repeats = []
-    for shard, shard_repeats in find_repeats(folder_state).items():
+    for shard, shard_repeats in find_repeated_sounds(folder_state).items():
         for number, original_shard, original_number in shard_repeats:
             repeat = _Repeat(
                 is_within_split=split_of(shard) == split_of(original_shard),
@@ -116,7 +116,7 @@ def _add_repeats(facts: Facts, folder_state: FolderState) -> None:
     named_repeats = heapq.nsmallest(MAX_NAMED, repeats)
     shards = {repeat.shard for repeat in named_repeats} | {repeat.original_shard for repeat in named_repeats}
     keys_by_shard = {}
-    for name, rows in folder_state.indexes(sorted(shards), IndexRow):
+    for name, rows in folder_state.read_indexes(sorted(shards), IndexRow):
         keys_by_shard[name] = [row.key for row in rows]
     examples = []
     for repeat in named_repeats:
@@ -131,7 +131,7 @@ def _add_left_out(facts: Facts, folder_state: FolderState) -> None:
     """Count the rejected and filtered samples, from the receipts of the shards that have any."""
     finished = folder_state.finished
     names = [name for name, receipt in finished.items() if receipt.counts.read != receipt.counts.written]
-    for name, receipt in folder_state.receipts(names):
+    for name, receipt in folder_state.read_whole_receipts(names):
         for problem in receipt.problems:
             if problem.outcome:
                 facts.left_out[problem.outcome, problem.code].add(name, problem.key or "", problem.detail)
@@ -140,8 +140,8 @@ def _add_left_out(facts: Facts, folder_state: FolderState) -> None:
 def _add_tar(facts: Facts, folder_state: FolderState, shard: str) -> None:
     """Count the content of every sample in a shard's tar, or note why the shard is unreadable."""
     try:
-        rows = dict(folder_state.indexes([shard], IndexRow))[shard]
-        for row, sample in zip(rows, folder_state.samples(shard), strict=False):
+        rows = dict(folder_state.read_indexes([shard], IndexRow))[shard]
+        for row, sample in zip(rows, folder_state.read_samples(shard), strict=False):
             _add_sample(facts, folder_state, shard, sample=sample, row=row)
         facts.shards_read += 1
     except (DataError, TransferError) as error:
@@ -153,11 +153,11 @@ def _add_sample(
 ) -> None:
     """Count one stored sample's codes, captions, speaker and language."""
     for token_field in sorted(facts.token_fields.intersection(sample.members)):
-        stream = folder_state.axes.stream(token_field, is_codes=True)
+        stream = folder_state.axes.describe_stream(token_field, is_codes=True)
         array = stream.array(sample)
         if array.dtype.kind in "iu" and array.ndim in (1, 2):
             # The recordings of a sample share a codec's codebooks. Streams of no known codec stay apart.
-            stream_name = stream.kind if stream.facts else token_field.removesuffix(".npy")
+            stream_name = stream.kind if stream.recipe else token_field.removesuffix(".npy")
             facts.code_counts[stream_name].add(stream.by_frame(sample).T)
 
     caption_fields = folder_state.recipe.caption_fields
@@ -173,7 +173,7 @@ def _add_sample(
     if durations:
         for title, keys in _LABEL_KEYS_BY_TITLE.items():
             for key in keys:
-                value = known_as(metadata, key)
+                value = get_nonblank_value(metadata, key)
                 if value is not None:
                     label = str(value)[:_MAX_LABEL_LENGTH]
                     facts.seconds_by_label[title][label] += sum(durations)  # type: ignore[assignment]
@@ -181,7 +181,9 @@ def _add_sample(
 
     if captions and len(durations) == 1:
         (audio_field,) = row.source
-        caption = main_caption(captions_of(documents, caption_fields, recording_name(audio_field)))
+        caption = main_caption(
+            find_recording_captions(documents, caption_fields, recording_name(audio_field))
+        )
         speed = chars_per_second(caption, durations[0])
         facts.speeds[speed] += 1
         for heap, score in ((facts.slowest, -speed), (facts.fastest, speed)):
@@ -193,6 +195,6 @@ def _add_sample(
 
     # A full row of CLIP ids can also be a caption that just fits, so only tokenizing again can tell.
     if folder_state.recipe.clip and END_TOKEN in sample.array(CLIP_FIELD)[:, -1]:
-        _, cut_captions = clip_rows(captions)
+        _, cut_captions = make_clip_ids(captions)
         for caption in cut_captions:
             facts.cut_captions.add(shard, sample.key, caption)

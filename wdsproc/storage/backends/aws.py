@@ -13,8 +13,8 @@ from wdsproc.storage.backend import FileInfo
 from wdsproc.storage.backends.aws_options import for_api, for_download, for_upload
 from wdsproc.storage.children import ChildProcess
 from wdsproc.storage.failures import KeyTaken
-from wdsproc.storage.retrying import retried
-from wdsproc.storage.scratch import StagedFile, temporary_home
+from wdsproc.storage.retrying import call_with_retries
+from wdsproc.storage.scratch import StagedFile, get_temporary_folder
 
 # The ARN of an access point can stand in place of a bucket. It has a slash of its own, and more on Outposts.
 _ADDRESS = re.compile(
@@ -93,7 +93,7 @@ class Aws:
         """
         bucket, _ = split_url(urls[0])
         request = {"Objects": [{"Key": split_url(url)[1]} for url in urls], "Quiet": True}
-        with closing(StagedFile(temporary_home(), json.dumps(request).encode())) as staged:
+        with closing(StagedFile(get_temporary_folder(), json.dumps(request).encode())) as staged:
             try:
                 answer = self._run_api(
                     "delete-objects", f"--bucket={bucket}", f"--delete=file://{staged.path}"
@@ -136,7 +136,7 @@ class Aws:
             with child.open_output("aws") as output:
                 return b"".join(output.blocks())
 
-        return retried(attempt, self.retries)
+        return call_with_retries(attempt, self.retries)
 
 
 def _find_program() -> str:

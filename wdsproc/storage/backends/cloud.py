@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from wdsproc.core.errors import TransferError, first_line, require
 from wdsproc.storage.backend import Download, FileInfo, FolderBackend, make_chunk_reader
-from wdsproc.storage.retrying import retried
+from wdsproc.storage.retrying import call_with_retries
 from wdsproc.storage.sources import Source, redact
 
 T = TypeVar("T")
@@ -98,7 +98,7 @@ class Cloud(FolderBackend):
                     missing=isinstance(error, FileNotFoundError),
                 ) from None
 
-        return retried(attempt, self.transfer.retries)
+        return call_with_retries(attempt, self.transfer.retries)
 
 
 def _list_folder(filesystem: Any, folder: str, recursive: bool) -> dict[str, dict[str, Any]]:

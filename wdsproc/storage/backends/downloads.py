@@ -11,7 +11,7 @@ from typing import Any
 
 from wdsproc.core.errors import TransferError
 from wdsproc.storage.backend import Download, make_chunk_reader
-from wdsproc.storage.retrying import retried
+from wdsproc.storage.retrying import call_with_retries
 
 Headers = Mapping[str, str]
 SendRequest = Callable[[Headers], Any]
@@ -90,7 +90,7 @@ class _ResumableTransfer:
         if not self._size or self._condition is None:
             return self._read_once(size)
         try:
-            return retried(lambda: self._read_once(size), self._retries)
+            return call_with_retries(lambda: self._read_once(size), self._retries)
         except TransferError as error:
             raise TransferError(f"the transfer broke after {self.download.received} bytes: {error}") from None
 

@@ -12,7 +12,7 @@ from wdsproc.core.hashing import file_sha256
 from wdsproc.storage.backend import Download, FileInfo, FolderBackend
 from wdsproc.storage.scratch import StagedFile, locked_folder
 from wdsproc.storage.sources import Source
-from wdsproc.storage.stores import META, Store
+from wdsproc.storage.stores import RECORDS_FOLDER, Store
 
 
 class LocalStore(Store):
@@ -23,7 +23,7 @@ class LocalStore(Store):
             raise UsageError(f"{url} is a file, not a folder")
         self.url = os.path.expanduser(url)
         self.backend = backend
-        self.staging = Path(self.url, META, "tmp")
+        self.staging = Path(self.url, RECORDS_FOLDER, "tmp")
 
     def create(self, name: str, data: bytes) -> bytes | None:
         """Create the file as a hard link, which cannot replace a file that another job has just made."""

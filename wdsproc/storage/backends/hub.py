@@ -15,7 +15,7 @@ from wdsproc.core.errors import TransferError, UsageError, WdsprocError, first_l
 from wdsproc.core.version import VERSION
 from wdsproc.storage.backend import Download, FileInfo, FolderBackend
 from wdsproc.storage.backends.downloads import Headers, make_status_error, open_resumable
-from wdsproc.storage.retrying import retried
+from wdsproc.storage.retrying import call_with_retries
 from wdsproc.storage.sources import Source, redact
 
 T = TypeVar("T")
@@ -139,7 +139,7 @@ class Hub(FolderBackend):
             with _translate_hub_errors(url):
                 return operation(HfApi())
 
-        return retried(attempt, self.transfer.retries)
+        return call_with_retries(attempt, self.transfer.retries)
 
     def _send_request(self, url: str, headers: Headers) -> Any:
         """Send a GET with these extra headers, and return the streamed response if it is a success."""

@@ -19,7 +19,7 @@ from wdsproc.codecs.kernels.native.memory import (
     require_rows,
 )
 from wdsproc.codecs.kernels.native.winograd import WinogradForm, transform_to_four_points
-from wdsproc.codecs.kernels.runs import ZEROS, Runs
+from wdsproc.codecs.kernels.runs import ZERO_ROW, Runs
 from wdsproc.codecs.kernels.weights import to_tap_major
 
 _MIN_WIDTH_FOR_SIX_POINTS = 64  # With fewer output channels, mixing the points costs more than it saves.
@@ -204,7 +204,7 @@ class SegmentTable:
         fields: list[int] = []
         input_rows = 0
         for source, offset, count in runs.iterate():
-            if offset == ZEROS:
+            if offset == ZERO_ROW:
                 fields += [zeros_address, count * channels]
             else:
                 fields += [tile_addresses[source] + offset * row_bytes, count * channels]

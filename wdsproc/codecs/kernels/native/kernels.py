@@ -67,9 +67,9 @@ class NativeKernels(Kernels):
             return super().snake(alpha)
         return ChannelFilter(self.library, len(alpha), alpha=alpha)
 
-    def depthwise(self, weight: Tensor, bias: Tensor, dilation: int = 1) -> RowMap:
+    def depthwise_conv(self, weight: Tensor, bias: Tensor, dilation: int = 1) -> RowMap:
         if not self._fills_vectors(len(weight)):
-            return super().depthwise(weight, bias, dilation)
+            return super().depthwise_conv(weight, bias, dilation)
         return ChannelFilter(self.library, len(weight), conv=(weight, bias), dilation=dilation)
 
     def snake_unit(self, unit: SnakeUnit) -> tuple[RowMap, int]:
@@ -78,10 +78,10 @@ class NativeKernels(Kernels):
         layer = NativeSnakeUnit(self.library, unit)
         return layer, layer.group
 
-    def on_runs(self, run: RowMap, runs: Runs) -> Tensor:
+    def apply_to_runs(self, run: RowMap, runs: Runs) -> Tensor:
         if isinstance(run, RunsLayer):
             return run.forward_runs(runs)
-        return super().on_runs(run, runs)
+        return super().apply_to_runs(run, runs)
 
     def grouped_conv(self, weight: Tensor, bias: Tensor, groups: int) -> GroupedConv:
         return SpectralConv(weight, bias, groups)

@@ -16,7 +16,7 @@ from wdsproc.codecs.kernels.triton.arithmetic import (
     split_halves,
 )
 from wdsproc.codecs.kernels.triton.launcher import Launcher, fit_side
-from wdsproc.codecs.packed import in_blocks
+from wdsproc.codecs.packed import cut_into_blocks
 
 ANY_HEAD_WIDTH = 1 << 16
 """A block always holds a whole head, so this limit on its side is never reached."""
@@ -35,7 +35,7 @@ class ClipAttention:
         self.block_queries = launcher.sizes.choose_side(max(lengths), launcher.sizes.queries)
         clip_lengths = np.array(lengths)
         clip_starts = np.cumsum(clip_lengths) - clip_lengths
-        clip_of_block, first_query = in_blocks(clip_lengths, self.block_queries)
+        clip_of_block, first_query = cut_into_blocks(clip_lengths, self.block_queries)
         block_table = np.stack([clip_starts[clip_of_block], clip_lengths[clip_of_block], first_query], 1)
         self.block_table = upload(block_table.astype(np.int32), launcher.device)
 

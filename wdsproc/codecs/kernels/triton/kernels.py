@@ -17,7 +17,6 @@ from wdsproc.codecs.devices import upload
 from wdsproc.codecs.kernels.base import (
     MEMORY_PER_TILE_VALUE,
     Activation,
-    Affine,
     Attention,
     BlockwiseLinear,
     Conv,
@@ -28,6 +27,7 @@ from wdsproc.codecs.kernels.base import (
     RowMap,
     SeanetBlock,
     SnakeUnit,
+    WeightAndBias,
 )
 from wdsproc.codecs.kernels.runs import Runs
 from wdsproc.codecs.kernels.triton import pair, walk
@@ -107,7 +107,7 @@ class TritonKernels(Kernels):
             return BestScore(self.launcher, self._is_fp32, weight, bias)
         return super().best_score(weight, bias)
 
-    def blockwise(self, weight: Tensor, activation: Activation) -> BlockwiseLinear:
+    def blockwise_linear(self, weight: Tensor, activation: Activation) -> BlockwiseLinear:
         product = Product(self.launcher, self._is_fp32, weight[:, :, None], bias=None, activation=activation)
 
         def run(x: Tensor, scales: Tensor, biases: Tensor) -> Tensor:
@@ -119,7 +119,7 @@ class TritonKernels(Kernels):
         """Fold it only into a block of walk.py, whose input rows then hold the taps and a 1 for the bias."""
         return first_taps < walk.MAX_CHANNELS and self._uses_walk(channels, block_taps)
 
-    def seanet_stage(self, block: SeanetBlock, down: Affine, stride: int) -> RowMap | None:
+    def seanet_stage(self, block: SeanetBlock, down: WeightAndBias, stride: int) -> RowMap | None:
         if self._uses("first_stage"):
             return walk.WalkedBlock(self.launcher, self._is_fp32, block, down=down, stride=stride)
         return None
@@ -137,7 +137,7 @@ class TritonKernels(Kernels):
     def snake(self, alpha: Tensor) -> RowMap:
         return Channelwise(self.launcher, len(alpha), before=alpha)
 
-    def depthwise(self, weight: Tensor, bias: Tensor, dilation: int = 1) -> RowMap:
+    def depthwise_conv(self, weight: Tensor, bias: Tensor, dilation: int = 1) -> RowMap:
         return Channelwise(self.launcher, len(weight), conv=(weight, bias), dilation=dilation)
 
     def snake_unit(self, unit: SnakeUnit) -> tuple[RowMap, int]:
@@ -153,7 +153,7 @@ class TritonKernels(Kernels):
 
         return FunctionLayer(run), 1
 
-    def on_runs(self, run: RowMap, runs: Runs) -> Tensor:
+    def apply_to_runs(self, run: RowMap, runs: Runs) -> Tensor:
         """Let the layer read the runs through a table if it can, and otherwise copy them into one tensor."""
         rows = build_table(runs, self.launcher)
         # A product reads a waveform's taps as one row, so a single channel has to be contiguous.

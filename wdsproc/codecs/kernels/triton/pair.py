@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from wdsproc.codecs.kernels.base import Affine
+from wdsproc.codecs.kernels.base import WeightAndBias
 from wdsproc.codecs.kernels.triton.activations import elu, snake, upload_alphas
 from wdsproc.codecs.kernels.triton.arithmetic import load_weights, scale_and_split
 from wdsproc.codecs.kernels.triton.conv_parts import (
@@ -37,10 +37,10 @@ class ProductPair:
         self,
         launcher: Launcher,
         exact: bool,
-        first: Affine,
-        second: Affine,
+        first: WeightAndBias,
+        second: WeightAndBias,
         *,
-        shortcut: Affine | None = None,
+        shortcut: WeightAndBias | None = None,
         dilation: int = 1,
         between: Tensor | None = None,
         after: Tensor | None = None,

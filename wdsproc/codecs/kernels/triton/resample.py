@@ -9,7 +9,7 @@ import triton.language as tl
 from wdsproc.codecs.devices import upload
 from wdsproc.codecs.kernels.triton.launcher import Launcher
 from wdsproc.codecs.kernels.triton.rows import require_rows
-from wdsproc.codecs.packed import PackedClips, in_blocks
+from wdsproc.codecs.packed import PackedClips, cut_into_blocks
 from wdsproc.codecs.resample import resampled_length, taps_by_phase
 
 
@@ -21,7 +21,7 @@ def resample_packed(launcher: Launcher, clips: PackedClips, rates: Sequence[int]
     waves = require_rows(clips.whole[:, None], 1)
     out = PackedClips(clips.whole.new_empty(sum(out_lengths)), out_lengths)
     block_samples = launcher.sizes.choose_side(max(out_lengths), launcher.sizes.values)
-    clip, first_output = in_blocks(np.array(out_lengths), block_samples)  # Both are `[blocks]`.
+    clip, first_output = cut_into_blocks(np.array(out_lengths), block_samples)  # Both are `[blocks]`.
     block_table = np.stack(
         [clips.starts[clip], clips.starts[clip + 1], out.starts[clip], out.starts[clip + 1], first_output], 1
     )

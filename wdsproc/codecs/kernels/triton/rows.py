@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from wdsproc.codecs.devices import upload
-from wdsproc.codecs.kernels.runs import ZEROS, Runs
+from wdsproc.codecs.kernels.runs import ZERO_ROW, Runs
 from wdsproc.codecs.kernels.triton.launcher import Launcher, fit_side
 
 _FLOAT_BYTES = 4
@@ -121,7 +121,7 @@ def build_table(runs: Runs, launcher: Launcher) -> Rows:
 
     # The host describes only the runs, and the device works out the offset of each row.
     first_rows = np.cumsum(runs.counts) - runs.counts
-    run_offsets = np.where(runs.offsets == ZEROS, 0, tile_offsets[runs.sources] + runs.offsets * channels)
+    run_offsets = np.where(runs.offsets == ZERO_ROW, 0, tile_offsets[runs.sources] + runs.offsets * channels)
     run_table = upload(np.stack([first_rows, run_offsets - first_rows * channels]), launcher.device)
     rows = int(runs.counts.sum())
     table = run_table.new_empty(rows)

@@ -26,7 +26,7 @@ from wdsproc.codecs.kernels.triton.attention import (
     check_attention_shapes,
 )
 from wdsproc.codecs.kernels.triton.launcher import ALL_REGISTERS, Launcher, fit_side
-from wdsproc.codecs.packed import in_blocks
+from wdsproc.codecs.packed import cut_into_blocks
 
 
 class SplitAttention:
@@ -105,7 +105,7 @@ class SplitAttention:
         clip_starts = np.cumsum(lengths) - lengths
         first_key_blocks = np.cumsum(key_blocks) - key_blocks
         clip_table = np.stack([clip_starts, lengths, first_key_blocks], 1)
-        clip_of_block, first_row = in_blocks(lengths, block_rows)
+        clip_of_block, first_row = cut_into_blocks(lengths, block_rows)
         block_table = np.column_stack([clip_table[clip_of_block], first_row])
         return upload(block_table.astype(np.int32), self.launcher.device)
 

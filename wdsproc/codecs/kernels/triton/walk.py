@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from wdsproc.codecs.kernels.base import Affine, SeanetBlock
+from wdsproc.codecs.kernels.base import SeanetBlock, WeightAndBias
 from wdsproc.codecs.kernels.triton.activations import elu
 from wdsproc.codecs.kernels.triton.arithmetic import load_weights, scale_and_split
 from wdsproc.codecs.kernels.triton.conv_parts import (
@@ -49,7 +49,12 @@ class WalkedBlock(RowsLayer):
     """
 
     def __init__(
-        self, launcher: Launcher, exact: bool, block: SeanetBlock, down: Affine | None = None, stride: int = 1
+        self,
+        launcher: Launcher,
+        exact: bool,
+        block: SeanetBlock,
+        down: WeightAndBias | None = None,
+        stride: int = 1,
     ) -> None:
         self.launcher = launcher
         self.stride = stride
@@ -71,7 +76,7 @@ class WalkedBlock(RowsLayer):
         padded_hidden = fit_side(hidden, MAX_CHANNELS)
         self.columns = fit_side(self.width, _MAX_COLUMNS)
 
-        def split(layer: Affine | None, columns: int, depth: int) -> SplitLayer | None:
+        def split(layer: WeightAndBias | None, columns: int, depth: int) -> SplitLayer | None:
             if layer is None:
                 return None
             return SplitLayer.from_weight(*layer, columns, depth, launcher.device)

@@ -18,9 +18,9 @@ from wdsproc.core.text import count
 from wdsproc.folder.receipts import ReceiptSummary
 from wdsproc.folder.runs import Comparison, SameResult
 from wdsproc.folder.state import ConfirmedStamp, FolderState
-from wdsproc.storage.lists import as_they_are
+from wdsproc.storage.lists import stat_sources
 from wdsproc.storage.registry import backend_for, can_reread, has_folders, is_local, open_source
-from wdsproc.storage.retrying import retried
+from wdsproc.storage.retrying import call_with_retries
 from wdsproc.storage.sources import Source, Transfer
 
 _READER_THREADS = 16
@@ -51,7 +51,7 @@ def compare_sources(
 
         if to_read:
             notice(f"reading {count(len(to_read), 'source')} with a new stamp, to see which have changed")
-        digests = pool.map(lambda source: content_hash(source, transfer), to_read)
+        digests = pool.map(lambda source: hash_source(source, transfer), to_read)
         for source, digest in zip(to_read, digests, strict=True):
             receipt = folder_state.finished[source.name]
             if digest:
@@ -85,7 +85,9 @@ def may_have_changed(folder_state: FolderState, source: Source) -> bool:
     return changed
 
 
-def with_sources(folder_state: FolderState, names: Iterable[str], transfer: Transfer) -> set[str]:
+def select_shards_with_sources(
+    folder_state: FolderState, names: Iterable[str], transfer: Transfer
+) -> set[str]:
     """Select the finished shards whose sources are still where they were read, and as they were.
 
     That cannot be told cheaply for a command or an HTTP address, so such a source counts as being there.
@@ -93,7 +95,7 @@ def with_sources(folder_state: FolderState, names: Iterable[str], transfer: Tran
     urls = {name: folder_state.planned[name] for name in names if name in folder_state.finished}
     listable_urls = [url for url in urls.values() if has_folders(url)]
     try:
-        sources_by_url = {source.url: source for source in as_they_are(listable_urls, transfer)}
+        sources_by_url = {source.url: source for source in stat_sources(listable_urls, transfer)}
     except (TransferError, UsageError):  # This run may have no access to the places where earlier runs read.
         sources_by_url = {}
 
@@ -112,14 +114,14 @@ def with_sources(folder_state: FolderState, names: Iterable[str], transfer: Tran
     return selected
 
 
-def dropped_sources(folder_state: FolderState, homes: Iterable[FolderState]) -> list[str]:
+def find_dropped_shards(folder_state: FolderState, parent_folders: Iterable[FolderState]) -> list[str]:
     """Name the shards whose source a later `pack` has removed, which it does only with the user's consent.
 
-    `homes` are the parent folders of the run's sources. A parent folder that is younger than a shard was
-    deleted and made anew. The shard's tokens may then be all that is left, so that shard is not named.
+    `parent_folders` are the parent folders of the run's sources. A parent folder that is younger than a shard
+    was deleted and made anew. The shard's tokens may then be all that is left, so that shard is not named.
     """
     dropped = []
-    for parent in homes:
+    for parent in parent_folders:
         prefix = f"{parent.url}/"
         for name, url in folder_state.planned.items():
             path = url.removeprefix(prefix)
@@ -133,7 +135,7 @@ def dropped_sources(folder_state: FolderState, homes: Iterable[FolderState]) -> 
     return dropped
 
 
-def content_hash(source: Source, transfer: Transfer) -> str | None:
+def hash_source(source: Source, transfer: Transfer) -> str | None:
     """Read the whole source, and return its hash as a receipt stores it. Return None if it is unreadable."""
 
     def read_and_hash() -> str:
@@ -144,7 +146,7 @@ def content_hash(source: Source, transfer: Transfer) -> str | None:
         return digest.hexdigest()
 
     try:
-        return retried(read_and_hash, transfer.retries)
+        return call_with_retries(read_and_hash, transfer.retries)
     except TransferError:
         return None
 
@@ -154,7 +156,7 @@ def _has_changed(
 ) -> bool | None:
     """Tell from its size, its stamp and its own receipt whether a source has changed. None means unknown."""
     receipt = folder_state.finished[source.name]
-    if (source.name, SameResult.of(receipt.run, source)) in folder_state.same_results:
+    if (source.name, SameResult.from_source(receipt.run, source)) in folder_state.same_results:
         return False
     if source.size not in (None, receipt.source_size) or source.table_version != receipt.source_table_version:
         return True

@@ -8,32 +8,32 @@ from wdsproc.core.errors import DataError
 from wdsproc.core.text import count
 from wdsproc.corpus.batches import Batch
 from wdsproc.corpus.listing import CorpusListing
-from wdsproc.corpus.loading import Loader
+from wdsproc.corpus.reading.loader import Loader
 from wdsproc.corpus.splits import TRAIN
 from wdsproc.corpus.utterances import IN_PARQUET, Utterance
 from wdsproc.samples.captions import find_captions, main_caption
-from wdsproc.samples.metadata import speaker_of
+from wdsproc.samples.metadata import get_speaker
 from wdsproc.samples.selection import Selection
 
 _MAX_EXAMPLES = 3
 _MAX_TEXT_SHOWN = 80
 
 
-def what_was_understood(listing: CorpusListing) -> Iterator[str]:
+def describe_listing(listing: CorpusListing) -> Iterator[str]:
     """Yield a line with the counts by split, and then a line for each of a few example utterances."""
-    corpus = listing.origin
+    corpus = listing.corpus
     counts = listing.samples_by_split()
     by_split = ", ".join(f"{split} {samples:,}" for split, samples in counts.items())
-    yield f"{corpus.given} was read as {listing.kind}: {count(counts.total(), 'utterance')} ({by_split})"
+    yield f"{corpus.given_path} was read as {listing.kind}: {count(counts.total(), 'utterance')} ({by_split})"
 
     first_shard_by_split: dict[str, str] = {}
-    for shard in listing.first_cut:
+    for shard in listing.initial_shards:
         first_shard_by_split.setdefault(posixpath.dirname(shard) or TRAIN, shard)
     examples_per_split = max(1, _MAX_EXAMPLES // len(first_shard_by_split))
     loader = Loader(corpus)
     for split, shard in islice(first_shard_by_split.items(), _MAX_EXAMPLES):
-        for row, utterance in islice(_good_utterances(listing.spool[shard]), examples_per_split):
-            yield corpus.shown(f"  {split}: {_describe_utterance(row, utterance, loader)}")
+        for row, utterance in islice(_good_utterances(listing.batches[shard]), examples_per_split):
+            yield corpus.with_given_path(f"  {split}: {_describe_utterance(row, utterance, loader)}")
 
 
 def _good_utterances(batch: Batch) -> Iterator[tuple[Utterance, Utterance]]:
@@ -47,7 +47,7 @@ def _good_utterances(batch: Batch) -> Iterator[tuple[Utterance, Utterance]]:
 def _describe_utterance(row: Utterance, utterance: Utterance, loader: Loader) -> str:
     documents = _read_documents(utterance, loader)
     text = main_caption(find_captions(documents, Selection.caption_fields))
-    speaker = speaker_of(documents["json"])
+    speaker = get_speaker(documents["json"])
     if len(text) > _MAX_TEXT_SHOWN:
         text = text[:_MAX_TEXT_SHOWN] + "..."
     parts = [

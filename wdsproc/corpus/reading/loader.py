@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from wdsproc.core.errors import DataError
 from wdsproc.corpus import utterances
 from wdsproc.corpus.commands import run_command
-from wdsproc.corpus.content import Content, read_file
-from wdsproc.corpus.origin import CorpusSource
+from wdsproc.corpus.reading.content import Content, read_file
 from wdsproc.corpus.reading.parquet_files import ParquetReader
 from wdsproc.corpus.reading.recordings import make_field, recording_extension
 from wdsproc.corpus.reading.tensors import load_tensors
 from wdsproc.corpus.reading.zips import ZipReader
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.corpus.utterances import FileLocation, Utterance
 from wdsproc.samples import fields
 
@@ -22,8 +22,8 @@ class Loader:
     A loader keeps its place in a parquet file, so utterances are quickest to load in their listed order.
     """
 
-    def __init__(self, origin: CorpusSource) -> None:
-        self._corpus = origin
+    def __init__(self, corpus: CorpusSource) -> None:
+        self._corpus = corpus
         self._zip_reader = ZipReader()
         self._parquet_reader: ParquetReader | None = None
 

@@ -35,7 +35,7 @@ class CorpusSource:
 
     Attributes:
         path: The file or folder to read. For an archive, this is the folder that it was unpacked to.
-        given: The path as the user gave it, which messages and records use.
+        given_path: The path as the user gave it, which messages and records use.
         root: The value of `--root`, the folder from which the paths in a table start.
         split: The value of `--split`.
         encoding: The value of `--encoding`.
@@ -46,7 +46,7 @@ class CorpusSource:
     """
 
     path: str
-    given: str
+    given_path: str
     settings: CorpusSettings = field(default_factory=CorpusSettings)
     root: str | None = None
     split: str | None = None
@@ -67,20 +67,20 @@ class CorpusSource:
         self._has_noted_unsplit_files = False
 
     @cached_property
-    def known_as(self) -> str:
+    def recorded_name(self) -> str:
         """The name of this corpus in the records of an output folder."""
-        name = self.given
+        name = self.given_path
         if os.path.exists(name):
             name = os.path.abspath(name)
         if self.settings.subset:
             return f"{name} ({self.settings.subset})"
         return name
 
-    def shown(self, text: str) -> str:
+    def with_given_path(self, text: str) -> str:
         """Return the text with the archive's own path in place of the folder that it was unpacked to."""
-        if self.path == self.given:
+        if self.path == self.given_path:
             return text
-        return text.replace(self.path, self.given)
+        return text.replace(self.path, self.given_path)
 
     # Finding and reading files
 
@@ -115,8 +115,8 @@ class CorpusSource:
     @cached_property
     def own_split(self) -> str | None:
         """The split that the name of the corpus's own folder or archive states, if any."""
-        if self.path != self.given:
-            return splits.split_of_file(os.path.basename(self.given))
+        if self.path != self.given_path:
+            return splits.split_of_file(os.path.basename(self.given_path))
         return split_of_folders(os.path.basename(os.path.abspath(self.folder)) + "/")
 
     def split_of_path_or_corpus(self, path: str) -> str | None:
@@ -141,7 +141,9 @@ class CorpusSource:
                 output = output_splits[stated]
                 if not stated and not output and has_several_outputs and not self._has_noted_unsplit_files:
                     self._has_noted_unsplit_files = True
-                    self.note(f"what lies in no split will load as train, such as {path or 'the top folder'}")
+                    self.add_note(
+                        f"what lies in no split will load as train, such as {path or 'the top folder'}"
+                    )
                 yield output, path
             elif not stated and any(map(is_train, named_splits)):
                 names = ", ".join(named_splits)
@@ -158,9 +160,9 @@ class CorpusSource:
         """
         named_splits = [split for split in stated_splits if split]
         has_held_out = not all(map(is_train, named_splits))
-        if splits.is_renamed(self.split, stated_splits):
+        if splits.names_whole_source(self.split, stated_splits):
             if has_held_out and is_train(self.split or TRAIN):
-                self.note(f"the source is {named_splits[0]} data, which will load as train: see --split")
+                self.add_note(f"the source is {named_splits[0]} data, which will load as train: see --split")
             return dict.fromkeys(stated_splits, self.split or "")
         if not named_splits and self.own_split and not is_train(self.own_split):
             return {"": self.own_split}
@@ -182,7 +184,7 @@ class CorpusSource:
             if is_asked_for(self.split, split or TRAIN):
                 chosen[split] = split or self.split or ""
         if not chosen:
-            raise splits.no_such_split(self.path, self.split, stated_splits)
+            raise splits.no_such_split_error(self.path, self.split, stated_splits)
         unwanted = [split for split in stated_splits if split not in chosen]
         self._unwanted_splits.update(unwanted)
         if is_train(self.split or TRAIN):
@@ -199,9 +201,9 @@ class CorpusSource:
 
     # Telling the user what was not packed
 
-    def note(self, text: str) -> None:
+    def add_note(self, text: str) -> None:
         """Keep a remark for the summary: something that the user should know, but that rejects no row."""
-        self._notes[self.shown(text)] = None
+        self._notes[self.with_given_path(text)] = None
 
     def leave_out(self, name: str, reason: str, noun: str = "file") -> None:
         """Record that a file or a row is not packed, although nothing is wrong with it.
@@ -216,7 +218,7 @@ class CorpusSource:
         group.total += 1
         if len(group.first_names) < _MAX_NAMES_IN_A_NOTE:
             group.first_names.append(name)
-        self.left_out.add("", {noun: self.shown(name), "why": reason})
+        self.left_out.add("", {noun: self.with_given_path(name), "why": reason})
 
     def _mark_as_accounted_for(self, name: str) -> None:
         """Keep a file out of the note on unused files. A name that stands for a group of rows is ignored."""
@@ -232,12 +234,12 @@ class CorpusSource:
             else:
                 self.leave_out(path, "going with no packed recording")
 
-    def notes(self, full_list: str) -> list[str]:
+    def list_notes(self, full_list: str) -> list[str]:
         """Return all notes for the summary. `full_list` says where all that was left out is listed."""
         notes = list(self._notes)
         for (noun, reason), group in self._left_out_groups.items():
             names = ", ".join(group.first_names)
-            note = self.shown(f"{count(group.total, noun)} not packed, {reason}: {names}")
+            note = self.with_given_path(f"{count(group.total, noun)} not packed, {reason}: {names}")
             if group.total > len(group.first_names):
                 note += f" and more (see {full_list})"
             notes.append(note)

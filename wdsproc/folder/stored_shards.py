@@ -14,11 +14,11 @@ import msgspec
 import xxhash
 
 from wdsproc.core.errors import DataError, TransferError
-from wdsproc.folder.members import StoredSample, samples_in
 from wdsproc.folder.records import parse_record
+from wdsproc.folder.stored_samples import StoredSample, read_stored_samples
 from wdsproc.storage.registry import is_local, open_source
-from wdsproc.storage.retrying import retried
-from wdsproc.storage.scratch import temporary_home
+from wdsproc.storage.retrying import call_with_retries
+from wdsproc.storage.scratch import get_temporary_folder
 from wdsproc.storage.sources import Source, Transfer
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ SILENCE_DB = -200
 """The level that an index gives digital silence."""
 
 
-class Recording(msgspec.Struct, gc=False):
+class RecordingInfo(msgspec.Struct, gc=False):
     """A sample's sound as it was in the source. Only `tokenize` notes the levels and the hash.
 
     Attributes:
@@ -84,7 +84,7 @@ class IndexRow(msgspec.Struct, gc=False):
     offset: int
     size: int
     frames: dict[str, int]
-    source: dict[str, Recording]
+    source: dict[str, RecordingInfo]
     piece: CutFrom | None = None
     xxh3: str | None = None
     row: str | None = None
@@ -128,7 +128,7 @@ class StoredShard:
     index_url: str
     index_xxh3: str | None
 
-    def rows(self, index: bytes | None, kind: type[T]) -> list[T]:
+    def parse_index(self, index: bytes | None, kind: type[T]) -> list[T]:
         """Parse the bytes of this shard's index. Raise DataError if they are None or do not fit the receipt.
 
         `kind` is `IndexRow`, or a record with only some of its fields, which is much quicker to parse.
@@ -160,18 +160,18 @@ class StoredShard:
                 "hash_mismatch", f"{self.url}: its SHA-256 is not the one in its receipt: {REDO_ADVICE}"
             )
 
-    def samples(self, transfer: Transfer) -> Iterator[StoredSample]:
+    def read_samples(self, transfer: Transfer) -> Iterator[StoredSample]:
         """Yield the tar's samples. The whole tar is checked before the first sample comes."""
         try:
             if is_local(self.url):
                 with open(self.url, "rb") as tar:
-                    retried(lambda: self.check(transfer), transfer.retries)
-                    yield from samples_in(tar)
+                    call_with_retries(lambda: self.check(transfer), transfer.retries)
+                    yield from read_stored_samples(tar)
             else:
-                with tempfile.TemporaryFile(dir=temporary_home()) as copy:
-                    retried(lambda: self._download(transfer, copy), transfer.retries)
+                with tempfile.TemporaryFile(dir=get_temporary_folder()) as copy:
+                    call_with_retries(lambda: self._download(transfer, copy), transfer.retries)
                     copy.seek(0)
-                    yield from samples_in(copy)
+                    yield from read_stored_samples(copy)
         except OSError as error:
             raise TransferError(f"{self.url}: {error.strerror}") from error
 

@@ -12,12 +12,12 @@ import numpy as np
 
 from wdsproc.core.errors import DataError, UsageError
 from wdsproc.corpus.splits import is_train
-from wdsproc.folder.members import StoredSample
 from wdsproc.folder.state import FolderState
-from wdsproc.folder.stored import SILENCE_DB, IndexRow
-from wdsproc.samples.captions import captions_of, main_caption, recording_name
+from wdsproc.folder.stored_samples import StoredSample
+from wdsproc.folder.stored_shards import SILENCE_DB, IndexRow
+from wdsproc.samples.captions import find_recording_captions, main_caption, recording_name
 from wdsproc.samples.choosing import chars_per_second
-from wdsproc.samples.expression import LEVEL_MEASURES, Expression, absent_fields_error
+from wdsproc.samples.expression import LEVEL_MEASURES, Expression, make_absent_fields_error
 
 _UNKNOWN_SOUND = 0
 _MEASURED_BY_TOKENIZE = LEVEL_MEASURES | {"repeated_sound"}
@@ -37,14 +37,14 @@ class RepeatedSound(NamedTuple):
     original_position: int
 
 
-def find_repeats(folder_state: FolderState) -> dict[str, list[RepeatedSound]]:
+def find_repeated_sounds(folder_state: FolderState) -> dict[str, list[RepeatedSound]]:
     """Find, by shard, the samples whose sound another sample has. This takes 24 bytes for each sample.
 
     Of several samples with one sound, the original is a held-out one if there is any, and else the first.
     """
     held_out_first = sorted(folder_state.finished, key=lambda name: is_train(folder_state.split_of(name)))
     hashes_by_shard = []
-    for _, rows in folder_state.indexes(held_out_first, IndexRow):
+    for _, rows in folder_state.read_indexes(held_out_first, IndexRow):
         hashes_by_shard.append(np.array(list(map(_hash_sound, rows)), np.uint64))
     # All samples are numbered in that order. This has the number of each shard's first sample.
     shard_starts = np.cumsum([0, *map(len, hashes_by_shard)])
@@ -95,13 +95,13 @@ class StoredSampleFilter:
     def __init__(self, folder_state: FolderState, text: str) -> None:
         self.folder_state = folder_state
         self.where = Expression(text)
-        self.absent = set(self.where.fields)
+        self.absent_fields = set(self.where.fields)
         self.reads_samples = bool(self.where.fields) or "chars_per_second" in self.where.measures
         self._repeats: dict[str, list[RepeatedSound]] = {}
         if "repeated_sound" in self.where.measures:
-            self._repeats = find_repeats(folder_state)
+            self._repeats = find_repeated_sounds(folder_state)
 
-    def passing(self, name: str, rows: list[IndexRow], samples: Iterable[StoredSample]) -> list[bool]:
+    def evaluate_shard(self, name: str, rows: list[IndexRow], samples: Iterable[StoredSample]) -> list[bool]:
         """Tell, for each sample of the shard `name`, whether it meets the condition.
 
         `samples` is not touched unless `reads_samples` is set, so a lazy one costs nothing.
@@ -118,10 +118,10 @@ class StoredSampleFilter:
     def search_other_shards(self, seen: Collection[str]) -> None:
         """Look for the absent fields outside the shards `seen`, as it is legal for a split to lack one."""
         for name in sorted(self.folder_state.finished.keys() - seen):
-            if not self.absent:
+            if not self.absent_fields:
                 return
-            for sample in self.folder_state.samples(name):
-                self.absent.difference_update(self.where.present(sample.metadata()))
+            for sample in self.folder_state.read_samples(name):
+                self.absent_fields.difference_update(self.where.find_present_fields(sample.metadata()))
 
     def _passes(self, row: IndexRow, sample: StoredSample | None, is_repeated: bool) -> bool:
         """Tell whether one sample meets the condition. With several recordings, each of them must."""
@@ -129,8 +129,8 @@ class StoredSampleFilter:
         metadata = None
         if sample:
             metadata = sample.metadata()
-        if self.absent:
-            self.absent.difference_update(where.present(metadata))
+        if self.absent_fields:
+            self.absent_fields.difference_update(where.find_present_fields(metadata))
         if not where.measures:
             return self._evaluate(row, metadata, {})
 
@@ -148,7 +148,7 @@ class StoredSampleFilter:
         if sample:
             documents = sample.documents(caption_fields)
         for field, recording in row.source.items():
-            caption = main_caption(captions_of(documents, caption_fields, recording_name(field)))
+            caption = main_caption(find_recording_captions(documents, caption_fields, recording_name(field)))
             seconds = recording.samples / recording.rate
             measures: dict[str, Any] = {name: getattr(recording, name) for name in LEVEL_MEASURES}
             measures["seconds"] = seconds
@@ -165,16 +165,16 @@ class StoredSampleFilter:
             raise UsageError(f"{row.key} in {self.folder_state.url}: {error.detail}") from error
 
 
-def require_fields(choosers: Sequence[tuple[StoredSampleFilter, Collection[str]]]) -> None:
+def require_fields(filters: Sequence[tuple[StoredSampleFilter, Collection[str]]]) -> None:
     """Raise UsageError if the condition has a field that no sample of any of the folders has.
 
-    `choosers` has each folder's filter, with the names of the shards that the filter has seen.
+    `filters` has each folder's filter, with the names of the shards that the filter has seen.
     """
-    absent = set.intersection(*(sample_filter.absent for sample_filter, _ in choosers))
-    for sample_filter, seen in choosers:
+    absent = set.intersection(*(sample_filter.absent_fields for sample_filter, _ in filters))
+    for sample_filter, seen in filters:
         # All filters share this one set, so a field that one of them finds is not looked for again.
-        sample_filter.absent = absent
+        sample_filter.absent_fields = absent
         sample_filter.search_other_shards(seen)
     if absent:
-        urls = " or ".join(sample_filter.folder_state.url for sample_filter, _ in choosers)
-        raise absent_fields_error(absent, urls)
+        urls = " or ".join(sample_filter.folder_state.url for sample_filter, _ in filters)
+        raise make_absent_fields_error(absent, urls)

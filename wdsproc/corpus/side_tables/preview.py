@@ -11,9 +11,9 @@ from itertools import islice
 from typing import NamedTuple
 
 from wdsproc.core.errors import UsageError
-from wdsproc.corpus.side_rows import SideRow
-from wdsproc.corpus.side_table import SideTable
 from wdsproc.corpus.side_tables.matching import WHOLE_NAMES_ADVICE, RowMatcher, UnsureRow, row_identity
+from wdsproc.corpus.side_tables.rows import SideRow
+from wdsproc.corpus.side_tables.table import SideTable
 from wdsproc.samples import fields
 from wdsproc.samples.events import Sample
 from wdsproc.samples.reading import ShardReader
@@ -78,7 +78,7 @@ class _Preview:
                     rows = matcher.find_rows(sample.key)
                 except UnsureRow as error:
                     raise UsageError(f"--metadata does not fit {source.shown}: {error}") from error
-                sizes = [sample.members[field].size for field in fields.audio_among(sample.members)]
+                sizes = [sample.members[field].size for field in fields.find_audio_fields(sample.members)]
                 if rows and sizes:
                     key = sample.key.removeprefix("./")
                     self._record_match(rows, _MatchedSample(source=source, key=key, sizes=sizes))
@@ -119,7 +119,7 @@ class _Preview:
         with closing(self._read_samples(wanted.source, with_content=True)) as samples:
             for sample in samples:
                 if sample.key.removeprefix("./") == wanted.key:
-                    return [sample.members[field].data for field in fields.audio_among(sample.members)]
+                    return [sample.members[field].data for field in fields.find_audio_fields(sample.members)]
         return []
 
     def _read_samples(self, source: Source, with_content: bool) -> Generator[Sample, None, None]:

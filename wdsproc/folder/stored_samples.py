@@ -96,7 +96,7 @@ class StoredSample:
         return parsed
 
 
-def samples_in(tar: BinaryIO) -> Iterator[StoredSample]:
+def read_stored_samples(tar: BinaryIO) -> Iterator[StoredSample]:
     """Yield a tar's samples, up to its end marker or the end of the file.
 
     Raise ValueError at a block that is no header as wdsproc writes them.

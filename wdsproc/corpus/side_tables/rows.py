@@ -11,8 +11,8 @@ from wdsproc.corpus.tables import manifests
 from wdsproc.corpus.tables.reader import Table
 from wdsproc.corpus.tables.records import Record, find_column
 from wdsproc.corpus.utterances import AUDIO_COLUMNS, Utterance, without_extension
-from wdsproc.storage.registry import can_reread, is_local, location, open_source
-from wdsproc.storage.retrying import retried
+from wdsproc.storage.registry import can_reread, find_location, is_local, open_source
+from wdsproc.storage.retrying import call_with_retries
 from wdsproc.storage.scratch import scratch_folder
 from wdsproc.storage.sources import Source, Transfer, redact
 
@@ -39,7 +39,7 @@ class SideRow(NamedTuple):
     fault: str | None = None
 
 
-def side_rows(url: str, encoding: str | None, transfer: Transfer) -> Iterator[SideRow]:
+def read_side_rows(url: str, encoding: str | None, transfer: Transfer) -> Iterator[SideRow]:
     """Yield the rows of the table at a path, an address or a `pipe:` command."""
     file_name = _guess_file_name(url)
     with _fetch_unless_local(url, file_name, transfer) as path:
@@ -65,7 +65,7 @@ def _guess_file_name(url: str) -> str:
     if url.startswith("pipe:"):
         match = _TABLE_NAME_IN_COMMAND.search(url)
         return match[0] if match else _DEFAULT_TABLE_NAME
-    path = location(url) or _DEFAULT_TABLE_NAME
+    path = find_location(url) or _DEFAULT_TABLE_NAME
     return path.rpartition("/")[2]
 
 
@@ -84,7 +84,7 @@ def _fetch_unless_local(url: str, file_name: str, transfer: Transfer) -> Iterato
                 file.writelines(incoming.blocks())
 
         retries = transfer.retries if can_reread(source) else 0
-        retried(download, retries)
+        call_with_retries(download, retries)
         yield str(path)
 
 

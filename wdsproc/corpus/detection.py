@@ -14,12 +14,12 @@ from wdsproc.core.notices import notice
 from wdsproc.core.text import text_stream
 from wdsproc.corpus.files import extension_of
 from wdsproc.corpus.layouts import hub
-from wdsproc.corpus.origin import CorpusSource
 from wdsproc.corpus.settings import CorpusSettings
+from wdsproc.corpus.source import CorpusSource
 from wdsproc.samples import fields
-from wdsproc.storage.lists import Shards, expand
+from wdsproc.storage.lists import Shards, expand_shards
 from wdsproc.storage.sources import TAR_SUFFIX, Transfer
-from wdsproc.storage.stores import META
+from wdsproc.storage.stores import RECORDS_FOLDER
 
 # A file with one of these extensions is always a corpus.
 _CORPUS_EXTENSIONS = ("zip", "parquet", "arrow", *fields.AUDIO)
@@ -57,11 +57,11 @@ def find_corpus(given: Shards, settings: CorpusSettings, transfer: Transfer) -> 
         return None
     if os.path.isfile(path):
         return path if _is_corpus_file(path) else None
-    if not os.path.isdir(path) and not hub.files(CorpusSource(path=path, given=path)):
+    if not os.path.isdir(path) and not hub.files(CorpusSource(path=path, given_path=path)):
         return None
     # A folder or a dataset on the Hub is a corpus unless it has tars.
     try:
-        shards = expand(path, transfer)
+        shards = expand_shards(path, transfer)
     except NoShards:
         return path
     if os.path.isdir(path):
@@ -134,7 +134,7 @@ def _warn_of_loose_recordings(folder: str, tar_paths: Sequence[str]) -> None:
 
 def _recordings_below(top: str) -> Iterator[str]:
     for folder, subfolders, names in os.walk(top):
-        subfolders[:] = [name for name in subfolders if name != META and not name.startswith(".")]
+        subfolders[:] = [name for name in subfolders if name != RECORDS_FOLDER and not name.startswith(".")]
         for name in names:
             if extension_of(name) in fields.AUDIO:
                 yield os.path.join(folder, name)

@@ -8,11 +8,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from wdsproc.audio.recordings import outlasts, stated_shape
+from wdsproc.audio.recordings import is_longer_than, read_stated_shape
 from wdsproc.core.errors import DataError, TransferError, UsageError
 from wdsproc.core.problems import Problem
-from wdsproc.corpus.side_rows import SideRow
-from wdsproc.corpus.side_table import SideTable
 from wdsproc.corpus.side_tables.matching import WHOLE_NAMES_ADVICE, RowMatcher, UnsureRow, row_identity
 from wdsproc.corpus.side_tables.merging import (
     has_caption,
@@ -21,7 +19,9 @@ from wdsproc.corpus.side_tables.merging import (
     merge_row,
     without_overriding_blanks,
 )
+from wdsproc.corpus.side_tables.rows import SideRow
 from wdsproc.corpus.side_tables.spans import with_spans
+from wdsproc.corpus.side_tables.table import SideTable
 from wdsproc.corpus.utterances import Utterance, without_extension
 from wdsproc.samples import fields
 from wdsproc.samples.events import (
@@ -35,7 +35,7 @@ from wdsproc.samples.events import (
     ShardBegin,
     ShardEnd,
 )
-from wdsproc.samples.pieces import give_pieces, put_json, without_captions
+from wdsproc.samples.pieces import attach_pieces, put_json, without_captions
 from wdsproc.samples.selection import Selection
 from wdsproc.storage.sources import Source, Transfer, redact
 
@@ -145,7 +145,7 @@ class _ShardJoin:
 
         WebDataset ends a key at its first dot, so `talk.0.flac` and `talk.1.flac` come as one sample.
         """
-        for field in filter(fields.stem, fields.audio_among(sample.members)):
+        for field in filter(fields.stem, fields.find_audio_fields(sample.members)):
             if field not in sample.members:  # It has left with another recording of the same stem.
                 continue
             name = without_extension(f"{sample.key}.{field}")
@@ -203,7 +203,7 @@ class _ShardJoin:
             if not rows:
                 raise DataError("no_metadata", self._explain_missing_row(name))
             place = rows[0].place
-            own_json = fields.metadata_of(sample.members, self._selection.encoding)
+            own_json = fields.parse_metadata(sample.members, self._selection.encoding)
             listed = _utterances_of(rows)
             if not listed:
                 raise DataError("no_segments", f"{place} lists no segment of it")
@@ -255,7 +255,7 @@ class _ShardJoin:
                 continue
             if key in pieces:
                 key = f"{key}~{len(pieces) + 1}"
-            pieces[key] = utterance.piece(key)
+            pieces[key] = utterance.to_piece(key)
         for piece in pieces.values():
             is_whole_recording = len(utterances) == 1 and _fills_recording(piece, sample)
             if is_whole_recording and not has_caption(piece.json, self._selection):
@@ -264,7 +264,7 @@ class _ShardJoin:
             elif isinstance(own_json, dict):
                 inherited = without_captions(own_json, self._selection.caption_fields)
                 piece.json = without_overriding_blanks(piece.json, inherited)
-        give_pieces(sample, list(pieces.values()), own_json, self._selection)
+        attach_pieces(sample, list(pieces.values()), own_json, self._selection)
         if pieces:
             yield sample
 
@@ -289,7 +289,7 @@ def _must_be_cut(sample: Sample, listed: list[Utterance], first_wanted: Utteranc
         return True
     if len({utterance.name for utterance in listed}) > 1:
         return True
-    return outlasts(_first_recording(sample), first_wanted.stated)
+    return is_longer_than(_first_recording(sample), first_wanted.stated_duration)
 
 
 def _fills_recording(piece: Piece, sample: Sample) -> bool:
@@ -298,7 +298,7 @@ def _fills_recording(piece: Piece, sample: Sample) -> bool:
         return False
     if piece.end is None:
         return True
-    shape = stated_shape(_first_recording(sample))
+    shape = read_stated_shape(_first_recording(sample))
     if shape is None:
         return False
     samples, rate, _ = shape
@@ -307,5 +307,5 @@ def _fills_recording(piece: Piece, sample: Sample) -> bool:
 
 def _first_recording(sample: Sample) -> bytes:
     """Return the bytes of the sample's first recording, or no bytes if it has none."""
-    recordings = (sample.members[field].data for field in fields.audio_among(sample.members))
+    recordings = (sample.members[field].data for field in fields.find_audio_fields(sample.members))
     return next(recordings, b"")

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from wdsproc.corpus.side_rows import SideRow, side_rows
+from wdsproc.corpus.side_tables.rows import SideRow, read_side_rows
 from wdsproc.samples.selection import Selection
 from wdsproc.storage.disk_map import DiskMap
-from wdsproc.storage.scratch import scratch_folder, scratch_path, sweep, temporary_home
+from wdsproc.storage.scratch import delete_abandoned_files, get_temporary_folder, scratch_folder, scratch_path
 from wdsproc.storage.sources import Source, Transfer
 
 
@@ -31,7 +31,7 @@ class SideTable:
     ) -> "SideTable":
         """Read a table into the file at `path`, or else into a temporary file."""
         rows = DiskMap(path)
-        for row in side_rows(url, encoding, transfer):
+        for row in read_side_rows(url, encoding, transfer):
             rows.add(_make_key(row.audio, shard_id_of(row)), row)
         rows.finish()
         return cls(rows)
@@ -49,7 +49,7 @@ class SideTable:
 
     def rows_named(self, name: str) -> Iterator[SideRow]:
         """Yield the rows that have exactly this name, whatever their `shard_id`."""
-        return self._rows.by_key(_make_key(name, shard_id=""))
+        return self._rows.values_with_prefix(_make_key(name, shard_id=""))
 
     def rows_named_in_shard(self, name: str, shard_id: str) -> list[SideRow]:
         """Return the rows with this name and this `shard_id`. An empty id asks for rows that have none."""
@@ -57,7 +57,7 @@ class SideTable:
 
     def rows_ending_in(self, name: str) -> Iterator[SideRow]:
         """Yield the rows that have this name, with or without further folders before it."""
-        return self._rows.by_key(_reverse_parts(name))
+        return self._rows.values_with_prefix(_reverse_parts(name))
 
 
 def shard_id_of(row: SideRow) -> str:
@@ -72,7 +72,7 @@ def shard_id_of(row: SideRow) -> str:
 
 
 @contextmanager
-def shared_table(source: Source, selection: Selection, transfer: Transfer) -> Iterator[Path]:
+def share_table(source: Source, selection: Selection, transfer: Transfer) -> Iterator[Path]:
     """Yield the file of the one table that serves all shards, for `SideTable.open`.
 
     The ranks of a machine take turns under a lock. The first reads the table and publishes its file, and the
@@ -80,14 +80,14 @@ def shared_table(source: Source, selection: Selection, transfer: Transfer) -> It
     """
     identity = ascii((source.table, source.table_version, selection.encoding))
     digest = hashlib.sha256(identity.encode()).hexdigest()
-    lock_path = scratch_path(temporary_home(), f"{digest}-lock")
-    published_path = scratch_path(temporary_home(), f"{digest}-table")
+    lock_path = scratch_path(get_temporary_folder(), f"{digest}-lock")
+    published_path = scratch_path(get_temporary_folder(), f"{digest}-table")
     with scratch_folder() as folder, lock_path.open("a") as lock_file:
         own_path = folder / "rows"
         with suppress(OSError):
             fcntl.flock(lock_file, fcntl.LOCK_EX)
         # What a killed job has left behind may be an older table from the same address.
-        sweep(temporary_home())
+        delete_abandoned_files(get_temporary_folder())
         try:
             os.link(published_path, own_path)
         except OSError:

@@ -17,12 +17,13 @@ class Content:
     Attributes:
         members: The bytes of the sample's members by field, as in `{"wav": ..., "txt": ...}`.
         metadata: What is to go into the sample's JSON.
-        more: The samples of a row that turns out to hold several. The row itself then has no members.
+        inner_samples: The samples of a row that turns out to hold several. The row itself then has no
+            members.
     """
 
     members: dict[str, bytes]
     metadata: dict[str, Any] = field(default_factory=dict)
-    more: Sequence["Content"] = ()
+    inner_samples: Sequence["Content"] = ()
 
 
 def stat_file(path: str) -> os.stat_result:
