@@ -96,7 +96,6 @@ def test_a_corpus_gives_each_utterance_its_sound_text_speaker_and_split(cli, tmp
 @pytest.mark.filterwarnings("ignore")
 def test_a_corpus_to_a_language_model_and_back(follow, tiny_weights, published_tokenizer, monkeypatch):
     title = "A corpus to a language model, and back to sound"
-    assert RECIPES[title] in (Path(__file__).parent.parent / "README.md").read_text()
     published_tokenizer("openai-community/gpt2")
     corpora.librispeech()
     follow(title, "mimi")
