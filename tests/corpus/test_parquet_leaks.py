@@ -10,6 +10,7 @@ from devkit.toy import TOY
 from tests.support.corpora import noise, saved
 from tests.support.sources import packed, write_files, write_parquet
 from wdsproc import Selection
+from wdsproc.corpus.layouts.parquet import list_rows
 from wdsproc.corpus.listing import open_corpus
 from wdsproc.corpus.reading.parquet_files import ParquetReader
 from wdsproc.corpus.source import CorpusSource
@@ -85,6 +86,19 @@ def test_a_leak_between_the_splits_of_a_column(split):
     rows = [row(0, "a.wav", split="train"), row(1, "b.wav", split="train"), row(0, "a.wav", split="dev")]
     write_splits(train=rows)
     assert listed(split) == ({"train": ["1"]} if split else {"": ["1"], "dev": ["0"]})
+
+
+def test_one_file_under_several_splits_loses_only_its_training_copy():
+    write_splits(all=[row(0, "a.wav"), row(1, None)])
+    url = "data/all-00000-of-00001.parquet"
+    rows = list_rows(CorpusSource("data", "data"), [(split, url) for split in ("train", "test", "all")])
+    assert [utterance.split for utterance in rows] == ["test", "test", "all", "all"]
+
+
+def test_training_data_that_is_all_held_out_is_refused_with_the_reason():
+    write_splits(train=[row(0, "a.wav")], test=[row(0, "a.wav")])
+    with pytest.raises(wdsproc.UsageError, match="has no rows; .*being in the held-out split test too"):
+        listed("train")
 
 
 def test_cells_that_name_one_file_on_disk():

@@ -79,7 +79,8 @@ class CorpusListing:
             self.initial_shards = self._list_shards(checks=None, repeats=repeats)
             corpus.is_listed_again = False
         if not self.initial_shards:
-            raise UsageError(f"{corpus.path} has no rows")
+            reasons = "".join(f"; {note}" for note in corpus.list_notes(full_list="the source"))
+            raise UsageError(f"{corpus.path} has no rows{reasons}")
         corpus.leave_out_unused_files()
 
     def _list_shards(self, checks: CorpusChecks | None, repeats: set[int]) -> dict[str, Source]:

@@ -56,7 +56,7 @@ class LeakFinder:
         self._sound_reader: ParquetReader | None = None
 
     def find_leaks(self) -> dict[tuple[str, int, int], str]:
-        """Map `(url, group, position)` of each training row that must go to the held-out split that has it.
+        """Map `(url, group, position)` of each leaked training row to the held-out split that has it.
 
         No sound is read unless a training row and a held-out row share a name.
         """

@@ -1,7 +1,8 @@
 """Hugging Face's parquet and Arrow files.
 
-Listing their rows reads the ids and any column `split`. If some rows are held out, `parquet_leaks.py` also
-reads the paths in the audio cells, and the sound of those few rows that may have leaked into training data.
+Listing their rows reads the ids and any column `split`. If there is such a column or a held-out split,
+`parquet_leaks.py` also reads the paths in the audio cells, and the sound of the rows whose name occurs in
+both training and held-out data. Where the names start again in each split, that is all held-out sound.
 """
 
 import json
@@ -83,7 +84,8 @@ def list_rows(corpus: CorpusSource, splits_and_urls: Sequence[tuple[str, str]]) 
             )
             rows_in_split[split] += 1  # A leak counts too, so that it shifts no other row's number.
             held_out_split = leaks.get((url, group, position))
-            if held_out_split:
+            # A file may be listed under several splits, and only its training copy is left out.
+            if held_out_split and is_train(plain_split_name(split)):
                 reason = f"being in the held-out split {held_out_split} too"
                 corpus.leave_out(f"{utterance.name} ({utterance.place})", reason, "row")
             else:
