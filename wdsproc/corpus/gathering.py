@@ -67,7 +67,7 @@ def gather_rows(
 
 
 def _settle_metadata(corpus: CorpusSource, utterance: Utterance) -> None:
-    """Give the text and the speaker their standard names, drop columns, and mark an empty span as a fault."""
+    """Give the text and the speaker their standard names, drop columns, and settle the span's times."""
     metadata = utterance.metadata
     for alias in _STANDARD_NAMES.keys() & metadata.keys():
         standard_name = _STANDARD_NAMES[alias]
@@ -80,6 +80,8 @@ def _settle_metadata(corpus: CorpusSource, utterance: Utterance) -> None:
         metadata["speaker"] = os.path.basename(folder)
     utterance.metadata = corpus.dropper.without_dropped(metadata)
 
+    if utterance.start is None and utterance.end is not None:
+        utterance.start = 0.0
     start = utterance.start
     end = utterance.end
     if start is not None and end is not None and not 0 <= start < end and not utterance.fault:

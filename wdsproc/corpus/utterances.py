@@ -66,8 +66,9 @@ class Utterance(Struct, omit_defaults=True):
         name: What the sample's key is made from. It need not be unique, nor safe as a key.
         audio: The path of the recording, as one would open it, or a shell command that ends in `|`.
         metadata: The fields of the sample's JSON, such as `text` and `speaker`.
-        start: Where the utterance starts in the recording, in seconds. If `start` and `channel` are both
-            None, the utterance is the whole recording. Otherwise it is a piece.
+        start: Where the utterance starts in the recording, in seconds. If `start`, `end` and `channel` are
+            all None, the utterance is the whole recording. Otherwise it is a piece, which starts at 0 unless
+            `start` says otherwise.
         end: Where a piece ends, in seconds. None stands for the end of the recording.
         channel: The channels to average, counted from 0. None stands for all of them.
         stated_duration: The duration in seconds that a row without a start gives. NeMo takes that much from
