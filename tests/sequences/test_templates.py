@@ -268,10 +268,10 @@ def test_a_wrong_template_is_refused(text, said, cli, speech, small, tmp_path):
     )
 
 
-@pytest.mark.parametrize("marker", ["bos", "text", "audio"])
+@pytest.mark.parametrize("marker", ["bos", "eos", "text", "audio"])
 def test_a_marker_that_is_named_like_a_part_of_the_row_has_its_own_id(marker, tmp_path):
     path = tmp_path / "t.yaml"
     path.write_text(f"row: [audio]\nmarkers: [{marker}, <|padding|>]")
-    _, out = export(tmp_path, "mimi", spoken("mimi", 1), format="memmap", template=path)
+    _, out = export(tmp_path, "mimi", spoken("mimi", 1), format="memmap", template=path, length=np.int64(512))
     assert json.loads((out / "template.json").read_text())["markers"] == {marker: 0, "<|padding|>": 1}
     assert Template.open(out).pad_id == 1

@@ -137,6 +137,8 @@ class Steps:
         file_hashes: dict[str, str] = {}
         for record in self._delivery.read_records("write", len(parts) + 1):
             file_hashes.update(record.files)
+            for note in record.notes:  # Those of `write_once` have not been read yet.
+                self._tokens.note(note)
         file_hashes.update(finish_hashes)
 
         new_export = NewExport(

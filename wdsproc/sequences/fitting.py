@@ -86,7 +86,7 @@ def fit_template(
         name=name,
         row=lookup.resolve_row(spec.row),
         text=spec.wordings,
-        markers={token: lookup.find_id(token) for token in (*placement.markers, *spec.tokens)},
+        markers={token: lookup.find_token_id(token) for token in (*placement.markers, *spec.tokens)},
         first_id=min(placement.first_marker_id, placement.audio_offset),
         audio_offset=placement.audio_offset,
         codec=stream.kind,
@@ -241,6 +241,12 @@ class _IdLookup:
             elif self._tokenizer is not None:
                 row.extend(find_opening_ids(self._tokenizer))
         return row
+
+    def find_token_id(self, token: str) -> int:
+        """Return a token's own id, even if it is a marker that is named `eos`."""
+        if token == EOS:
+            return self._ids[token]
+        return self.find_id(token)
 
     def find_id(self, item: int | str) -> int:
         """Return the id that a token, an id or `eos` stands for."""

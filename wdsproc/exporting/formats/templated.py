@@ -92,6 +92,8 @@ class Templated(Format[RowCounts]):
             raise UsageError("this format holds a language model's ids, so it needs --template")
         self.length = self.DEFAULT_LENGTH if options.length is None else options.length
         require_length(self.length, options.pack)
+        if self.length is not None:
+            self.length = int(self.length)  # A numpy integer could not be stored as JSON.
         self.layout, self._stream = fit_template(
             options.template, options.tokenizer, tokens.streams, warn=tokens.warn
         )
