@@ -1,7 +1,8 @@
 """The groups of flags that several commands take, and the settings that they become.
 
-A flag has the name of the settings' field that it fills. It defaults to None, so that each true default is
-stated once, in the settings' dataclass. `codec_options.py` has the flags of codecs.
+A flag is stored under the name of the settings' field that it fills. A flag that takes a value defaults to
+None, so that its true default is stated once, in the settings' dataclass. `codec_options.py` has the flags of
+codecs.
 """
 
 import shlex

@@ -4,7 +4,8 @@ A job calls `Encoder.take_window` for each window, and then `Encoder.encode` on 
 
     upload the clips > resample them to the codec's rate > run the codec > download the tokens
 
-If the device runs out of memory, the encoder tries again with less at a time, so no clip is lost.
+If the device runs out of memory, the encoder tries again with less at a time. A clip that does not fit on a
+GPU is encoded on the CPU, and one that does not fit there is an error.
 """
 
 import threading

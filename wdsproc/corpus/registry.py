@@ -40,7 +40,7 @@ class CorpusLayout(Protocol):
         """
 
     def utterances(self, corpus: CorpusSource) -> Iterator[Utterance]:
-        """Yield one record for each sample, without reading the sound of any recording.
+        """Yield one record for each sample, and read no sound except to find leaks, as `parquet.py` does.
 
         The records and their order must be the same in every call, on every rank and in every run. A job
         calls this a second time if it finds repeats. Yield a bad row too, with a `fault`, so that the row is

@@ -1,6 +1,7 @@
 """The output folder: what `pack`, `tokenize` and `repair` write, and what every other command reads.
 
-No other package knows the folder's layout. Read `folder/state.py` first.
+Only this package knows the folder's layout, except that `storage/` looks at the recipe and the receipts to
+tell whether a folder counts as input. Read `folder/state.py` first.
 
 A shard goes by its name, which is the path of its tar without `.tar`. Here that name is `train/000000`:
 

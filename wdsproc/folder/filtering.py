@@ -88,7 +88,7 @@ class StoredSampleFilter:
 
     Attributes:
         where: The parsed condition.
-        absent: The condition's JSON fields that no sample has had so far.
+        absent_fields: The condition's JSON fields that no sample has had so far.
         reads_samples: Whether the condition needs the samples themselves, and not only the index.
     """
 

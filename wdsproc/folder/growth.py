@@ -4,8 +4,8 @@ A folder grows by new shards: each row that was packed before keeps its shard, a
 Only the splits that the corpus has at present are looked at. Whether a shard may change is for the guard to
 say.
 
-The listing's `first_cut` is the layout that a first job on the corpus would choose. Compared with that, each
-shard of an earlier job is one of these:
+The first cut, which is the listing's `initial_shards`, is the layout that a first job on the corpus would
+choose. Compared with that, each shard of an earlier job is one of these:
 
     settled   The first cut gives the shard just the rows that it has. That is the common case, and quick
               to see.

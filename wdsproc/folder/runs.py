@@ -138,9 +138,8 @@ class Run(Struct, omit_defaults=True, kw_only=True):
         digest = hashlib.sha256(shard_list).hexdigest()[:12]
 
         whole_seconds = time.strftime("%Y%m%dT%H%M%S", time.gmtime(self.started))
-        milliseconds = int(
-            self.started % 1 * 1000
-        )  # Rounding up could give 1000, and spoil the order of ids.
+        # Rounding up could give 1000, and spoil the order of ids.
+        milliseconds = int(self.started % 1 * 1000)
         random_part = uuid.uuid4().hex[:6]
         self.id = f"{whole_seconds}.{milliseconds:03d}-{random_part}-{digest}"
 

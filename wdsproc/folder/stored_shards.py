@@ -1,6 +1,6 @@
 """A finished shard's tar and index, and the rows of that index.
 
-Nothing reads either file without checking it against the shard's receipt.
+`StoredShard` checks both files against the shard's receipt. `folder/contents.py` can read them without one.
 """
 
 import contextlib

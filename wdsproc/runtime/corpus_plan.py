@@ -95,10 +95,8 @@ class CorpusPlanner(JobPlanner):
         if source.table_version == receipt.source_table_version:
             return False
         # An earlier dry run may have shown that this version of the table gives the very same shard.
-        return (
-            source.name,
-            SameResult.from_source(receipt.run, source),
-        ) not in self.folder_state.same_results
+        same_result = SameResult.from_source(receipt.run, source)
+        return (source.name, same_result) not in self.folder_state.same_results
 
     def _find_shards_to_remove(self) -> list[str]:
         return sorted(self.shard_layout.removed)

@@ -2,10 +2,10 @@
 
     plan > dry run > consent > lease > work > look again > summary
 
-A dry run is the job's own pipeline without the codec, which publishes nothing. Every run makes one of the
-shards that could disturb finished work, to learn what the folder would lose before anything in it changes.
-Often there is no such shard. The flag `--dry-run` ends a run after that step and the consent, so the summary
-only tells what would be written and lost.
+A dry run is the job's own pipeline without the codec, and publishes nothing. Every run first takes the shards
+that could disturb finished work through a dry run, to learn what the folder would lose before anything in it
+changes. Often there is no such shard. The flag `--dry-run` ends a run after that step and the consent, so the
+summary only tells what would be written and lost.
 """
 
 import contextlib

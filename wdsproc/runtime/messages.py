@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Tally(Struct, frozen=True, order=True):
-    """How far one rank has come. Of two tallies of one rank, the later is the greater."""
+    """How far one rank has come. Tallies are ordered, and the leader keeps the greatest of each rank."""
 
     shards: float = 0.0  # that are finished
     seconds: float = 0.0  # of audio

@@ -196,9 +196,8 @@ class Publisher:
                         self.progress.say(f"{result.name}: failed: {result.outcome.failure}")
                     yield result.name, result.outcome
         finally:
-            delete_abandoned_files(
-                self.staging
-            )  # Workers that were ended halfway have left their tars behind.
+            # Workers that were ended halfway have left their tars behind.
+            delete_abandoned_files(self.staging)
 
     def _write_window(self, window: Window) -> None:
         """Queue a window for its shard's thread.

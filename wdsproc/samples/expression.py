@@ -84,7 +84,8 @@ class Expression:
         self.text = text
         self.fields: set[str] = set()
         self.measures: set[str] = set()
-        self._quoted_names: dict[str, str] = {}  # It goes by the identifier that stands in for the name.
+        # This has each name in backticks, by the identifier that stands in for it.
+        self._quoted_names: dict[str, str] = {}
         if len(text) > _MAX_CHARACTERS:
             raise UsageError(f"--where is longer than {_MAX_CHARACTERS:,} characters")
         try:

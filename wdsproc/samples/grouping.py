@@ -88,9 +88,8 @@ def drop_incomplete_samples(items: Iterable[Sample | Problem]) -> Iterator[Sampl
     # A shard can have millions of samples, so only each key's hash is kept, and each set of fields once.
     fields_by_key_hash: dict[int, frozenset[str]] = {}
     field_sets: dict[frozenset[str], frozenset[str]] = {}
-    neighbours: deque[frozenset[str]] = deque(
-        maxlen=_NEIGHBOURS
-    )  # These are the latest intact samples' fields.
+    # These are the fields of the latest intact samples.
+    neighbours: deque[frozenset[str]] = deque(maxlen=_NEIGHBOURS)
     # Samples beside damage wait here, as long as no intact sample has shown the usual fields.
     waiting: list[Sample] = []
     for item in items:

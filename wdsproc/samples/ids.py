@@ -6,7 +6,7 @@ from typing import Any
 from wdsproc.samples.fields import ORIGINAL_KEY, safe_key
 from wdsproc.samples.metadata import get_field
 
-# A piece's key adds to its recording's key a `~2` that parts equal names, a number such as `-00001`, or both.
+# After its recording's key, a piece's key may have a `~2` for a repeated name, and a number such as `-00001`.
 _PIECE_SUFFIX = r"((?:~\d+)?(?:-\d{5,})?)"
 
 

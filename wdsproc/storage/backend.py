@@ -110,7 +110,7 @@ def make_chunk_reader(next_chunk: Callable[[], bytes]) -> Callable[[int], bytes]
 class Backend(ABC):
     """The way to reach the files of one scheme. To read shards, a subclass needs only `open`.
 
-    Every failure is raised as a TransferError.
+    A failed transfer raises TransferError, and a mistake of the user's raises UsageError.
     """
 
     remote = True
@@ -178,7 +178,10 @@ class FolderBackend(Backend):
 
     @abstractmethod
     def list(self, prefix: str, recursive: bool = True) -> dict[str, FileInfo]:
-        """Return the files whose URLs start with `prefix`, by URL."""
+        """Return the files whose URLs start with `prefix`, by URL.
+
+        Without `recursive`, a backend may leave out the files in folders below the prefix.
+        """
 
     @abstractmethod
     def put(self, path: str, url: str) -> None:

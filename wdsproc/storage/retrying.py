@@ -18,7 +18,7 @@ _ANNOUNCED_WAIT_SECONDS = 30
 
 
 def pause_before_retry(attempt: int, sleep: Callable[[float], object]) -> None:
-    """Wait twice as long after each attempt, with some chance, so that ranks do not all retry at once."""
+    """Wait twice as long after each attempt, times a random factor, so that ranks do not retry together."""
     backoff = min(2**attempt, _MAX_BACKOFF_SECONDS)
     sleep(backoff * random.uniform(0.25, 0.75))
 

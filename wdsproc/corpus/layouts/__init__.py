@@ -39,7 +39,8 @@ recording of that line is `sound/a1.wav`:
 `utterances(corpus)` lists the samples.
 
 - It yields the same records in the same order every time, because every rank lists the corpus for itself,
-  and a rerun compares the listing with what is stored. It reads no sound.
+  and a rerun compares the listing with what is stored. It reads no sound, except to find leaks among rows
+  that hold their own.
 - Each `Utterance` needs a `name`, an `audio` path that can be opened as it is, and a `place` for messages.
   The `text` and the `speaker` go into `metadata`, which must be fit for JSON and is not shared with another
   utterance. A part of a recording also has a `start` and an `end` in seconds, and perhaps a `channel`.
@@ -53,8 +54,9 @@ recording of that line is `sound/a1.wav`:
 
 The shared code does the rest. It marks the recordings as used, rejects rows whose files are missing, makes
 the keys unique, applies `--drop-columns` and `--speaker-from`, finds repeats and leaks, and cuts the shards.
+It stores pieces after whole recordings, and gives a repeated name a `~2`, which also shows in exported ids.
 `locating.py` finds recordings whose paths start in an unknown folder, and `tables/` reads CSV and JSON.
 
 `tokenize` takes a folder without tars for a corpus. If a user is to name a single file with a new extension
-as the source, that takes `--kind`, or an entry in the module of `find_corpus`.
+as the source, that takes `--kind`, or an entry in `corpus/detection.py`.
 """

@@ -1,8 +1,8 @@
 """Joining a side table, the `--metadata` of `tokenize`, to the samples of shards.
 
-Read the module of `join_table` first, which is the stage of the pipeline. The main path is:
+Read `joining.py` first, whose `join_table` is the stage of the pipeline. The main path is:
 
-1. `side_rows` reads the table, in any form that `corpus/tables/` knows, into one `SideRow` for each row.
+1. `read_side_rows` reads the table, in any form that `corpus/tables/` knows, into one `SideRow` for each row.
 2. `SideTable` keeps those rows on disk, by the name of the recording that each is about.
 3. `preview_join` looks at a few shards before the job starts, and stops it if the table cannot fit them.
 4. For each sample, `join_table` finds the rows with `matching.py`. `spans.py` gives those rows their times,

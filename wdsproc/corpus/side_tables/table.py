@@ -96,7 +96,7 @@ def share_table(source: Source, selection: Selection, transfer: Transfer) -> Ite
                 os.link(own_path, published_path)
         try:
             with own_path.open("rb") as table_file:
-                # This shared lock tells the next rank's sweep that the file is in use.
+                # This shared lock keeps the next rank from deleting the file as abandoned.
                 with suppress(OSError):
                     fcntl.flock(table_file, fcntl.LOCK_SH)
                 lock_file.close()  # This lets the next rank have its turn.

@@ -74,7 +74,7 @@ def _list_by_group(corpus: CorpusSource, tables: list[TableRows]) -> Iterator[Ut
 
     numbers = count()
     while tables:
-        table = tables.pop(0)  # This frees each table's caches once the table has been read.
+        table = tables.pop(0)  # This lets the collector free each table's caches.
         for record in table.read_records():
             group, _ = _find_group(table, record)
             if group in output_splits:

@@ -8,13 +8,16 @@ An export's samples are divided into parts, each from one split. A format is cal
     write_once    on any worker, once              Optional: write files that depend on no sample.
     finish        on the leader                    Join the pieces, and write files that need all parts.
 
+A piece here is one part's share of a file that `finish` joins.
+
 Parts are written in any order, by other processes, and perhaps by an earlier run that was killed. So:
 
 - What `__init__` and `prepare` set on `self` is seen by all later calls. What `write` sets there is lost:
   it reaches `finish` only as a piece, or as the `facts` of the `PartResult`.
 - Write only to the paths that `files` gives. Two parts must not write a whole file of the same name.
 - The same part must always give the same bytes.
-- Put the split's name in each path, so that splits can be exported to one folder by separate commands.
+- Put the split's name in each path, so that splits can be exported to one folder by separate commands. A
+  file that all splits share must have the same bytes in each command, or the second command is refused.
 
 Choosing samples, `--holdout`, ranks, resuming, S3 and `--overwrite` then work without any code in the format.
 Raise `UsageError` for options or streams that do not fit, and `DataError` for a bad sample. Tell the user
@@ -41,9 +44,24 @@ This is a whole format, `frame_counts.py`. It writes a table for each split, wit
 
 Its line in the registry is `"frames": FormatEntry(codes="frame_counts:FrameCounts")`.
 
-`sample.metadata()` gives a sample's JSON, and `sequences.rows.read_transcript` its caption. `trainers.py`
-shows how to leave samples out, and `fairseq.py` how to use `prepare` and `facts`. For a language model's
-rows, subclass `Templated`, as `memmap.py` does. For parquet files with a card, subclass `ParquetFolder`.
+The example takes the first of the folder's streams, and names samples by their keys. A real format needs
+more:
+
+- To take exactly one stream of codes, call `sequences.fitting.choose_stream` in `__init__`, and set
+  `tokens.streams = [stream]`.
+- A sample's id, caption and speaker are found like this:
+
+      name = read_sample_id(sample)  # from exporting.tokens
+      caption_fields = self.tokens.folder_state.recipe.caption_fields
+      text, metadata = read_transcript(sample, caption_fields, stream.recording)  # from sequences.rows
+      speaker = get_speaker(metadata)  # from samples.metadata
+
+- To leave samples out, pass them to `leave_out`, as `trainers.py` does.
+- For a total over all parts, subclass `Format[int]`, set `FACTS = int`, return `PartResult(..., facts=n)`,
+  and add up `part.facts` in `finish`. `fairseq.py` also shows how to use `prepare`.
+- For a file with a header, write the header to `files.file(name)`, and then `delivery.read_pieces(...)`.
+- For a language model's rows, subclass `Templated`, as `memmap.py` does. For parquet files with a card,
+  subclass `ParquetFolder`.
 """
 
 import json
