@@ -94,7 +94,9 @@ def test_one_table_for_several_splits_keeps_them_apart(tmp_path, source, name):
 def test_parquet_files_have_the_same_splits(tmp_path, pattern):
     splits = ["dev-other", "test.clean", "train.clean.100"]
     for split in splits:
-        write_parquet(tmp_path / "in" / pattern.format(split), [{"audio": {"bytes": WAV, "path": "a.wav"}}])
+        write_parquet(
+            tmp_path / "in" / pattern.format(split), [{"audio": {"bytes": WAV, "path": f"{split}.wav"}}]
+        )
     wdsproc.pack(tmp_path / "in", tmp_path / "out")
     assert list(tars_of(tmp_path / "out")) == [f"{split}/000000.tar" for split in splits]
 
