@@ -15,6 +15,7 @@ from devkit.s3 import s3  # noqa: F401
 from devkit.shards import array, audio, read_tar, tar_bytes
 from devkit.toy import TOY, Toy
 from tests.support import corpora
+from tests.support.rows import assert_as_if_alone
 from tests.support.sources import load_dataset, write_codes, write_files, write_parquet, write_zip
 
 PAGE = (Path(__file__).parent.parent / "docs/recipes.md").read_text()
@@ -48,7 +49,7 @@ def follow(cli, tiny_weights, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(title, codec=None, bucket=""):
-        for line in RECIPES[title].replace("s3://my-bucket", bucket).replace("8192", "128").splitlines():
+        for line in RECIPES[title].replace("s3://my-bucket", bucket).replace("1024", "128").splitlines():
             program, command, *words = shlex.split(line)
             words += ["--weights", tiny_weights(codec)] if command in ("tokenize", "kmeans") else []
             result = cli(command, *words)
@@ -104,6 +105,11 @@ def test_a_corpus_to_a_language_model_and_back(follow, tiny_weights, published_t
     exec(code.replace('"mimi"', f'"mimi", weights={tiny_weights("mimi")!r}'), made)
     losses = [entry["loss"] for entry in made["trainer"].state.log_history if "loss" in entry]
     assert losses == sorted(losses, reverse=True) and losses[-1] < losses[0] - 1
+    trainer = made["trainer"]
+    batch = next(iter(trainer.get_train_dataloader()))
+    (row,) = (row for row in trainer.train_dataset if row["input_ids"] == batch["input_ids"][0].tolist())
+    logits = trainer.model.eval()(**batch).logits[0]
+    assert_as_if_alone(trainer.model, batch["input_ids"][0], row["seq_lengths"], logits)
     wave, rate = soundfile.read("said.wav")
     assert rate == 24000 and len(wave) == 1920 * made["template"].codes(made["ids"]).shape[1] and wave.any()
 

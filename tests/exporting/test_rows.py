@@ -47,7 +47,7 @@ def test_megatron_opens_its_files(export, llama, small_parts, wide, pack):
     dataset = IndexedDataset(str(out / "train"))
     assert dataset[0].dtype == (np.int32 if wide else np.uint16)
     assert [dataset[n].tolist() for n in range(len(dataset))] == [
-        r["input_ids"][: sum(r["attention_mask"])] for r in rows
+        r["input_ids"][: sum(r["seq_lengths"]) if pack else None] for r in rows
     ]
     assert dataset.document_indices.tolist() == list(range(len(rows) + 1))
     assert [line["id"] for line in lines(out / "train_samples.jsonl")] == [
@@ -60,7 +60,7 @@ def test_packed_rows_are_full_and_keep_each_samples_bounds(export):
     alone = {row["id"]: row["input_ids"] for row in parquet_rows(export("alone")[1])}
     result, out = export("packed", pack=True, length=512, split="train")
     rows = parquet_rows(out)
-    assert result["filled"] == np.mean([row["attention_mask"] for row in rows]) >= 0.98
+    assert result["filled"] == sum(sum(row["seq_lengths"]) for row in rows) / len(rows) / 512 >= 0.98
     assert sorted(name for row in rows for name in row["id"]) == sorted(alone)
     for row in rows:
         ids, sizes = (
@@ -70,8 +70,8 @@ def test_packed_rows_are_full_and_keep_each_samples_bounds(export):
         spare = 512 - len(ids)
         labels = [each for name in row["id"] for each in (-100, *alone[name][1:])]
         assert (row["input_ids"], row["labels"]) == (ids + [262] * spare, labels + [-100] * spare)
-        assert row["seq_lengths"] == sizes and row["attention_mask"] == [1] * len(ids) + [0] * spare
-        assert row["position_ids"] == [n for size in (*sizes, spare) for n in range(size)]
+        assert row["seq_lengths"] == sizes and "attention_mask" not in row
+        assert row["position_ids"] == [n for size in sizes for n in range(size)] + [0] * spare
     _, out = export("memmap", format="memmap", pack=True, length=512, split="train")
     assert np.fromfile(out / "train_input_ids.memmap", "<i4").reshape(-1, 512).tolist() == [
         r["input_ids"] for r in rows

@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 import pyarrow.parquet
 import pytest
+import torch
 
 from devkit.folders import byte_tokenizer, random_codes, write_folder
 
@@ -27,6 +28,16 @@ def parquet_rows(out, split="train"):
         for file in sorted(out.glob(f"data/{split}-*"))
         for row in pyarrow.parquet.read_table(file).to_pylist()
     ]
+
+
+def assert_as_if_alone(model, ids, lengths, logits):
+    """Check the `logits` of a packed row, which has samples of these `lengths`."""
+    assert len(lengths) > 1
+    start = 0
+    for length in lengths:
+        own = slice(start, start + length)
+        torch.testing.assert_close(logits[own], model(ids[None, own]).logits[0], atol=1e-4, rtol=1e-4)
+        start += length
 
 
 @cache

@@ -15,7 +15,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import wdsproc
 from devkit import forked
 from devkit.folders import write_folder
-from tests.support.rows import parquet_rows, small, small_parts, speech  # noqa: F401
+from tests.support.rows import assert_as_if_alone, parquet_rows, small, small_parts, speech  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 each_way = pytest.mark.parametrize("options", [{}, {"length": 300, "pack": True}], ids=["alone", "packed"])
@@ -85,14 +85,42 @@ def test_it_resumes_where_the_loader_makes_the_batches(load, workers):
     assert ids(loader(second)) == whole[3:]
 
 
-def test_packed_samples_do_not_attend_to_each_other(load):
-    data = load(length=300, pack=True)
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    model = transformers.LlamaModel(transformers.LlamaConfig(vocab_size=data.template.vocab_size, **sizes))
-    row = next(iter(data))
-    second = slice(row["seq_lengths"][0], sum(row["seq_lengths"][:2]))
-    together = model(**data.collate([row]), use_cache=False).last_hidden_state[:, second]
-    torch.testing.assert_close(together, model(row["input_ids"][None, second]).last_hidden_state)
+def tiny_model(kind, vocab_size, positions):
+    torch.manual_seed(0)
+    if kind == "gpt2":
+        sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": positions}
+        config = transformers.GPT2Config(vocab_size=vocab_size, **sizes)
+    else:
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        config = transformers.LlamaConfig(vocab_size=vocab_size, **sizes)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_in_a_plain_loop_a_packed_sample_has_the_logits_that_it_has_alone(load, kind):
+    data = load(length=600, pack=True)
+    model = tiny_model(kind, data.template.vocab_size, positions=600)
+    batch = next(iter(DataLoader(data, batch_size=2, collate_fn=data.collate)))
+    logits = model(**{name: tensor.to("cpu") for name, tensor in batch.items()}).logits
+    for row, row_logits in zip(islice(data, 2), logits, strict=True):
+        assert_as_if_alone(model, row["input_ids"], row["seq_lengths"], row_logits)
+
+
+def test_under_trainer_a_packed_sample_has_the_logits_that_it_has_alone(load, tmp_path):
+    data = load(length=600, pack=True)
+    model = tiny_model("llama", data.template.vocab_size, positions=600)
+    arguments = transformers.TrainingArguments(tmp_path, max_steps=1, per_device_train_batch_size=2)
+    trainer = transformers.Trainer(model, arguments, train_dataset=data, data_collator=data.collate)
+    logits = model(**next(iter(trainer.get_train_dataloader()))).logits
+    for row, row_logits in zip(islice(data, 2), logits, strict=True):
+        assert_as_if_alone(model, row["input_ids"], row["seq_lengths"], row_logits)
+
+
+def test_padding_stays_within_the_positions_of_the_longest_sample(load):
+    data = load(length=1000, pack=True, where="text == 'Say 3, café.'")
+    (row,) = data
+    model = tiny_model("gpt2", data.template.vocab_size, positions=row["seq_lengths"][0])
+    assert row["seq_lengths"][0] < 500 and model(**data.collate([row])).loss.isfinite()
 
 
 def test_batches_are_padded_and_count_ids(load):

@@ -103,23 +103,18 @@ def make_row_arrays(
     """Return a trainer's arrays for one row, each `[ids]`, by the names that transformers uses.
 
     Without `packed_length`, the row is a single sample. With it, the samples lie end to end and are padded to
-    that length, and `position_ids` counts from 0 in each sample and in the padding.
+    that length, and `position_ids` counts from 0 in each sample. A packed row has no `attention_mask`,
+    because transformers keeps the samples apart by their positions only if it gets no mask.
     """
     if packed_length is None:
         ids = sample_ids[0]
         return {"input_ids": ids, "labels": ids, "attention_mask": np.ones(len(ids), np.int8)}
 
-    lengths = [len(ids) for ids in sample_ids]
-    used_length = sum(lengths)
-    padding_length = packed_length - used_length
-    is_used = np.arange(packed_length) < used_length
+    sample_positions = [np.arange(len(ids), dtype=np.int32) for ids in sample_ids]
+    padding_length = packed_length - sum(map(len, sample_ids))
     ids = np.concatenate([*sample_ids, np.full(padding_length, pad_id, np.int32)])
-    positions = np.concatenate([np.arange(length, dtype=np.int32) for length in (*lengths, padding_length)])
-    # Nothing leads up to a sample's first id, so a model is not asked to predict it.
-    labels = np.where(is_used & (positions > 0), ids, IGNORED_LABEL)
-    return {
-        "input_ids": ids,
-        "labels": labels,
-        "attention_mask": is_used.view(np.int8),
-        "position_ids": positions,
-    }
+    # Padding stays at position 0. If it counted up, it could run past the positions that the model has.
+    positions = np.concatenate([*sample_positions, np.zeros(padding_length, np.int32)])
+    # Nothing leads up to a sample's first id, so a model is asked to predict neither that nor padding.
+    labels = np.where(positions > 0, ids, IGNORED_LABEL)
+    return {"input_ids": ids, "labels": labels, "position_ids": positions}

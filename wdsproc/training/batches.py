@@ -90,12 +90,14 @@ def collate(samples: Sequence[dict[str, Any]], padded_axes: Mapping[str, int], p
 
 
 def stack_rows(
-    rows: Sequence[dict[str, Any]], pad_id: int, length: int | None, with_mask: bool = True
+    rows: Sequence[dict[str, Any]], pad_id: int, length: int | None, turn_cache_off: bool
 ) -> dict[str, torch.Tensor]:
-    """Stack the tensors of a template's rows as `[rows, ids]`, padded to `length` or else to the longest."""
+    """Stack the tensors of a template's rows as `[rows, ids]`, padded to `length` or else to the longest.
+
+    With `turn_cache_off`, the batch also has `use_cache`. That is a tensor without axes, so that a loop can
+    move every value of the batch to its device.
+    """
     padding_values = {"input_ids": pad_id, "labels": IGNORED_LABEL, "attention_mask": 0, "position_ids": 0}
-    if not with_mask:
-        del padding_values["attention_mask"]
     width = length or max(len(row["input_ids"]) for row in rows)
 
     pad = torch.nn.functional.pad
@@ -105,6 +107,8 @@ def stack_rows(
             batch[name] = torch.stack(
                 [pad(row[name], (0, width - len(row[name])), value=value) for row in rows]
             )
+    if turn_cache_off:
+        batch["use_cache"] = torch.tensor(False)
     return batch
 
 

@@ -139,7 +139,9 @@ class Feed:
             if not self.order.batched:
                 return rows[0]
             lists = {name: [row[name] for row in rows] for name in rows[0]}
-            return lists | stack_rows(rows, id_rows.layout.record.pad_id, length=None)
+            return lists | stack_rows(
+                rows, id_rows.layout.record.pad_id, length=None, turn_cache_off=id_rows.pack
+            )
 
         samples = self._read_samples(open_group, slots, files)
         if self.order.batched:

@@ -8,9 +8,8 @@ import math
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
-from functools import partial
 from itertools import islice
 from typing import Any, Literal, TypeVar
 
@@ -206,16 +205,19 @@ class Reader(wds.DataPipeline):
         """The template of the rows, with its tokenizer. Only a reader with a template has this."""
         return Template(self._id_rows.layout)
 
-    @property
-    def collate(self) -> Callable[[Sequence[dict[str, Any]]], dict[str, torch.Tensor]]:
-        """The `collate_fn` for a loader that makes the batches of a template's rows.
+    def collate(self, rows: Sequence[dict[str, Any]]) -> dict[str, torch.Tensor]:
+        """Make a batch of a template's rows. This is the `collate_fn` for a loader that makes the batches.
 
-        It returns only tensors, of `[rows, ids]`, padded to `length` or else to the longest row. Packed rows
-        get no mask, as transformers would then let their samples attend to each other.
+        The batch has only tensors, of `[rows, ids]`, padded to `length` or else to the longest row. A model
+        of transformers lets packed samples attend to each other while its cache is on. So a packed batch
+        also has `use_cache`, except under Accelerate, which cannot divide that value between ranks.
         """
         id_rows = self._id_rows
-        return partial(
-            stack_rows, pad_id=id_rows.layout.record.pad_id, length=id_rows.length, with_mask=not id_rows.pack
+        return stack_rows(
+            rows,
+            pad_id=id_rows.layout.record.pad_id,
+            length=id_rows.length,
+            turn_cache_off=id_rows.pack and not self._find_caller().divides,
         )
 
     @property

@@ -18,7 +18,7 @@ _ARRAY_COLUMNS = ("input_ids", "labels", "attention_mask", "position_ids")
 
 
 class RowParquet(Templated, ParquetFolder[RowCounts]):
-    """A parquet row for each row of ids. Packed rows also have `position_ids` and `seq_lengths`."""
+    """A parquet row for each row of ids. Packed rows have `position_ids` and `seq_lengths`, and no mask."""
 
     def write_rows(self, part: Part, rows: Sequence[IdRow], files: PartFiles) -> None:
         make_table = self._make_packed_table if self.options.pack else self._make_unpacked_table
