@@ -24,7 +24,10 @@ def export(tmp_path, codec, samples, **options):
 def test_orpheus_as_its_notebook_makes_rows(llama, tmp_path, notices):
     samples = spoken("snac", 4, seconds=(1, 2))
     samples[0][2][0, 1:4] = samples[0][2][0, 0]
-    samples[1][1]["source"] = "tara"
+    for _, about, _ in samples:
+        about["source"] = "podcast"
+        del about["speaker"]
+    samples[1][1]["speaker_id"] = "tara"
     samples[2][2][0, :2] = samples[1][2][0, -2:] = 7  # no repeat where two samples meet
     samples[3][2][0] = samples[2][2][0, -1]
     result, out = export(tmp_path, "snac", samples, template="orpheus", tokenizer=llama)
@@ -34,7 +37,7 @@ def test_orpheus_as_its_notebook_makes_rows(llama, tmp_path, notices):
         for frame in codes.T.tolist():
             if not audio or frame[0] + 128266 != audio[-7]:
                 audio += [code + 128266 + 4096 * slot for slot, code in enumerate(frame)]
-        text = tokenizer.encode(f"tara: {about['text']}" if "source" in about else about["text"])
+        text = tokenizer.encode(f"tara: {about['text']}" if "speaker_id" in about else about["text"])
         wanted = [128259, *text, 128009, 128260, 128261, 128257, *audio, 128258, 128262]
         assert text[0] == 128000 and row["input_ids"] == row["labels"] == wanted
         assert row["attention_mask"] == [1] * len(wanted)
@@ -54,6 +57,21 @@ def test_orpheus_as_its_notebook_makes_rows(llama, tmp_path, notices):
         wdsproc.load(tmp_path / "tokens", template="orpheus", tokenizer=out / "tokenizer", shuffle=False), 1
     )
     assert again["input_ids"].tolist() == parquet_rows(out)[0]["input_ids"]
+
+
+def test_a_position_in_the_orpheus_rows_of_release_2_goes_on_as_the_error_says(llama, tmp_path):
+    tokens = write_folder(tmp_path / "tokens", "snac", {"0": spoken("snac", 4)})
+    # Commit 16ce805 saved this state after the first row, and went on with u0, u2 and u1.
+    settings = {"shuffle": 1, "seed": 0, "interleave": 8, "equal_batches": 1, "world_size": 1}
+    settings |= {"batch_size": None, "batch_frames": None, "crop_frames": None}
+    settings |= {"samples_by_folder": [4], "data": "467a252bbd56eefd"}
+    state = {"epoch": 0, "position": 1, "settings": settings}
+    with pytest.raises(UsageError, match="cannot resume") as refusal:
+        wdsproc.load(tokens, template="orpheus", tokenizer=llama).load_state_dict(state)
+    (tmp_path / "orpheus.yaml").write_text(str(refusal.value).split("`")[-2])
+    data = wdsproc.load(tokens, template=tmp_path / "orpheus.yaml", tokenizer=llama)
+    data.load_state_dict(state)
+    assert [row["__key__"] for row in data] == ["u0", "u2", "u1"]
 
 
 @pytest.mark.parametrize("code", [-1, 2048, 1 << 32])

@@ -239,6 +239,17 @@ def upgrade_reader_settings(
     return saved
 
 
+def advise_on_template(template_name: str) -> str:
+    """Return the end of a sentence on how to get the rows in which an earlier release's position counts."""
+    if template_name != "orpheus":
+        return ""
+    return (
+        ". If a release before 0.3.0 saved the state, its rows named each sample's `source`. To go on with "
+        "those, pass as the template a file orpheus.yaml with "
+        '`{extends: orpheus, text: ["{source}: {text}", "{text}"]}`'
+    )
+
+
 def read_saved_stride(state: Mapping[str, Any], loader_batch: int, template_or_accelerate: bool) -> int:
     """Return how many items in a row the worker that saved this position was taking.
 

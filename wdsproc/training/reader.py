@@ -273,7 +273,10 @@ class Reader(wds.DataPipeline):
         )
         mismatches = list_differences(saved_settings, settings, ("in the state", "now"))
         if mismatches:
-            raise UsageError(f"cannot resume: {'; '.join(mismatches)}. set_epoch starts an epoch afresh")
+            advice = "set_epoch starts an epoch afresh"
+            if catalog.id_rows:
+                advice += migration.advise_on_template(catalog.id_rows.layout.record.name)
+            raise UsageError(f"cannot resume: {'; '.join(mismatches)}. {advice}")
 
 
 def _require_common(name: str, values: list[T]) -> T:

@@ -8,7 +8,7 @@ markers: [<custom_token_0>, <custom_token_1>, <custom_token_2>, <custom_token_3>
   <custom_token_5>, <custom_token_6>, <custom_token_7>, <custom_token_8>, <custom_token_9>]
 code: <custom_token_{n}>
 pad: <custom_token_7>
-text: ["{source}: {text}", "{text}"]
+text: ["{speaker}: {text}", "{text}"]
 drop_repeats: true
 row: [<custom_token_3>, bos, text, 128009, <custom_token_4>, <custom_token_5>, <custom_token_1>, audio,
   <custom_token_2>, <custom_token_6>]
