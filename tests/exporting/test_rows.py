@@ -3,6 +3,7 @@
 # ruff: noqa: F811 - fixtures are imported by name
 import json
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -41,19 +42,49 @@ def test_datasets_loads_one_row_a_sample_in_order(export, small_parts):
 def test_megatron_opens_its_files(export, llama, small_parts, wide, pack):
     from megatron.core.datasets.indexed_dataset import IndexedDataset
 
-    options = {"pack": pack, "length": 512} | ({"tokenizer": llama} if wide else {})
-    rows = parquet_rows(export("parquet", **options)[1])
-    _, out = export("out", format="megatron", **options)
+    options = {"tokenizer": llama} if wide else {}
+    alone = {row["id"]: row["input_ids"] for row in parquet_rows(export("parquet", **options)[1])}
+    _, out = export("out", format="megatron", pack=pack, length=512, **options)
     dataset = IndexedDataset(str(out / "train"))
     assert dataset[0].dtype == (np.int32 if wide else np.uint16)
-    assert [dataset[n].tolist() for n in range(len(dataset))] == [
-        r["input_ids"][: sum(r["seq_lengths"]) if pack else None] for r in rows
-    ]
-    assert dataset.document_indices.tolist() == list(range(len(rows) + 1))
-    assert [line["id"] for line in lines(out / "train_samples.jsonl")] == [
-        r["id"] if pack else [r["id"]] for r in rows
-    ]
+    names_by_row = [line["id"] for line in lines(out / "train_samples.jsonl")]
+    assert sorted(sum(names_by_row, [])) == sorted(alone) and (pack or len(names_by_row) == len(alone))
+    eos = 128009 if wide else 257
+    wanted = [[each for name in names for each in (*alone[name], eos)] for names in names_by_row]
+    assert [dataset[n].tolist() for n in range(len(dataset))] == wanted and max(map(len, wanted)) <= 512
+    assert dataset.document_indices.tolist() == list(range(len(wanted) + 1))
     assert len(IndexedDataset(str(out / "test"))) > 0
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("template", "codec"), [("tts", "mimi"), ("orpheus", "snac")])
+def test_megatrons_gpt_dataset_finds_each_sample_as_a_document(llama, tmp_path, template, codec):
+    """Orpheus's rows have the tokenizer's end token between their text and their audio."""
+    from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+    from megatron.core.datasets.indexed_dataset import IndexedDataset
+    from megatron.core.datasets.utils import Split
+
+    tokens, out = write_folder(tmp_path / "tokens", codec, {"0": spoken(codec, 12)}), tmp_path / "out"
+    wdsproc.export(tokens, out, format="megatron", template=template, tokenizer=llama)
+    saved = wdsproc.Template.open(out).tokenizer
+    assert saved.eos_token_id == json.loads((out / "template.json").read_text())["eod_id"]
+    tokenizer = SimpleNamespace(eod=saved.eos_token_id, vocab_size=len(saved), unique_identifiers={})
+    resets = {"reset_position_ids": True, "reset_attention_mask": True, "eod_mask_loss": True}
+    config = GPTDatasetConfig(random_seed=0, sequence_length=512, tokenizer=tokenizer, **resets)
+    indexed = IndexedDataset(str(out / "train"))
+    item = GPTDataset(indexed, str(out / "train"), np.arange(12, dtype=np.int32), None, Split.train, config)[
+        0
+    ]
+    starts = np.flatnonzero(item["position_ids"] == 0)
+    _, *whole_documents, _ = np.split(item["tokens"].numpy(), starts[1:])  # It may begin and end inside one.
+    rows = [indexed[n].tolist() for n in range(12)]
+    assert len(whole_documents) > 1 and all(document.tolist() in rows for document in whole_documents)
+
+
+def test_megatron_refuses_rows_that_no_token_can_end(speech, tmp_path):
+    (tmp_path / "bare.yaml").write_text("row: [audio]")
+    with pytest.raises(wdsproc.UsageError, match="Megatron needs a token that ends each document"):
+        wdsproc.export(speech, tmp_path / "out", format="megatron", template=tmp_path / "bare.yaml")
 
 
 def test_packed_rows_are_full_and_keep_each_samples_bounds(export):

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from wdsproc.folder.records import dump_record
 from wdsproc.samples.metadata import get_nonblank_value
@@ -85,6 +85,16 @@ class RowLayout:
         """A hash of everything that decides a sample's ids."""
         encoder_digest = self._text_encoder.digest if self._text_encoder else ""
         return hashlib.sha256(dump_record([self.record, encoder_digest, self._added_tokens])).hexdigest()[:16]
+
+    def with_last_id(self, token_id: int) -> "RowLayout":
+        """Return the same layout with one more id at the end of every row."""
+        record = structs.replace(self.record, row=[*self.record.row, token_id])
+        return RowLayout(record, self._tokenizer, self._added_tokens)
+
+    @property
+    def eos_id(self) -> int | None:
+        """The id of the tokenizer's own end token, or None if there is none."""
+        return getattr(self._tokenizer, "eos_token_id", None)
 
     def fill_wording(self, caption: str, metadata: Any) -> str | None:
         """Fill in the first wording for which a sample has every field. Return None if there is none."""

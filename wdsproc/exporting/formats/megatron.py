@@ -1,10 +1,16 @@
-"""Write Megatron's `.bin` and `.idx`. Each row is a sequence, and a document of its own."""
+"""Write Megatron's `.bin` and `.idx`. Each row is a sequence, and a document of its own.
+
+Megatron's `GPTDataset` joins documents end to end, and finds their bounds again only by its tokenizer's end
+token. So every sample ends in that token, and has it nowhere else.
+"""
 
 import struct
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
+from wdsproc.core.errors import UsageError
 from wdsproc.exporting.delivery import Delivery, PartFiles
 from wdsproc.exporting.formats.base import PartsBySplit, join_pieces
 from wdsproc.exporting.formats.templated import (
@@ -16,6 +22,8 @@ from wdsproc.exporting.formats.templated import (
     write_sample_list,
 )
 from wdsproc.exporting.parts import Part
+from wdsproc.exporting.settings import FormatOptions
+from wdsproc.exporting.tokens import TokenFolder
 
 _INDEX_MAGIC = b"MMIDIDX\0\0"
 _INDEX_VERSION = 1
@@ -28,6 +36,35 @@ class Megatron(Templated):
     """For each split, `.bin` has the ids of all rows end to end, and `.idx` says where each row lies."""
 
     SPLIT_FILES = r"([^/]+)(?:\.bin|\.idx|_samples\.jsonl)"
+
+    def __init__(self, tokens: TokenFolder, options: FormatOptions) -> None:
+        super().__init__(tokens, options)
+        self._end_id = self._choose_end_id()
+        if self.layout.record.row[-1] != self._end_id:
+            self.layout = self.layout.with_last_id(self._end_id)
+
+    def _choose_end_id(self) -> int:
+        """Return the tokenizer's end token, or the row's last marker if that token cannot end documents."""
+        *inner_items, last_item = self.layout.record.row
+        eos_id = self.layout.eos_id
+        if eos_id is not None and eos_id not in inner_items:
+            return eos_id
+        if isinstance(last_item, int) and last_item not in inner_items:
+            self.tokens.note(f"documents end in the id {last_item}, so Megatron's `eod` must be that id")
+            return last_item
+        raise UsageError(
+            "Megatron needs a token that ends each document and comes nowhere else: "
+            f"end the row of the template {self.layout.record.name} with one"
+        )
+
+    def write_once(self, files: PartFiles) -> None:
+        tokenizer = self.layout.tokenizer
+        if tokenizer is not None:  # Megatron takes its `eod` from the saved tokenizer's end token.
+            tokenizer.eos_token = tokenizer.convert_ids_to_tokens(self._end_id)
+        super().write_once(files)
+
+    def describe_rows(self) -> dict[str, Any]:
+        return super().describe_rows() | {"eod_id": self._end_id}
 
     @property
     def _id_type(self) -> np.dtype:

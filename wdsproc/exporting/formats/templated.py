@@ -4,7 +4,7 @@ import json
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -146,9 +146,13 @@ class Templated(Format[RowCounts]):
             )
         self.finish_rows(splits, delivery, files)
 
-        export_settings = {"length": self.length, "pack": self.options.pack, "recipe": self._stream.recipe}
-        files.file(TEMPLATE_FILE).write_bytes(dump_record(to_plain(self.layout.record) | export_settings))
+        files.file(TEMPLATE_FILE).write_bytes(dump_record(self.describe_rows()))
         return totals
+
+    def describe_rows(self) -> dict[str, Any]:
+        """Return the content of `template.json`."""
+        export_settings = {"length": self.length, "pack": self.options.pack, "recipe": self._stream.recipe}
+        return to_plain(self.layout.record) | export_settings
 
     def _encode_part(self, part: Part, left_out: list[LeftOutSample]) -> tuple[list[str], list[np.ndarray]]:
         """Return the names and the ids of the samples that make a row, and add the others to `left_out`."""
