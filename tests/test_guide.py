@@ -42,9 +42,8 @@ def test_the_guide_leads_from_recordings_to_sound(
     assert "bob" in Path("report.html").read_text()
 
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", tiny_gpt2)
-    code = blocks("python").replace('"mimi"', f'"mimi", weights={tiny_weights("mimi")!r}')
     names = {}
-    exec(code.replace("max_steps=20", "max_steps=3"), names)
+    exec(blocks("python").replace("max_steps=20", "max_steps=3"), names)
 
     assert sorted(row["__key__"] for row in names["data"]) == ["ann/hello", "bob/0001"]
     assert names["trainer"].state.global_step == 3

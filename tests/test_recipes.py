@@ -95,14 +95,14 @@ def test_a_corpus_gives_each_utterance_its_sound_text_speaker_and_split(cli, tmp
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_corpus_to_a_language_model_and_back(follow, tiny_weights, published_tokenizer, monkeypatch):
+def test_a_corpus_to_a_language_model_and_back(follow, published_tokenizer, monkeypatch):
     title = "A corpus to a language model, and back to sound"
     published_tokenizer("openai-community/gpt2")
     corpora.librispeech()
     follow(title, "mimi")
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("cache").absolute())
     code, made = re.search(rf"{title}.*?```python\n(.*?)```", PAGE, re.DOTALL)[1], {}
-    exec(code.replace('"mimi"', f'"mimi", weights={tiny_weights("mimi")!r}'), made)
+    exec(code, made)
     losses = [entry["loss"] for entry in made["trainer"].state.log_history if "loss" in entry]
     assert losses == sorted(losses, reverse=True) and losses[-1] < losses[0] - 1
     trainer = made["trainer"]

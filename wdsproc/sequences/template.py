@@ -1,4 +1,4 @@
-"""The public `Template`, which gives a trainer or a server a vocabulary, prompts and a way back to codes."""
+"""The public `Template`, which gives a trainer or a server a vocabulary, prompts and a way back to sound."""
 
 import json
 import os
@@ -8,8 +8,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import UsageError
 from wdsproc.core.text import is_unicode
+from wdsproc.sequences.decoding import CodecRecord, Decoder
 from wdsproc.sequences.layout import RowLayout, TemplateRecord
 from wdsproc.sequences.spec import AUDIO_PART
 from wdsproc.sequences.vocabulary import load_tokenizer
@@ -28,7 +30,10 @@ class Template:
         codebooks: The number of codes in a frame.
     """
 
-    def __init__(self, layout: RowLayout) -> None:
+    def __init__(self, layout: RowLayout, codec_record: CodecRecord) -> None:
+        self._codec_record = codec_record
+        self._decoder: Decoder | None = None
+        self._decoder_settings: CodecSettings | None = None
         self._layout = layout
         self._record = layout.record
         self.vocab_size = layout.record.vocab_size
@@ -41,13 +46,15 @@ class Template:
         """Read the template and the tokenizer of an export in a local folder."""
         path = Path(folder).expanduser() / TEMPLATE_FILE
         try:
-            record = msgspec.convert(json.loads(path.read_bytes()), TemplateRecord)
+            stored = json.loads(path.read_bytes())
+            record = msgspec.convert(stored, TemplateRecord)
+            codec_record = msgspec.convert(stored, CodecRecord)
         except (OSError, ValueError) as error:
             raise UsageError(f"{folder} is no local export with a template: {error}") from error
         tokenizer = None
         if record.first_id:  # Any ids before the markers and codes are a tokenizer's.
             tokenizer = load_tokenizer(path.with_name(TOKENIZER_FOLDER))
-        return cls(RowLayout(record, tokenizer))
+        return cls(RowLayout(record, tokenizer), codec_record)
 
     @property
     def tokenizer(self) -> Any:
@@ -102,10 +109,11 @@ class Template:
             allowed.append(self.end_id)
         return allowed
 
-    def codes(self, ids: Any) -> np.ndarray:
+    def codes(self, ids: Any, *, trim: bool = False) -> np.ndarray:
         """Return the codes `[codebooks, frames]` of the last audio in `ids`, which may begin with a prompt.
 
-        Raises UsageError unless that audio is whole frames, with each id in its own codebook.
+        Raises UsageError unless that audio is whole frames, with each id in its own codebook. With `trim`,
+        a last frame that is not whole is dropped instead.
         """
         record = self._record
         offsets = self._layout.codebook_offsets
@@ -125,12 +133,37 @@ class Template:
                 f"codebook {codebook} of frame {frame} needs {first_id} to {last_id}"
             )
         frames, surplus = divmod(len(audio_ids), record.codebooks)
-        if surplus or not frames:
+        if not frames or (surplus and not trim):
             raise UsageError(
                 f"the ids do not form whole frames: {len(audio_ids)} audio ids from number {start} on are "
                 f"{frames} frames of {record.codebooks}, and {surplus} over"
             )
-        return np.ascontiguousarray(codes.reshape(-1, record.codebooks).T)
+        whole_frames = codes[: frames * record.codebooks].reshape(frames, record.codebooks)
+        return np.ascontiguousarray(whole_frames.T)
+
+    def decode(self, ids: Any, *, trim: bool = True, codec: str | CodecSettings | None = None) -> np.ndarray:
+        """Return the last audio in `ids` as mono float32 `[samples]`, at `sample_rate`.
+
+        The codec and the weights are those that made the rows. With `trim`, a last frame that is not whole is
+        dropped, as generation often stops inside one. `codec` is needed only if the weights have moved, if
+        the codec is your own, or if the codes were packed. Later calls remember it.
+        """
+        codes = self.codes(ids, trim=trim)
+        if isinstance(codec, str):
+            codec = CodecSettings(codec)
+        return self._load_decoder(codec)(codes)
+
+    @property
+    def sample_rate(self) -> int:
+        """The sample rate of the sound that `decode` gives. Asking for it loads the decoder."""
+        return self._load_decoder(None).sample_rate
+
+    def _load_decoder(self, settings: CodecSettings | None) -> Decoder:
+        """Return the decoder. It is loaded on first use, and again if other settings are given."""
+        if self._decoder is None or settings not in (None, self._decoder_settings):
+            self._decoder = Decoder(self._codec_record, self.codebooks, given=settings)
+            self._decoder_settings = settings
+        return self._decoder
 
     def _find_last_audio(self, row: np.ndarray) -> tuple[int, int]:
         """Return the start and the end of the last audio in a row of ids.

@@ -83,7 +83,7 @@ class Catalog:
         names_by_folder = self._choose_shards_and_streams(folder_states, split, stream_names, urls[0])
         shards_by_folder = self._choose_samples(folder_states, names_by_folder, where)
         if row_request:
-            self.id_rows = IdRows(row_request, self.streams)
+            self.id_rows = IdRows(row_request, self.streams, first_folder=folder_states[0])
             self.streams = [self.id_rows.stream]
 
         for folder_state, shards in zip(folder_states, shards_by_folder, strict=True):

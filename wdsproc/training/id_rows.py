@@ -17,6 +17,7 @@ from wdsproc.folder.state import FolderState
 from wdsproc.folder.stored_samples import StoredSample
 from wdsproc.folder.stored_shards import IndexRow, StoredShard
 from wdsproc.folder.streams import Stream
+from wdsproc.sequences.decoding import CodecRecord
 from wdsproc.sequences.filling import fill_rows
 from wdsproc.sequences.fitting import fit_template, require_length
 from wdsproc.sequences.rows import (
@@ -70,12 +71,13 @@ class IdRows:
     takes a pass over the shards, so the result is kept in the user's cache.
     """
 
-    def __init__(self, request: RowRequest, streams: Sequence[Stream]) -> None:
+    def __init__(self, request: RowRequest, streams: Sequence[Stream], first_folder: FolderState) -> None:
         require_length(request.length, request.pack)
         self.length = request.length
         self.pack = request.pack
         self._rank_fraction = request.rank / request.world_size
         self.layout, self.stream = fit_template(request.template, request.tokenizer, streams, warn=_warn)
+        self.codec_record = CodecRecord.from_folder(first_folder, self.stream)
         self._left_out: list[_LeftOutSample] = []
 
     @property

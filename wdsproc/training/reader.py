@@ -203,7 +203,7 @@ class Reader(wds.DataPipeline):
     @property
     def template(self) -> Template:
         """The template of the rows, with its tokenizer. Only a reader with a template has this."""
-        return Template(self._id_rows.layout)
+        return Template(self._id_rows.layout, self._id_rows.codec_record)
 
     def collate(self, rows: Sequence[dict[str, Any]]) -> dict[str, torch.Tensor]:
         """Make a batch of a template's rows. This is the `collate_fn` for a loader that makes the batches.

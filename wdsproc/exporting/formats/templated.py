@@ -25,6 +25,7 @@ from wdsproc.exporting.parts import Part
 from wdsproc.exporting.settings import FormatOptions
 from wdsproc.exporting.tokens import TokenFolder, read_sample_id
 from wdsproc.folder.records import dump_record, to_plain
+from wdsproc.sequences.decoding import CodecRecord
 from wdsproc.sequences.filling import fill_rows
 from wdsproc.sequences.fitting import fit_template, require_length
 from wdsproc.sequences.rows import encode_samples, in_chunks
@@ -151,8 +152,9 @@ class Templated(Format[RowCounts]):
 
     def describe_rows(self) -> dict[str, Any]:
         """Return the content of `template.json`."""
-        export_settings = {"length": self.length, "pack": self.options.pack, "recipe": self._stream.recipe}
-        return to_plain(self.layout.record) | export_settings
+        export_settings = {"length": self.length, "pack": self.options.pack}
+        codec_record = CodecRecord.from_folder(self.tokens.folder_state, self._stream)
+        return to_plain(self.layout.record) | export_settings | to_plain(codec_record)
 
     def _encode_part(self, part: Part, left_out: list[LeftOutSample]) -> tuple[list[str], list[np.ndarray]]:
         """Return the names and the ids of the samples that make a row, and add the others to `left_out`."""
