@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from devkit.models import assert_same, changed_copy, clips_of, engines, loaded
+from devkit.shards import audio, write_tar
 from wdsproc import UsageError
 from wdsproc.codecs.models import xcodec2_fast
 from wdsproc.codecs.settings import CodecSettings
@@ -176,10 +177,24 @@ def test_qwen3tts_gives_what_its_package_gave(engine):
     clips = [clips_of([samples], 24000)[0] for samples in (1, 11520, 600001)]
     theirs = [torch.from_numpy(made[str(len(clip))]) for clip in clips]
     assert len(theirs[2].unique()) > 50
-    assert_same(loaded("qwen3tts", QWEN, engine=engine, full_attention=True).encode(clips), theirs)
-    *short, long = loaded("qwen3tts", QWEN, engine=engine).encode(clips)
+    assert_same(loaded("qwen3tts", QWEN, engine=engine).encode(clips), theirs)
+    *short, long = loaded("qwen3tts", QWEN, engine=engine, full_attention=False).encode(clips)
     assert_same(short, theirs[:2])
     assert torch.equal(long[:, :6], theirs[2][:, :6]) and (long != theirs[2]).float().mean() > 0.1
+
+
+def test_a_qwen3tts_folder_with_the_window_names_its_flag_and_verifies(cli, tmp_path):
+    shard = write_tar(tmp_path / "0.tar", {"a.flac": audio(2)})
+    command = ["tokenize", shard, "-o", tmp_path / "out", "--codec", "qwen3tts", "--weights", QWEN]
+    assert cli(*command, "--no-full-attention").status == 0
+    refused = cli(*command)
+    assert refused.status == 2 and "--no-full-attention" in refused.err
+    # Release 2 had the window by default, so its runs record no such setting.
+    (run,) = (tmp_path / "out/__wdsproc__/runs").iterdir()
+    record = json.loads(run.read_text())
+    record["codecs"]["qwen3tts"]["full_attention"] = None
+    run.write_text(json.dumps(record))
+    assert cli("verify", tmp_path / "out").status == 0
 
 
 def test_qwen3tts_decodes_as_its_package_did_across_its_chunks():

@@ -22,7 +22,7 @@ def add_codec_flags(parser: ArgumentParser, options: Sequence[str] = tuple(CODEC
         "codecs", "A setting is for every chosen codec that has it, or NAME=VALUE."
     )
     for option in options:
-        _, metavar, description = CODEC_OPTIONS[option]
+        _, metavar, description, negation_text = CODEC_OPTIONS[option]
         codecs_with_option = [name for name, entry in CODECS.items() if option in entry.options]
         if len(codecs_with_option) == 1:
             description = f"{codecs_with_option[0]}: {description}"
@@ -30,6 +30,9 @@ def add_codec_flags(parser: ArgumentParser, options: Sequence[str] = tuple(CODEC
             group.add_argument(_flag_of(option), action="append", metavar=metavar, help=description)
         else:  # The option is a switch, which takes no value.
             group.add_argument(_flag_of(option), action="append_const", const="yes", help=description)
+        if negation_text:
+            flag = _flag_of(f"no_{option}")
+            group.add_argument(flag, dest=option, action="append_const", const="no", help=negation_text)
     if "kmeans" in options:
         group.add_argument("--allow-pickle", action="store_true", help="trust a pickled --kmeans file")
     group.add_argument("--device", help="cpu, cuda or cuda:N (default: the local rank's GPU, if any)")
@@ -75,7 +78,7 @@ def make_codec_settings(arguments: Namespace, codec_names: Sequence[str]) -> lis
     shared_values = collect_set_flags(arguments, _FLAGS_FOR_ALL_CODECS)
     values_by_codec: dict[str, dict[str, Any]] = {name: dict(shared_values) for name in codec_names}
 
-    for option, (parse, metavar, _) in CODEC_OPTIONS.items():
+    for option, (parse, metavar, _, _) in CODEC_OPTIONS.items():
         flag = _flag_of(option)
         texts = getattr(arguments, option, None) or []
         # The texts of the form NAME=VALUE are applied last, so that they win.

@@ -14,6 +14,7 @@ RESAMPLER = "torchaudio.functional.resample: sinc_interp_hann, lowpass_filter_wi
 DEFAULT_CODEBOOKS = 8
 DEFAULT_LAYER = 9
 DEFAULT_MAX_CHUNK = 1_600_000
+UNLIMITED_WINDOW = 1 << 23  # No clip has this many steps, so attention over this window sees all of it.
 
 
 class Option(NamedTuple):
@@ -22,6 +23,7 @@ class Option(NamedTuple):
     parse: Callable[[str], Any]  # Reads the flag's text, or raises ValueError.
     metavar: str  # What `--help` calls the value. It is empty for a flag that needs no value.
     help_text: str  # The text for `--help`.
+    negation_text: str = ""  # If there is one, the switch also has a `--no-` form, with this text.
 
 
 def _parse_yes_or_no(text: str) -> bool:
@@ -42,7 +44,12 @@ CODEC_OPTIONS = {
         _parse_yes_or_no, "yes|no", "normalize each waveform (default: as the model was trained)"
     ),
     "normalize_eps": Option(float, "EPS", "added to the variance (default 1e-5 for Large, 1e-7 for Base)"),
-    "full_attention": Option(_parse_yes_or_no, "", "attend to all earlier sound, not only to the last 10 s"),
+    "full_attention": Option(
+        _parse_yes_or_no,
+        "",
+        "attend to all earlier sound (the default)",
+        negation_text="attend only to the last 10 s",
+    ),
     "float16": Option(_parse_yes_or_no, "", "store features as float16"),
     "kmeans": Option(str, "FILE", "write units with these centroids, in place of features"),
 }
@@ -74,7 +81,7 @@ class CodecSettings:
         precision: One of `PRECISIONS`.
         device: None is the local rank's GPU if there is one. A codec's factory always gets a device.
         kernels: One of `KERNELS`, on which the fast engine runs.
-        full_attention: Whether the model attends to all earlier sound.
+        full_attention: Whether the model attends to all earlier sound. None stands for True.
         normalize_eps: What is added to a waveform's variance when it is normalized.
     """
 

@@ -18,6 +18,7 @@ from msgspec import structs
 
 from wdsproc.codecs.protocol import choose_code_dtype
 from wdsproc.codecs.registry import CODECS, installed_plugins
+from wdsproc.codecs.settings import UNLIMITED_WINDOW
 from wdsproc.core.errors import DataError
 from wdsproc.core.text import count
 from wdsproc.corpus.splits import TRAIN, split_of_shard
@@ -70,11 +71,13 @@ def read_recorded_options(stream: StreamRecipe) -> dict[str, Any]:
 
     Earlier releases had other defaults for these, or took them from the folder when a job resumed.
     """
+    if stream.codec not in CODECS:
+        return {}
     options = {name: stream.settings.get(name) for name in ("layer", "normalize", "normalize_eps")}
     if "peak_db" in stream.settings:
         options["normalize"] = stream.settings["peak_db"] is not None
-    if stream.codec not in CODECS:
-        return {}
+    window = stream.settings.get("model", {}).get("sliding_window")
+    options["full_attention"] = window == UNLIMITED_WINDOW
     codec_options = CODECS[stream.codec].options
     return {name: value for name, value in options.items() if name in codec_options and value is not None}
 
@@ -119,6 +122,9 @@ def _list_option_flags(stored: StreamRecipe, wanted: StreamRecipe, name_the_code
     wanted_options = read_recorded_options(wanted)
     for option, value in read_recorded_options(stored).items():
         if wanted_options.get(option) == value:
+            continue
+        if option == "full_attention":  # This is a switch, which takes no value.
+            yield "--full-attention" if value else "--no-full-attention"
             continue
         if isinstance(value, bool):
             value = "yes" if value else "no"

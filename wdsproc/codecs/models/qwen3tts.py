@@ -15,7 +15,7 @@ from wdsproc.codecs.models.mimi import FastMimi, describe_mimi
 from wdsproc.codecs.models.qwen3tts_decoder import QwenDecoder
 from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.reference import ReferenceCodec, load_from_tensors
-from wdsproc.codecs.settings import CodecSettings
+from wdsproc.codecs.settings import UNLIMITED_WINDOW, CodecSettings
 from wdsproc.codecs.weights import WeightFiles, build_with_hash, read_config, read_tensors
 from wdsproc.core.errors import UsageError
 
@@ -28,7 +28,6 @@ _DEFAULTS: dict[str, Any] = {
     "output_sample_rate": 24000,
 }
 _TOKENIZER_SUBFOLDER = "speech_tokenizer/"  # A whole Qwen3-TTS model has its tokenizer in here.
-_UNLIMITED_WINDOW = 1 << 23  # No clip has this many steps.
 
 
 def load(settings: CodecSettings) -> Codec:
@@ -39,8 +38,9 @@ def load(settings: CodecSettings) -> Codec:
     require_model_type(settings, raw_config, "Qwen3-TTS's 12 Hz tokenizer", "qwen3_tts_tokenizer_12hz")
     config = extract_config(path, raw_config, _DEFAULTS, nullable=("encoder_config",))
     mimi_config = dict(config["encoder_config"] or {})
-    if settings.full_attention:
-        mimi_config["sliding_window"] = _UNLIMITED_WINDOW
+    # The publisher's `prepare_data.py` loads the model without flash attention, which ignores the window.
+    if settings.full_attention is None or settings.full_attention:
+        mimi_config["sliding_window"] = UNLIMITED_WINDOW
     info = _describe(path, config, mimi_config, settings)
 
     tensors = read_tensors(path)
