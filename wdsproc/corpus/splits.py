@@ -19,6 +19,7 @@ _HELD_OUT_WORD = re.compile(
     r"(set|data|test)?\d*"
     r"|rt0\d"  # Kaldi's recipes give NIST's Rich Transcription sets such names.
 )
+_VALIDATION_WORD = re.compile(r"(valid|validation|val|dev|devel|development)(set|data)?\d*")
 _FOLDER_NAME = re.compile(r"[^\W_][\w.-]*")
 _NEGATIONS = ("no", "non", "not", "without", "wo")
 # This finds the words of a name, including the two parts of `trainDev`.
@@ -51,6 +52,13 @@ def _find_split_words(name: str) -> list[re.Match[str]]:
 def is_held_out(name: str) -> bool:
     """Tell whether any word of a name says that it is validation or test data."""
     return any(_HELD_OUT_WORD.fullmatch(match[0].lower()) for match in _find_split_words(name))
+
+
+def is_validation(split: str) -> bool:
+    """Tell whether a held-out split is for validation, as `dev-clean` is, and not for a final test."""
+    words = [match[0].lower() for match in _find_split_words(split)]
+    held_out_words = [word for word in words if _HELD_OUT_WORD.fullmatch(word)]
+    return bool(held_out_words) and all(map(_VALIDATION_WORD.fullmatch, held_out_words))
 
 
 @lru_cache(4096)

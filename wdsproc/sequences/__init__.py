@@ -10,5 +10,5 @@ their rows here, so they give the same ones. Read `fitting.py` first. The main p
 5. With `pack`, `filling.py` decides which samples share a row.
 
 `template.py` has the public `Template`, which makes prompts and turns a model's output back into codes.
-`decoding.py` turns those into sound.
+`decoding.py` turns those into sound, and `chat.py` wraps a prompt as Llasa's trainer wraps its rows.
 """

@@ -92,6 +92,10 @@ class RowLayout:
         return RowLayout(record, self._tokenizer, self._added_tokens)
 
     @property
+    def has_chat_template(self) -> bool:
+        return bool(getattr(self._tokenizer, "chat_template", None))
+
+    @property
     def eos_id(self) -> int | None:
         """The id of the tokenizer's own end token, or None if there is none."""
         return getattr(self._tokenizer, "eos_token_id", None)

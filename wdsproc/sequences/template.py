@@ -11,6 +11,7 @@ import numpy as np
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import UsageError
 from wdsproc.core.text import is_unicode
+from wdsproc.sequences.chat import wrap_in_chat
 from wdsproc.sequences.decoding import CodecRecord, Decoder
 from wdsproc.sequences.layout import RowLayout, TemplateRecord
 from wdsproc.sequences.spec import AUDIO_PART
@@ -30,7 +31,8 @@ class Template:
         codebooks: The number of codes in a frame.
     """
 
-    def __init__(self, layout: RowLayout, codec_record: CodecRecord) -> None:
+    def __init__(self, layout: RowLayout, codec_record: CodecRecord, in_chat: bool = False) -> None:
+        self._in_chat = in_chat  # The trainer wraps each row in a chat, as `chat.py` shows.
         self._codec_record = codec_record
         self._decoder: Decoder | None = None
         self._decoder_settings: CodecSettings | None = None
@@ -54,7 +56,7 @@ class Template:
         tokenizer = None
         if record.first_id:  # Any ids before the markers and codes are a tokenizer's.
             tokenizer = load_tokenizer(path.with_name(TOKENIZER_FOLDER))
-        return cls(RowLayout(record, tokenizer), codec_record)
+        return cls(RowLayout(record, tokenizer), codec_record, in_chat=stored.get("in_chat", False))
 
     @property
     def tokenizer(self) -> Any:
@@ -69,7 +71,8 @@ class Template:
     def prompt(self, text: str | None = None, codes: Any = None, **fields: Any) -> list[int]:
         """Return the ids of a row, up to the first of its parts that is not given.
 
-        `codes` is `[codebooks, frames]`. `fields` stand for a sample's JSON in the wording of the text.
+        `codes` is `[codebooks, frames]`. `fields` stand for a sample's JSON in the wording of the text. If
+        the export's trainer wraps its rows in a chat, the prompt is wrapped in the same way.
         """
         record = self._record
         worded_text = None
@@ -92,7 +95,10 @@ class Template:
         text_ids = None
         if worded_text is not None:
             text_ids = self._layout.encode_texts([worded_text])[0]
-        return self._layout.build_row(text_ids, audio_ids).tolist()
+        row = self._layout.build_row(text_ids, audio_ids).tolist()
+        if self._in_chat:
+            return wrap_in_chat(row, record, self.tokenizer, is_whole=codes is not None)
+        return row
 
     def next_ids(self, ids: Any) -> list[int]:
         """Return the ids that may follow `ids`, which end inside the audio, so that frames come out whole."""

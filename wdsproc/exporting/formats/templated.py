@@ -80,6 +80,7 @@ class Templated(Format[RowCounts]):
     Attributes:
         layout: The fitted template. Its `record` has `pad_id` and `vocab_size`.
         length: The greatest number of ids in a row, or None if there is no limit.
+        max_sample_ids: A sample with more ids than this is left out. A subclass may lower it.
     """
 
     OPTIONS = ("template", "tokenizer", "length", "pack")
@@ -93,6 +94,7 @@ class Templated(Format[RowCounts]):
             raise UsageError("this format holds a language model's ids, so it needs --template")
         self.length = self.DEFAULT_LENGTH if options.length is None else options.length
         require_length(self.length, options.pack)
+        self.max_sample_ids = self.length or math.inf
         if self.length is not None:
             self.length = int(self.length)  # A numpy integer could not be stored as JSON.
         self.layout, self._stream = fit_template(
@@ -159,7 +161,6 @@ class Templated(Format[RowCounts]):
     def _encode_part(self, part: Part, left_out: list[LeftOutSample]) -> tuple[list[str], list[np.ndarray]]:
         """Return the names and the ids of the samples that make a row, and add the others to `left_out`."""
         caption_fields = self.tokens.folder_state.recipe.caption_fields
-        max_length = self.length or math.inf
         names = []
         sample_ids = []
         for chunk in in_chunks(self.tokens.read_samples(part)):
@@ -168,7 +169,7 @@ class Templated(Format[RowCounts]):
             for (shard, sample), ids_or_reason in zip(chunk, results, strict=True):
                 if isinstance(ids_or_reason, str):
                     left_out.append(LeftOutSample(shard, sample.key, reason=ids_or_reason))
-                elif len(ids_or_reason) > max_length:
+                elif len(ids_or_reason) > self.max_sample_ids:
                     left_out.append(LeftOutSample(shard, sample.key, reason="too_long"))
                 else:
                     names.append(read_sample_id(sample))
