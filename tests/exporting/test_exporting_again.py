@@ -57,7 +57,7 @@ def objects(bucket):
 
 def samples(codec, number, first):
     made = spoken(codec, number, first, speakers=3)
-    return [(key, about | {"ref_audio": "voice.wav"}, codes) for key, about, codes in made]
+    return [(key, about | {"text": "Say it.", "ref_audio": "voice.wav"}, codes) for key, about, codes in made]
 
 
 class Exporter:

@@ -112,16 +112,42 @@ def test_packed_rows_are_full_and_keep_each_samples_bounds(export):
     ]
 
 
-def test_the_table_for_neutts(tmp_path):
-    samples = spoken("neucodec", 3)
-    del samples[1][1]["text"]
-    tokens = write_folder(tmp_path / "tokens", "neucodec", {"0": samples})
-    assert wdsproc.export(tokens, tmp_path / "out", format="neutts")["left_out"] == {"no_text": 1}
-    wanted = [
-        {"__key__": key, "text": about["text"], "codes": codes[0].tolist()}
-        for key, about, codes in samples[::2]
+def test_the_table_for_neutts_has_only_text_that_its_trainer_keeps(tmp_path):
+    stored = [
+        "Hello, café?",
+        None,
+        "HE HOPED THERE WOULD BE STEW",
+        "Room 7.",
+        "The BBC said.",
+        "In the U.S.",
+        "$",
     ]
-    assert load_dataset(tmp_path / "out")["train"].to_list() == wanted
+    samples = [
+        (key, {"text": text}, codes)
+        for (key, _, codes), text in zip(spoken("neucodec", 7), stored, strict=True)
+    ]
+    tokens = write_folder(tmp_path / "tokens", "neucodec", {"0": samples})
+    result = wdsproc.export(tokens, tmp_path / "out", format="neutts")
+    assert result["left_out"] == {"no_text": 1, "dropped_text": 4}
+    assert load_dataset(tmp_path / "out")["train"].to_list() == [
+        {"__key__": "u0", "text": "Hello, café?", "codes": samples[0][2][0].tolist()},
+        {"__key__": "u2", "text": "He hoped there would be stew.", "codes": samples[2][2][0].tolist()},
+    ]
+
+
+@pytest.mark.parametrize("shard_of_second", ["0", "1"])
+def test_qwen3_tts_refuses_references_that_its_trainer_cannot_batch(tmp_path, small_parts, shard_of_second):
+    shards = {}
+    for shard, (key, about, codes) in zip(("0", shard_of_second), spoken("qwen3tts", 2), strict=True):
+        (tmp_path / f"{key}.flac").write_bytes(audio(0.5, rate=24000))
+        shards.setdefault(shard, []).append(
+            (key, about | {"ref_audio": str(tmp_path / f"{key}.flac")}, codes)
+        )
+    tokens = write_folder(tmp_path / "tokens", "qwen3tts", shards)
+    assert wdsproc.export(tokens, tmp_path / "same", format="qwen3tts", workers=0)["samples"] == 2
+    (tmp_path / "u1.flac").write_bytes(audio(0.6, rate=24000))
+    with pytest.raises(wdsproc.UsageError, match=r"different lengths, such as .*u0\.flac and .*u1\.flac"):
+        wdsproc.export(tokens, tmp_path / "out", format="qwen3tts", workers=0)
 
 
 def test_the_lines_for_qwen3_tts(cli, tmp_path, monkeypatch):

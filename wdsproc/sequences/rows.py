@@ -22,6 +22,7 @@ LEFT_OUT_REASONS = {
     "bad_text": "whose text has half a surrogate pair",
     "no_codes": "without those codes",
     "too_long": "longer than --length",
+    "dropped_text": "with digits, acronyms or currency signs, which the trainer drops",
 }
 """Why a sample makes no row, and how a message says so. The reader's cache relies on the order."""
 _CHUNK_SIZE = 500

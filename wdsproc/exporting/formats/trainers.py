@@ -5,8 +5,9 @@ Each of these trainers tokenizes the text itself, so neither format needs a temp
 
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 import soundfile
@@ -14,6 +15,7 @@ import soundfile
 from wdsproc.core.errors import UsageError, first_line
 from wdsproc.exporting.delivery import Delivery, PartFiles
 from wdsproc.exporting.formats.base import (
+    Facts,
     Format,
     LeftOutSample,
     PartResult,
@@ -32,6 +34,10 @@ from wdsproc.sequences.rows import find_reason_to_leave_out, in_chunks, read_tra
 
 _QWEN_SAMPLE_RATE = 24000
 _QWEN_CODEBOOKS = 16
+_QWEN_MEL_HOP = 256  # Its trainer stacks the references' mel frames, of which it takes one every 256 samples.
+# NeuTTS's trainer drops a text that has a digit, a currency sign or an acronym, or that ends in no such mark.
+_NEUTTS_DROPS = re.compile(r"[\d£$]|[A-Z]{2}|(?:[a-zA-Z]\.){2}")
+_NEUTTS_LAST_MARKS = (".", ",", "?", "!")
 
 
 class _TranscribedSample(NamedTuple):
@@ -43,7 +49,7 @@ class _TranscribedSample(NamedTuple):
     codes: np.ndarray
 
 
-class _TextAndCodes(Format[None]):
+class _TextAndCodes(Format[Facts], Generic[Facts]):
     """A format that pairs each sample's caption with the codes of one particular codec."""
 
     CODEC: str
@@ -59,21 +65,41 @@ class _TextAndCodes(Format[None]):
         for shard, sample in self.tokens.read_samples(part):
             text, metadata = read_transcript(sample, caption_fields, self.stream.recording)
             reason = find_reason_to_leave_out(text, sample, self.stream)
-            if reason:
-                left_out.append(LeftOutSample(shard, sample.key, reason))
+            adapted_text = None if reason else self.adapt_text(text)
+            if adapted_text is None:
+                left_out.append(LeftOutSample(shard, sample.key, reason or "dropped_text"))
             else:
                 yield _TranscribedSample(
                     name=read_sample_id(sample),
-                    text=text,
+                    text=adapted_text,
                     metadata=metadata,
                     codes=self.stream.by_frame(sample),
                 )
 
+    def adapt_text(self, text: str) -> str | None:
+        """Return the text in the form that the trainer takes, or None if the trainer would drop it."""
+        return text
 
-class NeuTts(_TextAndCodes, ParquetFolder[None]):
+
+class NeuTts(_TextAndCodes[None], ParquetFolder[None]):
     """Parquet with the columns `__key__`, `text` and `codes`."""
 
     CODEC = "neucodec"
+
+    def adapt_text(self, text: str) -> str | None:
+        """Mend the case and the last mark, neither of which changes the words that the trainer hears."""
+        text = text.strip()
+        if text.isupper():
+            text = text.capitalize()
+            self.tokens.note("texts in capitals were put in lower case, as NeuTTS's trainer drops them")
+        if not text.endswith(_NEUTTS_LAST_MARKS):
+            text += "."
+            self.tokens.note(
+                "texts without a last mark were given a full stop, as NeuTTS's trainer drops them"
+            )
+        if _NEUTTS_DROPS.search(text):
+            return None
+        return text
 
     def write(self, part: Part, files: PartFiles) -> PartResult[None]:
         left_out: list[LeftOutSample] = []
@@ -96,11 +122,15 @@ class NeuTts(_TextAndCodes, ParquetFolder[None]):
         return pa.table(columns)
 
 
-class Qwen3Tts(_TextAndCodes):
-    """A JSON line for each sample, with `audio`, `text`, `ref_audio` and `audio_codes`."""
+class Qwen3Tts(_TextAndCodes[list[str]]):
+    """A JSON line for each sample, with `audio`, `text`, `ref_audio` and `audio_codes`.
+
+    The facts of a part are its first reference recording, once that part's others are known to fit it.
+    """
 
     CODEC = "qwen3tts"
     OPTIONS = ("ref_audio",)
+    FACTS = list[str]
     SPLIT_FILES = r"([^/]+)\.jsonl"
 
     def __init__(self, tokens: TokenFolder, options: FormatOptions) -> None:
@@ -113,13 +143,14 @@ class Qwen3Tts(_TextAndCodes):
         self._ref_audio = options.ref_audio
         if self._ref_audio:
             self._ref_audio = os.path.abspath(os.path.expanduser(self._ref_audio))
-            _check_ref_audio(self._ref_audio)
+            _count_mel_frames(self._ref_audio, called="--ref-audio")  # This refuses an unusable file.
 
     def describe_settings(self) -> object:
         return self._ref_audio
 
-    def write(self, part: Part, files: PartFiles) -> PartResult[None]:
+    def write(self, part: Part, files: PartFiles) -> PartResult[list[str]]:
         left_out: list[LeftOutSample] = []
+        ref_audios: dict[str, None] = {}  # A dict keeps each path once, and in order.
         with files.piece("lines").open("w") as file:
             for sample in self.read_transcribed(part, left_out):
                 ref_audio = self._ref_audio or get_field(sample.metadata, "ref_audio")
@@ -127,6 +158,7 @@ class Qwen3Tts(_TextAndCodes):
                     raise UsageError(
                         f"the JSON of {sample.name} has no ref_audio: name a file for all with --ref-audio"
                     )
+                ref_audios[ref_audio] = None
                 line = {
                     "audio": sample.name,
                     "text": sample.text,
@@ -134,20 +166,44 @@ class Qwen3Tts(_TextAndCodes):
                     "audio_codes": sample.codes.tolist(),
                 }
                 file.write(json.dumps(line, separators=(",", ":")) + "\n")
-        return PartResult(samples=part.samples - len(left_out), left_out=leave_out(left_out, files))
+        paths = list(ref_audios)
+        _require_one_length(paths)
+        return PartResult(
+            samples=part.samples - len(left_out), left_out=leave_out(left_out, files), facts=paths[:1]
+        )
 
-    def finish(self, splits: PartsBySplit[None], delivery: Delivery, files: PartFiles) -> None:
+    def finish(self, splits: PartsBySplit[list[str]], delivery: Delivery, files: PartFiles) -> None:
         for split, parts in splits.items():
+            _require_one_length([path for part in parts for path in part.facts])
             join_pieces(f"{split}.jsonl", label="lines", parts=parts, delivery=delivery, files=files)
 
 
-def _check_ref_audio(path: str) -> None:
-    """Refuse a reference recording that Qwen3-TTS's trainer could not use."""
+def _require_one_length(ref_audios: list[str]) -> None:
+    """Refuse reference recordings that Qwen3-TTS's trainer could not put into one batch.
+
+    A single recording fits itself, so it is not opened, and may lie on the trainer's machine.
+    """
+    paths = list(dict.fromkeys(ref_audios))
+    if len(paths) < 2:
+        return
+    first_frames = _count_mel_frames(paths[0], called="the ref_audio")
+    for path in paths[1:]:
+        if _count_mel_frames(path, called="the ref_audio") != first_frames:
+            raise UsageError(
+                f"Qwen3-TTS's trainer cannot batch references of different lengths, such as {paths[0]} and "
+                f"{path}: name one file for all with --ref-audio"
+            )
+
+
+def _count_mel_frames(path: str, called: str) -> int:
+    """Return the trainer's number of frames for a reference recording, or refuse one that it cannot use."""
     try:
-        rate = soundfile.info(path).samplerate
+        info = soundfile.info(path)
     except (soundfile.SoundFileError, OSError) as error:
-        raise UsageError(f"--ref-audio {path} cannot be read: {first_line(error)}") from error
-    if rate != _QWEN_SAMPLE_RATE:
+        raise UsageError(f"{called} {path} cannot be read: {first_line(error)}") from error
+    if info.samplerate != _QWEN_SAMPLE_RATE:
         raise UsageError(
-            f"--ref-audio {path} is at {rate} Hz, and Qwen3-TTS's trainer takes only {_QWEN_SAMPLE_RATE}"
+            f"{called} {path} is at {info.samplerate} Hz, "
+            f"and Qwen3-TTS's trainer takes only {_QWEN_SAMPLE_RATE}"
         )
+    return info.frames // _QWEN_MEL_HOP
