@@ -80,6 +80,7 @@ def upstream(codec: str, weights: str, device: str = "cpu") -> Model:
         return lambda batch: _depth_first(model.encode(batch[:, None]))
     if codec == "qwen3tts":  # its package, which pins an old transformers, calls this class in this way
         config = json.loads(Path(weights, "config.json").read_text())["encoder_config"]
+        config["sliding_window"] = 1 << 23  # Without flash attention, that version ignores the window.
         tensors = {
             k.removeprefix("encoder."): v for k, v in load_file(f"{weights}/model.safetensors").items()
         }
