@@ -16,6 +16,7 @@ from tests.support.rows import small, small_parts  # noqa: F401
 from tests.support.sources import load_dataset, write_codes
 from wdsproc.exporting.formats import parquet
 from wdsproc.exporting.formats.npy import _take_free_name
+from wdsproc.sequences.decoding import CodecRecord
 
 CLIP = audio(0.1)
 
@@ -234,6 +235,17 @@ def test_private_data_never_goes_to_a_public_repository(export, tokens, out, upl
     monkeypatch.setattr(huggingface_hub.HfApi, "repo_exists", lambda *_, **__: False)  # made in the meantime
     assert export(tokens, "parquet", "--push", "public", "--private").status == 2 and not uploads
     assert export(tokens, "parquet", "--push", "public").json["pushed"] == uploads[0][0] == "me/public"
+
+
+@pytest.mark.parametrize(("weights", "pushed"), [("/home/ann/mimi", None), ("kyutai/mimi", "kyutai/mimi")])
+def test_a_local_path_to_the_weights_is_not_pushed(
+    export, tokens, out, uploads, monkeypatch, weights, pushed
+):
+    monkeypatch.setattr(CodecRecord, "from_folder", lambda *_: CodecRecord(weights=weights))
+    assert export(tokens, "parquet", "--template", "audio", "--push", "rows").status == 0
+    (upload,) = (call for call in uploads[1:] if call["path_in_repo"].endswith("template.json"))
+    assert json.loads(upload["path_or_fileobj"])["weights"] == pushed
+    assert json.loads((out / "template.json").read_text())["weights"] == weights
 
 
 def test_rows_are_pushed_with_their_tokenizer_and_template(export, tokens, small, uploads, hub):

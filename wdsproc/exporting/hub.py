@@ -2,6 +2,8 @@
 
 import contextlib
 import glob
+import json
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +11,7 @@ from pathlib import Path
 import yaml
 
 from wdsproc.core.errors import TransferError, UsageError, first_line, require
+from wdsproc.folder.records import dump_record
 from wdsproc.sequences.template import TEMPLATE_FILE, TOKENIZER_FOLDER
 
 DEFAULT_SUBSET = "default"
@@ -49,7 +52,8 @@ def push_to_hub(folder: Path, repository: str, subset: str, private: bool, with_
     data_files = _list_data_files(folder, front_matter)
     extra_files = {"README.md": card_text.lstrip().encode()}
     if with_template:
-        for path in (folder / TEMPLATE_FILE, *sorted((folder / TOKENIZER_FOLDER).glob("*.*"))):
+        extra_files[TEMPLATE_FILE] = _without_local_path((folder / TEMPLATE_FILE).read_bytes())
+        for path in sorted((folder / TOKENIZER_FOLDER).glob("*.*")):
             extra_files[path.relative_to(folder).as_posix()] = path.read_bytes()
     subset_folder = "data" if subset == DEFAULT_SUBSET else subset
 
@@ -68,6 +72,14 @@ def push_to_hub(folder: Path, repository: str, subset: str, private: bool, with_
                     repo_id=repository,
                     repo_type="dataset",
                 )
+
+
+def _without_local_path(template_file: bytes) -> bytes:
+    """Take the weights' path out of `template.json`, as it tells others of the user's disk and helps none."""
+    template = json.loads(template_file)
+    if os.path.isabs(template.get("weights") or ""):
+        template["weights"] = None
+    return dump_record(template)
 
 
 def _list_data_files(folder: Path, front_matter: str) -> dict[str, list[str]]:

@@ -210,7 +210,7 @@ class Reader(wds.DataPipeline):
 
         The batch has only tensors, of `[rows, ids]`, padded to `length` or else to the longest row. A model
         of transformers lets packed samples attend to each other while its cache is on. So a packed batch
-        also has `use_cache`, except under Accelerate, which cannot divide that value between ranks.
+        also has `use_cache`, unless Accelerate will divide the batch, as that value has no rows.
         """
         id_rows = self._id_rows
         return stack_rows(
