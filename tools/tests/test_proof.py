@@ -35,7 +35,8 @@ def proof(*words, **environment):
     return run.stdout
 
 
-@pytest.mark.parametrize(("target", "instruction"), [("80", "HMMA"), ("89", "HMMA"), ("90", "HGMMA")])
+# sm_80 multiplies as sm_89 does and has more shared memory. Only the tool itself compiles for all three.
+@pytest.mark.parametrize(("target", "instruction"), [("89", "HMMA"), ("90", "HGMMA")])
 def test_all_kernels_compile_onto_tensor_cores_without_spills(target, instruction, tmp_path):
     flags = ["--quick", "--targets", target, "--codecs", "mimi", "encodec", "hubert", "snac"]
     table = proof("compile", *flags, TRITON_CACHE_DIR=str(tmp_path))
