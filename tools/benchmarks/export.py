@@ -33,7 +33,7 @@ def row(sample):
     for number, frame in enumerate(frames):
         if not number or frame[0] != frames[number - 1][0]:
             audio += [128266 + 4096 * slot + code for slot, code in enumerate(frame)]
-    text = tokenizer.encode(sample["json"]["text"])
+    text = tokenizer.encode(f"{sample['json']['speaker']}: {sample['json']['text']}")
     ids = [128259, *text, 128009, 128260, 128261, 128257, *audio, 128258, 128262]
     return {"input_ids": ids, "labels": ids, "attention_mask": [1] * len(ids)}
 
