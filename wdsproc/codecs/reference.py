@@ -58,6 +58,11 @@ class ReferenceCodec:
             yield
 
 
+def no_decoder_error(codec_name: str) -> UsageError:
+    """Return the error for a request for sound from a codec that only encodes."""
+    return UsageError(f"{codec_name} has no decoder: it cannot be turned back into sound")
+
+
 def decoded_rate(codec: Codec) -> int:
     """Return the sample rate of the sound that the codec's decoder makes."""
     return getattr(codec, "decoded_rate", None) or codec.info.sample_rate

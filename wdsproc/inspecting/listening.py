@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from wdsproc.codecs.reference import no_decoder_error
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import UsageError
 from wdsproc.folder.output import open_folder
@@ -41,7 +42,7 @@ def listen(
     stream = _choose_stream(folder_state, key, row, field)
     vocoder = Vocoder(folder_state, stream.kind, codecs, device)
     if not vocoder.can_decode:
-        raise UsageError(f"{stream.kind} has no decoder: it cannot be turned back into sound")
+        raise no_decoder_error(stream.kind)
 
     audio_field = next(name for name in row.source if token_field(name, stream.kind) == stream.field)
     sample = folder_state.read_samples_by_key(shard_name, [row.key])[row.key]

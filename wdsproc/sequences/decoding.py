@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from wdsproc.codecs.devices import choose_device
-from wdsproc.codecs.reference import decode_to_sound, decoded_rate
+from wdsproc.codecs.reference import decode_to_sound, decoded_rate, no_decoder_error
 from wdsproc.codecs.registry import CODECS, load_codec
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import UsageError
@@ -56,7 +56,7 @@ class Decoder:
                 f"weights are with codec=CodecSettings({record.recipe.codec!r}, weights=PATH)"
             )
         if getattr(self._codec, "decode", None) is None:
-            raise UsageError(f"{settings.name} has no decoder: it cannot be turned back into sound")
+            raise no_decoder_error(settings.name)
         self.sample_rate = decoded_rate(self._codec)
         self._device = choose_device(settings.device)
 
@@ -79,7 +79,7 @@ def _choose_settings(record: CodecRecord, codebooks: int, given: CodecSettings |
 
     entry = CODECS.get(settings.name)
     if entry and entry.gives_features:
-        raise UsageError(f"{settings.name} has no decoder: it cannot be turned back into sound")
+        raise no_decoder_error(settings.name)
     if entry and "codebooks" in entry.options:
         settings = replace(settings, codebooks=codebooks, bandwidth=None)
     weights = settings.weights or record.weights

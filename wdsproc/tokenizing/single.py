@@ -10,7 +10,7 @@ import numpy as np
 
 from wdsproc.codecs.encoder import Encoder, Wave, require_valid_length
 from wdsproc.codecs.protocol import Codec
-from wdsproc.codecs.reference import decode_to_sound, decoded_rate
+from wdsproc.codecs.reference import decode_to_sound, decoded_rate, no_decoder_error
 from wdsproc.codecs.registry import find_codec, load_codec
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import DataError, UsageError
@@ -114,7 +114,7 @@ class AudioTokenizer:
         if not getattr(codec, "decode", None) and not find_codec(settings.name).gives_features:
             codec = load_codec(replace(settings, engine="reference", kernels="auto", precision="fp32"))
         if not getattr(codec, "decode", None):
-            raise UsageError(f"{self.info.name} has no decoder: it cannot be turned back into sound")
+            raise no_decoder_error(self.info.name)
         return codec
 
     def _check_codes(self, codes: Any) -> np.ndarray:
