@@ -339,7 +339,7 @@ class FolderState:
         `kind` is `IndexRow`, or a record with only some of its fields. Raise DataError for an index that
         does not fit its receipt.
         """
-        for name, index in self._read_index_files(names):
+        for name, index in self.read_index_files(names):
             shard = self.shard(name)
             if migration.index_lacks_frames(self.recipe, self.receipt_summaries[name]):
                 rows = shard.parse_index(index, IndexRow)
@@ -389,7 +389,7 @@ class FolderState:
     def find_faults(self, names: Iterable[str]) -> dict[str, DataError | TransferError]:
         """Read every byte of these shards and their indexes, and return the error of each faulty shard."""
         errors_by_name: dict[str, DataError | TransferError] = {}
-        index_files = self._read_index_files(names)
+        index_files = self.read_index_files(names)
         with ThreadPoolExecutor(_READER_THREADS) as pool:
             while batch := dict(islice(index_files, _SHARDS_PER_BATCH)):
                 errors = pool.map(self._find_fault, batch.keys(), batch.values())
@@ -419,7 +419,7 @@ class FolderState:
             return self.replacements[name].index_path
         return index_path(name)
 
-    def _read_index_files(self, names: Iterable[str]) -> Iterator[tuple[str, bytes | None]]:
+    def read_index_files(self, names: Iterable[str]) -> Iterator[tuple[str, bytes | None]]:
         """Yield each shard's name and the bytes of its index, in order. A missing index gives None."""
         awaited = OrderedDict((self._index_path(name), name) for name in names)
         for path, data in self.store.read_many(list(awaited), self.listing):
