@@ -84,6 +84,11 @@ if __name__ == "__main__":
     except wdsproc.UsageError as error:
         seen["state"] = str(error)
 
+    data = reader(pack=True)
+    loader = Accelerator(cpu=True).prepare(DataLoader(data, 2, collate_fn=data.collate))
+    model = tiny_model(data)
+    assert {model(**batch).past_key_values for batch in loader} == {None}, "packed samples would meet"
+
     data, seen["ddp"] = reader(batch_size=2), []
     model = torch.nn.parallel.DistributedDataParallel(tiny_model(data))
     for batch in (batch for _, batch in zip(range(10), data.repeat(), strict=False)):

@@ -5,6 +5,8 @@ import json
 import pickle
 from itertools import islice
 
+import accelerate
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -116,6 +118,28 @@ def test_under_trainer_a_packed_sample_has_the_logits_that_it_has_alone(load, tm
         assert_as_if_alone(model, row["input_ids"], row["seq_lengths"], row_logits)
 
 
+@pytest.mark.parametrize("source", ["reader", "export", "streamed export"])
+@pytest.mark.parametrize("prepared", [False, True])
+def test_in_a_loop_of_ones_own_a_packed_sample_has_the_logits_that_it_has_alone(
+    load, speech, small, tmp_path, source, prepared
+):
+    data = load(length=600, pack=True)
+    model = tiny_model("llama", data.template.vocab_size, positions=600)
+    collate = data.collate
+    if source != "reader":
+        wdsproc.export(speech, tmp_path / "rows", template="tts", tokenizer=small, length=600, pack=True)
+        options = {"split": "train", "streaming": source != "export", "cache_dir": tmp_path / "cache"}
+        data = datasets.load_dataset(str(tmp_path / "rows"), **options)
+        collate = wdsproc.Template.open(tmp_path / "rows").collate
+    loader = DataLoader(data, batch_size=2, collate_fn=collate)
+    if prepared:
+        loader = accelerate.Accelerator(cpu=True).prepare(loader)
+    batch = next(iter(loader))
+    logits = model(**{name: value.to("cpu") for name, value in batch.items()}).logits
+    for row, row_logits in zip(islice(data, 2), logits, strict=True):
+        assert_as_if_alone(model, torch.as_tensor(row["input_ids"]), row["seq_lengths"], row_logits)
+
+
 def test_padding_stays_within_the_positions_of_the_longest_sample(load):
     data = load(length=1000, pack=True, where="text == 'Say 3, café.'")
     (row,) = data
@@ -142,7 +166,7 @@ def test_batches_are_padded_and_count_ids(load):
 
 def test_opening_again_reads_no_shard(load, monkeypatch):
     count = len(load(length=300, pack=True))
-    monkeypatch.delattr("wdsproc.training.id_rows.encode_samples")
+    monkeypatch.delattr("wdsproc.sequences.id_rows.IdRowMaker._encode_samples")
     assert len(load(length=300, pack=True)) == count
 
 

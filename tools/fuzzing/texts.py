@@ -21,6 +21,7 @@ from wdsproc.folder.recipe import StreamRecipe
 from wdsproc.folder.streams import Stream
 from wdsproc.samples.events import DroppedSample, Sample, ShardAbort
 from wdsproc.samples.expression import Expression
+from wdsproc.sequences.decoding import CodecRecord
 from wdsproc.sequences.fitting import fit_template
 from wdsproc.sequences.vocabulary import load_tokenizer
 from wdsproc.storage.registry import find_bucket, find_location, has_folders, make_absolute
@@ -131,8 +132,9 @@ def try_template(data: bytes) -> None:
     """A row lies within the vocabulary, and gives its codes back."""
     (path := _HOME / "template.yaml").write_bytes(data)
     tokenizer, streams = _fitting()
-    layout, _ = fit_template(path, tokenizer, streams, len)
-    template, codes = wdsproc.Template(layout), np.arange(10).reshape(2, 5)
+    maker = fit_template(path, tokenizer, streams, len)
+    layout = maker.layout
+    template, codes = maker.make_template(CodecRecord(), None), np.arange(10).reshape(2, 5)
     row = template.prompt("hi" if layout.record.text else None, codes, speaker="me")
     assert all(0 <= each < template.vocab_size for each in row)
     try:

@@ -6,10 +6,12 @@ axes are taken to be the usual ones, unless their shapes show otherwise.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec import structs
 
+from wdsproc.codecs.registry import CODECS
 from wdsproc.core.errors import DataError
 from wdsproc.folder import migration
 from wdsproc.folder.recipe import StreamRecipe
@@ -36,6 +38,7 @@ class Stream:
         frame_axis: The axis of time, counted from the end, so -1 is the last axis.
         codebook_axis: The axis of the codebooks, counted likewise, or None if there is no such axis.
         recipe: What the folder's recipe says of the stream, if anything.
+        first_codebooks: How many of the stored codebooks are read, or None if all are.
     """
 
     field: str
@@ -45,6 +48,7 @@ class Stream:
     frame_axis: int
     codebook_axis: int | None
     recipe: StreamRecipe | None
+    first_codebooks: int | None = None
 
     @property
     def name(self) -> str:
@@ -72,6 +76,27 @@ class Stream:
     def codebook_size(self) -> int | None:
         return self.recipe.codebook_size if self.recipe else None
 
+    @property
+    def codebooks(self) -> int | None:
+        return self.recipe.codebooks if self.recipe else None
+
+    @property
+    def is_residual(self) -> bool:
+        """Tell whether the first codebooks are what the codec gives if it is asked for only that many."""
+        entry = CODECS.get(self.recipe.codec) if self.recipe else None
+        # A user's own codec is given `--codebooks` too. Packed codes state no number, so they are never cut.
+        return self.codebooks is not None and (entry is None or "codebooks" in entry.options)
+
+    def keep_codebooks(self, count: int) -> "Stream":
+        """Return the stream as if it had been encoded with `count` codebooks.
+
+        A stream that has no more than that, or that cannot be cut, is returned as it is.
+        """
+        if not (self.recipe and self.is_residual) or count >= (self.codebooks or 0):
+            return self
+        recipe = structs.replace(self.recipe, settings=self.recipe.settings | {"codebooks": count})
+        return replace(self, recipe=recipe, first_codebooks=count)
+
     def is_named(self, names: Sequence[str] | None) -> bool:
         """Tell whether these names ask for the stream. None asks for every stream.
 
@@ -84,7 +109,10 @@ class Stream:
 
     def array(self, sample: StoredSample) -> np.ndarray:
         """Return this stream's array of a sample, with its axes as they are stored."""
-        return migration.unwrap_codes(sample.array(self.field), self.codebook_size, sample.key)
+        array = sample.array(self.field)
+        if self.first_codebooks and self.codebook_axis is not None:
+            array = array.take(np.arange(self.first_codebooks), self.codebook_axis)
+        return migration.unwrap_codes(array, self.codebook_size, sample.key)
 
     def by_frame(self, sample: StoredSample) -> np.ndarray:
         """Return this stream's array of a sample as `[frames, codebooks]` or `[frames, width]`."""

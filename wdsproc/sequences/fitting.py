@@ -17,7 +17,9 @@ from typing import Any
 from wdsproc.core.collector import no_collection
 from wdsproc.core.errors import UsageError
 from wdsproc.folder.streams import Stream
+from wdsproc.sequences.id_rows import IdRowMaker
 from wdsproc.sequences.layout import RowLayout, TemplateRecord
+from wdsproc.sequences.rows import RowMaker
 from wdsproc.sequences.spec import AUDIO_PART, BOS, EOS, PLACEHOLDER, TEXT_PART, TemplateSpec, read_spec
 from wdsproc.sequences.vocabulary import TokenizerSource, find_opening_ids, load_tokenizer, place_tokens
 
@@ -46,8 +48,8 @@ def fit_template(
     tokenizer_source: TokenizerSource | None,
     streams: Sequence[Stream],
     warn: Callable[[str], None],
-) -> tuple[RowLayout, Stream]:
-    """Return the layout of a template's rows, and the stream whose codes go into them.
+) -> RowMaker:
+    """Return what makes a template's rows.
 
     Exactly one of `streams` must fit the template. `warn` is called if the template was written for another
     tokenizer.
@@ -55,6 +57,8 @@ def fit_template(
     name = Path(template).stem
     spec = read_spec(template)
     stream = choose_stream(streams, spec.codecs, needed_by=f"the template {name}")
+    if spec.codebooks:
+        stream = stream.keep_codebooks(spec.codebooks)
     codebooks, codebook_size = _find_codebook_shape(name, spec, stream)
 
     tokenizer = None
@@ -97,7 +101,15 @@ def fit_template(
         pad_id=lookup.find_id(spec.pad),
         vocab_size=lookup.vocab_size,
     )
-    return RowLayout(record, tokenizer, placement.added_tokens), stream
+    return IdRowMaker(RowLayout(record, tokenizer, placement.added_tokens), stream)
+
+
+def require_fit(maker: RowMaker, pack: bool, joins_samples: bool) -> None:
+    """Refuse to pack rows, or to put several samples in a passage, where the template cannot."""
+    if pack and not maker.packs:
+        raise UsageError(f"the model of the template {maker.name} cannot keep packed samples apart")
+    if joins_samples and not maker.joins_samples:
+        raise UsageError(f"the template {maker.name} takes one sample in each row, with no prompt or turns")
 
 
 def require_length(length: int | None, pack: bool) -> None:

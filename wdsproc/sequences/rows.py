@@ -1,18 +1,28 @@
-"""Turn stored samples into ids, and ids into the arrays that a trainer takes."""
+"""What `export` and `load` ask of a fitted template, whatever the shape of its rows.
 
-from collections.abc import Iterable, Iterator, Sequence
+A passage is the samples that a model sees as one sequence. Usually that is a single sample. It can also be a
+voice prompt and a sample, or the turns of a conversation. A row is one passage, or with `pack` several.
+
+    samples  --measure-->  sizes  --(grouping.py)-->  passages  --encode-->  arrays  --stack-->  a batch
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from wdsproc.core.errors import DataError
 from wdsproc.core.text import count, is_unicode
 from wdsproc.folder.stored_samples import StoredSample
 from wdsproc.folder.streams import Stream
 from wdsproc.samples import fields
 from wdsproc.samples.captions import find_recording_captions, main_caption
-from wdsproc.sequences.layout import RowLayout
+from wdsproc.sequences.decoding import CodecRecord
+
+if TYPE_CHECKING:
+    import torch
 
 T = TypeVar("T")
 IGNORED_LABEL = -100
@@ -23,9 +33,109 @@ LEFT_OUT_REASONS = {
     "no_codes": "without those codes",
     "too_long": "longer than --length",
     "dropped_text": "with digits, acronyms or currency signs, which the trainer drops",
+    "no_prompt": "without another sample to take as a prompt",
 }
 """Why a sample makes no row, and how a message says so. The reader's cache relies on the order."""
 _CHUNK_SIZE = 500
+
+
+class Passage(NamedTuple):
+    """Samples in the order in which a model sees them. The first `context` of them bear no loss."""
+
+    samples: Sequence[StoredSample]
+    context: int = 0
+
+
+class EncodedPassage(NamedTuple):
+    """A passage as a model takes it.
+
+    Attributes:
+        length: The number of its steps, which is what `--length` limits. A step is an id, or a frame.
+        arrays: Its integer arrays, by the names that the model gives them.
+    """
+
+    length: int
+    arrays: dict[str, np.ndarray]
+
+
+class SampleSize(NamedTuple):
+    """The most that a sample adds to a passage: in steps, and in ids of a text that has its own limit."""
+
+    length: int
+    text_length: int = 0
+
+
+@dataclass(frozen=True)
+class PassageLimits:
+    """What a model can take in one passage.
+
+    Attributes:
+        overhead: The steps that a passage has beyond the lengths of its samples.
+        max_length: The most steps, if the model has a limit of its own.
+        max_text_length: The most that the samples' `text_length` may add up to.
+        max_speakers: The most speakers.
+    """
+
+    overhead: int = 0
+    max_length: int | None = None
+    max_text_length: int | None = None
+    max_speakers: int | None = None
+
+
+class RowMaker(ABC):
+    """A template that has been fitted to a folder's streams. It can be pickled, for a loader's workers.
+
+    Attributes:
+        name: The template's name.
+        streams: The streams whose codes go into the rows.
+        digest: A hash of everything that decides a passage's arrays.
+        vocab_size: The number of ids that the model's embeddings of text must hold.
+    """
+
+    name: str
+    streams: list[Stream]
+    digest: str
+    vocab_size: int
+    limits = PassageLimits()
+    packs = False
+    """Whether several passages can share a row."""
+    joins_samples = True
+    """Whether a passage can have more than one sample."""
+
+    @abstractmethod
+    def measure(
+        self, samples: Sequence[StoredSample], caption_fields: Sequence[str]
+    ) -> list[SampleSize | str]:
+        """Return each sample's size, or the key in `LEFT_OUT_REASONS` if no passage can have it."""
+
+    @abstractmethod
+    def encode(
+        self, passages: Sequence[Passage], caption_fields: Sequence[str]
+    ) -> list[EncodedPassage | str]:
+        """Encode each passage, or give the reason that `measure` gives for one of its samples."""
+
+    def make_row(
+        self, passages: Sequence[EncodedPassage], packed_length: int | None
+    ) -> dict[str, np.ndarray]:
+        """Return the arrays of one row. It has a single passage, unless it is packed to `packed_length`."""
+        return passages[0].arrays
+
+    @abstractmethod
+    def stack(self, rows: Sequence[Mapping[str, Any]], length: int | None) -> "dict[str, torch.Tensor]":
+        """Make a batch of rows, padded to `length` steps or else to the longest row."""
+
+    @property
+    def tokenizer(self) -> Any:
+        """The tokenizer that an export saves beside its rows, if there is one."""
+        return None
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """Return what an export's `template.json` says of the template."""
+
+    @abstractmethod
+    def make_template(self, codec_record: CodecRecord, length: int | None) -> Any:
+        """Return the public template of these rows, which `Template.open` also gives for their export."""
 
 
 def in_chunks(items: Iterable[T]) -> Iterator[list[T]]:
@@ -56,66 +166,3 @@ def find_reason_to_leave_out(text: str | None, sample: StoredSample, stream: Str
     if not is_unicode(text):
         return "bad_text"
     return None
-
-
-def encode_samples(
-    layout: RowLayout, stream: Stream, samples: Sequence[StoredSample], caption_fields: Sequence[str]
-) -> list[np.ndarray | str]:
-    """Return each sample's row as int32 `[ids]`, or the key in `LEFT_OUT_REASONS` if it makes no row."""
-    has_text = bool(layout.record.text)
-    results: list[np.ndarray | str] = []
-    usable: list[int] = []
-    texts: list[str] = []
-    for number, sample in enumerate(samples):
-        text: str | None = " "  # If rows have no text, this stand-in passes the check for it.
-        if has_text:
-            caption, metadata = read_transcript(sample, caption_fields, stream.recording)
-            text = layout.fill_wording(caption, metadata)
-        reason = find_reason_to_leave_out(text, sample, stream)
-        results.append(reason or "")  # A usable sample's row takes this place below.
-        if text and not reason:
-            usable.append(number)
-            texts.append(text)
-
-    audio_ids = _encode_audio(layout, stream, [samples[number] for number in usable])
-    text_ids: Sequence[list[int] | None] = [None] * len(usable)
-    if has_text:
-        text_ids = layout.encode_texts(texts)
-    for number, text_part, audio_part in zip(usable, text_ids, audio_ids, strict=True):
-        results[number] = layout.build_row(text_part, audio_part)
-    return results
-
-
-def _encode_audio(layout: RowLayout, stream: Stream, samples: Sequence[StoredSample]) -> list[np.ndarray]:
-    """Return the audio ids of each sample, or raise a DataError that names the first with wrong codes."""
-    clips = [stream.by_frame(sample) for sample in samples]
-    audio_ids = layout.encode_audio(clips)
-    if audio_ids is not None:
-        return audio_ids
-    is_wrong = [layout.encode_audio([clip]) is None for clip in clips]
-    culprit = samples[is_wrong.index(True)]
-    wanted = f"{layout.record.codebooks} codebooks of {layout.record.codebook_size}"
-    raise DataError("bad_npy", f"{culprit.key}.{stream.field} does not hold {wanted}")
-
-
-def make_row_arrays(
-    sample_ids: Sequence[np.ndarray], pad_id: int, packed_length: int | None
-) -> dict[str, np.ndarray]:
-    """Return a trainer's arrays for one row, each `[ids]`, by the names that transformers uses.
-
-    Without `packed_length`, the row is a single sample. With it, the samples lie end to end and are padded to
-    that length, and `position_ids` counts from 0 in each sample. A packed row has no `attention_mask`,
-    because transformers keeps the samples apart by their positions only if it gets no mask.
-    """
-    if packed_length is None:
-        ids = sample_ids[0]
-        return {"input_ids": ids, "labels": ids, "attention_mask": np.ones(len(ids), np.int8)}
-
-    sample_positions = [np.arange(len(ids), dtype=np.int32) for ids in sample_ids]
-    padding_length = packed_length - sum(map(len, sample_ids))
-    ids = np.concatenate([*sample_ids, np.full(padding_length, pad_id, np.int32)])
-    # Padding stays at position 0. If it counted up, it could run past the positions that the model has.
-    positions = np.concatenate([*sample_positions, np.zeros(padding_length, np.int32)])
-    # Nothing leads up to a sample's first id, so a model is asked to predict neither that nor padding.
-    labels = np.where(positions > 0, ids, IGNORED_LABEL)
-    return {"input_ids": ids, "labels": labels, "position_ids": positions}

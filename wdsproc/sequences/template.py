@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from wdsproc.sequences.chat import wrap_in_chat
 from wdsproc.sequences.decoding import CodecRecord, Decoder
 from wdsproc.sequences.layout import RowLayout, TemplateRecord
 from wdsproc.sequences.spec import AUDIO_PART
+from wdsproc.sequences.stacking import CacheOff, stack_id_rows
 from wdsproc.sequences.vocabulary import load_tokenizer
 
 TEMPLATE_FILE = "template.json"
@@ -31,7 +33,10 @@ class Template:
         codebooks: The number of codes in a frame.
     """
 
-    def __init__(self, layout: RowLayout, codec_record: CodecRecord, in_chat: bool = False) -> None:
+    def __init__(
+        self, layout: RowLayout, codec_record: CodecRecord, length: int | None = None, in_chat: bool = False
+    ) -> None:
+        self._length = length
         self._in_chat = in_chat  # The trainer wraps each row in a chat, as `chat.py` shows.
         self._codec_record = codec_record
         self._decoder: Decoder | None = None
@@ -56,7 +61,8 @@ class Template:
         tokenizer = None
         if record.first_id:  # Any ids before the markers and codes are a tokenizer's.
             tokenizer = load_tokenizer(path.with_name(TOKENIZER_FOLDER))
-        return cls(RowLayout(record, tokenizer), codec_record, in_chat=stored.get("in_chat", False))
+        layout = RowLayout(record, tokenizer)
+        return cls(layout, codec_record, length=stored.get("length"), in_chat=stored.get("in_chat", False))
 
     @property
     def tokenizer(self) -> Any:
@@ -67,6 +73,17 @@ class Template:
     def end_id(self) -> int | None:
         """The id that follows the audio, at which to stop generating. It is None if the row has none."""
         return self._find_id_beside_audio(1)
+
+    def collate(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """Make a batch for `model(**batch)` from rows of the export. This is a loader's `collate_fn`.
+
+        The rows are padded to the export's length, or else to the longest. A batch of packed rows also turns
+        the model's cache off, which keeps their samples apart.
+        """
+        batch: dict[str, Any] = stack_id_rows(rows, self.pad_id, self._length)
+        if "position_ids" in batch:
+            batch["use_cache"] = CacheOff()
+        return batch
 
     def prompt(self, text: str | None = None, codes: Any = None, **fields: Any) -> list[int]:
         """Return the ids of a row, up to the first of its parts that is not given.

@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from wdsproc.sequences.rows import IGNORED_LABEL
-
 # Lengths are blurred by this share before they are sorted, so that each epoch has other batches.
 _BLUR = 0.05
 
@@ -86,29 +84,6 @@ def collate(samples: Sequence[dict[str, Any]], padded_axes: Mapping[str, int], p
             batch[name] = as_tensor(np.stack(arrays))
         else:
             batch[name] = [as_tensor(value) if isinstance(value, np.ndarray) else value for value in values]
-    return batch
-
-
-def stack_rows(
-    rows: Sequence[dict[str, Any]], pad_id: int, length: int | None, turn_cache_off: bool
-) -> dict[str, torch.Tensor]:
-    """Stack the tensors of a template's rows as `[rows, ids]`, padded to `length` or else to the longest.
-
-    With `turn_cache_off`, the batch also has `use_cache`. That is a tensor without axes, so that a loop can
-    move every value of the batch to its device.
-    """
-    padding_values = {"input_ids": pad_id, "labels": IGNORED_LABEL, "attention_mask": 0, "position_ids": 0}
-    width = length or max(len(row["input_ids"]) for row in rows)
-
-    pad = torch.nn.functional.pad
-    batch = {}
-    for name, value in padding_values.items():
-        if name in rows[0]:
-            batch[name] = torch.stack(
-                [pad(row[name], (0, width - len(row[name])), value=value) for row in rows]
-            )
-    if turn_cache_off:
-        batch["use_cache"] = torch.tensor(False)
     return batch
 
 

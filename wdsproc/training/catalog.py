@@ -84,7 +84,7 @@ class Catalog:
         shards_by_folder = self._choose_samples(folder_states, names_by_folder, where)
         if row_request:
             self.id_rows = IdRows(row_request, self.streams, first_folder=folder_states[0])
-            self.streams = [self.id_rows.stream]
+            self.streams = self.id_rows.maker.streams
 
         for folder_state, shards in zip(folder_states, shards_by_folder, strict=True):
             if self.id_rows:

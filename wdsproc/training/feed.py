@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from wdsproc.training.batches import as_tensor, collate, stack_rows
+from wdsproc.training.batches import as_tensor, collate
 from wdsproc.training.catalog import Catalog
 from wdsproc.training.files import OpenShards
 from wdsproc.training.id_rows import IdRows, PackedRow, read_packed_rows
@@ -139,9 +139,7 @@ class Feed:
             if not self.order.batched:
                 return rows[0]
             lists = {name: [row[name] for row in rows] for name in rows[0]}
-            return lists | stack_rows(
-                rows, id_rows.layout.record.pad_id, length=None, turn_cache_off=id_rows.pack
-            )
+            return lists | id_rows.stack(rows, length=None)
 
         samples = self._read_samples(open_group, slots, files)
         if self.order.batched:

@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from wdsproc.core.errors import DataError, UsageError
 from wdsproc.folder.bundles import make_bundles
@@ -19,14 +20,14 @@ from wdsproc.folder.stored_shards import IndexRow, StoredShard
 from wdsproc.folder.streams import Stream
 from wdsproc.sequences.decoding import CodecRecord
 from wdsproc.sequences.filling import fill_rows
-from wdsproc.sequences.fitting import fit_template, require_length
+from wdsproc.sequences.fitting import fit_template, require_fit, require_length
 from wdsproc.sequences.rows import (
     LEFT_OUT_REASONS,
+    Passage,
     describe_left_out,
-    encode_samples,
     in_chunks,
-    make_row_arrays,
 )
+from wdsproc.sequences.stacking import CacheOff
 from wdsproc.sequences.vocabulary import TokenizerSource
 from wdsproc.storage.registry import backend_for
 from wdsproc.storage.sources import Transfer
@@ -76,14 +77,15 @@ class IdRows:
         self.length = request.length
         self.pack = request.pack
         self._rank_fraction = request.rank / request.world_size
-        self.layout, self.stream = fit_template(request.template, request.tokenizer, streams, warn=_warn)
-        self.codec_record = CodecRecord.from_folder(first_folder, self.stream)
+        self.maker = fit_template(request.template, request.tokenizer, streams, warn=_warn)
+        require_fit(self.maker, pack=request.pack, joins_samples=False)
+        self.codec_record = CodecRecord.from_folder(first_folder, self.maker.streams[0])
         self._left_out: list[_LeftOutSample] = []
 
     @property
     def digest(self) -> str:
         """A description of all that decides the rows, beside the samples."""
-        return ascii((self.layout.digest, self.length, self.pack))
+        return ascii((self.maker.digest, self.length, self.pack))
 
     def list_shards(
         self, folder_state: FolderState, shards: list[CatalogShard], lengths: Lengths
@@ -121,20 +123,30 @@ class IdRows:
         self, samples: Sequence[StoredSample], urls: list[str], caption_fields: Sequence[str]
     ) -> dict[str, Any]:
         """Return the row that these samples make, with tensors of `[ids]`. `urls` name their shards."""
-        results = encode_samples(self.layout, self.stream, samples, caption_fields)
+        results = self.maker.encode([Passage([sample]) for sample in samples], caption_fields)
         sample_ids = [ids for ids in results if not isinstance(ids, str)]
-        sample_lengths = list(map(len, sample_ids))
+        sample_lengths = [passage.length for passage in sample_ids]
         if len(sample_ids) < len(samples) or sum(sample_lengths) > (self.length or math.inf):
             detail = f"{samples[0].key} does not fit its cached length: delete {row_cache_folder()}"
             raise DataError("count_mismatch", detail)
 
         packed_length = self.length if self.pack else None
-        arrays = make_row_arrays(sample_ids, self.layout.record.pad_id, packed_length)
+        arrays = self.maker.make_row(sample_ids, packed_length)
         tensors = {name: as_tensor(array) for name, array in arrays.items()}
         if self.pack:
             keys = [sample.key for sample in samples]
             return {"__key__": keys, "__url__": urls, **tensors, "seq_lengths": sample_lengths}
         return {"__key__": samples[0].key, "__url__": urls[0], **tensors}
+
+    def stack(
+        self, rows: Sequence[dict[str, Any]], length: int | None, is_divided: bool = False
+    ) -> dict[str, Any]:
+        """Make a batch of rows. `is_divided` says that Accelerate will divide the batch between ranks."""
+        batch: dict[str, Any] = self.maker.stack(rows, length)
+        if self.pack:
+            # The batch stays all tensors where it can, but Accelerate cannot divide a tensor without axes.
+            batch["use_cache"] = CacheOff() if is_divided else torch.tensor(False)
+        return batch
 
     def name_left_out(self, transfer: Transfer) -> list[dict[str, str]]:
         """Return the `shard`, `key` and `reason` of each sample that makes no row, using the indexes."""
@@ -152,13 +164,13 @@ class IdRows:
 
         def measure() -> Iterator[int]:
             for chunk in in_chunks(folder_state.read_samples(shard.name)):
-                for ids_or_reason in encode_samples(self.layout, self.stream, chunk, caption_fields):
+                for ids_or_reason in self.maker.measure(chunk, caption_fields):
                     if isinstance(ids_or_reason, str):
                         yield _CODE_BY_REASON[ids_or_reason]
                     else:
-                        yield len(ids_or_reason)
+                        yield ids_or_reason.length + self.maker.limits.overhead
 
-        key = (self.layout.digest, self.stream.field, tuple(caption_fields), shard.file.sha256)
+        key = (self.maker.digest, self.maker.streams[0].field, tuple(caption_fields), shard.file.sha256)
         return load_or_compute(ascii(key).encode(), lambda: np.fromiter(measure(), np.int32))
 
     def _drop_unusable_samples(

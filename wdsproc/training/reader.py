@@ -23,7 +23,6 @@ from wdsproc.folder import migration
 from wdsproc.folder.recipe import list_differences
 from wdsproc.sequences.template import Template
 from wdsproc.storage.sources import Transfer
-from wdsproc.training.batches import stack_rows
 from wdsproc.training.catalog import Catalog, Predicate
 from wdsproc.training.feed import Feed
 from wdsproc.training.id_rows import IdRows, RowRequest
@@ -203,22 +202,17 @@ class Reader(wds.DataPipeline):
     @property
     def template(self) -> Template:
         """The template of the rows, with its tokenizer. Only a reader with a template has this."""
-        return Template(self._id_rows.layout, self._id_rows.codec_record)
+        id_rows = self._id_rows
+        return id_rows.maker.make_template(id_rows.codec_record, id_rows.length)
 
-    def collate(self, rows: Sequence[dict[str, Any]]) -> dict[str, torch.Tensor]:
+    def collate(self, rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
         """Make a batch of a template's rows. This is the `collate_fn` for a loader that makes the batches.
 
-        The batch has only tensors, of `[rows, ids]`, padded to `length` or else to the longest row. A model
-        of transformers lets packed samples attend to each other while its cache is on. So a packed batch
-        also has `use_cache`, unless Accelerate will divide the batch, as that value has no rows.
+        Its tensors are `[rows, ids]`, padded to `length` or else to the longest row. A batch of packed rows
+        also turns the model's cache off, which keeps their samples apart.
         """
         id_rows = self._id_rows
-        return stack_rows(
-            rows,
-            pad_id=id_rows.layout.record.pad_id,
-            length=id_rows.length,
-            turn_cache_off=id_rows.pack and not self._find_caller().divides,
-        )
+        return id_rows.stack(rows, id_rows.length, is_divided=self._find_caller().divides)
 
     @property
     def left_out(self) -> list[dict[str, str]]:
@@ -275,7 +269,7 @@ class Reader(wds.DataPipeline):
         if mismatches:
             advice = "set_epoch starts an epoch afresh"
             if catalog.id_rows:
-                advice += migration.advise_on_template(catalog.id_rows.layout.record.name)
+                advice += migration.advise_on_template(catalog.id_rows.maker.name)
             raise UsageError(f"cannot resume: {'; '.join(mismatches)}. {advice}")
 
 

@@ -14,7 +14,7 @@ from wdsproc.core.errors import UsageError
 from wdsproc.exporting.delivery import Delivery, PartFiles
 from wdsproc.exporting.formats.base import PartsBySplit, join_pieces
 from wdsproc.exporting.formats.templated import (
-    IdRow,
+    Row,
     RowCounts,
     Templated,
     count_rows,
@@ -24,6 +24,7 @@ from wdsproc.exporting.formats.templated import (
 from wdsproc.exporting.parts import Part
 from wdsproc.exporting.settings import FormatOptions
 from wdsproc.exporting.tokens import TokenFolder
+from wdsproc.sequences.id_rows import IdRowMaker
 
 _INDEX_MAGIC = b"MMIDIDX\0\0"
 _INDEX_VERSION = 1
@@ -41,7 +42,7 @@ class Megatron(Templated):
         super().__init__(tokens, options)
         self._end_id = self._choose_end_id()
         if self.layout.record.row[-1] != self._end_id:
-            self.layout = self.layout.with_last_id(self._end_id)
+            self.maker = IdRowMaker(self.layout.with_last_id(self._end_id), self.maker.streams[0])
 
     def _choose_end_id(self) -> int:
         """Return the tokenizer's end token, or the row's last marker if that token cannot end documents."""
@@ -72,7 +73,7 @@ class Megatron(Templated):
             return np.dtype("<u2")
         return np.dtype("<i4")
 
-    def write_rows(self, part: Part, rows: Sequence[IdRow], files: PartFiles) -> None:
+    def write_rows(self, part: Part, rows: Sequence[Row], files: PartFiles) -> None:
         all_ids = np.concatenate([ids for row in rows for ids in row.ids])
         files.piece("ids").write_bytes(all_ids.astype(self._id_type, copy=False).data)
         row_lengths = np.array([sum(row.lengths) for row in rows], "<i4")

@@ -14,7 +14,7 @@ from wdsproc.corpus.splits import TRAIN, is_train, is_validation
 from wdsproc.exporting.delivery import Delivery, PartFiles
 from wdsproc.exporting.formats.base import PartsBySplit, join_pieces
 from wdsproc.exporting.formats.templated import (
-    IdRow,
+    Row,
     RowCounts,
     Templated,
     count_rows,
@@ -58,7 +58,7 @@ class Memmap(Templated):
             description["in_chat"] = True
         return description
 
-    def write_rows(self, part: Part, rows: Sequence[IdRow], files: PartFiles) -> None:
+    def write_rows(self, part: Part, rows: Sequence[Row], files: PartFiles) -> None:
         empty_row = np.full(self.length or 0, self.layout.record.pad_id, "<i4")
         with files.piece("ids").open("wb", buffering=_BUFFER_BYTES) as file:
             for row in rows:

@@ -84,8 +84,13 @@ class ParquetFolder(Format[Facts]):
 
 
 def make_list_column(rows: Sequence[np.ndarray]) -> Any:
-    """Return a pyarrow array that has a list for each of these one-dimensional arrays."""
+    """Return a pyarrow array that has a list for each array, or a list of lists for one with two axes."""
     import pyarrow as pa
 
+    values = np.concatenate([row.ravel() for row in rows])
+    if rows[0].ndim == 2:
+        widths = np.repeat([row.shape[1] for row in rows], list(map(len, rows)))
+        inner_offsets = np.append(0, widths.cumsum()).astype(np.int32)
+        values = pa.ListArray.from_arrays(inner_offsets, values)
     offsets = np.cumsum([0, *map(len, rows)], dtype=np.int32)
-    return pa.ListArray.from_arrays(offsets, np.concatenate(rows))
+    return pa.ListArray.from_arrays(offsets, values)

@@ -27,27 +27,32 @@ from wdsproc.exporting.tokens import TokenFolder, read_sample_id
 from wdsproc.folder.records import dump_record, to_plain
 from wdsproc.sequences.decoding import CodecRecord
 from wdsproc.sequences.filling import fill_rows
-from wdsproc.sequences.fitting import fit_template, require_length
-from wdsproc.sequences.rows import encode_samples, in_chunks
+from wdsproc.sequences.fitting import fit_template, require_fit, require_length
+from wdsproc.sequences.id_rows import IdRowMaker
+from wdsproc.sequences.layout import RowLayout
+from wdsproc.sequences.rows import EncodedPassage, Passage, in_chunks
 from wdsproc.sequences.template import TEMPLATE_FILE, TOKENIZER_FOLDER
 
 _WELL_FILLED = 0.98  # The user is told if packed rows are less full than this.
 
 
-class IdRow(NamedTuple):
-    """One row before any padding. Without `--pack` it has a single sample.
+class Row(NamedTuple):
+    """One row before any padding. Without `--pack` it has a single passage.
 
     Attributes:
-        names: The name of each sample, which the export calls its `id`.
-        ids: The token ids of each sample, as int32 `[ids]`.
+        names: The name of each passage, which the export calls its `id`.
     """
 
     names: list[str]
-    ids: list[np.ndarray]
+    passages: list[EncodedPassage]
 
     @property
     def lengths(self) -> list[int]:
-        return list(map(len, self.ids))
+        return [passage.length for passage in self.passages]
+
+    @property
+    def ids(self) -> list[np.ndarray]:
+        return [passage.arrays["input_ids"] for passage in self.passages]
 
 
 class RowCounts(NamedTuple):
@@ -78,7 +83,7 @@ class Templated(Format[RowCounts]):
     This class encodes, leaves out and packs the samples, and writes `template.json` and the tokenizer.
 
     Attributes:
-        layout: The fitted template. Its `record` has `pad_id` and `vocab_size`.
+        maker: The fitted template.
         length: The greatest number of ids in a row, or None if there is no limit.
         max_sample_ids: A sample with more ids than this is left out. A subclass may lower it.
     """
@@ -97,27 +102,33 @@ class Templated(Format[RowCounts]):
         self.max_sample_ids = self.length or math.inf
         if self.length is not None:
             self.length = int(self.length)  # A numpy integer could not be stored as JSON.
-        self.layout, self._stream = fit_template(
-            options.template, options.tokenizer, tokens.streams, warn=tokens.warn
-        )
-        tokens.streams = [self._stream]
+        self.maker = fit_template(options.template, options.tokenizer, tokens.streams, warn=tokens.warn)
+        require_fit(self.maker, pack=options.pack, joins_samples=False)
+        tokens.streams = self.maker.streams
 
     @abstractmethod
-    def write_rows(self, part: Part, rows: Sequence[IdRow], files: PartFiles) -> None:
+    def write_rows(self, part: Part, rows: Sequence[Row], files: PartFiles) -> None:
         """Write the rows of one part, of which there is at least one. `Format.write` has the rules."""
 
     @abstractmethod
     def finish_rows(self, splits: PartsBySplit[RowCounts], delivery: Delivery, files: PartFiles) -> None:
         """Write the files that need all parts. `Format.finish` has the rules."""
 
+    @property
+    def layout(self) -> RowLayout:
+        """The layout of a line of ids, for a format that can hold nothing else."""
+        if not isinstance(self.maker, IdRowMaker):
+            raise UsageError(f"the rows of {self.maker.name} are no single line of ids: use --format parquet")
+        return self.maker.layout
+
     def describe_settings(self) -> object:
-        return self.layout.digest, self.length, self.options.pack
+        return self.maker.digest, self.length, self.options.pack
 
     @no_collection()
     def write(self, part: Part, files: PartFiles) -> PartResult[RowCounts]:
         left_out: list[LeftOutSample] = []
         names, sample_ids = self._encode_part(part, left_out)
-        lengths = list(map(len, sample_ids))
+        lengths = [passage.length for passage in sample_ids]
         if self.options.pack:
             samples_by_row = fill_rows(lengths, self.length or 0)
         else:
@@ -127,7 +138,7 @@ class Templated(Format[RowCounts]):
         for numbers in samples_by_row:
             row_names = [names[number] for number in numbers]
             row_ids = [sample_ids[number] for number in numbers]
-            rows.append(IdRow(row_names, row_ids))
+            rows.append(Row(row_names, row_ids))
         if rows:
             self.write_rows(part, rows, files)
         return PartResult(
@@ -138,8 +149,8 @@ class Templated(Format[RowCounts]):
 
     @no_collection()
     def write_once(self, files: PartFiles) -> None:
-        if self.layout.tokenizer is not None:
-            self.layout.tokenizer.save_pretrained(files.file(TOKENIZER_FOLDER))
+        if self.maker.tokenizer is not None:
+            self.maker.tokenizer.save_pretrained(files.file(TOKENIZER_FOLDER))
 
     def finish(self, splits: PartsBySplit[RowCounts], delivery: Delivery, files: PartFiles) -> RowTotals:
         totals = self._sum_up(splits)
@@ -155,21 +166,22 @@ class Templated(Format[RowCounts]):
     def describe_rows(self) -> dict[str, Any]:
         """Return the content of `template.json`."""
         export_settings = {"length": self.length, "pack": self.options.pack}
-        codec_record = CodecRecord.from_folder(self.tokens.folder_state, self._stream)
-        return to_plain(self.layout.record) | export_settings | to_plain(codec_record)
+        codec_record = CodecRecord.from_folder(self.tokens.folder_state, self.maker.streams[0])
+        return self.maker.describe() | export_settings | to_plain(codec_record)
 
-    def _encode_part(self, part: Part, left_out: list[LeftOutSample]) -> tuple[list[str], list[np.ndarray]]:
+    def _encode_part(
+        self, part: Part, left_out: list[LeftOutSample]
+    ) -> tuple[list[str], list[EncodedPassage]]:
         """Return the names and the ids of the samples that make a row, and add the others to `left_out`."""
         caption_fields = self.tokens.folder_state.recipe.caption_fields
         names = []
         sample_ids = []
         for chunk in in_chunks(self.tokens.read_samples(part)):
-            samples = [sample for _, sample in chunk]
-            results = encode_samples(self.layout, self._stream, samples, caption_fields)
+            results = self.maker.encode([Passage([sample]) for _, sample in chunk], caption_fields)
             for (shard, sample), ids_or_reason in zip(chunk, results, strict=True):
                 if isinstance(ids_or_reason, str):
                     left_out.append(LeftOutSample(shard, sample.key, reason=ids_or_reason))
-                elif len(ids_or_reason) > self.max_sample_ids:
+                elif ids_or_reason.length > self.max_sample_ids:
                     left_out.append(LeftOutSample(shard, sample.key, reason="too_long"))
                 else:
                     names.append(read_sample_id(sample))
@@ -177,7 +189,7 @@ class Templated(Format[RowCounts]):
         return names, sample_ids
 
     def _sum_up(self, splits: PartsBySplit[RowCounts]) -> RowTotals:
-        totals = RowTotals(rows={}, ids=0, vocab_size=self.layout.record.vocab_size)
+        totals = RowTotals(rows={}, ids=0, vocab_size=self.maker.vocab_size)
         for split, parts in splits.items():
             totals.rows[split] = count_rows(parts)
             totals.ids += sum(part.facts.ids for part in parts)
@@ -190,7 +202,7 @@ def count_rows(parts: Sequence[WrittenPart[RowCounts]]) -> int:
     return sum(part.facts.rows for part in parts)
 
 
-def write_sample_list(rows: Sequence[IdRow], files: PartFiles) -> None:
+def write_sample_list(rows: Sequence[Row], files: PartFiles) -> None:
     """Write a line for each row with its samples' names and lengths, for a format that holds only ids."""
     lines = (json.dumps({"id": row.names, "seq_lengths": row.lengths}) + "\n" for row in rows)
     files.piece("samples").write_text("".join(lines))
