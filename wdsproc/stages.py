@@ -47,7 +47,8 @@ def read_shards(transfer: Transfer = Transfer()) -> Stage:
 def decode(selection: Selection = Selection()) -> Stage:
     """Return the stage that decodes recordings to mono, cuts them, and parses JSON and text.
 
-    It also leaves out the samples that the selection's limits or its `where` do not allow.
+    With `channels="each"`, the channels of `flac` come apart, as `ch0.flac`, `ch1.flac` and so on.
+    The stage also leaves out the samples that the selection's limits or its `where` do not allow.
     """
     return partial(run_stages, names=DECODING, selection=selection, find_speech=load_speech_finder(selection))
 

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 
 from wdsproc.audio.decoding import choose_recordings, read_member
-from wdsproc.audio.destinations import DiskRecording
+from wdsproc.audio.destinations import DiskRecording, Mix
 from wdsproc.core.errors import DataError, UsageError
 from wdsproc.core.problems import Problem
 from wdsproc.samples import fields
+from wdsproc.samples.channels import name_channel
 from wdsproc.samples.events import (
     VAD_DROPPED_MS,
     Clip,
@@ -73,7 +74,7 @@ def cut_recordings(
             raise UsageError(f"{sample.key} is cut into pieces, which have no file: leave out --keep-audio")
 
         mixes = [piece.channel for piece in sample.pieces] or [None]
-        with closing(DiskRecording(mixes)) as recording:
+        with closing(DiskRecording(mixes, selection.channels_apart)) as recording:
             try:
                 field = _choose_field_to_cut(sample, selection)
                 warnings = read_member(sample, field, as_audio=True, into=recording)
@@ -120,7 +121,8 @@ def _find_pieces(
     clip = sample.clips[field]
     metadata = fields.parse_metadata(sample.members, selection.encoding)
     if clip.seconds <= (selection.max_seconds or 0):
-        sample.clips[field] = clip._replace(wave=recording.read(0, clip.samples))
+        sample.clips = _read_clips(recording, field, clip, span=(0, clip.samples), channels=None)
+        sample.channels_apart = recording.channels_apart
         sample.members = {name: member for name, member in sample.members.items() if name != field}
         if isinstance(metadata, dict):
             put_json(sample, {"recording": sample.key, "start": 0.0, "end": clip.seconds, **metadata})
@@ -139,7 +141,7 @@ def _find_pieces(
 
 
 def _read_pieces(sample: Sample, field: str, recording: DiskRecording) -> Iterator[Sample | DroppedSample]:
-    """Yield each of the sample's pieces as a sample of its own, with its clip and its JSON."""
+    """Yield each of the sample's pieces as a sample of its own, with its clips and its JSON."""
     whole = sample.clips[field]
     for piece in sample.pieces:
         try:
@@ -149,18 +151,13 @@ def _read_pieces(sample: Sample, field: str, recording: DiskRecording) -> Iterat
             continue
         if piece.end is None or round(piece.end * whole.rate) > whole.samples:
             piece.end = whole.seconds
-        clip = Clip(
-            wave=recording.read(start, stop, piece.channel),
-            samples=stop - start,
-            rate=whole.rate,
-            channels=len(piece.channel) if piece.channel else whole.channels,
-        )
         source_sample = sample.cut_from or {"key": sample.key}
         piece_sample = Sample(
             key=piece.key,
             offset=sample.offset,
             members={},
-            clips={field: clip},
+            clips=_read_clips(recording, field, whole, span=(start, stop), channels=piece.channel),
+            channels_apart=recording.channels_apart,
             remarks=sample.remarks,
             cut_from=source_sample | {"start": start, "channel": piece.channel},
             row=sample.piece_rows.get(piece.key, sample.row),
@@ -168,3 +165,24 @@ def _read_pieces(sample: Sample, field: str, recording: DiskRecording) -> Iterat
         sample.remarks = ()  # Only the first piece carries the remarks, so the receipt counts them once.
         put_json(piece_sample, piece.to_metadata())
         yield piece_sample
+
+
+def _read_clips(
+    recording: DiskRecording, field: str, whole: Clip, span: tuple[int, int], channels: Mix
+) -> dict[str, Clip]:
+    """Read a span of some `channels` of the `whole` recording, and return its clips by field.
+
+    That is one clip with their mix, or a clip for each of them if the recording keeps its channels apart.
+    """
+    start, stop = span
+    numbers = channels or range(whole.channels)
+    if not recording.channels_apart:
+        wave = recording.read(start, stop, channels)
+        return {field: Clip(wave=wave, samples=stop - start, rate=whole.rate, channels=len(numbers))}
+    clips = {}
+    for number in sorted(numbers):
+        wave = recording.read(start, stop, (number,))
+        clips[name_channel(field, number)] = Clip(
+            wave=wave, samples=stop - start, rate=whole.rate, channels=1
+        )
+    return clips

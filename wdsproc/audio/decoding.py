@@ -6,13 +6,14 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from wdsproc.audio.destinations import Destination
+from wdsproc.audio.destinations import Destination, Memory
 from wdsproc.audio.recordings import decode_audio
 from wdsproc.core.errors import DataError
 from wdsproc.core.problems import Problem
 from wdsproc.samples import fields
 from wdsproc.samples.captions import rewrite_as_utf8
-from wdsproc.samples.events import Event, Sample, apply_to_samples
+from wdsproc.samples.channels import name_channel
+from wdsproc.samples.events import Clip, Event, Sample, apply_to_samples
 from wdsproc.samples.selection import Selection
 from wdsproc.tar.scanner import MemberState
 
@@ -108,7 +109,7 @@ def _missing_audio_error(sample: Sample, wanted: str) -> DataError:
 
 
 def decode_members(events: Iterable[Event], selection: Selection) -> Iterator[Event]:
-    """Decode each sample's chosen recordings to mono, and parse its other members.
+    """Decode each sample's chosen recordings to clips, and parse its other members.
 
     The warnings about a sample's sound come just before the sample. Its audio members are removed, unless
     `selection.keep_audio` is set.
@@ -122,6 +123,7 @@ def decode_members(events: Iterable[Event], selection: Selection) -> Iterator[Ev
         unwanted_fields = [
             field for field in fields.find_audio_fields(sample.members) if field not in chosen_fields
         ]
+        memories = {field: Memory(selection.channels_apart) for field in chosen_fields}
         for field in list(sample.members):
             if field in unwanted_fields and not selection.keep_audio:
                 continue
@@ -129,6 +131,7 @@ def decode_members(events: Iterable[Event], selection: Selection) -> Iterator[Ev
                 sample,
                 field,
                 as_audio=field in chosen_fields,
+                into=memories.get(field),
                 encoding=selection.encoding,
                 max_seconds=selection.max_seconds,
             )
@@ -136,6 +139,9 @@ def decode_members(events: Iterable[Event], selection: Selection) -> Iterator[Ev
                 audio_warnings.extend(warnings)
             elif field in sample.parsed and (warnings or selection.encoding):
                 rewrite_as_utf8(sample, field, selection.encoding)
+        if selection.channels_apart and chosen_fields:
+            sample.clips = _separate_channels(sample.clips, memories)
+            sample.channels_apart = True
         if not selection.keep_audio:
             for field in {*chosen_fields, *unwanted_fields}:
                 del sample.members[field]
@@ -144,6 +150,16 @@ def decode_members(events: Iterable[Event], selection: Selection) -> Iterator[Ev
         yield from audio_warnings
         audio_warnings.clear()
         yield event
+
+
+def _separate_channels(recordings: dict[str, Clip], memories: dict[str, Memory]) -> dict[str, Clip]:
+    """Return a clip for each channel of each recording, whose sound is in the memory under the same field."""
+    clips = {}
+    for field, whole in recordings.items():
+        for channel in range(whole.channels):
+            wave = memories[field].pop_channel(channel)
+            clips[name_channel(field, channel)] = whole._replace(wave=wave, channels=1)
+    return clips
 
 
 def filter_by_length(events: Iterable[Event], selection: Selection) -> Iterator[Event]:

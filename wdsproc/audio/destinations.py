@@ -1,7 +1,9 @@
 """Where decoded sound goes: into memory, onto disk, or nowhere."""
 
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterable
+from typing import IO
 
 import numpy as np
 
@@ -14,10 +16,14 @@ _IN_MEMORY_BYTES = 16 << 20
 
 
 class Destination:
-    """Takes one mono wave for each of its `mixes`, a block at a time."""
+    """Takes one mono wave for each of its `mixes`, a block at a time.
 
-    def __init__(self, mixes: Iterable[Mix] = (None,)) -> None:
+    With `channels_apart`, the mixer replaces the `mixes` by one for each channel that the recording has.
+    """
+
+    def __init__(self, mixes: Iterable[Mix] = (None,), channels_apart: bool = False) -> None:
         self.mixes = list(set(mixes))
+        self.channels_apart = channels_apart
 
     def rewind(self) -> None:
         """Forget all that was recorded, so that another decoder can try."""
@@ -35,20 +41,26 @@ class Nowhere(Destination):
 
 
 class Memory(Destination):
-    """Keeps the mix of all channels."""
+    """Keeps the mix of all channels, or each channel alone."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._blocks: list[np.ndarray] = []
+    def __init__(self, channels_apart: bool = False) -> None:
+        super().__init__(channels_apart=channels_apart)
+        self._blocks: dict[Mix, list[np.ndarray]] = defaultdict(list)
 
     def rewind(self) -> None:
-        self._blocks = []
+        self._blocks.clear()
 
     def record(self, wave: np.ndarray, mix: Mix) -> None:
-        self._blocks.append(wave)
+        self._blocks[mix].append(wave)
 
-    def wave(self) -> np.ndarray:
-        return concatenate_waves(self._blocks)
+    def wave(self) -> np.ndarray | None:
+        if self.channels_apart:
+            return None
+        return concatenate_waves(self._blocks[None])
+
+    def pop_channel(self, channel: int) -> np.ndarray:
+        """Return one channel as float32 `[samples]`, and let go of its blocks."""
+        return concatenate_waves(self._blocks.pop((channel,)))
 
 
 class DiskRecording(Destination):
@@ -57,13 +69,10 @@ class DiskRecording(Destination):
     A FLAC's checksum vouches for its sound only at its end, so no piece may leave before then.
     """
 
-    def __init__(self, mixes: Iterable[Mix]) -> None:
-        super().__init__(mixes)
+    def __init__(self, mixes: Iterable[Mix], channels_apart: bool = False) -> None:
+        super().__init__(mixes, channels_apart)
         self.samples = 0
-        self._tracks = {
-            mix: tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=str(get_temporary_folder()))  # noqa: SIM115
-            for mix in self.mixes
-        }
+        self._tracks: dict[Mix, IO[bytes]] = {}
 
     def rewind(self) -> None:
         self.samples = 0
@@ -72,6 +81,9 @@ class DiskRecording(Destination):
             track.truncate(0)
 
     def record(self, wave: np.ndarray, mix: Mix) -> None:
+        if mix not in self._tracks:
+            folder = str(get_temporary_folder())
+            self._tracks[mix] = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=folder)  # noqa: SIM115
         self._tracks[mix].write(wave.data)
         self.samples = max(self.samples, self._tracks[mix].tell() // 4)
 

@@ -1,5 +1,6 @@
 """Mixing decoded blocks into one mono clip, with the limits on the sound and warnings about its levels."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from math import inf, log10
@@ -7,7 +8,7 @@ from math import inf, log10
 import numpy as np
 
 from wdsproc.audio.containers.parts import AudioWarning
-from wdsproc.audio.destinations import Destination, Nowhere
+from wdsproc.audio.destinations import Destination, Mix, Nowhere
 from wdsproc.core import limits
 from wdsproc.core.errors import DataError
 from wdsproc.samples.events import Clip
@@ -77,7 +78,7 @@ class Mixer:
         self.channels = 0  # This is the fewest that any block has had.
         self._peak = 0.0
         # Each mix has two sums: its energy, and the energy that it would have if its channels were unrelated.
-        self._energies = {mix: np.zeros(2) for mix in destination.mixes}
+        self._energies: dict[Mix, np.ndarray] = defaultdict(lambda: np.zeros(2))
         destination.rewind()
 
     def check_stated_length(self, seconds: float, rate: int) -> None:
@@ -95,10 +96,13 @@ class Mixer:
             raise DataError("unsupported_audio", f"its rate changes from {self.rate} to {rate} Hz")
         channels = block.shape[1]
         check_shape(rate, channels)
+        if self.destination.channels_apart:
+            self._give_each_channel_a_mix(channels)
         self.rate = rate
         self.channels = min(self.channels or channels, channels)
         self.samples += len(block)
-        self.limit.check(self.samples / rate, rate)
+        # Memory holds a wave for each mix, so its limit counts the values of all of them.
+        self.limit.check(self.samples / rate, rate * len(self.destination.mixes))
         if block.dtype.kind == "f" and block.size:
             self._check_values(block)
         if channels == 1 and isinstance(self.destination, Nowhere):
@@ -110,7 +114,7 @@ class Mixer:
                 self.destination.record(_mix_to_mono(block[:, mix], self._energies[mix]), mix)
 
     def make_clip(self) -> Clip:
-        """Return the whole recording. The clip has a wave only if the destination is memory."""
+        """Return the whole recording. The clip has a wave only if its mix is kept in memory."""
         if not self.samples:
             raise DataError("empty_audio", "it holds no samples")
         return Clip(
@@ -128,6 +132,13 @@ class Mixer:
                 warnings.append(_cancellation_warning(mixed_energy, unrelated_energy))
                 break
         return warnings
+
+    def _give_each_channel_a_mix(self, channels: int) -> None:
+        """Have the destination keep each channel alone. Raises DataError if their number has changed."""
+        if self.channels and channels != self.channels:
+            detail = f"its channels change from {self.channels} to {channels}, so it needs --channels mix"
+            raise DataError("unsupported_audio", detail)
+        self.destination.mixes = [(channel,) for channel in range(channels)]
 
     def _check_values(self, block: np.ndarray) -> None:
         """Raise DataError if a float block has absurd values, and otherwise note its peak."""

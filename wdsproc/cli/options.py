@@ -12,7 +12,7 @@ from dataclasses import fields
 from typing import Any
 
 from wdsproc.runtime.settings import REDO_CHOICES, RunSettings
-from wdsproc.samples.selection import CUTS, Selection
+from wdsproc.samples.selection import CHANNELS, CUTS, Selection
 from wdsproc.storage.sources import Transfer
 
 SHARDS_HELP = (
@@ -39,6 +39,11 @@ def add_selection_flags(parser: ArgumentParser, captions: bool = True) -> None:
         "--cut",
         choices=CUTS,
         help="cut recordings at their pauses, into pieces of at most --max-seconds (default 30)",
+    )
+    group.add_argument(
+        "--channels",
+        choices=CHANNELS,
+        help=f"mix a recording's channels to mono, or encode each alone (default {Selection.channels})",
     )
     if captions:
         group.add_argument(

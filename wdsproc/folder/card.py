@@ -139,6 +139,8 @@ def make_card_text(folder_state: FolderState) -> str:
     lines = [title, "", f"{amount}, by `wdsproc {recipe.job}`.", ""]
     if recipe.streams:
         lines += [*_make_stream_table(recipe), ""]
+    if recipe.channels_apart:
+        lines += ["Each channel of a recording was encoded alone. `N` is its number, counted from 0.", ""]
     lines += [
         "Load this folder with `datasets.load_dataset(FOLDER)`, or read its tars with `webdataset`.",
         "`__wdsproc__/` holds the recipe, and for each shard a receipt that names every sample left out.",
@@ -150,10 +152,11 @@ def make_card_text(folder_state: FolderState) -> str:
 def _make_stream_table(recipe: Recipe) -> list[str]:
     """Return the lines of a Markdown table with a row for each array that `tokenize` stores."""
     lines = ["| Member | Type | Axes | Frames a second | Codebook size |", "| --- " * 5 + "|"]
+    channel = "chN." if recipe.channels_apart else ""
     for name, stream in recipe.streams.items():
         values = (stream.dtype, ", ".join(stream.axes), stream.frame_rate, stream.codebook_size)
         cells = [str(value or "") for value in values]
-        lines.append(f"| `KEY.{name}.npy` | " + " | ".join(cells) + " |")
+        lines.append(f"| `KEY.{channel}{name}.npy` | " + " | ".join(cells) + " |")
     if recipe.clip:
         lines.append("| `KEY.clip.npy` | int32 | captions, 77 CLIP ids | | |")
     return lines

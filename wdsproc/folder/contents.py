@@ -57,6 +57,7 @@ class SampleDescription:
             read, and then no pieces are known either.
         numbers: The names of the values that are numbers.
         members_hash: A hash of all members, apart from the tokens of a decoded sound.
+        sounds: The field, rate and hash of each decoded sound, which together decide the sample's tokens.
     """
 
     key: str
@@ -69,6 +70,7 @@ class SampleDescription:
     texts: Counter[str] | None = None
     numbers: set[str] = field(default_factory=set)
     members_hash: str | None = None
+    sounds: frozenset[tuple[str, int, str]] = frozenset()
 
     def is_same_as(self, other: "SampleDescription") -> bool:
         """Tell whether the two samples are known to have the same key, sound and members."""
@@ -76,7 +78,7 @@ class SampleDescription:
             self.members_hash is not None
             and self.members_hash == other.members_hash
             and self.key == other.key
-            and self.decoded_xxh3 == other.decoded_xxh3
+            and self.sounds == other.sounds
         )
 
 
@@ -91,6 +93,7 @@ def describe_row(row: IndexRow) -> SampleDescription:
     recordings = list(row.source.values())
     hashes = sorted(recording.xxh3 or "" for recording in recordings)
     lengths = sorted(f"{recording.samples}/{recording.rate}" for recording in recordings)
+    sounds = [(name, sound.rate, sound.xxh3) for name, sound in row.source.items() if sound.xxh3]
     return SampleDescription(
         key=row.key,
         member_key=row.key,
@@ -98,6 +101,7 @@ def describe_row(row: IndexRow) -> SampleDescription:
         decoded_xxh3="".join(hashes) or None,
         stored_xxh3=row.xxh3,
         is_silent=bool(recordings) and all(recording.rms_db == SILENCE_DB for recording in recordings),
+        sounds=frozenset(sounds),
     )
 
 

@@ -120,7 +120,7 @@ def make_draft(samples: Sequence[Sample], streams: Sequence[str] = ()) -> Draft:
         )
         index_lines.append(line)
         draft.remarks += sample.remarks
-        draft.seconds += sum(clip.seconds for clip in sample.clips.values())
+        draft.seconds += sample.seconds
         draft.extra_pieces += max(len(sample.pieces) - 1, 0)
     draft.index_format = "".join(index_lines)
     draft.field_types = list(field_types)

@@ -168,7 +168,7 @@ def _list_claims(shard: str, table: str, index: list[IndexRow]) -> Iterator[tupl
             claim = _Claim(shard, line.key, _WHOLE_RECORDING, sound, is_piece=False)
         if table != _OWN_TABLES:
             yield (table, line.row or claim.recording), claim
-        if claim.is_piece and recordings[0].peak_db != SILENCE_DB:
+        if claim.is_piece and any(recording.peak_db != SILENCE_DB for recording in recordings):
             yield (claim.recording, claim.span, sound), claim
 
 

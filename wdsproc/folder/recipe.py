@@ -105,6 +105,7 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
         where: The condition of `--where`.
         cut: The `method` of `--cut`, and the `weights_sha256` of its model.
         metadata: Whether a side table (`--metadata`) is joined to the samples.
+        channels: The value of `--channels`.
     """
 
     job: str
@@ -117,6 +118,7 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
     where: str | None = None
     cut: dict[str, str] | None = None
     metadata: bool = False
+    channels: str = "mix"
 
     @classmethod
     def for_tokens(cls, selection: Selection, streams: dict[str, StreamRecipe], **more: Any) -> "Recipe":
@@ -134,6 +136,7 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
             clip=_CLIP_RECIPE if selection.clip else None,
             streams=streams,
             where=selection.where,
+            channels=selection.channels,
             **more,
         )
 
@@ -162,6 +165,11 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
             stored.setdefault("clip", None)
             stored["streams"] = stored.pop("streams")
         return {"format_version": FORMAT_VERSION, **stored}
+
+    @property
+    def channels_apart(self) -> bool:
+        """Tell whether each audio field of the index stands for one channel: see `samples/channels.py`."""
+        return self.channels == "each"
 
     @property
     def caption_fields(self) -> Sequence[str]:

@@ -48,7 +48,7 @@ def trim_shard(
             if is_affected and not pieces_left:
                 sink.add(DroppedSample(Problem("moved", "a later run wrote it to another shard", row.key)))
             else:
-                sink.add(_rebuild_sample(row, stored))
+                sink.add(_rebuild_sample(row, stored, folder_state.recipe.channels_apart))
         if not sink.written:
             return False
         sink.remarks = Counter(receipt.text)
@@ -81,11 +81,12 @@ def _drop_pieces(sample: StoredSample, moved_keys: Collection[str]) -> tuple[int
     return len(pieces) - len(remaining), len(remaining)
 
 
-def _rebuild_sample(row: IndexRow, stored: StoredSample) -> Sample:
+def _rebuild_sample(row: IndexRow, stored: StoredSample, channels_apart: bool) -> Sample:
     """Return a sample that gives these members and this line of the index when it is written again."""
     sample = Sample(key=row.key, offset=row.offset, members={}, frames=row.frames, row=row.row)
     for field, data in stored.members.items():
         sample.members[field] = Member(f"{row.key}.{field}", row.offset, len(data), data)
+    sample.channels_apart = channels_apart
     sample.levels = {}
     for field, recording in row.source.items():
         sample.clips[field] = Clip(

@@ -10,5 +10,6 @@ A shard's samples go this way:
 5. `arrays.py` joins the clips of many samples for a codec.
 
 `selection.py` holds the settings of these stages. `fields.py` parses members, `metadata.py` reads a sample's
-JSON, and `ids.py` gives the id under which a sample is exported.
+JSON, `channels.py` names the channels that are encoded apart, and `ids.py` gives the id under which a sample
+is exported.
 """

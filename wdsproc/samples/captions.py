@@ -13,6 +13,7 @@ import numpy as np
 from wdsproc.core.collector import no_collection
 from wdsproc.core.errors import DataError
 from wdsproc.samples import fields
+from wdsproc.samples.channels import without_channel
 from wdsproc.samples.clip_tokenizer import END_TOKEN, START_TOKEN, ClipTokenizer
 from wdsproc.samples.events import Event, Sample, apply_to_samples
 from wdsproc.samples.selection import Selection
@@ -47,11 +48,14 @@ def find_captions(parsed: dict[str, Any], names: Sequence[str]) -> list[str]:
 
 
 def find_recording_captions(parsed: dict[str, Any], names: Sequence[str], recording: str = "") -> list[str]:
-    """Return the captions of one recording of a sample: its own (`fr.txt` for `fr`), or else the sample's."""
-    if recording:
-        own_members = {
-            field: value for field, value in parsed.items() if fields.stem(field) == f"{recording}."
-        }
+    """Return the captions of one recording of a sample: its own (`fr.txt` for `fr`), or else the sample's.
+
+    A channel such as `fr.ch0` that has none of its own gets those of its recording.
+    """
+    if not recording:
+        return find_captions(parsed, names)
+    for owner in (recording, without_channel(recording)):
+        own_members = {field: value for field, value in parsed.items() if fields.stem(field) == f"{owner}."}
         captions = find_captions(own_members, names)
         if captions:
             return captions

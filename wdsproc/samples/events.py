@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from wdsproc.core.errors import DataError
 from wdsproc.core.problems import FILTERED, Problem
+from wdsproc.samples.channels import merge_channel_seconds
 from wdsproc.storage.sources import Source
 from wdsproc.tar.scanner import Member
 
@@ -108,6 +109,7 @@ class Sample:
         levels: What `measure_levels` gives for each clip, by field.
         row: The identity of the side table's row that the sample took.
         piece_rows: The identities of the rows that single pieces took, by the piece's key.
+        channels_apart: Whether each clip is one channel of a recording, named as `samples/channels.py` says.
     """
 
     key: str
@@ -124,6 +126,15 @@ class Sample:
     levels: dict[str, dict[str, Any]] | None = None
     row: str | None = None
     piece_rows: dict[str, str] = field(default_factory=dict)
+    channels_apart: bool = False
+
+    @property
+    def seconds(self) -> float:
+        """Return the length of all the sample's recordings. The channels of one recording count once."""
+        seconds_by_field = {name: clip.seconds for name, clip in self.clips.items()}
+        if self.channels_apart:
+            seconds_by_field = merge_channel_seconds(seconds_by_field)
+        return sum(seconds_by_field.values())
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the sample as a tuple of values, which loads several times faster than slots by name."""

@@ -20,6 +20,7 @@ _CAPTION_FIELDS = (
     "text_original",
 )
 CUTS = ("vad",)
+CHANNELS = ("mix", "each")
 _DEFAULT_PIECE_SECONDS = 30.0
 _MIN_PIECE_SECONDS = 0.1
 
@@ -39,6 +40,7 @@ class Selection:
         encoding: The encoding of text that is not UTF-8.
         where: A condition that a sample must meet.
         cut: With `"vad"`, recordings longer than `max_seconds` (then 30 by default) are cut at their pauses.
+        channels: With `"mix"`, a recording's channels are averaged. With `"each"`, each is encoded alone.
     """
 
     audio_fields: tuple[str, ...] | None = None
@@ -50,6 +52,7 @@ class Selection:
     encoding: str | None = None
     where: str | None = None
     cut: str | None = None
+    channels: str = "mix"
 
     def __post_init__(self) -> None:
         for name in ("audio_fields", "caption_fields"):
@@ -60,8 +63,15 @@ class Selection:
         require_encoding(self.encoding)
         if self.where is not None and "repeated_sound" in Expression(self.where).measures:
             raise UsageError("repeated_sound is known only once all is tokenized: give it to export or load")
+        if self.channels not in CHANNELS:
+            raise UsageError(f"--channels must be one of {', '.join(CHANNELS)}")
         self._settle_cut()
         self._check_lengths()
+
+    @property
+    def channels_apart(self) -> bool:
+        """Tell whether each channel of a recording becomes a clip of its own."""
+        return self.channels == "each"
 
     def _settle_cut(self) -> None:
         """Check `cut` against the other settings, and give `max_seconds` its default for cutting."""

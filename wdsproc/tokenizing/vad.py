@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from wdsproc.audio.destinations import DiskRecording
+from wdsproc.audio.destinations import DiskRecording, Mix
 from wdsproc.codecs.resample import resample
 from wdsproc.core.errors import UsageError, WdsprocError, first_line
 from wdsproc.samples.selection import Selection
@@ -68,20 +68,24 @@ class Silero:
             self.serve()
 
     def __call__(self, recording: DiskRecording, rate: int) -> list[tuple[int, int]]:
-        """Return the start and stop of each piece, in samples."""
-        probabilities = self.compute_probabilities(recording, rate)
+        """Return the start and stop of each piece, in samples.
+
+        If the recording keeps its channels apart, a frame is speech as soon as it is speech in one of them.
+        """
+        by_mix = [self.compute_probabilities(recording, rate, mix) for mix in recording.mixes]
+        probabilities = np.max(by_mix, axis=0)  # [frames]
         return find_speech_spans(probabilities, recording.samples, rate, self.max_seconds)
 
     @torch.inference_mode()
-    def compute_probabilities(self, recording: DiskRecording, rate: int) -> np.ndarray:
-        """Return the probability of speech in each frame, as `[frames]`."""
+    def compute_probabilities(self, recording: DiskRecording, rate: int, mix: Mix = None) -> np.ndarray:
+        """Return the probability of speech in each frame of one mix, as `[frames]`."""
         block_samples = _BLOCK_SECONDS * rate
         probabilities = []
         lstm_state = None
         for start in range(0, recording.samples, block_samples):
             stop = min(start + block_samples, recording.samples)
             block = _Block(
-                wave=recording.read(start - rate, stop + rate),
+                wave=recording.read(start - rate, stop + rate, mix),
                 rate=rate,
                 frames=math.ceil((stop - start) * VAD_RATE / rate / FRAME_SAMPLES),
             )
