@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from wdsproc.runtime.settings import RunSettings
     from wdsproc.samples.selection import Selection
     from wdsproc.sequences.template import Template
+    from wdsproc.sounds import recordings
     from wdsproc.storage.sources import Transfer
     from wdsproc.tokenizing.clustering import kmeans
     from wdsproc.tokenizing.demos import demo
@@ -64,13 +65,14 @@ _NAMES_BY_MODULE = {
     "folder.summary": ("Summary",),
     "samples.selection": ("Selection",),
     "sequences.template": ("Template",),
+    "sounds": ("recordings",),
     "storage.sources": ("Transfer",),
 }
 __all__ = [
     "AudioTokenizer", "CheckReport", "Codec", "CodecSettings", "CorpusSettings", "DataError", "Problem",
     "RunSettings", "Selection", "StreamInfo", "Summary", "Template", "Transfer", "TransferError",
     "UsageError", "VerifyReport", "WdsprocError", "__version__", "check", "demo", "export", "kmeans",
-    "listen", "load", "load_codec", "pack", "repair", "report", "status", "tokenize", "verify",
+    "listen", "load", "load_codec", "pack", "recordings", "repair", "report", "status", "tokenize", "verify",
 ]  # fmt: skip
 
 

@@ -1,15 +1,19 @@
-"""Choosing a few stored samples, and finding the recordings that they were made from."""
+"""Choosing a few stored samples, and finding the recordings that any stored samples were made from."""
 
+import copy
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import NamedTuple
+from functools import cached_property
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from wdsproc.audio.decoding import read_member
-from wdsproc.audio.destinations import DiskRecording
+from wdsproc.audio.destinations import DiskRecording, Mix
 from wdsproc.core.errors import DataError, TransferError, UsageError
+from wdsproc.corpus.batch_file import BatchFile
 from wdsproc.corpus.detection import only_path
 from wdsproc.corpus.listing import CorpusListing, open_corpus
 from wdsproc.folder.growth import lay_out
@@ -17,8 +21,9 @@ from wdsproc.folder.receipts import Receipt
 from wdsproc.folder.runs import Run
 from wdsproc.folder.state import FolderState
 from wdsproc.folder.stored_shards import IndexRow
+from wdsproc.inspecting.sound_checks import CorpusSoundCheck, ShardSoundCheck, SoundCheck
 from wdsproc.runtime.corpus_reader import CorpusReader
-from wdsproc.samples.events import Clip, Event, Sample, ShardAbort
+from wdsproc.samples.events import Clip, DroppedSample, Event, Sample, ShardAbort
 from wdsproc.samples.reading import ShardReader
 from wdsproc.storage.lists import Shards, expand_shards
 from wdsproc.storage.registry import find_location, has_folders
@@ -36,6 +41,24 @@ class OriginalClip(NamedTuple):
     key: str
     audio_field: str
     clip: Clip
+
+
+class Cut(NamedTuple):
+    """The place in a source's sample of the sound for one audio field of the stored sample with this key.
+
+    Attributes:
+        member_field: The field of the source's member that has the recording.
+        start: Where the sound begins in that recording, in samples.
+        samples: The sound's length, or None for the whole recording.
+        channel: The channels that are mixed, or None for all of them.
+    """
+
+    key: str
+    audio_field: str
+    member_field: str
+    start: int = 0
+    samples: int | None = None
+    channel: Mix = None
 
 
 def choose_samples(
@@ -77,24 +100,42 @@ class Originals:
         self._corpus_by_run: dict[str, tuple[CorpusListing, dict[str, Source]]] = {}
         self._open_corpora = ExitStack()
 
-    def read_clips(self, receipt: Receipt, rows: ChosenRows) -> Iterator[OriginalClip]:
-        """Yield each recording of the chosen samples of one shard. Raises DataError or TransferError."""
-        if not self._is_corpus:
+    def read_clips(self, receipt: Receipt, rows: ChosenRows, checked: bool = False) -> Iterator[OriginalClip]:
+        """Yield each recording of the chosen samples of one shard. Raises DataError or TransferError.
+
+        With `checked`, a recording that is not the sound which the index describes is a DataError too.
+        """
+        check: SoundCheck
+        if self._is_corpus:
+            listing, source_by_name = self._open_corpus_of(receipt.name)
+            if receipt.name not in source_by_name:
+                detail = f"{listing.corpus.given_path} no longer has the files of {receipt.name}"
+                raise DataError("missing_audio", detail)
+            source = source_by_name[receipt.name]
+            events = _read_corpus_rows(listing, source, keys=set(map(source_key_of, rows.values())))
+            check = CorpusSoundCheck(self._folder_state, receipt.name)
+        else:
             source = _find_source_shard(receipt, self._moved_shards)
-            return _pick_clips(source, ShardReader(self._transfer)([source]), rows)
-        listing, source_by_name = self._open_corpus_of(receipt.name)
-        if receipt.name not in source_by_name:
-            detail = f"{listing.corpus.given_path} no longer has the files of {receipt.name}"
-            raise DataError("missing_audio", detail)
-        source = source_by_name[receipt.name]
-        return _pick_clips(source, CorpusReader(listing)([source]), rows)
+            events = ShardReader(self._transfer)([source])
+            check = ShardSoundCheck(source, receipt.source.xxh3, self._transfer)
+        return _pick_clips(source, events, rows, check if checked else None)
+
+    def open_corpora(self, shard_names: Iterable[str]) -> None:
+        """List the corpora of these shards now, so that processes which are forked later share that work."""
+        if self._is_corpus:
+            for name in shard_names:
+                self._open_corpus_of(name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the open corpora out of a pickle. A spawned process lists them again."""
+        return vars(self) | {"_corpus_by_run": {}, "_open_corpora": ExitStack()}
 
     def close(self) -> None:
         self._open_corpora.close()
 
     def _open_corpus_of(self, shard_name: str) -> tuple[CorpusListing, dict[str, Source]]:
         """List the corpus that a shard came from, and give its rows to shards by name, as a rerun would."""
-        run = self._find_latest_run(shard_name)
+        run = self._latest_run_by_shard.get(shard_name)
         if run is None or run.corpus is None:
             raise TransferError(f"no run records the corpus of {shard_name}")
         if run.id not in self._corpus_by_run:
@@ -108,11 +149,22 @@ class Originals:
             self._corpus_by_run[run.id] = (listing, source_by_name)
         return self._corpus_by_run[run.id]
 
-    def _find_latest_run(self, shard_name: str) -> Run | None:
-        for run in self._folder_state.runs:
-            if any(shard.name == shard_name for shard in run.shards):
-                return run
-        return None
+    @cached_property
+    def _latest_run_by_shard(self) -> dict[str, Run]:
+        return {shard.name: run for run in reversed(self._folder_state.runs) for shard in run.shards}
+
+
+def _read_corpus_rows(listing: CorpusListing, source: Source, keys: set[str]) -> Iterator[Event]:
+    """Yield the events of only those rows of a corpus's shard that give the samples with these keys."""
+    # A row that holds several samples gives them the keys `ROW-0`, `ROW-1` and so on.
+    row_keys = keys | {key.rpartition("-")[0] for key in keys}
+    batch = listing.batches[source.name]
+    batch.rows = {key: row for key, row in batch.rows.items() if key in row_keys}
+    narrowed_listing = copy.copy(listing)
+    with closing(BatchFile()) as batch_file:
+        batch_file.add(batch)
+        narrowed_listing.batches = batch_file
+        yield from CorpusReader(narrowed_listing)([source])
 
 
 def _find_source_shard(receipt: Receipt, moved_shards: Sequence[Source] | None) -> Source:
@@ -143,50 +195,92 @@ def _may_be_named(source: Source, name: str) -> bool:
     return TAR_SUFFIX.sub("", address).endswith(f"/{name}")
 
 
-def _pick_clips(source: Source, events: Iterable[Event], rows: ChosenRows) -> Iterator[OriginalClip]:
-    """Yield the chosen rows' clips from the events of their source, and stop reading after the last one."""
-    # The rows wait under the key of the source's sample, which the pieces of one recording share.
-    waiting_rows: dict[str, list[IndexRow]] = defaultdict(list)
+def _pick_clips(
+    source: Source, events: Iterable[Event], rows: ChosenRows, check: SoundCheck | None
+) -> Iterator[OriginalClip]:
+    """Yield the chosen rows' clips from the events of their source, and stop reading after the last one.
+
+    Each clip comes once, even if a transfer is tried again. With a `check`, only a clip that passes counts.
+    """
+    # The cuts wait under the key of the source's sample, which the pieces of one recording share.
+    waiting_cuts: dict[str, set[Cut]] = defaultdict(set)
     for row in rows.values():
-        source_key = row.piece.key if row.piece else row.key
-        waiting_rows[source_key].append(row)
+        waiting_cuts[source_key_of(row)].update(list_cuts(row))
+    # A sample that does not serve is no error yet, as a later one with its key may be the one that was kept.
+    fault_by_key: dict[str, DataError] = {}
 
     for event in events:
         if isinstance(event, ShardAbort) and event.problem and event.final:
             raise TransferError(f"{source.shown}: {event.problem.detail}")
-        if isinstance(event, Sample) and event.key in waiting_rows:
-            # If this sample is bad or lacks the field, a later one with its key may be the one that was kept.
-            with suppress(DataError, KeyError):
-                yield from _decode_clips(event, waiting_rows[event.key])
-                del waiting_rows[event.key]
-        if not waiting_rows:
+        if isinstance(event, DroppedSample) and event.problem.key in waiting_cuts:
+            fault_by_key[event.problem.key] = DataError(event.problem.code, event.problem.detail)
+        if not isinstance(event, Sample) or event.key not in waiting_cuts:
+            continue
+
+        cuts = waiting_cuts[event.key]
+        try:
+            for cut, clip in cut_clips(event, cuts):
+                if check and not check.passes(clip, rows[cut.key].source[cut.audio_field], event):
+                    fault_by_key[event.key] = DataError("hash_mismatch", f"{cut.key} now has another sound")
+                    continue
+                cuts.remove(cut)
+                yield OriginalClip(cut.key, cut.audio_field, clip)
+        except DataError as error:
+            fault_by_key[event.key] = error
+        if not cuts:
+            del waiting_cuts[event.key]
+        if not waiting_cuts:
             return
-    missing_key = next(iter(waiting_rows))
+
+    missing_key = next(iter(waiting_cuts))
+    if missing_key in fault_by_key:
+        fault = fault_by_key[missing_key]
+        raise DataError(fault.code, f"{source.shown} has changed since it was tokenized: {fault.detail}")
     raise DataError("missing_audio", f"{source.shown} no longer holds {missing_key} whole")
 
 
-def _decode_clips(sample: Sample, rows: list[IndexRow]) -> list[OriginalClip]:
-    """Decode each needed member of a source's sample once, and return the rows' original clips."""
-    uses_by_member: dict[str, list[tuple[IndexRow, str]]] = defaultdict(list)
-    for row in rows:
-        for audio_field in row.source:
-            member_field = row.piece.field if row.piece and row.piece.field else audio_field
-            uses_by_member[member_field].append((row, audio_field))
+def source_key_of(row: IndexRow) -> str:
+    """Return the key of the source's sample that has the sound of this row."""
+    if row.piece:
+        return row.piece.key
+    return row.key
 
-    originals = []
-    for member_field, uses in uses_by_member.items():
-        mixes = [row.piece.channel if row.piece else None for row, _ in uses]
-        with closing(DiskRecording(mixes)) as recording:
+
+def list_cuts(row: IndexRow) -> list[Cut]:
+    """Say where in the source's sample each recording of an index row lies."""
+    cuts = []
+    for audio_field, recording in row.source.items():
+        cut = Cut(key=row.key, audio_field=audio_field, member_field=audio_field)
+        if row.piece:
+            cut = cut._replace(
+                member_field=row.piece.field or audio_field,
+                start=row.piece.start,
+                samples=recording.samples,
+                channel=row.piece.channel,
+            )
+        cuts.append(cut)
+    return cuts
+
+
+def cut_clips(sample: Sample, cuts: Iterable[Cut]) -> Iterator[tuple[Cut, Clip]]:
+    """Decode each needed member of a sample once, and yield its cuts with their clips, in order of time.
+
+    A long recording waits on disk, so only one clip is in memory. Raises DataError if a member is bad.
+    """
+    cuts_by_member: dict[str, list[Cut]] = defaultdict(list)
+    for cut in sorted(cuts, key=attrgetter("start", "key", "audio_field")):
+        cuts_by_member[cut.member_field].append(cut)
+
+    for member_field, member_cuts in cuts_by_member.items():
+        if member_field not in sample.members:
+            raise DataError("missing_audio", f"{sample.key} has no {member_field}")
+        with closing(DiskRecording(cut.channel for cut in member_cuts)) as recording:
             read_member(sample, member_field, as_audio=True, into=recording)
             whole = sample.clips[member_field]
-            for row, audio_field in uses:
-                if row.piece:
-                    length = row.source[audio_field].samples
-                    wave = recording.read(row.piece.start, row.piece.start + length, row.piece.channel)
-                else:
-                    length = whole.samples
-                    wave = recording.read(0, length)
-                originals.append(
-                    OriginalClip(row.key, audio_field, whole._replace(wave=wave, samples=length))
-                )
-    return originals
+            for cut in member_cuts:
+                length = whole.samples if cut.samples is None else cut.samples
+                lacks_channel = cut.channel is not None and max(cut.channel) >= whole.channels
+                if cut.start + length > whole.samples or lacks_channel:
+                    raise DataError("bad_segment", f"{cut.key} lies outside {sample.key}.{member_field}")
+                wave = recording.read(cut.start, cut.start + length, cut.channel)
+                yield cut, whole._replace(wave=wave, samples=length)

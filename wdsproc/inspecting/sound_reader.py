@@ -1,0 +1,157 @@
+"""Reading the sound of a folder's samples, from wherever it is.
+
+The folder is from         The sound is in       The index says
+tokenize                   the source            where each clip lies, and what it must be
+tokenize --keep-audio      the folder's tars     the same
+pack or repair             the folder's tars     nothing, as nothing was decoded; the JSON lists any pieces
+"""
+
+import weakref
+from collections.abc import Iterator, Sequence
+
+from msgspec import structs
+
+from wdsproc.audio.cutting import cut_recordings
+from wdsproc.audio.decoding import read_member
+from wdsproc.core.errors import DataError, TransferError, UsageError
+from wdsproc.folder.state import FolderState
+from wdsproc.folder.stored_samples import StoredSample
+from wdsproc.folder.stored_shards import IndexRow
+from wdsproc.inspecting.originals import Originals, cut_clips, list_cuts
+from wdsproc.inspecting.sound_catalog import SourceRecording
+from wdsproc.samples import fields
+from wdsproc.samples.captions import recording_name
+from wdsproc.samples.events import Clip, DroppedSample, Sample
+from wdsproc.samples.pieces import attach_listed_pieces
+from wdsproc.samples.selection import Selection
+from wdsproc.storage.lists import Shards
+from wdsproc.storage.sources import Transfer
+from wdsproc.tar.scanner import Member
+
+_SOURCES_ADVICE = "if the source has moved, or you have a copy of it as it was, name it with sources="
+
+
+class SoundReader:
+    """Reads one clip for each sample. `field` chooses it where a sample has several recordings."""
+
+    def __init__(
+        self, folder_state: FolderState, field: str | None, moved_sources: Shards | None, transfer: Transfer
+    ) -> None:
+        self._folder_state = folder_state
+        self._field = field
+        recipe = folder_state.recipe
+        self._is_tokenized = recipe.job == "tokenize"
+        self._originals = None
+        if self._is_tokenized and not (recipe.fields and recipe.fields.keep_audio):
+            self._originals = Originals(folder_state, moved_sources, transfer)
+            weakref.finalize(self, self._originals.close)
+
+    def prepare(self, shard_names: Sequence[str]) -> None:
+        """Do the work for these shards that all of a loader's workers can share."""
+        if self._originals:
+            try:
+                self._originals.open_corpora(shard_names)
+            except TransferError as error:
+                raise TransferError(f"{error} ({_SOURCES_ADVICE})") from error
+
+    def read_shard(self, name: str, recordings: Sequence[SourceRecording]) -> Iterator[tuple[str, Clip]]:
+        """Yield the key and the clip of each sample of these recordings, which are all in one shard."""
+        if not self._is_tokenized:
+            return self._read_packed(name, recordings)
+        rows = {row.key: self._keep_one_recording(row) for recording in recordings for row in recording.rows}
+        if self._originals:
+            return self._read_originals(self._originals, name, rows)
+        return self._read_kept(name, rows)
+
+    def _read_originals(
+        self, originals: Originals, name: str, rows: dict[str, IndexRow]
+    ) -> Iterator[tuple[str, Clip]]:
+        receipt = dict(self._folder_state.read_whole_receipts([name]))[name]
+        try:
+            for original in originals.read_clips(receipt, rows, checked=True):
+                yield original.key, original.clip
+        except TransferError as error:
+            raise TransferError(f"{error} ({_SOURCES_ADVICE})") from error
+        except DataError as error:
+            raise DataError(error.code, f"{error.detail} ({_SOURCES_ADVICE})") from error
+
+    def _read_kept(self, name: str, rows: dict[str, IndexRow]) -> Iterator[tuple[str, Clip]]:
+        """Decode the recordings that `--keep-audio` has stored, for which the tar's own hash vouches."""
+        for sample in self._read_stored_samples(name, keys=set(rows)):
+            # A recording that was taken out of another sample is now stored under its own field.
+            (cut,) = list_cuts(structs.replace(rows[sample.key], piece=None))
+            for _, clip in cut_clips(sample, [cut]):
+                yield sample.key, clip
+
+    def _read_packed(self, name: str, recordings: Sequence[SourceRecording]) -> Iterator[tuple[str, Clip]]:
+        """Decode the recordings that `pack` or `repair` has stored, and cut them as `tokenize` would."""
+        planned_keys = {recording.rows[0].key: recording.keys for recording in recordings}
+        for sample in self._read_stored_samples(name, keys=set(planned_keys)):
+            field = self._choose_field(sample.key, fields.find_audio_fields(sample.members))
+            try:
+                yield from _cut_packed_sample(sample, field, planned_keys[sample.key])
+            except DataError as error:
+                raise DataError(
+                    error.code, f"{self._folder_state.shard(name).url}: {error.detail}"
+                ) from error
+
+    def _read_stored_samples(self, name: str, keys: set[str]) -> Iterator[Sample]:
+        """Yield the samples with these keys from the folder's own tar. Raise DataError if it lacks one."""
+        missing_keys = set(keys)
+        for stored in self._folder_state.read_samples(name):
+            if stored.key in missing_keys:
+                missing_keys.remove(stored.key)
+                yield _make_sample(stored)
+            if not missing_keys:
+                return
+        url = self._folder_state.shard(name).url
+        raise DataError("count_mismatch", f"{url} lacks {min(missing_keys)}, which its index names")
+
+    def _keep_one_recording(self, row: IndexRow) -> IndexRow:
+        field = self._choose_field(row.key, list(row.source))
+        return structs.replace(row, source={field: row.source[field]})
+
+    def _choose_field(self, key: str, audio_fields: Sequence[str]) -> str:
+        """Return the one audio field of a sample that is wanted. `en` is short for `en.flac`."""
+        sample = f"{key} in {self._folder_state.url}"
+        if not audio_fields:
+            raise UsageError(f"{sample} has no recording: read the folder that `tokenize` wrote")
+        matches = list(audio_fields)
+        if self._field is not None:
+            wanted = self._field.lower()
+            matches = [field for field in matches if wanted in (field.lower(), recording_name(field).lower())]
+        if len(matches) != 1:
+            raise UsageError(f"{sample} has {', '.join(audio_fields)}: choose one of those with field=")
+        return matches[0]
+
+
+def _make_sample(stored: StoredSample) -> Sample:
+    """Give a stored sample the form that the stages of `tokenize` take."""
+    members = {}
+    for field, data in stored.members.items():
+        members[field] = Member(name=f"{stored.key}.{field}", offset=stored.offset, size=len(data), data=data)
+    return Sample(key=stored.key, offset=stored.offset, members=members)
+
+
+def _cut_packed_sample(sample: Sample, field: str, planned_keys: list[str]) -> Iterator[tuple[str, Clip]]:
+    """Yield the key and clip of each piece that a sample's JSON lists, or else of the whole recording."""
+    selection = Selection(audio_fields=(field,))
+    (listed,) = attach_listed_pieces([sample], selection)
+    if isinstance(listed, DroppedSample):
+        raise DataError(listed.problem.code, listed.problem.detail)
+    keys = [piece.key for piece in sample.pieces] or [sample.key]
+    if sorted(keys) != sorted(planned_keys):
+        detail = (
+            f"{sample.key} lists pieces that the folder has not counted: tokenize it, and read the result"
+        )
+        raise DataError("count_mismatch", detail)
+
+    if not sample.pieces:
+        read_member(sample, field, as_audio=True)
+        yield sample.key, sample.clips[field]
+        return
+    for event in cut_recordings([sample], selection):
+        if isinstance(event, DroppedSample):
+            raise DataError(event.problem.code, f"{event.problem.key}: {event.problem.detail}")
+        if isinstance(event, Sample):
+            yield event.key, event.clips[field]
