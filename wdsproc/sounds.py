@@ -89,6 +89,7 @@ def recordings(
     split: str | None = None,
     where: str | None = None,
     field: str | None = None,
+    channel: int | None = None,
     sample_rate: int | None = None,
     sources: Shards | None = None,
     rank: int | None = None,
@@ -101,17 +102,21 @@ def recordings(
     sample in a table for `--metadata`: it is `SHARD/KEY` if several shards have the key.
 
     `split` and `where` choose samples as in `load`, but all splits are the default. `field` (`en`, `en.flac`)
-    chooses among a sample's recordings. `sources` says where the job's input is, if it has moved.
+    chooses among a sample's recordings, and `channel` among the channels that `--channels each` has kept
+    apart. `sources` says where the job's input is, if it has moved.
 
     Each sample goes to exactly one worker of one rank, so ranks may get different numbers of samples. They
     come from torch.distributed, torchrun or srun, unless `rank` and `world_size` are given.
     """
+    if channel is not None:
+        require_whole("channel", channel, minimum=0)
     if sample_rate is not None:
         require_whole("sample_rate", sample_rate, minimum=1)
     if where is not None and not isinstance(where, str):
         raise UsageError(f"where must be a condition as --where takes it, not {where!r}")
     rank, world_size = choose_data_rank(rank, world_size)
     folder_state = open_folder(out, transfer)
+    reader = SoundReader(folder_state, field=field, channel=channel, moved_sources=sources, transfer=transfer)
     catalog = SoundCatalog(folder_state, split=split, where=where)
-    reader = SoundReader(folder_state, field=field, moved_sources=sources, transfer=transfer)
+    reader.require_choice(catalog.key_by_fields)
     return Recordings(catalog, reader, rank=rank, world_size=world_size, sample_rate=sample_rate)

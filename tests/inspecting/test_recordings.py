@@ -132,7 +132,29 @@ def test_kept_audio_needs_no_source_and_a_field_chooses_the_recording(tmp_path):
         assert rate == 16000 and np.array_equal(wave, resample(torch.from_numpy(mono(french)), 22050, 16000))
         for field in (None, "de"):
             with pytest.raises(UsageError, match="has en.flac, fr.flac: choose one"):
-                waves_of(out, field=field)
+                wdsproc.recordings(out, field=field)
+        with pytest.raises(UsageError, match="not made with --channels each"):
+            wdsproc.recordings(out, field="en", channel=0)
+
+
+def test_a_channel_that_was_kept_apart_comes_alone_and_verify_finds_it_too(tmp_path):
+    call = pcm(channels=2)
+    each = Selection(channels="each")
+    cut = make_tokens(tmp_path / "cut", {"0": with_pieces("a", call, count=2)}, selection=each)
+    whole = make_tokens(tmp_path / "whole", {"0": {"a.en.flac": flac(call)}}, selection=each)
+    keeping = Selection(channels="each", keep_audio=True)
+    kept = make_tokens(tmp_path / "kept", {"0": {"a.en.flac": flac(call)}}, selection=keeping)
+    for channel in range(2):
+        side = mono(call[:, channel, None])
+        assert_waves(waves_of(cut, channel=channel), {"a0": side[:1600], "a1": side[1600:]})
+        assert_waves(waves_of(whole, channel=channel, field="en"), {"a": side})
+        assert_waves(waves_of(kept, channel=channel), {"a": side})
+    for channel in (None, 2):
+        with pytest.raises(UsageError, match="has ch0.flac, ch1.flac: choose one of those with channel="):
+            wdsproc.recordings(cut, channel=channel)
+    for out, clips in ((cut, 4), (whole, 2)):
+        report = wdsproc.verify(out, codecs=[wdsproc.CodecSettings(TOY)])
+        assert (report.exit_code, report.streams["toy"].clips) == (0, clips)
 
 
 @pytest.mark.parametrize("world_size", [2, 3, 7, 100])

@@ -23,6 +23,7 @@ from wdsproc.folder.state import FolderState
 from wdsproc.folder.stored_shards import IndexRow
 from wdsproc.inspecting.sound_checks import CorpusSoundCheck, ShardSoundCheck, SoundCheck
 from wdsproc.runtime.corpus_reader import CorpusReader
+from wdsproc.samples.channels import parse_channel_field
 from wdsproc.samples.events import Clip, DroppedSample, Event, Sample, ShardAbort
 from wdsproc.samples.reading import ShardReader
 from wdsproc.storage.lists import Shards, expand_shards
@@ -118,7 +119,8 @@ class Originals:
             source = _find_source_shard(receipt, self._moved_shards)
             events = ShardReader(self._transfer)([source])
             check = ShardSoundCheck(source, receipt.source.xxh3, self._transfer)
-        return _pick_clips(source, events, rows, check if checked else None)
+        channels_apart = self._folder_state.recipe.channels_apart
+        return _pick_clips(source, events, rows, channels_apart, check=check if checked else None)
 
     def open_corpora(self, shard_names: Iterable[str]) -> None:
         """List the corpora of these shards now, so that processes which are forked later share that work."""
@@ -196,7 +198,7 @@ def _may_be_named(source: Source, name: str) -> bool:
 
 
 def _pick_clips(
-    source: Source, events: Iterable[Event], rows: ChosenRows, check: SoundCheck | None
+    source: Source, events: Iterable[Event], rows: ChosenRows, channels_apart: bool, check: SoundCheck | None
 ) -> Iterator[OriginalClip]:
     """Yield the chosen rows' clips from the events of their source, and stop reading after the last one.
 
@@ -205,7 +207,7 @@ def _pick_clips(
     # The cuts wait under the key of the source's sample, which the pieces of one recording share.
     waiting_cuts: dict[str, set[Cut]] = defaultdict(set)
     for row in rows.values():
-        waiting_cuts[source_key_of(row)].update(list_cuts(row))
+        waiting_cuts[source_key_of(row)].update(list_cuts(row, channels_apart))
     # A sample that does not serve is no error yet, as a later one with its key may be the one that was kept.
     fault_by_key: dict[str, DataError] = {}
 
@@ -246,17 +248,20 @@ def source_key_of(row: IndexRow) -> str:
     return row.key
 
 
-def list_cuts(row: IndexRow) -> list[Cut]:
-    """Say where in the source's sample each recording of an index row lies."""
+def list_cuts(row: IndexRow, channels_apart: bool) -> list[Cut]:
+    """Say where in the source's sample each recording, or each channel, of an index row lies."""
     cuts = []
     for audio_field, recording in row.source.items():
         cut = Cut(key=row.key, audio_field=audio_field, member_field=audio_field)
+        if channels_apart:
+            channel_of = parse_channel_field(audio_field)
+            cut = cut._replace(member_field=channel_of.audio_field, channel=(channel_of.channel,))
         if row.piece:
             cut = cut._replace(
-                member_field=row.piece.field or audio_field,
+                member_field=row.piece.field or cut.member_field,
                 start=row.piece.start,
                 samples=recording.samples,
-                channel=row.piece.channel,
+                channel=cut.channel or row.piece.channel,
             )
         cuts.append(cut)
     return cuts

@@ -57,6 +57,7 @@ class SoundCatalog:
 
     Attributes:
         shard_names: The shards that have any of those samples.
+        key_by_fields: For each set of audio fields that their index rows have, the first such sample's key.
         whole: The share that has all of those samples.
     """
 
@@ -69,6 +70,7 @@ class SoundCatalog:
             sample_filter = StoredSampleFilter(folder_state, where)
 
         self.shard_names: list[str] = []
+        self.key_by_fields: dict[tuple[str, ...], str] = {}
         self._shard_starts = [0]  # This has each shard's first number, and then the number of all samples.
         self._chosen_bits: dict[str, np.ndarray] = {}  # With `where`, this has a bit for each row.
         key_hashes = array("Q")
@@ -81,7 +83,10 @@ class SoundCatalog:
                 continue
             sample_count = len(keys)
             if sample_filter:
-                sample_count = self._apply_filter(sample_filter, name, rows)
+                rows = self._apply_filter(sample_filter, name, rows)
+                sample_count = len(rows)
+            for row in rows:
+                self.key_by_fields.setdefault(tuple(row.source), row.key)
             if sample_count:
                 self.shard_names.append(name)
                 self._shard_starts.append(self._shard_starts[-1] + sample_count)
@@ -197,8 +202,10 @@ class SoundCatalog:
             piece_keys[row.key] = [key for key in row.pieces if key not in rejected_keys]
         return piece_keys
 
-    def _apply_filter(self, sample_filter: StoredSampleFilter, name: str, rows: list[IndexRow]) -> int:
-        """Note which rows of a shard meet the condition, and return how many do."""
+    def _apply_filter(
+        self, sample_filter: StoredSampleFilter, name: str, rows: list[IndexRow]
+    ) -> list[IndexRow]:
+        """Note which rows of a shard meet the condition, and return those rows."""
         if self._has_packed_pieces(name):
             raise UsageError(
                 f"{self._folder_state.url} holds whole recordings, so `where` cannot see their pieces: "
@@ -206,7 +213,7 @@ class SoundCatalog:
             )
         is_chosen = sample_filter.evaluate_shard(name, rows, self._folder_state.read_samples(name))
         self._chosen_bits[name] = np.packbits(is_chosen)
-        return sum(is_chosen)
+        return list(compress(rows, is_chosen))
 
 
 def _require_finished(folder_state: FolderState, unfinished_names: Sequence[str]) -> None:

@@ -7,7 +7,7 @@ pack or repair             the folder's tars     nothing, as nothing was decoded
 """
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import structs
 
@@ -21,6 +21,7 @@ from wdsproc.inspecting.originals import Originals, cut_clips, list_cuts
 from wdsproc.inspecting.sound_catalog import SourceRecording
 from wdsproc.samples import fields
 from wdsproc.samples.captions import recording_name
+from wdsproc.samples.channels import parse_channel_field
 from wdsproc.samples.events import Clip, DroppedSample, Sample
 from wdsproc.samples.pieces import attach_listed_pieces
 from wdsproc.samples.selection import Selection
@@ -32,19 +33,36 @@ _SOURCES_ADVICE = "if the source has moved, or you have a copy of it as it was, 
 
 
 class SoundReader:
-    """Reads one clip for each sample. `field` chooses it where a sample has several recordings."""
+    """Reads one clip for each sample. `field` and `channel` choose it where a sample has several."""
 
     def __init__(
-        self, folder_state: FolderState, field: str | None, moved_sources: Shards | None, transfer: Transfer
+        self,
+        folder_state: FolderState,
+        field: str | None,
+        channel: int | None,
+        moved_sources: Shards | None,
+        transfer: Transfer,
     ) -> None:
         self._folder_state = folder_state
         self._field = field
+        self._channel = channel
         recipe = folder_state.recipe
+        if channel is not None and not recipe.channels_apart:
+            raise UsageError(f"{folder_state.url} was not made with --channels each: leave out channel=")
         self._is_tokenized = recipe.job == "tokenize"
         self._originals = None
         if self._is_tokenized and not (recipe.fields and recipe.fields.keep_audio):
             self._originals = Originals(folder_state, moved_sources, transfer)
             weakref.finalize(self, self._originals.close)
+
+    def require_choice(self, key_by_fields: Mapping[tuple[str, ...], str]) -> None:
+        """Raise UsageError now, and not hours into a loop, if a sample has no one wanted recording.
+
+        `key_by_fields` has a sample for each set of audio fields in the indexes. Only `tokenize` notes those.
+        """
+        if self._is_tokenized:
+            for audio_fields, key in key_by_fields.items():
+                self._choose_field(key, audio_fields)
 
     def prepare(self, shard_names: Sequence[str]) -> None:
         """Do the work for these shards that all of a loader's workers can share."""
@@ -79,8 +97,9 @@ class SoundReader:
         """Decode the recordings that `--keep-audio` has stored, for which the tar's own hash vouches."""
         for sample in self._read_stored_samples(name, keys=set(rows)):
             # A recording that was taken out of another sample is now stored under its own field.
-            (cut,) = list_cuts(structs.replace(rows[sample.key], piece=None))
-            for _, clip in cut_clips(sample, [cut]):
+            row = structs.replace(rows[sample.key], piece=None)
+            cuts = list_cuts(row, self._folder_state.recipe.channels_apart)
+            for _, clip in cut_clips(sample, cuts):
                 yield sample.key, clip
 
     def _read_packed(self, name: str, recordings: Sequence[SourceRecording]) -> Iterator[tuple[str, Clip]]:
@@ -112,17 +131,28 @@ class SoundReader:
         return structs.replace(row, source={field: row.source[field]})
 
     def _choose_field(self, key: str, audio_fields: Sequence[str]) -> str:
-        """Return the one audio field of a sample that is wanted. `en` is short for `en.flac`."""
+        """Return the one audio field of a sample that is wanted, or raise UsageError."""
         sample = f"{key} in {self._folder_state.url}"
         if not audio_fields:
             raise UsageError(f"{sample} has no recording: read the folder that `tokenize` wrote")
-        matches = list(audio_fields)
-        if self._field is not None:
-            wanted = self._field.lower()
-            matches = [field for field in matches if wanted in (field.lower(), recording_name(field).lower())]
+        matches = list(filter(self._is_wanted, audio_fields))
         if len(matches) != 1:
-            raise UsageError(f"{sample} has {', '.join(audio_fields)}: choose one of those with field=")
+            options = "field="
+            if self._folder_state.recipe.channels_apart:
+                options = "channel=, and its recording with field= if there are several"
+            raise UsageError(f"{sample} has {', '.join(audio_fields)}: choose one of those with {options}")
         return matches[0]
+
+    def _is_wanted(self, audio_field: str) -> bool:
+        """Tell whether an audio field fits the user's choice. `en` is short for `en.flac`."""
+        if self._folder_state.recipe.channels_apart:
+            channel_of = parse_channel_field(audio_field)
+            if self._channel not in (None, channel_of.channel):
+                return False
+            audio_field = channel_of.audio_field
+        if self._field is None:
+            return True
+        return self._field.lower() in (audio_field.lower(), recording_name(audio_field).lower())
 
 
 def _make_sample(stored: StoredSample) -> Sample:
