@@ -14,6 +14,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("folder", metavar="OUT", help="the output folder, local or s3://")
     parser.add_argument("-o", "--out", required=True, metavar="FILE.html", help="the page to write")
     parser.add_argument(
+        "--metadata",
+        nargs="+",
+        metavar="FILE",
+        help="tables of newer text or scores, laid over the samples by key; a later table wins",
+    )
+    parser.add_argument(
         "--clips",
         type=int,
         default=0,
@@ -39,6 +45,7 @@ def run(arguments: Namespace) -> int:
     figures = report(
         arguments.folder,
         arguments.out,
+        metadata=arguments.metadata,
         clips=arguments.clips,
         max_shards=arguments.max_shards,
         seed=arguments.seed,

@@ -18,6 +18,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from dataclasses import field as dataclass_field
 from functools import cached_property
 from itertools import islice
 from operator import attrgetter
@@ -29,6 +30,7 @@ from msgspec import defstruct
 from wdsproc.core.errors import DataError, TransferError, UsageError
 from wdsproc.corpus.splits import is_asked_for
 from wdsproc.folder import migration
+from wdsproc.folder.corrections import ShardCorrections
 from wdsproc.folder.joins import RowClash, find_row_clash
 from wdsproc.folder.receipts import FINISHED, Receipt, ReceiptSummary
 from wdsproc.folder.recipe import Recipe
@@ -84,6 +86,8 @@ class FolderState:
         comparisons: What reruns have found of finished shards, earliest first.
         replacements: The shards whose index and receipt are still in the journal, because a job was stopped
             while it replaced them.
+        tables: The tables that `folder/overlay.py` has laid over the folder, as messages name them.
+        corrections: What those tables say about each shard that any of their rows applies to.
     """
 
     store: Store
@@ -93,6 +97,8 @@ class FolderState:
     runs: list[Run]
     comparisons: list[Comparison]
     replacements: dict[str, Replacement]
+    tables: tuple[str, ...] = ()
+    corrections: dict[str, ShardCorrections] = dataclass_field(default_factory=dict)
 
     @property
     def url(self) -> str:
@@ -318,6 +324,7 @@ class FolderState:
             count=receipt.counts.written,
             index_url=f"{self._absolute_url}/{self._index_path(name)}",
             index_xxh3=receipt.index_xxh3,
+            corrections=self.corrections.get(name),
         )
 
     def read_samples(self, name: str) -> Iterator[StoredSample]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from wdsproc.core.errors import DataError
 from wdsproc.samples import fields
+from wdsproc.samples.captions import CLIP_FIELD, make_clip_ids
 from wdsproc.tar.headers import BLOCK, decode_name, parse_pax
 
 # These are the places of the fields in a tar header.
@@ -55,16 +56,23 @@ class StoredSample:
         key: The sample's key.
         offset: Where its first header begins in the bytes that were read.
         members: The content of each member, by field.
+        clip_captions: The captions that a table has given the sample, if it has CLIP ids. Few readers need
+            the ids, so their member is then empty, and `array` makes them when it is asked.
     """
 
     key: str
     offset: int
     members: dict[str, bytes]
+    clip_captions: list[str] | None = None
 
     def array(self, field: str) -> np.ndarray:
         """Return an .npy member as a read-only array over the member's own memory."""
         if field not in self.members:
             raise DataError("incomplete_sample", f"{self.key} has no {field}")
+        if field == CLIP_FIELD and self.clip_captions is not None:
+            ids, _ = make_clip_ids(self.clip_captions)
+            ids.flags.writeable = False
+            return ids
         return _view_array(self.members[field])
 
     def metadata(self) -> Any:

@@ -14,6 +14,7 @@ import msgspec
 import xxhash
 
 from wdsproc.core.errors import DataError, TransferError
+from wdsproc.folder.corrections import ShardCorrections
 from wdsproc.folder.records import parse_record
 from wdsproc.folder.stored_samples import StoredSample, read_stored_samples
 from wdsproc.storage.registry import is_local, open_source
@@ -119,6 +120,7 @@ class StoredShard:
         count: The number of samples.
         index_url: The address of the index.
         index_xxh3: The hash of the index, or None if the receipt has none.
+        corrections: What the tables that lie over the folder say about this shard's samples, if anything.
     """
 
     url: str
@@ -127,6 +129,14 @@ class StoredShard:
     count: int
     index_url: str
     index_xxh3: str | None
+    corrections: ShardCorrections | None = None
+
+    @property
+    def content_digest(self) -> str:
+        """Return a hash of what `read_samples` yields. It is `sha256` unless rows apply to this shard."""
+        if self.corrections is None:
+            return self.sha256
+        return hashlib.sha256(f"{self.sha256} {self.corrections.digest}".encode()).hexdigest()
 
     def parse_index(self, index: bytes | None, kind: type[T]) -> list[T]:
         """Parse the bytes of this shard's index. Raise DataError if they are None or do not fit the receipt.
@@ -161,7 +171,13 @@ class StoredShard:
             )
 
     def read_samples(self, transfer: Transfer) -> Iterator[StoredSample]:
-        """Yield the tar's samples. The whole tar is checked before the first sample comes."""
+        """Yield the tar's samples, with any corrections. The whole tar is checked before the first comes."""
+        samples = self._read_tar(transfer)
+        if self.corrections is None:
+            return samples
+        return self.corrections.amend_all(samples)
+
+    def _read_tar(self, transfer: Transfer) -> Iterator[StoredSample]:
         try:
             if is_local(self.url):
                 with open(self.url, "rb") as tar:

@@ -9,6 +9,7 @@ from typing import Any
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import UsageError
 from wdsproc.folder.output import open_folder
+from wdsproc.folder.overlay import lay_tables_over
 from wdsproc.folder.summary import Summary, summarize_folder
 from wdsproc.inspecting.excerpts import make_excerpts
 from wdsproc.inspecting.files import require_local_file
@@ -28,6 +29,7 @@ def report(
     out: str | os.PathLike[str],
     path: str | os.PathLike[str],
     *,
+    metadata: Shards | None = None,
     clips: int = 0,
     max_shards: int = MAX_SHARDS,
     seed: int = 0,
@@ -40,12 +42,13 @@ def report(
 
     Codebooks and captions are counted in at most `max_shards` shards, and all else covers the whole folder.
     The page can play `clips` samples. `sources` and `codecs` say where the input and the weights are, if they
-    have moved.
+    have moved. `metadata` names tables, whose rows are laid over the samples as `export` and `load` do.
     """
     if clips < 0 or max_shards < 1:
         raise UsageError("--clips must be 0 or more, and --max-shards 1 or more")
     require_local_file(path)
-    folder_state = open_folder(out, transfer)
+    overlaid = lay_tables_over([open_folder(out, transfer)], metadata or (), transfer)
+    (folder_state,) = overlaid.folder_states
 
     # The decoders and the sources come first, so that a wrong flag fails before the whole folder is read.
     vocoders = {}

@@ -41,11 +41,13 @@ class _OpenShard:
         file: The local tar itself, or the copy of a remote one.
         extents: Each sample's offset and size in `file`, as `[samples, 2]`.
         scratch_path: The temporary file that the processes of a node share.
+        corrections: Each sample's line of the shard's corrections, or nothing if the shard has none.
     """
 
     file: BinaryIO
     extents: np.ndarray
     scratch_path: Path
+    corrections: list[bytes]
 
 
 class OpenShards:
@@ -94,6 +96,8 @@ class OpenShards:
         except ValueError:
             detail = f"{shard.url} has no sample at byte {offset}: {REDO_ADVICE}"
             raise DataError("bad_header", detail) from None
+        if shard.corrections:
+            shard.corrections.amend(sample, open_shard.corrections[number])
         return sample
 
     def close(self) -> None:
@@ -132,6 +136,7 @@ class OpenShards:
 
     def _open(self, shard: StoredShard) -> _OpenShard:
         """Open a shard, and check it unless another process of this node has done so."""
+        corrections = shard.corrections.read_lines() if shard.corrections else []
         is_local_shard = is_local(shard.url)
         size_on_disk = None
         extents_offset = shard.size
@@ -161,7 +166,7 @@ class OpenShards:
             on_failure.pop_all()
         if is_local_shard:
             scratch.close()
-        return _OpenShard(file=file, extents=extents, scratch_path=path)
+        return _OpenShard(file=file, extents=extents, scratch_path=path, corrections=corrections)
 
     def _check_into(self, scratch: BinaryIO, shard: StoredShard, copy_tar: bool) -> None:
         """Check the tar against its receipt, and then write the extents, which mark the file as complete."""

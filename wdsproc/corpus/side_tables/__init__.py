@@ -7,4 +7,6 @@ Read `joining.py` first, whose `join_table` is the stage of the pipeline. The ma
 3. `preview_join` looks at a few shards before the job starts, and stops it if the table cannot fit them.
 4. For each sample, `join_table` finds the rows with `matching.py`. `spans.py` gives those rows their times,
    and the sample then either gets a piece for each row, or has the row's fields merged in by `merging.py`.
+
+`late_rows.py` stands apart. It reads the tables that `folder/overlay.py` lays over finished samples.
 """

@@ -84,7 +84,7 @@ class RowMatcher:
         kept_rows = []
         for row in rows:
             row_split = _split_of_row(row, name)
-            if row_split is None or _may_be_one_split(row_split, split):
+            if row_split is None or may_be_one_split(row_split, split):
                 kept_rows.append(row)
         if not kept_rows:
             raise UnsureRow(
@@ -128,7 +128,7 @@ def _split_in_column(row: SideRow) -> str | None:
     return split_of_folders(f"{cell}/")
 
 
-def _may_be_one_split(first: str, second: str) -> bool:
+def may_be_one_split(first: str, second: str) -> bool:
     """Tell whether two names may mean one split. `val` may mean `dev`, and `eval` either `dev` or `test`."""
     if is_train(first) or is_train(second):
         return is_train(first) and is_train(second)

@@ -22,7 +22,7 @@ def merge_row(own_json: dict[str, Any], row: dict[str, Any], selection: Selectio
 
 def without_overriding_blanks(row: dict[str, Any], own_json: Mapping[str, Any]) -> dict[str, Any]:
     """Return the row without those of its empty cells that would replace a field of `own_json`."""
-    return {name: value for name, value in row.items() if name not in own_json or not _is_blank(value)}
+    return {name: value for name, value in row.items() if name not in own_json or not is_blank(value)}
 
 
 def has_caption(metadata: dict[str, Any], selection: Selection) -> bool:
@@ -103,11 +103,12 @@ def _parse_caption_members(sample: Sample, selection: Selection) -> dict[str, An
     return documents
 
 
-def _is_blank(value: Any) -> bool:
+def is_blank(value: Any) -> bool:
+    """Tell whether a cell says nothing: it is null, NaN, white space, or a list of such values."""
     if isinstance(value, str):
         return not value.strip()
     if isinstance(value, float):
         return math.isnan(value)
     if isinstance(value, list):
-        return all(map(_is_blank, value))
+        return all(map(is_blank, value))
     return value is None

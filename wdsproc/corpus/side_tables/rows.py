@@ -41,8 +41,8 @@ class SideRow(NamedTuple):
 
 def read_side_rows(url: str, encoding: str | None, transfer: Transfer) -> Iterator[SideRow]:
     """Yield the rows of the table at a path, an address or a `pipe:` command."""
-    file_name = _guess_file_name(url)
-    with _fetch_unless_local(url, file_name, transfer) as path:
+    file_name = guess_file_name(url)
+    with fetch_unless_local(url, file_name, transfer) as path:
         table = Table(
             path=path,
             shown_path=redact(url),
@@ -60,7 +60,7 @@ def read_side_rows(url: str, encoding: str | None, transfer: Transfer) -> Iterat
             yield _parse_row(record, place=f"{file_name}, row {record.line}")
 
 
-def _guess_file_name(url: str) -> str:
+def guess_file_name(url: str) -> str:
     """Return the name of a table's file, whose extension tells the table's form."""
     if url.startswith("pipe:"):
         match = _TABLE_NAME_IN_COMMAND.search(url)
@@ -70,7 +70,7 @@ def _guess_file_name(url: str) -> str:
 
 
 @contextmanager
-def _fetch_unless_local(url: str, file_name: str, transfer: Transfer) -> Iterator[str]:
+def fetch_unless_local(url: str, file_name: str, transfer: Transfer) -> Iterator[str]:
     """Yield the path of a local file with the table, since the reader has to open a table several times."""
     if is_local(url) and Path(url).is_file():
         yield url

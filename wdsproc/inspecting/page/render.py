@@ -53,6 +53,7 @@ def render_page(
     template = _make_environment().get_template("report.html")
     page = template.render(
         name=os.path.basename(os.path.abspath(summary.out)),
+        tables=folder_state.tables,
         summary=summary,
         recipe=folder_state.recipe,
         recipe_text=json.dumps(folder_state.recipe.to_json(), indent=1, ensure_ascii=False),
