@@ -19,10 +19,14 @@ def batch_by_length(
     `frames` is `[samples]`. A batch's size times its longest sample is within `max_frames`, unless that
     sample alone is above it.
     """
-    sort_keys = frames
-    if random is not None:
-        sort_keys = frames * random.uniform(1 - _BLUR, 1 + _BLUR, len(frames))
-    order = np.argsort(-sort_keys, kind="stable")
+    if random is None:
+        order = np.argsort(-frames, kind="stable")
+    else:
+        sort_keys = -(frames * random.uniform(1 - _BLUR, 1 + _BLUR, len(frames)))
+        # The default sort is several times quicker, but leaves the order of equal keys to the processor.
+        order = np.argsort(sort_keys)
+        if not np.diff(sort_keys[order]).all():
+            order = np.argsort(sort_keys, kind="stable")
 
     # After blurring, a batch's first sample need not be its longest. So take the longest from each place on.
     longest_from = np.maximum.accumulate(frames[order][::-1])[::-1]

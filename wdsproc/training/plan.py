@@ -30,6 +30,8 @@ _ORDER_IN_SHARD = 1
 _ORDER_IN_GROUP = 2
 _CROPS_AND_CAPTIONS = 3
 
+_MAX_KEPT_PLACES = 1 << 20  # This bounds the memory of the orders of shards that are kept for reuse.
+
 
 class Stretch(NamedTuple):
     """The samples `start` to `stop` of a shard, in the order that the shard has in one lap of its folder.
@@ -123,6 +125,9 @@ class Plan:
         self._order = order
         self._rank = rank
         self.epoch = epoch
+        # Where few shards are cut up for all ranks, counting batches needs each one's order again and again.
+        self._shard_orders: dict[tuple[int, int], np.ndarray] = {}  # by shard and lap
+        self._room_for_places = _MAX_KEPT_PLACES
         self._lineups = [self._line_up_folder(folder, quota) for folder, quota in enumerate(quotas)]
         self.groups = self._cut_groups(rank)
 
@@ -135,6 +140,8 @@ class Plan:
         self.item_counts = [
             natural + extra for natural, extra in zip(natural_counts, self._extra_batches, strict=True)
         ]
+        self._shard_orders.clear()
+        self._room_for_places = 0
 
     def arrange_group(self, number: int) -> Group:
         """Put the samples of one of this rank's groups in their final order."""
@@ -324,7 +331,12 @@ class Plan:
         # A whole shard needs no order of its own, as its group is shuffled anyway.
         if not self._order.shuffle or stretch.stop - stretch.start == samples:
             return np.arange(stretch.start, stretch.stop)
-        shard_order = self._make_random(_ORDER_IN_SHARD, stretch.shard, stretch.lap).permutation(samples)
+        shard_order = self._shard_orders.get((stretch.shard, stretch.lap))
+        if shard_order is None:
+            shard_order = self._make_random(_ORDER_IN_SHARD, stretch.shard, stretch.lap).permutation(samples)
+            if samples <= self._room_for_places:
+                self._shard_orders[stretch.shard, stretch.lap] = shard_order
+                self._room_for_places -= samples
         return shard_order[stretch.start : stretch.stop]
 
     def _read_frames(self, stretches: list[Stretch], places_by_stretch: list[np.ndarray]) -> np.ndarray:
