@@ -26,8 +26,13 @@ _MAX_WAIT = 10  # A holder may be alive and yet stuck.
 _MAX_HOLDERS = 2
 
 
+def read_max_silence() -> float:
+    """Return how many seconds without a heartbeat mean that a claim's holder is gone."""
+    return _MAX_SILENCE * read_patience()
+
+
 class Holder(msgspec.Struct, frozen=True):
-    """Who holds a claim. `token` differs from claim to claim."""
+    """Who holds a claim. `token` tells apart the callers in one process, and those of unknown processes."""
 
     token: str
     process: ProcessId | None
@@ -62,19 +67,18 @@ class ClaimWatch:
         now = time.monotonic()
         first = _Sighting(holder=holder, heartbeat=heartbeat, holder_since=now, heartbeat_since=now)
         seen = self._sightings.setdefault(name, first)
-        if holder != seen.holder:
-            if holder is not None and seen.holder is not None:
+        if holder is not None and holder != seen.holder:
+            if seen.holder is not None:
                 seen.earlier_holders += 1
-            seen.holder = holder or seen.holder
-            if holder is not None:
-                seen.holder_since = now
-                seen.heartbeat_since = now
+            seen.holder = holder
+            seen.holder_since = now
+            seen.heartbeat_since = now
         if heartbeat != seen.heartbeat:
             seen.heartbeat = heartbeat
             seen.heartbeat_since = now
 
         is_dead = holder is not None and is_running(holder.process) is False
-        is_silent = now - seen.heartbeat_since > _MAX_SILENCE * read_patience()
+        is_silent = now - seen.heartbeat_since > read_max_silence()
         is_stuck = now - seen.holder_since > _MAX_WAIT * read_patience()
         return not (is_dead or is_silent or is_stuck or seen.earlier_holders >= _MAX_HOLDERS)
 
@@ -106,14 +110,14 @@ class FolderClaims:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._holder = Holder.for_this_process()
         self._watch = ClaimWatch()
 
     @contextmanager
     def claim(self, name: str) -> Iterator[bool]:
         """Tell whether this process should compute the result, and if so hold the claim during the block."""
         path = self._folder / f"{name}.claim"
-        holder = Holder.for_this_process()
-        if not self._take(path, holder):
+        if not self._take(path):
             yield False
             return
 
@@ -126,10 +130,10 @@ class FolderClaims:
                 yield True
         finally:
             with suppress(OSError):
-                if _parse_holder(path.read_bytes()) in (holder, None):  # It may have been taken over.
+                if _parse_holder(path.read_bytes()) in (self._holder, None):  # It may have been taken over.
                     path.unlink()
 
-    def _take(self, path: Path, holder: Holder) -> bool:
+    def _take(self, path: Path) -> bool:
         """Make the claim's file, unless another's is worth waiting for. An unusable folder stops nobody."""
         try:
             with suppress(FileNotFoundError):
@@ -145,7 +149,7 @@ class FolderClaims:
             return True
         try:
             with path.open("xb") as new_file:
-                new_file.write(msgspec.json.encode(holder))
+                new_file.write(msgspec.json.encode(self._holder))
         except FileExistsError:
             return False
         except OSError:

@@ -1,64 +1,168 @@
-"""Work that many processes need the results of: each part is done about once, and kept for later runs."""
+"""Work whose results many processes need. Each part is done about once, and is kept for later runs.
 
+A result goes by a key that describes all that decides it, such as a condition and the hash of a shard. A
+process gets it from the first of these places that has it:
+
+1. The user's cache (`storage/result_cache.py`).
+2. Another process with the same cache that has claimed it (`claims.py`).
+3. Another node of the job that has claimed or posted it (`store_results.py`).
+4. Its own computation.
+
+Nothing here is a collective. Any processes may call at any time with any keys, and may die meanwhile.
+
+A lone process computes on one core. A user's script may hold CUDA and threads, which makes forking unsafe,
+and may lack a `__main__` guard, which makes spawning unsafe.
+"""
+
+import errno
+import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import chain
 from typing import BinaryIO
 
+from wdsproc.core.errors import UsageError, WdsprocError
+from wdsproc.core.ranks import Rank, find_rank
 from wdsproc.runtime.claims import FolderClaims
+from wdsproc.runtime.store_results import StoreResults
 from wdsproc.storage.result_cache import ResultCache, get_results_folder, name_entry
 from wdsproc.storage.shared_file import SharedFile
 
 __all__ = ["SharedFile", "gather_results", "get_results_folder", "open_cached_file"]
 
+_MIN_PAUSE_SECONDS = 0.005
+_MAX_PAUSE_SECONDS = 0.5
+
 
 def gather_results(keys: Sequence[bytes], compute: Callable[[int], bytes]) -> Iterator[bytes]:
-    """Yield the result for each key in order. `compute(i)` makes that of `keys[i]`."""
-    cache = ResultCache()
-    claims = FolderClaims(cache.folder)
+    """Yield the result for each key in order, holding one at a time. `compute(i)` makes that of `keys[i]`.
 
-    def obtain(number: int) -> bytes | None:
-        name = name_entry(keys[number])
-        result = cache.read(name)
-        if result is None:
-            with claims.claim(name) as is_mine:
-                result = cache.read(name)
-                if is_mine and result is None:
-                    result = compute(number)
-                    cache.write(name, [result])
-        return result
-
-    ahead = 0
+    While another process is at work on the next result, this one works on later ones. So `compute` is called
+    in any order, and must not wait for other ranks. Its exceptions reach the caller.
+    """
+    results = _Results(keys, compute)
+    work_ahead = _order_work_ahead(len(keys))
     for number in range(len(keys)):
-        result = obtain(number)
+        waiting_since = time.monotonic()
+        result = results.try_to_get(number)
         while result is None:
-            ahead = max(ahead, number) + 1
-            if ahead < len(keys):
-                obtain(ahead)
+            later = next(work_ahead, None)
+            while later is not None and (later <= number or results.is_at_hand(later)):
+                later = next(work_ahead, None)
+            if later is None:
+                _pause(waiting_since)
             else:
-                time.sleep(0.02)
-            result = obtain(number)
+                results.prepare(later)
+            result = results.try_to_get(number)
         yield result
 
 
 def open_cached_file(key: bytes, write: Callable[[BinaryIO], None]) -> SharedFile:
-    """Return the file that `key` describes. If nobody has made it yet, `write` is called once to fill it."""
+    """Return the file that `key` describes, which may be large.
+
+    Of the processes that share a cache, the first to come has `write` fill an empty file, and the others wait
+    for that. `write` is called at most once, and may seek and read.
+    """
     cache = ResultCache()
-    claims = FolderClaims(cache.folder)
     name = name_entry(b"file " + key)
+    claims = FolderClaims(cache.folder)
+    waiting_since = time.monotonic()
     while True:
         cached = cache.open(name)
-        if cached:
+        if cached is not None:
             return cached
         with claims.claim(name) as is_mine:
             if is_mine:
-                cached = cache.open(name)
-                if cached:
+                cached = cache.open(name)  # The last holder may have finished just now.
+                if cached is not None:
                     return cached
-                file = tempfile.TemporaryFile()  # noqa: SIM115
-                write(file)
-                file.flush()
-                written = SharedFile(file, size=file.seek(0, 2))
+                # The file is written elsewhere first, so that a cache which fills up loses no work.
+                written = _write_temporary_file(write)
                 cache.write(name, written.blocks())
                 return cache.open(name) or written
-        time.sleep(0.05)
+        _pause(waiting_since)
+
+
+class _Results:
+    """The results of one call of `gather_results`, by their keys' numbers. No method waits for others."""
+
+    def __init__(self, keys: Sequence[bytes], compute: Callable[[int], bytes]) -> None:
+        self._keys = keys
+        self._compute = compute
+        self._cache = ResultCache()
+        self._claims = FolderClaims(self._cache.folder)
+        self._store = StoreResults()
+        # Results that are made ahead of their turn, and that the cache refuses, wait in a temporary file.
+        self._overflow: SharedFile | None = None
+        self._overflow_places: dict[str, tuple[int, int]] = {}  # an offset and a size, by name
+
+    def is_at_hand(self, number: int) -> bool:
+        name = self._name(number)
+        return name in self._overflow_places or self._cache.has(name)
+
+    def try_to_get(self, number: int) -> bytes | None:
+        """Return a result, and compute it if need be. Return None while another process is at work on it."""
+        name = self._name(number)
+        if self._overflow is not None and name in self._overflow_places:
+            return self._overflow.read(*self._overflow_places[name])
+        result = self._cache.read(name)
+        if result is not None:
+            return result
+        with self._claims.claim(name) as is_mine:
+            if not is_mine:
+                return None
+            result = self._cache.read(name)  # The last holder may have finished just now.
+            if result is None:
+                result = self._store.fetch_or_compute(name, partial(self._compute, number))
+                if result is not None:
+                    self._cache.write(name, [result])
+            return result
+
+    def prepare(self, number: int) -> None:
+        """Get a result ahead of its turn and keep it on disk, unless another process is at work on it."""
+        result = self.try_to_get(number)
+        if result is None or self.is_at_hand(number):
+            return
+        with suppress(OSError):  # With no room here either, the result is made again in its turn.
+            if self._overflow is None:
+                self._overflow = SharedFile.from_bytes()
+            offset = self._overflow.size
+            self._overflow.append(result)
+            self._overflow_places[self._name(number)] = (offset, len(result))
+
+    def _name(self, number: int) -> str:
+        return name_entry(b"result " + self._keys[number])
+
+
+def _order_work_ahead(key_count: int) -> Iterator[int]:
+    """Yield the numbers of this rank's own share, so that ranks seldom want the same key, and then all."""
+    rank = Rank()
+    with suppress(UsageError):  # `load` may have been told its rank because the variables are wrong.
+        rank = find_rank()
+    return chain(range(rank.index, key_count, rank.world_size), range(key_count))
+
+
+def _pause(waiting_since: float) -> None:
+    """Sleep for a tenth of the wait so far, so that short waits end promptly and long ones cost little."""
+    seconds = (time.monotonic() - waiting_since) / 10
+    time.sleep(min(max(seconds, _MIN_PAUSE_SECONDS), _MAX_PAUSE_SECONDS))
+
+
+def _write_temporary_file(write: Callable[[BinaryIO], None]) -> SharedFile:
+    """Have `write` fill a file without a name. It gets a file object of its own, which it may close."""
+    try:
+        with tempfile.TemporaryFile() as file:
+            with open(file.fileno(), "r+b", closefd=False) as writable:
+                write(writable)
+            readable = open(os.dup(file.fileno()), "rb", buffering=0)  # noqa: SIM115 - closed with the result
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise WdsprocError(
+            f"cannot write a temporary file in {tempfile.gettempdir()}: {error.strerror}; "
+            "set TMPDIR to a folder with more room"
+        ) from error
+    return SharedFile(readable, size=os.fstat(readable.fileno()).st_size)

@@ -18,7 +18,7 @@ from typing import BinaryIO
 import xxhash
 
 from wdsproc.core.version import VERSION
-from wdsproc.storage.scratch import StagedFile, delete_abandoned_files, get_cache_folder
+from wdsproc.storage.scratch import StagedFile, delete_abandoned_files, get_cache_folder, keep_fresh
 from wdsproc.storage.shared_file import SharedFile
 
 MAX_UNUSED_SECONDS = 30 * 24 * 3600
@@ -71,6 +71,8 @@ class ResultCache:
             file.seek(content.size)
             if file.read() == _compute_checksum(name, content.blocks()):
                 _note_use(file)
+                # On NFS, an open file is lost if another node deletes it, so no sweep must take it for old.
+                keep_fresh(self.folder / name, user=content)
                 return content
         return None
 

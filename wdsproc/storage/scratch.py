@@ -16,6 +16,7 @@ import tempfile
 import threading
 import time
 import uuid
+import weakref
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -72,7 +73,7 @@ class StagedFile:
             if self.path.exists():
                 break
             self.file.close()  # A sweep deleted the file between its creation and its locking.
-        _get_live_paths(os.getpid()).add(self.path)
+        _get_live_paths(os.getpid())[id(self)] = self.path
         try:
             self.file.write(data)
             self.file.flush()
@@ -96,23 +97,31 @@ class StagedFile:
         os.close(folder_descriptor)
 
     def close(self) -> None:
-        _get_live_paths(os.getpid()).discard(self.path)
+        _get_live_paths(os.getpid()).pop(id(self), None)
         self.path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # On a full disk, the last flush fails too.
             self.file.close()
 
 
-@cache
-def _get_live_paths(pid: int) -> set[Path]:
-    """Return the set of this process's staged files. The first call starts a thread that keeps them fresh.
+def keep_fresh(path: Path, user: object) -> None:
+    """Touch a file now and then, for as long as the object `user` exists."""
+    paths = _get_live_paths(os.getpid())
+    paths[id(user)] = path
+    weakref.finalize(user, paths.pop, id(user), None)
 
-    The cache goes by `pid`, so that a forked process gets a set and a thread of its own.
+
+@cache
+def _get_live_paths(pid: int) -> dict[int, Path]:
+    """Return the files that this process keeps fresh, by the `id` of each one's user.
+
+    The first call starts the thread that touches them. The cache goes by `pid`, so that a forked process gets
+    files and a thread of its own.
     """
-    paths: set[Path] = set()
+    paths: dict[int, Path] = {}
 
     def keep_touching() -> None:
         while not threading.Event().wait(_TOUCH_SECONDS):
-            for path in paths.copy():
+            for path in paths.copy().values():
                 with contextlib.suppress(OSError):
                     os.utime(path)
 
