@@ -21,6 +21,7 @@ from devkit.toy import TOY
 from tests.support import corpora
 from tests.support.sources import write_files
 from tests.support.tokens import SIZES, corpus, make_tokens, stored  # noqa: F401
+from tests.support.web import web  # noqa: F401
 from wdsproc import DataError, RunSettings, Selection, TransferError, UsageError
 from wdsproc.audio import decoding, mixing
 from wdsproc.codecs.resample import resample
@@ -287,6 +288,17 @@ def test_the_source_may_be_on_s3(tmp_path, s3):
     wdsproc.tokenize(source, tmp_path / "out", TOY, run=IN_PROCESS)
     ((key, wave, rate),) = wdsproc.recordings(tmp_path / "out")
     assert (key, rate) == ("a", 16000) and np.array_equal(wave, mono(pcm()))
+
+
+def test_a_transfer_that_begins_again_gives_no_sample_twice(tmp_path, web):
+    sounds = {f"s{number}": pcm(seed=number) for number in range(12)}
+    out = make_tokens(tmp_path, {"0": {f"{key}.flac": flac(values) for key, values in sounds.items()}})
+    tar = (tmp_path / "in/0.tar").read_bytes()
+    bodies = [tar[: len(tar) * 3 // 4], tar]
+    web.answer = lambda request: request.reply(bodies.pop(0), length=len(tar))
+    found = waves_of(out, sources=f"{web.url}/0.tar")
+    assert_waves(found, {key: mono(values) for key, values in sounds.items()})
+    assert not bodies
 
 
 def test_an_unfinished_folder_is_refused_and_a_failed_shard_is_named(tmp_path):
