@@ -60,6 +60,14 @@ How is a folder read?
     Which shards are worked on together?                folder/bundles.py
     Does an input shard lie in an output folder?        folder/parent_folders.py
 
+How are tables laid over a finished folder?
+    What happens, and what is cached?                   folder/overlay.py
+    Which samples have this key or id?                  folder/sample_names.py
+    Which sample is a row about?                        folder/placing.py
+    Do a sample's rows agree, and cover all of it?      folder/placed_rows.py
+    What does a shard carry to its readers?             folder/corrections.py
+    What does a new caption or speaker replace?         folder/amending.py
+
 How is a shard written?
     What does a worker prepare for the rank?            folder/drafts.py
     In what order are a shard's files stored?           folder/sink.py

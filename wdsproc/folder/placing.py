@@ -29,7 +29,7 @@ from wdsproc.corpus.splits import split_of_cell
 from wdsproc.corpus.tables.records import Record
 from wdsproc.corpus.utterances import without_extension
 from wdsproc.folder.placed_rows import PlacedRow, ShardRows
-from wdsproc.folder.sample_names import Match, NamedShard, SampleNames, prefer_keys
+from wdsproc.folder.sample_names import CACHE_KIB, Match, NamedShard, SampleNames, prefer_keys
 from wdsproc.storage.disk_map import DiskMap
 
 _ROWS_PER_BATCH = 2000
@@ -51,7 +51,7 @@ class Placer:
         self._shards = names.shards
         self._folder_urls = dict.fromkeys(shard.folder_url for shard in names.shards)
         self._tables: list[str] = []
-        self._rows_by_shard = DiskMap()
+        self._rows_by_shard = DiskMap(cache_kib=CACHE_KIB)
         self._notes: dict[str, None] = {}  # A dict keeps each note once, and in order.
         self._unfit_count = 0
         self._unfit_examples: list[str] = []

@@ -18,7 +18,7 @@ from wdsproc.samples.ids import find_sample_id
 from wdsproc.storage.registry import make_absolute
 
 T = TypeVar("T")
-_CACHE_KIB = 16_000
+CACHE_KIB = 2000  # The system caches the file too, so more would buy little speed.
 _NAMES_PER_QUERY = 900  # Old builds of SQLite take fewer than 1,000 parameters.
 # A key that wdsproc had to change has a hash or a `~2` at its end, before any number of a piece.
 _CHANGED_KEY = re.compile(r"(-[0-9a-f]{6}|~\d+)(-\d{5,})?$", re.MULTILINE)
@@ -88,7 +88,7 @@ class SampleNames:
         self._has_likely_ids = False
         self._db = sqlite3.connect("")
         self._db.executescript(
-            f"PRAGMA journal_mode=OFF; PRAGMA synchronous=OFF; PRAGMA cache_size=-{_CACHE_KIB};"
+            f"PRAGMA journal_mode=OFF; PRAGMA synchronous=OFF; PRAGMA cache_size=-{CACHE_KIB};"
             "CREATE TABLE sample(name BLOB, shard INTEGER, position INTEGER, is_id INTEGER, sound TEXT)"
         )
         for folder, folder_state in enumerate(folder_states):

@@ -69,9 +69,13 @@ def report(
         with closing(originals):
             excerpts = make_excerpts(folder_state, rows_by_shard, originals, vocoders)
     findings = list_findings(summary, folder_state.recipe, facts)
+    findings += [Finding("warn", f"In the tables: {note}.") for note in overlaid.notes]
     page = render_page(folder_state, summary=summary, facts=facts, findings=findings, excerpts=excerpts)
     write_atomically(Path(path), page.encode())
-    return _main_figures(path, summary=summary, facts=facts, findings=findings, clips=len(excerpts))
+    figures = _main_figures(path, summary=summary, facts=facts, findings=findings, clips=len(excerpts))
+    if folder_state.tables:
+        figures["tables"] = list(folder_state.tables)
+    return figures
 
 
 def _main_figures(

@@ -18,7 +18,7 @@ class DiskMap:
     that another map has filled and finished, and only reads it.
     """
 
-    def __init__(self, path: Path | None = None, finished: bool = False) -> None:
+    def __init__(self, path: Path | None = None, finished: bool = False, cache_kib: int = _CACHE_KIB) -> None:
         address = ""
         if path:
             address = f"{path.absolute().as_uri()}?immutable={int(finished)}"
@@ -28,7 +28,7 @@ class DiskMap:
         self._indexed = finished
         if not finished:
             self._db.executescript(
-                f"PRAGMA journal_mode=OFF; PRAGMA synchronous=OFF; PRAGMA cache_size=-{_CACHE_KIB};"
+                f"PRAGMA journal_mode=OFF; PRAGMA synchronous=OFF; PRAGMA cache_size=-{cache_kib};"
                 "CREATE TABLE item(key BLOB, value BLOB)"
             )
 

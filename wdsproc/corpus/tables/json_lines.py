@@ -5,6 +5,9 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
+import msgspec
+
+from wdsproc.core import limits
 from wdsproc.core.errors import DataError, OverLimitError, UsageError
 from wdsproc.corpus.tables.lines import (
     LINES_TO_RECOGNIZE,
@@ -24,7 +27,7 @@ def parse_json_lines(lines: Iterable[Line]) -> Iterator[Record]:
         if is_blank(line):
             continue
         try:
-            value = fields.parse_json(line)
+            value = _parse_line(line)
         except DataError as error:
             yield Record(number, {}, fault=f"it is not one JSON object on one line: {error.detail}")
             continue
@@ -32,6 +35,16 @@ def parse_json_lines(lines: Iterable[Line]) -> Iterator[Record]:
             yield Record(number, value)
         else:
             yield Record(number, {}, fault="it is not a JSON object")
+
+
+def _parse_line(line: str) -> Any:
+    """Parse a line as `fields.parse_json` does, but with msgspec where that can, as it is quicker."""
+    if line.count("[") + line.count("{") <= limits.JSON_DEPTH:
+        try:
+            return msgspec.json.decode(line)
+        except ValueError:  # msgspec refuses NaN and half a surrogate pair, which Python writes.
+            pass
+    return fields.parse_json(line)
 
 
 def read_first_object(path: str) -> dict[str, Any]:
