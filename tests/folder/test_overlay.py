@@ -3,6 +3,7 @@
 import copy
 import gc
 import gzip
+import io
 import json
 import multiprocessing
 import pickle
@@ -14,12 +15,15 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+import soundfile
 
 import wdsproc
 from devkit.folders import write_folder
 from devkit.shards import audio, tars_of, write_tar
 from devkit.toy import TOY
+from devkit.web import ranged
 from tests.support.spawned import send_first_sample
+from tests.support.web import web  # noqa: F401
 from wdsproc.core.errors import UsageError
 from wdsproc.folder import overlay
 from wdsproc.folder.output import open_folder
@@ -149,6 +153,31 @@ def test_a_file_for_each_rank_and_then_corrections(plain, entry):
 
 def test_a_table_from_a_command(plain):
     assert texts(lay(f"pipe:cat {table(ROWS)}")) == ["één", "old b", "two, too"]
+
+
+def test_a_remote_table_is_read_again_when_it_changes(plain, web):  # noqa: F811
+    for text in ("one", "two"):
+        web.answer = lambda request, text=text: ranged(request, f"key,text\nb,{text}\n".encode())
+        assert texts(lay(f"{web.url}/t.csv")) == ["old a", text, "old c"]
+
+
+def test_rows_in_any_order_over_several_batches():
+    made_up({str(shard): {f"{shard}-{n}": {} for n in range(800)} for shard in range(3)})
+    keys = [sample.key for sample in samples_of(lay())]
+    shuffled = np.random.default_rng(0).permutation(keys).tolist()
+    assert texts(lay(table([{"key": key, "text": key} for key in shuffled]))) == keys
+
+
+def test_a_table_that_is_still_being_written_is_refused(plain, monkeypatch):
+    place_table = overlay.Placer.place_table
+
+    def place_and_append(placer, table_file):
+        place_table(placer, table_file)
+        table(ROWS)
+
+    monkeypatch.setattr(overlay.Placer, "place_table", place_and_append)
+    with pytest.raises(UsageError, match="t.jsonl changed while it was read"):
+        lay(table(ROWS[:1]))
 
 
 def test_odd_values_pass(plain):
@@ -342,6 +371,17 @@ def test_recordings_with_their_own_texts_need_a_column_each(tokenize):
     (sample,) = samples_of(lay(table([{"key": "a", "fr.txt": "salut"}])))
     assert sample.documents() == {"en.txt": "hi", "fr.txt": "salut", "json": {}}
     assert np.array_equal(sample.array("clip.npy"), make_clip_ids(["hi", "salut"])[0])
+
+
+def test_the_sides_of_a_call_take_a_text_each(tokenize):
+    stereo = io.BytesIO()
+    soundfile.write(stereo, np.random.default_rng(0).uniform(-0.5, 0.5, (3200, 2)), 16000, format="FLAC")
+    tokenize({"0": {"a.flac": stereo.getvalue()}}, "--channels", "each", "--caption-fields", "said")
+    with pytest.raises(UsageError, match="row 1 is about one of the 2 channels of a"):
+        lay(table([{"key": "a", "said": "hi", "channel": 1}]))
+    (sample,) = samples_of(lay(table([{"key": "a", "ch0.txt": "hi", "ch1.txt": "ho"}])))
+    captions = [find_recording_captions(sample.documents(), ["said"], side) for side in ("ch0", "ch1")]
+    assert captions == [["hi"], ["ho"]]
 
 
 @pytest.mark.parametrize("column", ["speaker", "spk_id", "Speaker ID"])

@@ -126,3 +126,18 @@ def test_a_wrong_call_writes_nothing(cli, corpus, tmp_path):
     for words in ((tmp_path,), (corpus, "--clips", -1), (corpus, "--clips", 1)):
         assert cli("report", *words, "-o", tmp_path / "page.html").status == 2
     assert not (tmp_path / "page.html").exists()
+
+
+def test_the_page_shows_tables_laid_over_the_samples(cli, report, tmp_path):
+    members = {"a.flac": audio(seed=1), "a.json": b'{"speaker": "nobody"}', "b.flac": audio(seed=2)}
+    out = tmp_path / "out"
+    assert cli("tokenize", write_tar(tmp_path / "0.tar", members), "-o", out, "--codec", TOY).status == 0
+    table = tmp_path / "asr.csv"
+    table.write_text(f"key,text,speaker\na,{'long words ' * 50},anna\ngone,hello,bob\n")
+    assert report(out)[0]["captions"] == {"total": 0, "cut": 0, "samples_without": 2}
+
+    figures, page = report(out, "--metadata", table)
+    assert figures["captions"] == {"total": 1, "cut": 1, "samples_without": 1}
+    assert list(figures["hours"]["speaker"]) == ["anna"] and figures["tables"] == [str(table)]
+    assert f"1 table laid over them: {table}." in page.text and "long words long" in page.text
+    assert "no sample fits 1 of the 2 rows" in page.text

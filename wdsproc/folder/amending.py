@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from wdsproc.corpus.side_tables.late_rows import encode_values, is_text_member
+from wdsproc.corpus.side_tables.merging import as_object
 from wdsproc.folder.stored_samples import StoredSample
 from wdsproc.samples import fields
 from wdsproc.samples.captions import CLIP_FIELD, CONTEXT_LENGTH, find_captions, main_caption
@@ -124,9 +125,7 @@ def _amend_any_sample(sample: StoredSample, row: Fields, caption_fields: tuple[s
     documents = sample.documents(caption_fields)
     old_captions = find_captions(documents, caption_fields)
     json_field = fields.json_field(sample.members)
-    own_json = documents.get(json_field, {})
-    if not isinstance(own_json, dict):
-        own_json = {"json": own_json}
+    own_json = as_object(documents.get(json_field, {}))
     documents[json_field] = own_json
 
     # A column such as `fr.txt` is the text of one recording out of several.
@@ -197,11 +196,12 @@ def _replace_recording_text(
     documents: dict[str, Any], field: str, text: str, caption_fields: tuple[str, ...]
 ) -> None:
     """Make `text` the caption of the recording to which the member `field` belongs."""
-    own_members = {
-        name: value for name, value in documents.items() if fields.stem(name) == fields.stem(field)
-    }
+    stem = fields.stem(field)
+    own_members = {name: value for name, value in documents.items() if fields.stem(name) == stem}
     own_members[field] = text
-    _replace_captions_everywhere(own_members, f"{fields.stem(field)}json", [text], caption_fields)
+    _replace_captions_everywhere(own_members, f"{stem}json", [text], caption_fields)
+    if not find_captions(own_members, caption_fields):  # This folder does not look for captions in a `txt`.
+        own_members[f"{stem}json"] = as_object(own_members.get(f"{stem}json", {})) | {caption_fields[0]: text}
     documents.update(own_members)
 
 

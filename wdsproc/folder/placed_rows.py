@@ -17,7 +17,7 @@ from wdsproc.folder.amending import sort_names
 from wdsproc.folder.sample_names import NamedShard
 from wdsproc.folder.stored_shards import IndexRow
 from wdsproc.samples import fields
-from wdsproc.samples.captions import find_captions, recording_name
+from wdsproc.samples.captions import find_captions, find_recording_captions, recording_name
 from wdsproc.samples.metadata import get_speaker
 from wdsproc.samples.selection import Selection
 
@@ -118,7 +118,8 @@ class ShardRows:
         if columns and index_row.source and self._has_caption(values):
             recording = next(iter(index_row.source.values()))
             seconds = recording.samples / recording.rate
-            part = describe_part(values, columns, seconds, rate=recording.rate, channels=recording.channels)
+            channels = max(recording.channels, len(index_row.source))  # `--channels each` lists each alone.
+            part = describe_part(values, columns, seconds, rate=recording.rate, channels=channels)
             if part:
                 raise UsageError(
                     f"{self._locate(row)} is about {part} of {index_row.key}, and a table cannot cut tokens. "
@@ -143,17 +144,14 @@ class ShardRows:
         if not row_by_position:
             return
         for position, sample in enumerate(self._shard.folder_state.read_samples(self._shard.name)):
-            recordings = list(map(recording_name, self._index[position].source))
-            if position not in row_by_position or len(recordings) < 2:
+            if position not in row_by_position:
                 continue
+            recordings = list(map(recording_name, self._index[position].source))
             documents = sample.documents(self._caption_fields)
-            for recording in filter(None, recordings):
-                own = {
-                    field: value for field, value in documents.items() if field.startswith(f"{recording}.")
-                }
-                if find_captions(own, self._caption_fields):
-                    columns = " and ".join(f"{name}.txt" for name in recordings if name)
-                    raise UsageError(
-                        f"{self._locate(row_by_position[position])} has one caption, but the recordings of "
-                        f"{sample.key} have each their own: give them in the columns {columns}"
-                    )
+            captions = [find_recording_captions(documents, self._caption_fields, name) for name in recordings]
+            if any(own != captions[0] for own in captions):
+                columns = " and ".join(f"{name}.txt" for name in recordings if name)
+                raise UsageError(
+                    f"{self._locate(row_by_position[position])} has one caption, but the recordings of "
+                    f"{sample.key} have each their own: give them in the columns {columns}"
+                )

@@ -38,7 +38,7 @@ def merge_into_sample(
     could overlook that caption: behind a `txt` member, in a list that had to be wrapped in an object, or in a
     `meta.json` once there is a plain `json`. In those cases it is copied to the first caption field.
     """
-    merged = merge_row(_as_object(own_json), row, selection)
+    merged = merge_row(as_object(own_json), row, selection)
     other_fields = [
         field for field in sample.members if field != "json" and _may_hold_captions(field, selection)
     ]
@@ -62,14 +62,14 @@ def merge_into_whole_piece(
     The recording's caption is true of such a piece. A piece has no other members, so its JSON must hold that
     caption.
     """
-    merged = merge_row(_as_object(own_json), row, selection)
+    merged = merge_row(as_object(own_json), row, selection)
     if has_caption(merged, selection):
         return merged
     captions = find_captions(_parse_caption_members(sample, selection), selection.caption_fields)
     return _with_captions(merged, captions, selection)
 
 
-def _as_object(document: Any) -> dict[str, Any]:
+def as_object(document: Any) -> dict[str, Any]:
     """Wrap a JSON document that is not an object, so that fields can be added to it."""
     if isinstance(document, dict):
         return document
