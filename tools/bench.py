@@ -22,6 +22,7 @@ PARTS = (
     "cluster",
     "corpora",
     "packing",
+    "reruns",
     "export",
 )
 

@@ -35,6 +35,9 @@ def describe_summary(summary: Summary) -> Iterator[str]:
         yield f"  note: {note}"
     if summary.run:
         yield _describe_run(summary.run)
+    if summary.run.get("kept_tokens"):
+        kept = summary.run["kept_tokens"]
+        yield f"  tokens: kept for {count(kept, 'sample')}, and encoded for {summary.run['samples'] - kept:,}"
     if "device" in summary.run:
         yield from _describe_device(summary.run["device"])
     problems = [f"  {shard['status']}: {shard['url']}: {shard['cause']}" for shard in summary.problems]

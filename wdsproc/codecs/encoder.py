@@ -71,7 +71,7 @@ class Encoder:
         copies_waves: Whether `take_window` copies the sound, so that the caller's memory is free at once.
     """
 
-    def __init__(self, settings: Sequence[CodecSettings]) -> None:
+    def __init__(self, settings: Sequence[CodecSettings], try_plugins: bool = True) -> None:
         _check_settings(settings)  # This comes before the first codec downloads its weights.
         self.settings = list(settings)
         self.device = devices.choose_device(settings[0].device)
@@ -99,16 +99,17 @@ class Encoder:
         self._cpu_codecs: dict[int, Codec] = {}
         self._cpu_codecs_lock = threading.Lock()
 
-        for codec_index, entry in enumerate(entries):
-            is_plugin = not entry.weights
-            if is_plugin and settings[codec_index].codebooks is not None:
-                self._check_codebooks(codec_index)
+        if try_plugins:
+            self.try_plugins()
 
-    def _check_codebooks(self, codec_index: int) -> None:
+    def try_plugins(self) -> None:
         """Encode a tone, so that a plug-in that ignores `--codebooks` is refused before the job begins."""
-        info = self.infos[codec_index]
-        tone = torch.arange(max(info.min_samples, info.sample_rate)).sin() / 10
-        self._run_with_retries(codec_index, [WindowAudio([tone], [info.sample_rate])], {})
+        for codec_index, settings in enumerate(self.settings):
+            is_plugin = not find_codec(settings.name).weights
+            if is_plugin and settings.codebooks is not None:
+                info = self.infos[codec_index]
+                tone = torch.arange(max(info.min_samples, info.sample_rate)).sin() / 10
+                self._run_with_retries(codec_index, [WindowAudio([tone], [info.sample_rate])], {})
 
     @property
     def on_gpu(self) -> bool:

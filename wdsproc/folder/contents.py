@@ -137,16 +137,16 @@ def describe_stored_shard(store: Store, name: str) -> list[SampleDescription] | 
     """
     receipt = parse_finished_receipt(store.read(receipt_path(name)))
     index = store.read(index_path(name))
-    with _open_locally(store, tar_path(name)) as tar:
+    with open_locally(store, tar_path(name)) as tar:
         if tar is None:
             return []
         if receipt and file_sha256(tar) == receipt.sha256:  # type: ignore[arg-type]
-            return describe_tar(tar, _parse_index_if_intact(index, receipt))
+            return describe_tar(tar, parse_index_if_intact(index, receipt))
         tar.seek(0)
         if is_foreign(tar, has_receipt=receipt is not None):
             return None
         if receipt:  # The tar is corrupt, so only its index can be believed.
-            return [describe_row(row) for row in _parse_index_if_intact(index, receipt)]
+            return [describe_row(row) for row in parse_index_if_intact(index, receipt)]
 
         # Without a receipt nothing can be checked, so the tar is believed unless it cannot be parsed.
         rows = parse_unchecked_index(index)
@@ -180,14 +180,15 @@ def _find_sound_fields(members: Mapping[str, bytes]) -> list[str]:
     return [name for name in names if fields.extension(name) == "npy" and name != CLIP_FIELD]
 
 
-def _parse_index_if_intact(index: bytes | None, receipt: Receipt) -> list[IndexRow]:
+def parse_index_if_intact(index: bytes | None, receipt: Receipt) -> list[IndexRow]:
+    """Parse an index. One that is missing, or does not fit the receipt, has no rows."""
     if index is not None and receipt.index_xxh3 in (None, hash_index(index)):
         return parse_unchecked_index(index)
     return []
 
 
 @contextmanager
-def _open_locally(store: Store, path: str) -> Iterator[BinaryIO | None]:
+def open_locally(store: Store, path: str) -> Iterator[BinaryIO | None]:
     """Open a stored file, from a temporary copy if it is remote. Yield None if it does not exist."""
     url = store.locate(path)
     if is_local(url):

@@ -4,6 +4,8 @@ A loader worker makes the draft, which spares the rank the work for each sample.
 window, fills the holes and writes the result. In the tar, a sample's members lie in this order:
 
     the arrays that it has already (such as `clip.npy`) | a hole for each codec and clip | its other members
+
+A clip that has kept its tokens from an earlier run needs no hole, so those tokens lie in the hole's place.
 """
 
 import json
@@ -28,16 +30,17 @@ class Draft:
     """Consecutive samples as a part of their tar and of its index, with holes where the tokens go.
 
     Attributes:
-        holes: A list for each codec. For each clip, it has the name of the token member and the position
-            in `chunks` of the first of the empty chunks that are kept for that member.
+        holes: A list for each codec. For each clip that is to be encoded, it has the name of the token member
+            and the position in `chunks` of the first of the empty chunks that are kept for that member.
         chunks: The tar's bytes.
         last_chunks: For each sample, the position in `chunks` of its last chunk.
         index_format: The lines of the index as a format string. Its arguments are all samples' offsets,
-            then all their sizes, and then each codec's number of frames for each clip.
+            then all their sizes, and then each codec's number of frames for each hole.
         field_types: Each field with its type, or with the number of the codec whose tokens it holds.
         remarks: The samples' remarks about text, which the receipt counts.
         seconds: The length of all the samples' sound.
         extra_pieces: The number of pieces beyond the first of each recording that is stored whole.
+        kept_samples: The number of samples that have kept all their tokens from an earlier run.
     """
 
     holes: list[list[tuple[str, int]]]
@@ -48,6 +51,7 @@ class Draft:
     remarks: list[str] = field(default_factory=list)
     seconds: float = 0.0
     extra_pieces: int = 0
+    kept_samples: int = 0
 
     def __len__(self) -> int:
         return len(self.last_chunks)
@@ -81,7 +85,7 @@ class Draft:
 def make_draft(samples: Sequence[Sample], streams: Sequence[str] = ()) -> Draft:
     """Lay out these samples, with a hole for each clip in each of the `streams`, which name the codecs."""
     sample_count = len(samples)
-    clip_count = sum(len(sample.clips) for sample in samples)
+    clip_count = sum(len(sample.clips) - len(sample.kept_tokens) for sample in samples)
     draft = Draft(holes=[])
     if clip_count:
         draft.holes = [[] for _ in streams]
@@ -99,9 +103,16 @@ def make_draft(samples: Sequence[Sample], streams: Sequence[str] = ()) -> Draft:
             field_types[name, _name_array_type(array)] = None
         draft.chunks += join_if_small(array_chunks)
 
-        for codec_number, holes in enumerate(draft.holes):
+        for codec_number, stream in enumerate(streams):
             for audio_field in sample.clips:
-                name = token_field(audio_field, streams[codec_number])
+                name = token_field(audio_field, stream)
+                if audio_field in sample.kept_tokens:
+                    kept = sample.kept_tokens[audio_field][codec_number]
+                    frames_entries.append(f"{_escape_braces(json.dumps(name))}: {kept.frames[0]}")
+                    draft.chunks += make_array_chunks(f"{sample.key}.{name}", kept.whole)
+                    field_types[name, _name_array_type(kept.whole)] = None
+                    continue
+                holes = draft.holes[codec_number]
                 frames_argument = first_frames_argument + codec_number * clip_count + len(holes)
                 frames_entries.append(f"{_escape_braces(json.dumps(name))}: {{{frames_argument}}}")
                 holes.append((f"{sample.key}.{name}", len(draft.chunks)))
@@ -122,6 +133,8 @@ def make_draft(samples: Sequence[Sample], streams: Sequence[str] = ()) -> Draft:
         draft.remarks += sample.remarks
         draft.seconds += sample.seconds
         draft.extra_pieces += max(len(sample.pieces) - 1, 0)
+        if sample.kept_tokens and len(sample.kept_tokens) == len(sample.clips):
+            draft.kept_samples += 1
     draft.index_format = "".join(index_lines)
     draft.field_types = list(field_types)
     return draft

@@ -20,6 +20,7 @@ from wdsproc.folder.recipe import Recipe, list_differences
 from wdsproc.folder.records import (
     dump_record,
     index_path,
+    lookups_path,
     parse_record,
     receipt_path,
     rows_path,
@@ -157,7 +158,13 @@ class OutputFolder:
         """Delete these shards, and take them off the runs' lists. The caller must have asked the guard."""
         paths = []
         for name in sorted(names):
-            paths += [receipt_path(name), tar_path(name), index_path(name), rows_path(name)]
+            paths += [
+                receipt_path(name),
+                tar_path(name),
+                index_path(name),
+                rows_path(name),
+                lookups_path(name),
+            ]
         # A `sizes.json` goes with the last shard of its folder.
         sizes_in_use = {sizes_path(name) for name in folder_state.known.keys() - names}
         paths += sorted({sizes_path(name) for name in names} - sizes_in_use)

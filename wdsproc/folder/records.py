@@ -40,6 +40,10 @@ def rows_path(name: str) -> str:
     return f"{RECORDS_FOLDER}/rows/{name}.json"
 
 
+def lookups_path(name: str) -> str:
+    return f"{RECORDS_FOLDER}/lookups/{name}.json"
+
+
 def sizes_path(name: str) -> str:
     """Return the path of the `sizes.json` that lists this shard."""
     return posixpath.join(posixpath.dirname(name), "sizes.json")

@@ -13,6 +13,7 @@ from wdsproc.folder.contents import SampleDescription, describe_tar, parse_unche
 from wdsproc.folder.drafts import Draft, list_member_warnings, make_draft
 from wdsproc.folder.field_types import merge_types
 from wdsproc.folder.guard import Attempt, Guard
+from wdsproc.folder.lookups import make_lookups_file
 from wdsproc.folder.packed_rows import make_rows_file
 from wdsproc.folder.receipts import (
     Counts,
@@ -47,6 +48,11 @@ def exceeds_default_reject_limit(rejected: int, samples: int) -> bool:
     return rejected > max(DEFAULT_REJECTED_SHARE * samples, DEFAULT_REJECTED_SAMPLES)
 
 
+def _count_left_out(problems: Iterable[RecordedProblem]) -> Counter[tuple[str | None, str]]:
+    """Count the samples that these problems have cost, by key and problem code."""
+    return Counter((problem.key, problem.code) for problem in problems if problem.outcome)
+
+
 @dataclass(frozen=True)
 class WriterIdentity:
     """The id of the run, and the rank, that a receipt names as its shard's writer."""
@@ -64,6 +70,7 @@ class ShardSink:
     Attributes:
         started: When the work on the shard began, in seconds since the epoch.
         written, filtered, rejected: The numbers of samples so far.
+        kept: How many of the written samples have kept all their tokens from an earlier run.
         seconds: The length of the sound that the written samples stand for.
         damage: The first problem that shows the source to be damaged.
         rejects_by_code: The number of rejected samples by problem code, without those that were lost to
@@ -86,6 +93,7 @@ class ShardSink:
         self.written = 0
         self.filtered = 0
         self.rejected = 0
+        self.kept = 0
         self.seconds = 0.0
         self.damage: Problem | None = None
         self.rejects_by_code: Counter[str] = Counter()
@@ -141,6 +149,7 @@ class ShardSink:
         for field, type_name in draft.list_field_types(tokens):
             merge_types(self._field_types, {field: type_name})
         self.written += len(draft)
+        self.kept += draft.kept_samples
         self.seconds += draft.seconds
         self._extra_pieces += draft.extra_pieces
         self.remarks.update(draft.remarks)
@@ -188,8 +197,13 @@ class ShardSink:
             explain_absence=lambda key: self._explain_absence(key, failure),
         )
 
+    def leaves_out_as_stored(self) -> bool:
+        """Tell whether the shard's stored receipt names just the samples that this attempt has left out."""
+        receipt = parse_finished_receipt(self.store.read(receipt_path(self.source.name)))
+        return receipt is not None and _count_left_out(receipt.problems) == _count_left_out(self._problems)
+
     def publish(self, end: ShardEnd, guard: Guard) -> None:
-        """Store the tar, its index and the record of any rows, and last the receipt.
+        """Store the tar, its index and the records of any rows and lookups, and last the receipt.
 
         Raise ShardRefused if that would lose or repeat finished work.
         """
@@ -262,6 +276,8 @@ class ShardSink:
         side_files = {index_path(name): index}
         if end.rows:
             side_files |= make_rows_file(name, sha256, end.rows)
+        if end.lookups:
+            side_files |= make_lookups_file(name, self.author.run, end.lookups)
 
         journal_entry: AbstractContextManager[None] = nullcontext()
         if is_replacement:

@@ -157,7 +157,8 @@ def _has_changed(
     """Tell from its size, its stamp and its own receipt whether a source has changed. None means unknown."""
     receipt = folder_state.finished[source.name]
     if (source.name, SameResult.from_source(receipt.run, source)) in folder_state.same_results:
-        return False
+        # A source without a stamp, such as a command, may have changed again since that was found.
+        return False if source.stamp else None
     if source.size not in (None, receipt.source_size) or source.table_version != receipt.source_table_version:
         return True
     if source_receipt and receipt.source_sha256:

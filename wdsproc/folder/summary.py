@@ -37,8 +37,9 @@ class Summary:
             files do not fit its receipt.
         ranks: For each `rank`: its `shards`, `audio_seconds`, `seconds`, `speed` and `last_finished` time.
         seconds_left: An estimate of the time until the job ends, or None if no rank seems to be working.
-        run: The `shards`, `audio_seconds` and `seconds` of the run that made this summary. After `tokenize`,
-            its `device` has the shares of time that the device was `busy` and `waited_for` each cause.
+        run: The `shards`, `samples`, `audio_seconds` and `seconds` of the run that made this summary. After
+            `tokenize`, `kept_tokens` counts its samples that needed no codec, as the folder had their tokens.
+            Its `device` has the shares of time that the device was `busy` and `waited_for` each cause.
         text: The numbers of samples `without_caption` and of `captions_cut` by CLIP.
         notes: Anything else that the user should know.
         warnings: The number of warnings about what was written, by problem code.

@@ -4,7 +4,8 @@ Read `driver.py` first. Its `FolderJob.run` is the life of a run, and the other 
 
 1. `team.py` connects the ranks, through `store_connection.py`, with the records of `messages.py`.
 2. `shard_job.py`, `corpus_job.py` or `sealed_job.py` finds the sources.
-3. `job_plan.py` or `corpus_plan.py` decides which shards are left to write.
+3. `job_plan.py` or `corpus_plan.py` decides which shards are left to write. `table_lookups.py` tells them
+   which shards a change to a side table concerns.
 4. `dry_run.py` finds what writing those shards would cost the folder.
 5. `sharing.py` deals the shards out to ranks and workers, and `workers.py` forks the workers.
 6. `windows.py` cuts a shard's samples into windows, which `mailbox.py` carries to the rank's process.

@@ -144,6 +144,7 @@ class CorpusJob(FolderJob):
             covered=self.team.select_covered(self.sources),
             parent_folders={},
             settings=self.settings,
+            open_table=self.open_table,
             corpus=self.corpus,
             shard_layout=self.shard_layout,
         )
@@ -169,7 +170,7 @@ class CorpusJob(FolderJob):
             label = f"{corpus.recorded_name} {corpus.split}"
             self._left_out_list = self.folder.record_left_out(label, corpus.left_out)
         records: dict[str, bytes] = {}
-        for name in plan.changes.comparison.same:
+        for name in plan.changes.comparison.same.keys() & dry_outcomes.keys():
             sha256 = self.folder_state.receipt_summaries[name].sha256 or ""
             records |= make_rows_file(name, sha256, dry_outcomes[name].rows)
         self.folder.store.update(records, self.folder_state.listing)

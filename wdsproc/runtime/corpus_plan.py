@@ -10,12 +10,11 @@ from wdsproc.corpus.source import CorpusSource
 from wdsproc.folder.growth import ShardLayout
 from wdsproc.folder.guard import GuardPlan, find_losses_of_removal, plan_guard
 from wdsproc.folder.losses import SAMPLES, SOUND, Loss
-from wdsproc.folder.runs import Comparison, SameResult
+from wdsproc.folder.runs import Comparison
 from wdsproc.folder.state import FolderState
 from wdsproc.runtime.job_plan import JobPlan, JobPlanner
 from wdsproc.runtime.planning import find_corrupt
 from wdsproc.runtime.publishing import ShardOutcome
-from wdsproc.storage.sources import Source
 
 
 @dataclass(frozen=True)
@@ -82,21 +81,19 @@ class CorpusPlanner(JobPlanner):
         # None takes back what an earlier run has said of a shard. The loop then decides anew.
         not_covered = {source.name for source in self.sources} - {source.name for source in self.covered}
         comparison.pending.update(dict.fromkeys(self.folder_state.pending - not_covered))
-        for source in self.covered:
-            if source.name in self.folder_state.finished and self._must_be_replaced(source):
+        finished = [source for source in self.covered if source.name in self.folder_state.finished]
+        changed = self.shard_layout.changed
+        if self.settings.redo == "all":
+            changed = {source.name for source in finished}
+        with_same_rows = self._select_with_same_rows(
+            source for source in finished if source.name not in changed
+        )
+        self._note_same_results(comparison, with_same_rows)
+        for source in finished:
+            has_other_table_rows = self._has_new_table(source) and source.name not in with_same_rows
+            if source.name in changed or has_other_table_rows:
                 comparison.pending[source.name] = self.folder_state.finished[source.name].run
         return comparison
-
-    def _must_be_replaced(self, source: Source) -> bool:
-        """Tell whether a finished shard is to be redone, has other rows, or has another side table."""
-        if self.settings.redo == "all" or source.name in self.shard_layout.changed:
-            return True
-        receipt = self.folder_state.finished[source.name]
-        if source.table_version == receipt.source_table_version:
-            return False
-        # An earlier dry run may have shown that this version of the table gives the very same shard.
-        same_result = SameResult.from_source(receipt.run, source)
-        return (source.name, same_result) not in self.folder_state.same_results
 
     def _find_shards_to_remove(self) -> list[str]:
         return sorted(self.shard_layout.removed)

@@ -41,6 +41,7 @@ from wdsproc.runtime.rejects import RejectLimit
 from wdsproc.runtime.run_summary import mark_as_dry_run, summarize_run
 from wdsproc.runtime.settings import RunSettings
 from wdsproc.runtime.sharing import RankShare, ShardsLeft
+from wdsproc.runtime.table_lookups import OpenTable
 from wdsproc.runtime.team import Team
 from wdsproc.runtime.usage import DeviceMeter, Usage
 from wdsproc.samples.events import Event
@@ -79,6 +80,7 @@ class FolderJob(ABC):
         sources: One source for each output shard, in the same order on every rank.
         root: The address from which the names of the sources start.
         has_shared_table: Whether one side table (`--metadata`) serves all sources.
+        open_table: Gives the file of that table. A job that has one sets this before it runs.
         meter: The clock of the device, which only a job with a codec starts.
     """
 
@@ -89,6 +91,7 @@ class FolderJob(ABC):
         self.sources: list[Source] = []
         self.root: str | None = None
         self.has_shared_table = False
+        self.open_table: OpenTable = lambda: None
         self.reject_limit = RejectLimit(settings.max_rejected)
         self.meter = DeviceMeter()
         self._foreseen_losses: list[Loss] = []  # These were found before anything was written.

@@ -25,12 +25,13 @@ class DryRun(Publisher):
             return ShardOutcome()  # A failed transfer says nothing about the source's samples.
         verdict = self.guard.judge(sink.describe_attempt(failure))
         is_same = verdict.is_same and not sink.damage
+        left_out = sink.filtered + sink.rejected
+        if is_same and left_out:
+            is_same = sink.leaves_out_as_stored()
         rows = []
         if is_same and isinstance(ending, ShardEnd):
             rows = list(ending.rows)
-        return ShardOutcome(
-            losses=verdict.losses, is_same=is_same, left_out=sink.filtered + sink.rejected, rows=rows
-        )
+        return ShardOutcome(losses=verdict.losses, is_same=is_same, left_out=left_out, rows=rows)
 
     def _report(self, sink: ShardSink, outcome: ShardOutcome) -> None:
         """Say nothing and never stop early, as the job lists all losses together."""

@@ -22,6 +22,7 @@ from wdsproc.folder.state import FolderState
 from wdsproc.runtime.planning import find_corrupt, find_source_receipts
 from wdsproc.runtime.publishing import ShardOutcome
 from wdsproc.runtime.settings import RunSettings
+from wdsproc.runtime.table_lookups import OpenTable, select_with_same_rows
 from wdsproc.storage.registry import can_reread, has_folders
 from wdsproc.storage.sources import Source
 
@@ -51,6 +52,7 @@ class JobPlanner:
     Attributes:
         covered: The sources that this leader plans for: all, unless it is one task of a job array.
         parent_folders: By a source's name, the output folder of an earlier job in which the source lies.
+        open_table: Gives the file of the side table that all sources share, if there is one.
     """
 
     folder_state: FolderState
@@ -58,6 +60,7 @@ class JobPlanner:
     covered: Sequence[Source]
     parent_folders: Mapping[str, ParentFolder]
     settings: RunSettings
+    open_table: OpenTable
 
     def plan(self) -> JobPlan:
         """Find the shards that are left to write, and which of them need a dry run."""
@@ -93,7 +96,7 @@ class JobPlanner:
                     unchanged[source.name] = SameResult.from_source(receipt.run, source)
         # In `pending`, None says that a shard is not to be replaced after all.
         pending = comparison.pending | dict.fromkeys(unchanged)
-        comparison = structs.replace(comparison, same=unchanged, pending=pending)
+        comparison = structs.replace(comparison, same=comparison.same | unchanged, pending=pending)
         todo = [number for number in plan.todo if self.sources[number].name not in unchanged]
         return structs.replace(plan, todo=todo, changes=FolderChanges(comparison, plan.changes.removed))
 
@@ -128,8 +131,7 @@ class JobPlanner:
     def _compare_finished(self) -> Comparison:
         """Find the finished shards that must be made again, as they are corrupt or their sources changed."""
         compared = [] if self.settings.redo == "all" else self.covered
-        source_receipts = find_source_receipts(self.parent_folders)
-        comparison = compare_sources(self.folder_state, compared, source_receipts, self.settings.transfer)
+        comparison = self._compare_sources(compared)
         if self.settings.redo == "corrupt":
             names = [source.name for source in self.covered]
             comparison.outdated.update(find_corrupt(self.folder_state, names))
@@ -139,6 +141,50 @@ class JobPlanner:
         for name in self.folder_state.pending - not_compared:
             comparison.pending.setdefault(name, None)
         return comparison
+
+    def _compare_sources(self, sources: Sequence[Source]) -> Comparison:
+        """Compare the sources with what was read. A new table counts only where it has other rows."""
+        folder_state = self.folder_state
+        with_same_rows = self._select_with_same_rows(sources)
+        as_joined = []
+        for source in sources:
+            if source.name in with_same_rows:
+                source = replace(
+                    source, table_version=folder_state.finished[source.name].source_table_version
+                )
+            as_joined.append(source)
+        source_receipts = find_source_receipts(self.parent_folders)
+        comparison = compare_sources(folder_state, as_joined, source_receipts, self.settings.transfer)
+
+        surely_same = set()
+        for source in as_joined:
+            if source.name not in with_same_rows or source.name in comparison.pending:
+                continue
+            if source.name in comparison.confirmed or not may_have_changed(folder_state, source):
+                surely_same.add(source.name)
+        self._note_same_results(comparison, surely_same)
+        return comparison
+
+    def _has_new_table(self, source: Source) -> bool:
+        """Tell whether a finished shard has another version of its side table, whose effect is not known."""
+        receipt = self.folder_state.finished.get(source.name)
+        if receipt is None or source.table_version == receipt.source_table_version:
+            return False
+        # An earlier run may have shown that this version of the table gives the very same shard.
+        same_result = SameResult.from_source(receipt.run, source)
+        return (source.name, same_result) not in self.folder_state.same_results
+
+    def _select_with_same_rows(self, sources: Iterable[Source]) -> set[str]:
+        """Name the finished shards whose shared table has changed, but only in the rows of other shards."""
+        with_new_table = [source for source in sources if self._has_new_table(source)]
+        return select_with_same_rows(self.folder_state, with_new_table, self.open_table)
+
+    def _note_same_results(self, comparison: Comparison, names: Collection[str]) -> None:
+        """Record that these shards stay as they are, so that the next run need not open their table."""
+        for source in self.covered:
+            if source.name in names:
+                run = self.folder_state.finished[source.name].run
+                comparison.same[source.name] = SameResult.from_source(run, source)
 
     def _find_shards_to_remove(self) -> list[str]:
         """Name the shards whose source `pack` has removed, unless this run leaves their whole split aside."""

@@ -44,6 +44,8 @@ class ShardOutcome(Struct, frozen=True):
 
     Attributes:
         failure: Why the shard was not published.
+        samples: How many samples the published shard has.
+        kept_tokens: How many of those have kept all their tokens from the shard that it has replaced.
         losses: What the folder would lose by the shard, if the guard has refused it, or would.
         write_error: The cause, if the output folder could not be written to.
         is_same: After a dry run, whether the shard would be just as it is stored.
@@ -53,6 +55,8 @@ class ShardOutcome(Struct, frozen=True):
 
     failure: str | None = None
     audio_seconds: float = 0.0
+    samples: int = 0
+    kept_tokens: int = 0
     losses: list[Loss] = []
     write_error: str | None = None
     is_same: bool = False
@@ -290,7 +294,7 @@ class Publisher:
             problem = Problem("would_lose", str(refusal))
             sink.fail(problem)
             return ShardOutcome(failure=str(problem), losses=refusal.losses)
-        return ShardOutcome(audio_seconds=sink.seconds)
+        return ShardOutcome(audio_seconds=sink.seconds, samples=sink.written, kept_tokens=sink.kept)
 
     def _collect(self, max_unwritten: int, max_uploads: int) -> Iterator[tuple[str, ShardOutcome]]:
         """Yield the shards that are done, and wait until no more windows and uploads are queued than this."""

@@ -35,10 +35,13 @@ def summarize_run(
     run: dict[str, Any] = {
         "shards": len(outcomes) - len(failures),
         "audio_seconds": sum(outcome.audio_seconds for outcome in outcomes.values()),
+        "samples": sum(outcome.samples for outcome in outcomes.values()),
+        "kept_tokens": sum(outcome.kept_tokens for outcome in outcomes.values()),
         "rank": rank,
     }
     device = summarize_usage(usages)
-    if device:
+    has_kept_all = 0 < run["kept_tokens"] == run["samples"]
+    if device and not has_kept_all:  # A device that had nothing to encode has not waited for anything.
         run["device"] = device
     urls = {source.name: source.shown for source in covered}
     summary = summarize_shards(folder_state, urls, accept_damaged, failures)

@@ -117,6 +117,7 @@ class SealedJob(FolderJob):
             covered=self.team.select_covered(self.sources),
             parent_folders={},
             settings=self.settings,
+            open_table=self.open_table,
         )
 
     def _describe_input(self) -> None:

@@ -120,6 +120,7 @@ class ShardJob(FolderJob):
             covered=self.team.select_covered(self.sources),
             parent_folders=self.parent_folders,
             settings=self.settings,
+            open_table=self.open_table,
         )
 
     def _describe_input(self) -> None:

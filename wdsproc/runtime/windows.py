@@ -40,8 +40,8 @@ class Window:
     """Consecutive events of one shard. Each later stage fills in a field.
 
     Attributes:
-        seconds: The length of all its clips.
-        member_bytes: The size of all its samples' members.
+        seconds: The length of all its clips that are to be encoded.
+        member_bytes: The size of all its samples' members, and of the tokens that they have kept.
         started: The time at which the rank took it up for encoding.
         offset: How many bytes into its source its last sample lies.
         waves: The sound of all its clips, which `join_waves` takes out of the samples.
@@ -85,6 +85,8 @@ def cut_windows(events: Iterable[Event], seconds: float = inf, start_short: bool
             window.seconds += sample_seconds
             window.offset = event.offset
             window.member_bytes += sum(len(member.data) for member in event.members.values())
+            for kept in event.kept_tokens.values():
+                window.member_bytes += sum(tokens.whole.nbytes for tokens in kept)
             # Each wave is copied to shared memory now, while it is still in the processor's caches.
             for name, clip in event.clips.items():
                 if clip.wave is not None:
@@ -191,10 +193,10 @@ def _replace_samples_by_warnings(events: list[Event]) -> list[Event]:
 
 
 def _take_waves(window: Window) -> Waves:
-    """Return the sound of all the window's clips, end to end. Each clip keeps all but its wave."""
+    """Return the sound of the window's clips to encode, end to end. Each clip keeps all but its wave."""
     clips: list[Clip] = []
     for sample in _list_samples(window):
-        clips += sample.clips.values()
+        clips += [clip for name, clip in sample.clips.items() if name not in sample.kept_tokens]
         sample.clips = {
             name: Clip(None, clip.samples, clip.rate, clip.channels) for name, clip in sample.clips.items()
         }

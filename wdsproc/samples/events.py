@@ -8,7 +8,7 @@ A shard's output is published only at `ShardEnd`.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec import Struct
 
@@ -17,6 +17,9 @@ from wdsproc.core.problems import FILTERED, Problem
 from wdsproc.samples.channels import merge_channel_seconds
 from wdsproc.storage.sources import Source
 from wdsproc.tar.scanner import Member
+
+if TYPE_CHECKING:
+    from wdsproc.samples.arrays import PackedTokens
 
 # These are the names of the counts in `ShardEnd.tallies`, which the shard's receipt keeps.
 WITH_FIELD = "with "  # A field of the JSON follows, and the count is of the samples that have that field.
@@ -90,6 +93,13 @@ class PackedRow(Struct, omit_defaults=True, gc=False):
     pieces: list[str] = []
 
 
+class TableLookups(Struct, frozen=True):
+    """The `names` that a shard has looked up in a shared side table, and a `digest` of the rows found."""
+
+    names: list[str]
+    digest: str
+
+
 @dataclass(slots=True)
 class Sample:
     """The members that share one key, and all that the stages learn about them.
@@ -110,6 +120,7 @@ class Sample:
         row: The identity of the side table's row that the sample took.
         piece_rows: The identities of the rows that single pieces took, by the piece's key.
         channels_apart: Whether each clip is one channel of a recording, named as `samples/channels.py` says.
+        kept_tokens: Each codec's tokens for the clips that an earlier run has encoded, by the clip's field.
     """
 
     key: str
@@ -127,6 +138,7 @@ class Sample:
     row: str | None = None
     piece_rows: dict[str, str] = field(default_factory=dict)
     channels_apart: bool = False
+    kept_tokens: dict[str, list["PackedTokens"]] = field(default_factory=dict)
 
     @property
     def seconds(self) -> float:
@@ -179,6 +191,7 @@ class ShardEnd:
         xxh3: The hash of the source, if that was asked for.
         tallies: Counts for the receipt, by name, to which the stages add.
         rows: The rows of the corpus that the shard stands for, if it is made of a corpus.
+        lookups: What the shard has asked of the side table, if all shards share one.
     """
 
     size: int | None
@@ -186,6 +199,7 @@ class ShardEnd:
     xxh3: str | None = None
     tallies: dict[str, int] = field(default_factory=dict)
     rows: Sequence[PackedRow] = ()
+    lookups: TableLookups | None = None
 
 
 @dataclass(frozen=True)

@@ -98,7 +98,8 @@ def tokenize(
             opened_job = open_corpus_job(source, out, run, team, table=metadata, needs_rows=needs_rows)
             job = stack.enter_context(opened_job)
 
-        encoder = Encoder(codec_settings)
+        encoder = Encoder(codec_settings, try_plugins=False)
+        team.check_on_leader(lambda: _try_plugins_once(encoder, job))
         if selection.clip:
             get_clip_tokenizer()  # It is loaded before the fork, so that the workers share it.
         speech_finder = load_speech_finder(selection, encoder.device)
@@ -157,6 +158,8 @@ def _run_job(
             return None
         return stack.enter_context(share_table(job.sources[0], selection, run.transfer))
 
+    job.open_table = open_table
+
     def make_pipeline(share: RankShare, publisher: Publisher) -> Pipeline:
         return build_pipeline(
             selection=selection,
@@ -207,6 +210,12 @@ def _find_input_kind(
         if was_begun_from_shards:
             return _InputKind(corpus_path=None)
     return _InputKind(corpus_path=path)
+
+
+def _try_plugins_once(encoder: Encoder, job: FolderJob) -> None:
+    """Try the plug-ins before they give a folder its recipe. A later run may need no codec at all."""
+    if not job.folder_state.recipe.job:
+        encoder.try_plugins()
 
 
 def _make_recipe(

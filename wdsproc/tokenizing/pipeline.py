@@ -20,6 +20,7 @@ from wdsproc.folder.streams import token_field
 from wdsproc.runtime.driver import ReadingStage
 from wdsproc.runtime.publishing import Publisher
 from wdsproc.runtime.sharing import RankShare
+from wdsproc.runtime.table_lookups import note_lookups
 from wdsproc.runtime.usage import DeviceMeter, WorkerClock
 from wdsproc.runtime.windows import (
     claim_shards,
@@ -38,6 +39,7 @@ from wdsproc.samples.pieces import attach_listed_pieces
 from wdsproc.samples.reading import ShardReader
 from wdsproc.samples.selection import Selection
 from wdsproc.storage.sources import Transfer
+from wdsproc.tokenizing.keeping import ENCODING_REDO_VALUES, keep_stored_tokens
 from wdsproc.tokenizing.lanes import encode_windows
 
 READING = ("read_samples", "find_listed_pieces", "join_side_table")
@@ -81,6 +83,9 @@ def build_pipeline(
     if encoder and not is_dry_run:
         encode = partial(encode_windows, encoder=encoder, meter=meter or DeviceMeter())
         streams = [info.name for info in encoder.infos]
+    keep_tokens = None
+    if encoder and publisher and not is_dry_run and publisher.settings.redo not in ENCODING_REDO_VALUES:
+        keep_tokens = partial(keep_stored_tokens, guard=publisher.guard, infos=encoder.infos)
     clock = WorkerClock()
 
     return Pipeline(
@@ -95,6 +100,7 @@ def build_pipeline(
         time_reading=clock.time_reading,
         refuse_scattered=refuse_scattered,
         find_listed_pieces=partial(attach_listed_pieces, selection=selection),
+        note_lookups=partial(note_lookups, table=table) if table and not is_dry_run else None,
         join_side_table=partial(join_table, selection=selection, transfer=transfer, shared=table),
         choose_by_metadata=partial(choose_by_metadata, selection=selection),
         read_in_bursts=run_in_bursts,
@@ -107,6 +113,8 @@ def build_pipeline(
         reject_unfit=partial(reject_unfit, encoder=encoder) if encoder else None,
         add_clip_ids=partial(add_captions, selection=selection),
         drop_repeated_keys=drop_repeated_keys,
+        # In a shard that is made again, a clip whose tokens are stored already will not go to the codecs.
+        keep_stored_tokens=keep_tokens,
         # The worker packs the samples into windows, each one array of sound and one draft of the output.
         cut_windows=partial(cut_windows, seconds=window_seconds, start_short=start_short),
         join_waves=join_waves,
