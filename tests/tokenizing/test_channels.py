@@ -150,6 +150,8 @@ def test_a_corpus_s_pieces_keep_the_numbers_of_their_channels(cli, tmp_path):
         | codes_of(keys["two"], wave[16000:24000], [1, 2])
     )
     assert receipt(out, "000000")["audio_seconds"] == pytest.approx(1.5)
+    verified = cli("verify", out, "--codec", TOY, "--json")
+    assert (verified.status, verified.json["streams"]["toy"]["clips"]) == (0, 6)
 
 
 def test_vad_cuts_both_sides_alike_and_keeps_the_speech_of_either(tmp_path):
@@ -222,6 +224,22 @@ def test_datasets_and_the_exports_have_each_side(calls, tmp_path, small):  # noq
             wdsproc.export(calls, tmp_path / f"unsure-{form}", **options)
         result = wdsproc.export(calls, tmp_path / f"rows-{form}", streams=["ch1"], **options)
         assert result["left_out"] == {"no_codes": 1}
+
+
+def test_verify_listen_and_report_take_each_side_and_count_a_call_s_time_once(cli, calls, tmp_path):
+    verified = cli("verify", calls, "--codec", TOY, "--json")
+    assert (verified.status, verified.json["streams"]["toy"]["clips"]) == (0, 8)
+
+    listen = ("listen", calls, "call", "-o", tmp_path / "side.wav", "--codec", TOY)
+    assert "ch0.toy, ch1.toy: choose one with --field" in cli(*listen).err
+    assert cli(*listen, "--field", "ch1.toy").status == 0
+    wanted = Toy(4).decode(torch.tensor(alone(WAVES["call"][:, 1])))
+    assert np.allclose(soundfile.read(tmp_path / "side.wav")[0], wanted, atol=1e-4)
+
+    report = cli("report", calls, "-o", tmp_path / "page.html", "--clips", 4, "--codec", TOY, "--json").json
+    assert report["hours"]["speaker"]["s"] * 3600 == pytest.approx(report["audio_seconds"]) == 2
+    page = (tmp_path / "page.html").read_text()
+    assert report["clips"] == 8 and "stereo" in page and "--sources" not in page
 
 
 def test_the_stages_give_each_side(tmp_path):

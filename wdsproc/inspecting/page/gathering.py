@@ -10,7 +10,7 @@ from wdsproc.core.errors import DataError, TransferError
 from wdsproc.folder.filtering import find_repeated_sounds
 from wdsproc.folder.state import FolderState
 from wdsproc.folder.stored_samples import StoredSample
-from wdsproc.folder.stored_shards import IndexRow
+from wdsproc.folder.stored_shards import IndexRow, RecordingInfo
 from wdsproc.inspecting.page.facts import (
     CLIPPED_SHARE,
     MAX_NAMED,
@@ -29,6 +29,7 @@ from wdsproc.samples.captions import (
     make_clip_ids,
     recording_name,
 )
+from wdsproc.samples.channels import parse_channel_field
 from wdsproc.samples.choosing import chars_per_second
 from wdsproc.samples.metadata import SPEAKER, get_nonblank_value
 
@@ -63,7 +64,7 @@ def gather_facts(folder_state: FolderState, max_shards: int, seed: int) -> Facts
     for name, rows in folder_state.read_indexes(folder_state.finished, IndexRow):
         facts.splits[folder_state.split_of(name)] += len(rows)
         for row in rows:
-            _add_index_row(facts, name, row)
+            _add_index_row(facts, name, row, folder_state.recipe.channels_apart)
     _add_repeats(facts, folder_state)
     _add_left_out(facts, folder_state)
 
@@ -75,14 +76,28 @@ def gather_facts(folder_state: FolderState, max_shards: int, seed: int) -> Facts
     return facts
 
 
-def _add_index_row(facts: Facts, shard: str, row: IndexRow) -> None:
+def _find_recordings(row: IndexRow, channels_apart: bool) -> dict[str, RecordingInfo]:
+    """Return the shape of each of a sample's recordings by field, with its channels put together again."""
+    if not channels_apart:
+        return row.source
+    recordings: dict[str, RecordingInfo] = {}
+    for field, channel in row.source.items():
+        audio_field = parse_channel_field(field).audio_field
+        if audio_field not in recordings:
+            recordings[audio_field] = RecordingInfo(samples=channel.samples, rate=channel.rate, channels=0)
+        recordings[audio_field].channels += 1
+    return recordings
+
+
+def _add_index_row(facts: Facts, shard: str, row: IndexRow, channels_apart: bool) -> None:
     """Count the lengths, rates, channels and levels of one sample's recordings."""
-    lowest_db = math.inf
-    highest_clipped_share = 0.0
-    for recording in row.source.values():
+    for recording in _find_recordings(row, channels_apart).values():
         facts.seconds[round(recording.samples / recording.rate, 2)] += 1
         facts.rates[recording.rate] += 1
         facts.channels[recording.channels] += 1
+    lowest_db = math.inf
+    highest_clipped_share = 0.0
+    for recording in row.source.values():
         if recording.rms_db is not None:  # Only `tokenize` notes levels.
             db_below_full_scale = max(round(-recording.rms_db), 0)
             facts.levels[min(db_below_full_scale, _MAX_DB_BELOW_FULL_SCALE)] += 1
@@ -168,7 +183,8 @@ def _add_sample(
     if not captions:
         facts.uncaptioned_samples += 1
 
-    durations = [recording.samples / recording.rate for recording in row.source.values()]
+    recordings = _find_recordings(row, folder_state.recipe.channels_apart)
+    durations = [recording.samples / recording.rate for recording in recordings.values()]
     metadata = sample.metadata()
     if durations:
         for title, keys in _LABEL_KEYS_BY_TITLE.items():
@@ -180,7 +196,7 @@ def _add_sample(
                     break
 
     if captions and len(durations) == 1:
-        (audio_field,) = row.source
+        (audio_field,) = recordings
         caption = main_caption(
             find_recording_captions(documents, caption_fields, recording_name(audio_field))
         )
