@@ -13,7 +13,7 @@ from devkit.folders import write_folder
 from devkit.shards import audio
 from tests.support.rows import SHARDS, llama, parquet_rows, small, small_parts, speech, spoken  # noqa: F401
 from tests.support.sources import load_dataset
-from wdsproc.exporting import holdout
+from wdsproc.folder import holdout
 
 
 @pytest.fixture

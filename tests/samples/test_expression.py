@@ -46,7 +46,7 @@ def test_what_holds(text, holds):
     ],
 )
 def test_what_metadata_decides_alone(text, early):
-    assert Expression(text)(ABOUT, None) is early
+    assert Expression(text)(ABOUT, {}) is early
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_any_other_text_beside_a_number_gets_no_verdict(text, value):
 
 def test_a_value_that_cannot_be_compared_waits_for_a_measure_that_may_decide():
     where = Expression("x > 3 and seconds > 1")
-    assert where({"x": [4]}, None) is None
+    assert where({"x": [4]}, {}) is None
     assert where({"x": [4]}, {"seconds": 0.5}) is False
     with pytest.raises(DataError, match="have no order"):
         where({"x": [4]}, {"seconds": 2})

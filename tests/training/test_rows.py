@@ -178,7 +178,7 @@ def test_with_epoch_gives_that_many_batches_whatever_the_workers(speech, workers
     assert [batch["__key__"] for batch in loader] == wanted and len(loader) == 7
 
 
-@pytest.mark.parametrize("options", [{"codebooks": 2}, {"crop_frames": 5}, {"pack": True}, {"length": 2.5}])
+@pytest.mark.parametrize("options", [{"codebooks": [2]}, {"crop_frames": 5}, {"pack": True}, {"length": 2.5}])
 def test_a_wrong_call_is_refused(load, speech, options):
     with pytest.raises(wdsproc.UsageError, match=next(iter(options))):
         load(**options)

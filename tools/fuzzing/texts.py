@@ -105,10 +105,10 @@ def try_condition(data: bytes) -> None:
     where = Expression(data.decode(errors="surrogateescape"))
     for metadata in (_METADATA, {}, [], "text"):
         try:
-            verdict = where(metadata, dict.fromkeys(where.measures, 2.0))
+            verdict = where(metadata, dict.fromkeys(where.measures, 2.0) | dict.fromkeys(where.labels, "a"))
         except DataError:  # a value that cannot be compared rejects its sample
             continue
-        assert verdict in (True, False) and where(metadata, None) in (None, verdict)
+        assert verdict in (True, False) and where(metadata, {}) in (None, verdict)
 
 
 def templates() -> list[bytes]:

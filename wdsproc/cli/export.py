@@ -1,6 +1,6 @@
 """Write token shards as the files that trainers read: codes, or a language model's rows."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,9 @@ from wdsproc.exporting.settings import FormatOptions
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("tokens", metavar="OUT", help="the output of tokenize or pack, local or s3://")
+    parser.add_argument(
+        "tokens", nargs="+", metavar="OUT", help="outputs of tokenize or pack, local or s3://"
+    )
     parser.add_argument(
         "-o", "--out", required=True, metavar="DIR", help="the folder to write, local or s3://"
     )
@@ -26,6 +28,20 @@ def add_arguments(parser: ArgumentParser) -> None:
         default=(),
         metavar="A,B",
         help="codecs or recordings to export (default: all)",
+    )
+    parser.add_argument("--codebooks", type=int, metavar="N", help="export only the first N codebooks")
+    parser.add_argument(
+        "--metadata",
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help="tables of newer text or scores, by key",
+    )
+    parser.add_argument(
+        "--mix",
+        type=_parse_weights,
+        metavar="W,...",
+        help="each folder's share of the training data, such as 3,1",
     )
     parser.add_argument("--where", metavar="EXPR", help=options.WHERE_HELP)
     parser.add_argument(
@@ -54,12 +70,29 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_transfer_flags(parser)
 
 
+def _parse_weights(text: str) -> list[float]:
+    try:
+        return [float(weight) for weight in text.split(",")]
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is not a number for each folder, such as 3,1") from None
+
+
 def _add_language_model_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("rows for a language model")
-    group.add_argument("--template", metavar="NAME|FILE", help="tts, asr, audio, orpheus, llasa, or your own")
+    group.add_argument(
+        "--template",
+        metavar="NAME|FILE",
+        help="tts, asr, audio, orpheus, llasa, csm, dia, moshi, or your own",
+    )
     group.add_argument("--tokenizer", metavar="REPO|PATH", help="the language model's, from Hugging Face")
     group.add_argument("--length", type=int, metavar="N", help="leave out, and name, samples with more ids")
     group.add_argument("--pack", action="store_true", help="fill rows of --length with several samples")
+    group.add_argument(
+        "--prompt-from",
+        metavar="FIELD",
+        help="put a voice prompt with the same FIELD, such as speaker, before each sample",
+    )
+    group.add_argument("--turns-of", metavar="FIELD", help="join the samples that share FIELD, in time order")
 
 
 def _add_parquet_flags(parser: ArgumentParser) -> None:
@@ -83,6 +116,11 @@ def run(arguments: Namespace) -> int:
         streams=arguments.streams,
         where=arguments.where,
         holdout=arguments.holdout,
+        mix=arguments.mix,
+        metadata=arguments.metadata,
+        codebooks=arguments.codebooks,
+        prompt_from=arguments.prompt_from,
+        turns_of=arguments.turns_of,
         workers=arguments.workers,
         overwrite=arguments.overwrite,
         parts=arguments.parts,
@@ -117,8 +155,9 @@ def _print_export(arguments: Namespace, result: dict[str, Any]) -> None:
     if missing_shards:
         push_remark = ", and was not pushed" if arguments.push else ""
         lines.append(
-            f"{arguments.tokens} is incomplete, so the export lacks {count(len(missing_shards), 'shard')}, "
-            f"such as {missing_shards[0]}{push_remark}. Finish it, and export again with --overwrite."
+            f"{' or '.join(arguments.tokens)} is incomplete, so the export lacks "
+            f"{count(len(missing_shards), 'shard')}, such as {missing_shards[0]}{push_remark}. "
+            "Finish it, and export again with --overwrite."
         )
     print_result(arguments, result, lines)
 

@@ -13,18 +13,20 @@ SampleMask = str | None
 
 
 class Part(NamedTuple):
-    """Some samples of one split, from one or more shards.
+    """Some samples of one split, from one or more shards of one folder.
 
     Attributes:
         number: The part's place among the parts of all splits, from 0.
-        shards: The samples that it has of each shard, by the shard's name.
-        samples: The number of its samples.
+        shards: The samples that it has of each shard, by the shard's label.
+        samples: The number of its samples, with all copies.
+        copies: How many times each sample comes, which is more than once only in a mix.
     """
 
     number: int
     split: str
     shards: dict[str, SampleMask]
     samples: int
+    copies: int = 1
 
 
 def encode_mask(is_chosen: np.ndarray) -> SampleMask:
@@ -32,6 +34,13 @@ def encode_mask(is_chosen: np.ndarray) -> SampleMask:
     if is_chosen.all():
         return None
     return base64.b64encode(np.packbits(is_chosen).data).decode()
+
+
+def decode_mask(mask: SampleMask, samples: int) -> np.ndarray:
+    """Return the bool `[samples]` that `encode_mask` was given."""
+    if mask is None:
+        return np.ones(samples, bool)
+    return np.unpackbits(np.frombuffer(base64.b64decode(mask), np.uint8), count=samples).astype(bool)
 
 
 def apply_mask(items: Iterable[T], mask: SampleMask) -> Iterator[T]:

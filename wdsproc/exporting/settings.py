@@ -17,6 +17,8 @@ class FormatOptions:
         tokenizer: The tokenizer of the language model to be trained.
         length: The greatest number of ids in a row. Longer samples are left out.
         pack: Whether several samples share a row of `length`.
+        prompt_from: The field, such as `speaker`, by which each sample gets another as its voice prompt.
+        turns_of: The field whose value the turns of a conversation share.
         ref_audio: The path of the recording that Qwen3-TTS takes as the voice of all samples.
     """
 
@@ -26,4 +28,6 @@ class FormatOptions:
     tokenizer: TokenizerSource | None = None
     length: int | None = None
     pack: bool = False
+    prompt_from: str | None = None
+    turns_of: str | None = None
     ref_audio: str | None = None

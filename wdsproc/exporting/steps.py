@@ -1,6 +1,6 @@
 """The steps of an export, from choosing its samples to putting its files in place.
 
-    every rank    choose the samples > divide them into parts > prepare the format > write the parts
+    every rank    choose the samples > mix and divide them > prepare the format > write the parts
     the leader    finish the files > deliver them
 
 What each task returns and writes is stored, so a rerun does only the rest.
@@ -16,9 +16,11 @@ from msgspec import Struct
 
 from wdsproc.core.errors import UsageError
 from wdsproc.core.text import count
+from wdsproc.exporting.choosing import Chooser
 from wdsproc.exporting.delivery import Delivery, PartFiles
-from wdsproc.exporting.dividing import BundleChoice, Divider, Division
+from wdsproc.exporting.dividing import Division, digest_choice, divide
 from wdsproc.exporting.formats.base import LEFT_OUT_FILE, Format, PartResult, PartsBySplit, WrittenPart
+from wdsproc.exporting.mixing import FolderShare
 from wdsproc.exporting.parts import Part
 from wdsproc.exporting.record import ExportRecord
 from wdsproc.exporting.replacing import NewExport
@@ -36,12 +38,14 @@ class ExportTotals:
         samples_by_split: The number of samples that were written to each split.
         left_out: The number of samples that the format could not use, by reason.
         filtered: The number of samples that did not meet `--where`.
+        mix: What each folder gives to `--mix`.
         format_totals: What the format's `finish` has returned.
     """
 
     samples_by_split: dict[str, int]
     left_out: dict[str, int]
     filtered: int
+    mix: list[FolderShare]
     format_totals: Struct | None
 
 
@@ -51,7 +55,7 @@ class Steps:
     def __init__(
         self,
         export_format: Format[Any],
-        divider: Divider,
+        chooser: Chooser,
         delivery: Delivery,
         team: Team,
         workers: int | None,
@@ -59,10 +63,12 @@ class Steps:
     ) -> None:
         self._format = export_format
         self._tokens = export_format.tokens
-        self._divider = divider
+        self._chooser = chooser
         self._delivery = delivery
         passes = 1
-        if divider.bundles:
+        if chooser.bundles:
+            passes += 1
+        if export_format.grouping:
             passes += 1
         if export_format.LOOKS:
             passes += 1
@@ -77,7 +83,7 @@ class Steps:
 
     def write_parts(self) -> Division:
         """Do the steps that all ranks share, and return how the samples were divided."""
-        self._choose()
+        self._chooser.run(self._runner)
         division = self._runner.settle(self._divide, Division)
         self._format.prepare(division.parts, self._runner)
         self._write(division.parts)
@@ -92,7 +98,7 @@ class Steps:
         splits = _group_by_split(parts, results)
         if not splits:
             raise UsageError(f"no sample is left to export: {describe_left_out(left_out)}")
-        self._divider.require_both_sides(list(splits))
+        self._chooser.require_both_sides(list(splits))
 
         with self._delivery.task("finish", 0) as (files, finish_record):
             if left_out:
@@ -105,16 +111,13 @@ class Steps:
             samples_by_split={split: sum(part.samples for part in splits[split]) for split in splits},
             left_out=left_out,
             filtered=division.filtered,
+            mix=division.mix,
             format_totals=format_totals,
         )
 
-    def _choose(self) -> None:
-        sizes = [len(bundle) for bundle in self._divider.bundles]
-        self._runner.run("choose", sizes, lambda number, _: self._divider.choose_samples(number))
-
     def _divide(self) -> Division:
-        choices = self._runner.read_results("choose", len(self._divider.bundles), BundleChoice)
-        return self._divider.divide(choices)
+        choices, filtered = self._chooser.collect(self._runner)
+        return divide(self._format, choices, filtered, self._chooser.settings)
 
     def _write(self, parts: list[Part]) -> None:
         """Run a task for each part, and one more for the files that depend on no sample."""
@@ -158,16 +161,17 @@ class Steps:
         shard_hashes = set()
         for shard in tokens.shards:
             splits.add(tokens.split_of(shard))
-            sha256 = tokens.folder_state.receipt_summaries[shard].sha256
-            if "/" in shard:
-                shard_folders.add(posixpath.dirname(shard))
+            name = tokens.places[shard].name
+            sha256 = tokens.receipt_of(shard).sha256
+            if "/" in name:
+                shard_folders.add(posixpath.dirname(name))
             elif sha256:
                 shard_hashes.add(sha256)
         return ExportRecord(
             splits=sorted(splits),
             shard_folders=sorted(shard_folders),
             shard_hashes=sorted(shard_hashes),
-            selection=self._divider.digest(),
+            selection=digest_choice(self._format, self._chooser.settings),
             kind=ascii((type(self._format).__name__, [stream.name for stream in tokens.streams])),
             files=file_hashes,
         )

@@ -12,7 +12,7 @@ import msgspec
 
 from wdsproc.exporting.delivery import Delivery, PartFiles
 from wdsproc.exporting.parts import Part
-from wdsproc.exporting.tokens import TokenFolder
+from wdsproc.exporting.tokens import TokenFolders
 from wdsproc.runtime.progress import Progress
 from wdsproc.runtime.tasks import run_on_leader, run_tasks
 from wdsproc.runtime.team import Team
@@ -29,7 +29,7 @@ class TaskRunner:
         passes: The number of stages that go over the shards. Each has an equal share of `progress`.
     """
 
-    tokens: TokenFolder
+    tokens: TokenFolders
     delivery: Delivery
     team: Team
     workers: int | None

@@ -4,7 +4,9 @@ The index has each sample's measures, such as its length and its levels. So only
 on the caption reads a tar. The measure `repeated_sound` needs all indexes, and is worked out here too.
 """
 
+import hashlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -17,7 +19,7 @@ from wdsproc.folder.stored_samples import StoredSample
 from wdsproc.folder.stored_shards import SILENCE_DB, IndexRow
 from wdsproc.samples.captions import find_recording_captions, main_caption, recording_name
 from wdsproc.samples.choosing import chars_per_second
-from wdsproc.samples.expression import LEVEL_MEASURES, Expression, make_absent_fields_error
+from wdsproc.samples.expression import CAPTION, KEY, LEVEL_MEASURES, Expression, make_absent_fields_error
 
 _UNKNOWN_SOUND = 0
 _MEASURED_BY_TOKENIZE = LEVEL_MEASURES | {"repeated_sound"}
@@ -38,14 +40,28 @@ class RepeatedSound(NamedTuple):
 
 
 def find_repeated_sounds(folder_state: FolderState) -> dict[str, list[RepeatedSound]]:
-    """Find, by shard, the samples whose sound another sample has. This takes 24 bytes for each sample.
+    """Find, by shard, the samples whose sound another sample of the same folder has."""
+    (repeats,) = _find_repeats_across([folder_state])
+    return repeats
+
+
+def _find_repeats_across(folder_states: Sequence[FolderState]) -> list[dict[str, list[RepeatedSound]]]:
+    """Find, by folder and shard, the samples whose sound another has. This takes 24 bytes for each sample.
 
     Of several samples with one sound, the original is a held-out one if there is any, and else the first.
     """
-    held_out_first = sorted(folder_state.finished, key=lambda name: is_train(folder_state.split_of(name)))
+    shards: list[tuple[int, str]] = []
     hashes_by_shard = []
-    for _, rows in folder_state.read_indexes(held_out_first, IndexRow):
-        hashes_by_shard.append(np.array(list(map(_hash_sound, rows)), np.uint64))
+    for wants_training in (False, True):
+        for folder, folder_state in enumerate(folder_states):
+            names = [
+                name
+                for name in folder_state.finished
+                if is_train(folder_state.split_of(name)) == wants_training
+            ]
+            for name, rows in folder_state.read_indexes(names, IndexRow):
+                shards.append((folder, name))
+                hashes_by_shard.append(np.array(list(map(hash_sound, rows)), np.uint64))
     # All samples are numbered in that order. This has the number of each shard's first sample.
     shard_starts = np.cumsum([0, *map(len, hashes_by_shard)])
     hashes = np.concatenate([np.empty(0, np.uint64), *hashes_by_shard])
@@ -56,22 +72,26 @@ def find_repeated_sounds(folder_state: FolderState) -> dict[str, list[RepeatedSo
     repeat_places = np.flatnonzero((hashes[1:] == hashes[:-1]) & (hashes[1:] != _UNKNOWN_SOUND)) + 1
     original_places = np.searchsorted(hashes, hashes[repeat_places])
 
-    def locate(numbers: np.ndarray) -> Iterator[tuple[str, int]]:
-        """Yield the shard's name and the position in that shard for each sample's number."""
+    def locate(numbers: np.ndarray) -> Iterator[tuple[int, str, int]]:
+        """Yield the folder, the shard's name and the position in that shard for each sample's number."""
         shard_numbers = np.searchsorted(shard_starts, numbers, "right") - 1
-        names = (held_out_first[shard_number] for shard_number in shard_numbers)
         positions = numbers - shard_starts[shard_numbers]
-        return zip(names, positions.tolist(), strict=True)
+        for shard_number, position in zip(shard_numbers.tolist(), positions.tolist(), strict=True):
+            yield *shards[shard_number], position
 
     repeated = locate(sample_numbers[repeat_places])
     originals = locate(sample_numbers[original_places])
-    repeats: dict[str, list[RepeatedSound]] = {}
-    for (name, position), (original_shard, original_position) in zip(repeated, originals, strict=True):
-        repeats.setdefault(name, []).append(RepeatedSound(position, original_shard, original_position))
+    repeats: list[dict[str, list[RepeatedSound]]] = [{} for _ in folder_states]
+    for (folder, name, position), (_, original_shard, original_position) in zip(
+        repeated, originals, strict=True
+    ):
+        repeats[folder].setdefault(name, []).append(
+            RepeatedSound(position, original_shard, original_position)
+        )
     return repeats
 
 
-def _hash_sound(row: IndexRow) -> int:
+def hash_sound(row: IndexRow) -> int:
     """Return 64 bits that stand for the sample's sound, or `_UNKNOWN_SOUND`.
 
     Silence is left out, since it equals any other silence of its length.
@@ -83,8 +103,35 @@ def _hash_sound(row: IndexRow) -> int:
     return hash(hashes) % (1 << 64)
 
 
+class RepeatedSounds:
+    """The samples of some folders that repeat a sound. The indexes are read when they are first needed."""
+
+    def __init__(self, folder_states: Sequence[FolderState]) -> None:
+        self._folder_states = folder_states
+
+    @cached_property
+    def positions(self) -> list[dict[str, set[int]]]:
+        """The positions of those samples in their shards, by folder and shard."""
+        positions = []
+        for repeats in _find_repeats_across(self._folder_states):
+            positions.append({name: {each.position for each in repeats[name]} for name in repeats})
+        return positions
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of all that decides the `positions`."""
+        digest = hashlib.sha256()
+        for folder, folder_state in enumerate(self._folder_states):
+            for name, receipt in folder_state.finished.items():
+                facts = (folder, name, folder_state.split_of(name), receipt.sha256, receipt.index_xxh3)
+                digest.update(ascii(facts).encode())
+        return digest.hexdigest()
+
+
 class StoredSampleFilter:
     """Applies the condition `text` to the samples of one folder.
+
+    If the folder is one of a mix, `repeats` are those of all folders, and `folder` is its place among them.
 
     Attributes:
         where: The parsed condition.
@@ -92,27 +139,44 @@ class StoredSampleFilter:
         reads_samples: Whether the condition needs the samples themselves, and not only the index.
     """
 
-    def __init__(self, folder_state: FolderState, text: str) -> None:
+    def __init__(
+        self, folder_state: FolderState, text: str, repeats: RepeatedSounds | None = None, folder: int = 0
+    ) -> None:
         self.folder_state = folder_state
         self.where = Expression(text)
         self.absent_fields = set(self.where.fields)
-        self.reads_samples = bool(self.where.fields) or "chars_per_second" in self.where.measures
-        self._repeats: dict[str, list[RepeatedSound]] = {}
-        if "repeated_sound" in self.where.measures:
-            self._repeats = find_repeated_sounds(folder_state)
+        self._reads_caption = CAPTION in self.where.labels or "chars_per_second" in self.where.measures
+        self.reads_samples = bool(self.where.fields or self.where.labels or self._reads_caption)
+        self.asks_for_repeats = "repeated_sound" in self.where.measures
+        self._repeats = repeats or RepeatedSounds([folder_state])
+        self._folder = folder
+
+    @property
+    def digest(self) -> str:
+        """A description of all that decides whether a sample passes, beside its own shard."""
+        if self.asks_for_repeats:
+            return ascii((self.where.text, self._repeats.digest, self._folder))
+        return self.where.text
+
+    def find_repeats(self) -> dict[str, set[int]]:
+        """Return the positions of repeated sounds by shard, if the condition asks for them.
+
+        Call this before forking, or each worker reads all indexes.
+        """
+        if self.asks_for_repeats:
+            return self._repeats.positions[self._folder]
+        return {}
 
     def evaluate_shard(self, name: str, rows: list[IndexRow], samples: Iterable[StoredSample]) -> list[bool]:
         """Tell, for each sample of the shard `name`, whether it meets the condition.
 
         `samples` is not touched unless `reads_samples` is set, so a lazy one costs nothing.
         """
-        repeated_positions = {repeated.position for repeated in self._repeats.get(name, ())}
-        needed_samples: Iterable[StoredSample | None] = samples
         if not self.reads_samples:
-            needed_samples = repeat(None, len(rows))
+            samples = repeat(StoredSample(key="", offset=0, members={}), len(rows))
         return [
-            self._passes(row, sample, is_repeated=position in repeated_positions)
-            for position, (row, sample) in enumerate(zip(rows, needed_samples, strict=True))
+            self.passes(name, position, row, sample)
+            for position, (row, sample) in enumerate(zip(rows, samples, strict=True))
         ]
 
     def search_other_shards(self, seen: Collection[str]) -> None:
@@ -123,46 +187,58 @@ class StoredSampleFilter:
             for sample in self.folder_state.read_samples(name):
                 self.absent_fields.difference_update(self.where.find_present_fields(sample.metadata()))
 
-    def _passes(self, row: IndexRow, sample: StoredSample | None, is_repeated: bool) -> bool:
-        """Tell whether one sample meets the condition. With several recordings, each of them must."""
+    def passes(self, name: str, position: int, row: IndexRow, sample: StoredSample) -> bool:
+        """Tell whether one sample of a shard meets the condition. With several recordings, each must."""
         where = self.where
-        metadata = None
-        if sample:
-            metadata = sample.metadata()
+        metadata = sample.metadata()
         if self.absent_fields:
             self.absent_fields.difference_update(where.find_present_fields(metadata))
-        if not where.measures:
-            return self._evaluate(row, metadata, {})
+        if where.measures:
+            self._require_measures(row)
 
-        needed_levels = where.measures & _MEASURED_BY_TOKENIZE
+        caption_fields = self.folder_state.recipe.caption_fields
+        documents = {}
+        if self._reads_caption:
+            documents = sample.documents(caption_fields)
+        for field in row.source or [""]:  # Packed codes have no recording.
+            facts: dict[str, Any] = {KEY: row.key, CAPTION: ""}
+            if documents:
+                captions = find_recording_captions(documents, caption_fields, recording_name(field))
+                facts[CAPTION] = main_caption(captions)
+            if where.measures:
+                recording = row.source[field]
+                facts |= {measure: getattr(recording, measure) for measure in LEVEL_MEASURES}
+                facts["seconds"] = recording.samples / recording.rate
+                facts["chars_per_second"] = chars_per_second(facts[CAPTION], facts["seconds"])
+                facts["repeated_sound"] = position in self.find_repeats().get(name, ())
+            if not self._evaluate(row, metadata, facts):
+                return False
+        return True
+
+    def _require_measures(self, row: IndexRow) -> None:
+        needed_levels = self.where.measures & _MEASURED_BY_TOKENIZE
         lacks_levels = needed_levels and any(recording.xxh3 is None for recording in row.source.values())
         if not row.source or lacks_levels:
-            measure = min(needed_levels or where.measures)
+            measure = min(needed_levels or self.where.measures)
             raise UsageError(
                 f"{self.folder_state.url} has no record of the {measure} of {row.key}: "
                 "only `tokenize` measures it, and 0.1.0 did not; tokenize again with --redo all"
             )
 
-        caption_fields = self.folder_state.recipe.caption_fields
-        documents = {}
-        if sample:
-            documents = sample.documents(caption_fields)
-        for field, recording in row.source.items():
-            caption = main_caption(find_recording_captions(documents, caption_fields, recording_name(field)))
-            seconds = recording.samples / recording.rate
-            measures: dict[str, Any] = {name: getattr(recording, name) for name in LEVEL_MEASURES}
-            measures["seconds"] = seconds
-            measures["repeated_sound"] = is_repeated
-            measures["chars_per_second"] = chars_per_second(caption, seconds)
-            if not self._evaluate(row, metadata, measures):
-                return False
-        return True
-
-    def _evaluate(self, row: IndexRow, metadata: Any, measures: dict[str, Any]) -> bool:
+    def _evaluate(self, row: IndexRow, metadata: Any, facts: dict[str, Any]) -> bool:
         try:
-            return bool(self.where(metadata, measures))
+            return bool(self.where(metadata, facts))
         except DataError as error:
             raise UsageError(f"{row.key} in {self.folder_state.url}: {error.detail}") from error
+
+
+def make_filters(folder_states: Sequence[FolderState], text: str) -> list[StoredSampleFilter]:
+    """Return a filter for each folder of a mix, in which `repeated_sound` looks at all the folders."""
+    repeats = RepeatedSounds(folder_states)
+    return [
+        StoredSampleFilter(folder_state, text, repeats, folder)
+        for folder, folder_state in enumerate(folder_states)
+    ]
 
 
 def require_fields(filters: Sequence[tuple[StoredSampleFilter, Collection[str]]]) -> None:

@@ -90,9 +90,10 @@ class Stream:
     def keep_codebooks(self, count: int) -> "Stream":
         """Return the stream as if it had been encoded with `count` codebooks.
 
-        A stream that has no more than that, or that cannot be cut, is returned as it is.
+        A stream that has fewer, or that cannot be cut, is returned as it is. Any other can then also read
+        the samples of a folder that has more codebooks than its own.
         """
-        if not (self.recipe and self.is_residual) or count >= (self.codebooks or 0):
+        if not (self.recipe and self.is_residual) or count > (self.codebooks or 0):
             return self
         recipe = structs.replace(self.recipe, settings=self.recipe.settings | {"codebooks": count})
         return replace(self, recipe=recipe, first_codebooks=count)
@@ -110,8 +111,9 @@ class Stream:
     def array(self, sample: StoredSample) -> np.ndarray:
         """Return this stream's array of a sample, with its axes as they are stored."""
         array = sample.array(self.field)
-        if self.first_codebooks and self.codebook_axis is not None:
-            array = array.take(np.arange(self.first_codebooks), self.codebook_axis)
+        axis = self.codebook_axis
+        if self.first_codebooks and axis is not None and array.shape[axis] > self.first_codebooks:
+            array = array.take(np.arange(self.first_codebooks), axis)
         return migration.unwrap_codes(array, self.codebook_size, sample.key)
 
     def by_frame(self, sample: StoredSample) -> np.ndarray:

@@ -26,7 +26,7 @@ from wdsproc.samples.events import (
     ShardEnd,
     apply_to_samples,
 )
-from wdsproc.samples.expression import Expression
+from wdsproc.samples.expression import CAPTION, KEY, Expression
 from wdsproc.samples.selection import Selection
 
 _FULL_SCALE = 0.999
@@ -111,7 +111,7 @@ def _choose_pieces(recording: Sample, where: Expression) -> Iterator[Event]:
     """Yield a `DroppedSample` for each piece that is ruled out, and the recording if it has any left."""
     kept = []
     for piece in recording.pieces:
-        reason = _find_reason_to_drop(where, piece.to_metadata())
+        reason = _find_reason_to_drop(where, piece.to_metadata(), facts={KEY: piece.key})
         if reason:
             yield DroppedSample(Problem(reason.code, reason.detail, key=piece.key, offset=recording.offset))
         else:
@@ -129,16 +129,19 @@ def _choose_whole(sample: Sample, where: Expression, selection: Selection) -> Ev
         metadata = fields.parse_metadata(sample.members, selection.encoding)
     except DataError:
         return sample  # The decoder rejects it.
-    reason = _find_reason_to_drop(where, metadata)
+    facts = {}
+    if not selection.cut:  # Otherwise the keys that count are those of its pieces.
+        facts[KEY] = sample.key
+    reason = _find_reason_to_drop(where, metadata, facts)
     if reason:
         return sample.drop(reason.code, reason.detail)
     return sample
 
 
-def _find_reason_to_drop(where: Expression, metadata: Any) -> DataError | None:
-    """Return the reason for which this JSON alone leaves its sample out, if it does."""
+def _find_reason_to_drop(where: Expression, metadata: Any, facts: Mapping[str, Any]) -> DataError | None:
+    """Return the reason for which this JSON or this key leaves its sample out, if it does."""
     try:
-        if where(metadata, measures=None) is False:
+        if where(metadata, facts) is False:
             return DataError("not_chosen", "by its metadata")
     except DataError as error:
         return error
@@ -161,9 +164,10 @@ def measure_and_choose(events: Iterable[Event], selection: Selection) -> Iterato
         metadata = sample.parsed.get(fields.json_field(sample.parsed))
         for field, clip in sample.clips.items():
             captions = find_recording_captions(sample.parsed, selection.caption_fields, recording_name(field))
-            speed = chars_per_second(main_caption(captions), clip.seconds)
+            caption = main_caption(captions)
+            speed = chars_per_second(caption, clip.seconds)
             measures = {**sample.levels[field], "seconds": clip.seconds, "chars_per_second": speed}
-            if not where(metadata, measures):
+            if not where(metadata, measures | {KEY: sample.key, CAPTION: caption}):
                 raise DataError("not_chosen", _explain_choice(field, measures, where.measures))
 
     return apply_to_samples(events, measure_sample)

@@ -1,4 +1,4 @@
-"""The condition of `--where`, on a sample's JSON and on the measures of its sound.
+"""The condition of `--where`, on a sample's JSON, key and caption, and on the measures of its sound.
 
 Python's parser reads the text, but the text is never run. `Expression` turns Python's tree into a small tree
 of its own, which `_evaluate` walks for each sample.
@@ -20,6 +20,11 @@ INCOMPARABLE = "incomparable_value"
 LEVEL_MEASURES = frozenset({"peak_db", "rms_db", "clipped"})
 MEASURES = LEVEL_MEASURES | {"seconds", "chars_per_second", "repeated_sound"}
 
+KEY = "__key__"
+CAPTION = "caption"
+# These names stand for the sample's key and caption, unless its JSON has a field of that name.
+_LABEL_BY_NAME = {KEY: KEY, "key": KEY, CAPTION: CAPTION}
+
 _RELATIONS: dict[type, Relation] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
@@ -36,9 +41,9 @@ _NOT_MEASURED_YET = object()
 
 @dataclass(frozen=True, slots=True)
 class _Operand:
-    """One side of a comparison. `value` is the constant itself, or the name of the field or the measure."""
+    """One side of a comparison. `value` is the constant itself, or the name of what is read."""
 
-    kind: Literal["constant", "field", "measure"]
+    kind: Literal["constant", "field", "label", "measure"]
     value: Any
 
 
@@ -77,12 +82,14 @@ class Expression:
     Attributes:
         text: The condition as the user wrote it.
         fields: The names of the JSON's fields that the condition reads.
+        labels: Which of `KEY` and `CAPTION` the condition reads.
         measures: The names of the measures of the sound that the condition reads.
     """
 
     def __init__(self, text: str) -> None:
         self.text = text
         self.fields: set[str] = set()
+        self.labels: set[str] = set()
         self.measures: set[str] = set()
         # This has each name in backticks, by the identifier that stands in for it.
         self._quoted_names: dict[str, str] = {}
@@ -96,12 +103,13 @@ class Expression:
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             self._refuse(f"it does not parse ({getattr(error, 'msg', error)})")
 
-    def __call__(self, metadata: Any, measures: Mapping[str, Any] | None) -> bool | None:
-        """Tell whether the condition holds. Without `measures`, return None if the measures would decide.
+    def __call__(self, metadata: Any, facts: Mapping[str, Any]) -> bool | None:
+        """Tell whether the condition holds, or return None if that depends on what `facts` still lacks.
 
+        `facts` has those of the sample's measures, its `KEY` and its `CAPTION` that are known so far.
         Raise DataError if the answer rests on a value that cannot be compared, such as `n/a` with a number.
         """
-        verdict = _evaluate(self._condition, metadata, measures)
+        verdict = _evaluate(self._condition, metadata, facts)
         if isinstance(verdict, Incomparable):
             raise DataError(
                 INCOMPARABLE,
@@ -163,6 +171,9 @@ class Expression:
             if text in MEASURES:
                 self.measures.add(text)
                 return _Operand("measure", text)
+            if text in _LABEL_BY_NAME:
+                self.labels.add(_LABEL_BY_NAME[text])
+                return _Operand("label", text)
             name = ".".join(self._quoted_names.get(part, part) for part in parts)
             self.fields.add(name)
             return _Operand("field", name)
@@ -195,16 +206,16 @@ def make_absent_fields_error(names: Collection[str], place: str) -> UsageError:
     )
 
 
-def _evaluate(condition: _Condition, metadata: Any, measures: Mapping[str, Any] | None) -> _Verdict:
+def _evaluate(condition: _Condition, metadata: Any, facts: Mapping[str, Any]) -> _Verdict:
     """Return the verdict of a condition on one sample. It stops at the first part that decides."""
     if isinstance(condition, _Negation):
-        return _negate(_evaluate(condition.condition, metadata, measures))
+        return _negate(_evaluate(condition.condition, metadata, facts))
     if isinstance(condition, _Junction):
-        verdicts = (_evaluate(part, metadata, measures) for part in condition.conditions)
+        verdicts = (_evaluate(part, metadata, facts) for part in condition.conditions)
         return _combine(verdicts, decisive=condition.is_or)
 
-    left = _read_operand(condition.left, metadata, measures)
-    right = _read_operand(condition.right, metadata, measures)
+    left = _read_operand(condition.left, metadata, facts)
+    right = _read_operand(condition.right, metadata, facts)
     if left is None or right is None:
         return False  # No comparison holds of an absent value, not even `!=` or `not in`.
     if left is _NOT_MEASURED_YET or right is _NOT_MEASURED_YET:
@@ -250,15 +261,18 @@ def _combine(verdicts: Iterable[_Verdict], decisive: bool) -> _Verdict:
     return result
 
 
-def _read_operand(operand: _Operand, metadata: Any, measures: Mapping[str, Any] | None) -> Any:
+def _read_operand(operand: _Operand, metadata: Any, facts: Mapping[str, Any]) -> Any:
     """Return the operand's value for this sample, or None if the sample lacks it."""
     if operand.kind == "constant":
         return operand.value
     if operand.kind == "field":
         return get_value(metadata, operand.value)
-    if measures is None:
-        return _NOT_MEASURED_YET
-    return measures.get(operand.value)
+    if operand.kind == "measure":
+        return facts.get(operand.value, _NOT_MEASURED_YET)
+    own_field = get_value(metadata, operand.value)
+    if own_field is not None:
+        return own_field
+    return facts.get(_LABEL_BY_NAME[operand.value], _NOT_MEASURED_YET)
 
 
 def _compare_values(operator_class: type, left: Any, right: Any, comparison: _Comparison) -> _Verdict:

@@ -1,42 +1,39 @@
 """List the shards and samples that a reader reads.
 
-Receipts tell all that a plan needs. Indexes or tars are read only for a condition, a template, or batches
-that go by length.
+Receipts tell all that a plan needs. Indexes or tars are read only to choose samples, for a template, or for
+batches that go by length.
 """
 
 import hashlib
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 
 from wdsproc.core.errors import UsageError
 from wdsproc.core.text import count
-from wdsproc.folder.filtering import StoredSampleFilter, require_fields
+from wdsproc.folder.bundles import make_bundles
+from wdsproc.folder.index_lengths import read_lengths
+from wdsproc.folder.mixing import FolderStreams, keep_codebooks, require_agreement, require_codebooks
 from wdsproc.folder.output import open_folder
-from wdsproc.folder.recipe import Recipe, list_differences
+from wdsproc.folder.overlay import lay_tables_over
 from wdsproc.folder.state import FolderState
-from wdsproc.folder.stored_samples import StoredSample
 from wdsproc.folder.stored_shards import IndexRow
 from wdsproc.folder.streams import Stream
-from wdsproc.samples import fields
+from wdsproc.samples.captions import CLIP_FIELD
+from wdsproc.sequences.grouping.planner import PassagePlanner
 from wdsproc.storage.registry import make_absolute
 from wdsproc.storage.scratch import delete_abandoned_files, get_temporary_folder
 from wdsproc.storage.sources import Transfer, make_output_transfer
 from wdsproc.training.catalog_shard import CatalogShard
-from wdsproc.training.files import OpenShards
-from wdsproc.training.id_rows import IdRows, RowRequest
+from wdsproc.training.choosing import ChoiceSettings, Chooser
+from wdsproc.training.id_rows import IdRows, RowRequest, report_left_out
 from wdsproc.training.lengths import Lengths
-
-Predicate = Callable[[Any], object]
-"""Takes a sample's JSON, and returns a true value if the sample is to be read."""
-_SHARDS_FETCHED_AHEAD = 4
-_MAX_NAMED_DIFFERENCES = 4
-_STACKLEVEL_OF_USER = 5  # A warning of `_list_shard_names` points at the line that has called `load`.
+from wdsproc.training.passage_file import open_passages
+from wdsproc.training.samples import narrow_to_wanted_codebooks
+from wdsproc.training.settings import SampleSettings
 
 
 class Catalog:
@@ -48,17 +45,19 @@ class Catalog:
         folders: For each folder, the indexes in `shards` of its shards.
         streams: The streams that are read.
         unread_fields: The fields of the other streams.
+        has_clip: Whether all folders have CLIP ids. If only some do, none are read.
         lengths: The frames of each sample if batches go by length, or its number of ids with a template.
         id_rows: What makes the rows, if there is a template.
+        warnings: What the user should be told.
     """
 
     def __init__(
         self,
         urls: Sequence[str],
         *,
-        split: str | None,
-        stream_names: Sequence[str] | None,
-        where: Predicate | str | None,
+        tables: Sequence[str],
+        choice: ChoiceSettings,
+        content: SampleSettings,
         needs_frames: bool,
         transfer: Transfer,
         row_request: RowRequest | None,
@@ -68,32 +67,36 @@ class Catalog:
         self.lengths = Lengths()
         self.shards: list[CatalogShard] = []
         self.folders: list[list[int]] = []
-        self.streams: list[Stream] = []
         self.unread_fields: set[str] = set()
         self.id_rows: IdRows | None = None
 
-        folder_states = [open_folder(url, transfer) for url in urls]
+        overlaid = lay_tables_over([open_folder(url, transfer) for url in urls], tables, transfer)
+        folder_states = overlaid.folder_states
+        self.warnings = list(overlaid.notes)
         self._urls = [make_absolute(folder_state.url) for folder_state in folder_states]
         self.recipes = [folder_state.recipe for folder_state in folder_states]
-        first_meaning = _describe_meaning(self.recipes[0], stream_names)
-        for folder_state in folder_states:
-            meaning = _describe_meaning(folder_state.recipe, stream_names)
-            _require_match(first_meaning, meaning, urls[0], folder_state.url)
+        self.has_clip = all(recipe.clip for recipe in self.recipes)
+        if not self.has_clip and any(recipe.clip for recipe in self.recipes):
+            self.unread_fields.add(CLIP_FIELD)
 
-        names_by_folder = self._choose_shards_and_streams(folder_states, split, stream_names, urls[0])
-        shards_by_folder = self._choose_samples(folder_states, names_by_folder, where)
-        if row_request:
-            self.id_rows = IdRows(row_request, self.streams, first_folder=folder_states[0])
-            self.streams = self.id_rows.maker.streams
+        folders = [self._open_streams(state, choice.stored_split, content.streams) for state in folder_states]
+        self.streams = self._agree_on_streams(folders, content, row_request)
 
-        for folder_state, shards in zip(folder_states, shards_by_folder, strict=True):
-            if self.id_rows:
-                shards = self.id_rows.list_shards(folder_state, shards, self.lengths)
-            elif needs_frames:
-                shards = self._record_frames(folder_state, shards)
+        names_by_folder = [folder.names for folder in folders]
+        chooser = Chooser(folder_states, names_by_folder, choice, self.id_rows, self.transfer)
+        for number, folder in enumerate(folders):
+            shards = _list_whole_shards(folder)
+            if chooser.has_work:
+                shards = self._choose_samples(shards, folder, number, chooser, choice)
+            if needs_frames and not self.id_rows:
+                shards = self._record_frames(folder.folder_state, shards)
             first_index = len(self.shards)
             self.folders.append(list(range(first_index, first_index + len(shards))))
             self.shards += shards
+        if chooser.has_work:
+            chooser.check()
+        if not self.shards:
+            raise UsageError(f"`where` and `holdout` leave no sample in the split {choice.split!r}")
 
     @property
     def fields(self) -> list[str]:
@@ -107,7 +110,9 @@ class Catalog:
         digest = hashlib.sha256((ascii(self.fields) + rows_digest).encode())
         for entry in self.shards:
             for shard in entry.plain_shards:
-                digest.update(shard.file.sha256.encode() + (shard.kept_bits or b""))
+                # Newer text changes the lengths of rows, and so their order. It changes no other order.
+                content = shard.file.content_digest if self.id_rows else shard.file.sha256
+                digest.update(content.encode() + (shard.kept_bits or b""))
         return digest.hexdigest()[:16]
 
     def count_samples(self, folder: int) -> int:
@@ -125,30 +130,18 @@ class Catalog:
                 shard = shards[name]
                 yield shard.file.sha256, [rows[number] for number in shard.sample_numbers()]
 
-    def _choose_shards_and_streams(
-        self,
-        folder_states: list[FolderState],
-        split: str | None,
-        stream_names: Sequence[str] | None,
-        first_url: str,
-    ) -> list[list[str]]:
-        """Return the names of each folder's shards. Set `streams`, whose axes must agree in all folders."""
-        names_by_folder = []
-        axes_by_folder = []
-        for folder_state in folder_states:
-            shard_names = _list_shard_names(folder_state, split)
-            names_by_folder.append(shard_names)
-            self.streams = self._choose_streams(folder_state, shard_names, stream_names)
-            axes = _describe_axes(folder_state, shard_names, self.streams)
-            axes_by_folder.append(axes)
-            _require_match(axes_by_folder[0], axes, first_url, folder_state.url)
-        return names_by_folder
+    # Streams
 
-    def _choose_streams(
-        self, folder_state: FolderState, shard_names: Sequence[str], stream_names: Sequence[str] | None
-    ) -> list[Stream]:
-        """Return a folder's streams of these names, or all of them, and add the others to `unread_fields`."""
-        available = folder_state.find_streams(shard_names)
+    def _open_streams(
+        self, folder_state: FolderState, split: str | None, stream_names: Sequence[str] | None
+    ) -> FolderStreams:
+        """Return a folder's finished shards of the split, and their streams of these names or else all."""
+        names, missing = folder_state.choose_shards(split)
+        if missing:
+            unfinished = f"{count(len(missing), 'unfinished shard')}, such as {min(missing)}"
+            self.warnings.append(f"{folder_state.url} is read without {unfinished}: see `wdsproc status`")
+
+        available = folder_state.find_streams(names)
         for name in stream_names or ():
             if not any(stream.is_named([name]) for stream in available):
                 known = ", ".join(stream.field.removesuffix(".npy") for stream in available)
@@ -159,63 +152,91 @@ class Catalog:
                 chosen.append(stream)
             else:
                 self.unread_fields.add(stream.field)
-        return sorted(chosen, key=lambda stream: stream.field)
+        return FolderStreams(folder_state, names, sorted(chosen, key=lambda stream: stream.field))
+
+    def _agree_on_streams(
+        self, folders: list[FolderStreams], content: SampleSettings, row_request: RowRequest | None
+    ) -> list[Stream]:
+        """Return the streams to read, which must mean the same in all folders. This fits any template."""
+        streams = list(folders[0].streams)
+        if row_request is None:
+            require_agreement(folders, [narrow_to_wanted_codebooks(stream, content) for stream in streams])
+            return streams
+        if content.codebooks is not None:
+            streams = keep_codebooks(streams, content.codebooks)
+        self.id_rows = IdRows(
+            row_request, streams, folders[0].folder_state, lengths=self.lengths, warn=self.warnings.append
+        )
+        streams = self.id_rows.maker.streams
+        if content.codebooks is not None:
+            require_codebooks(streams, content.codebooks)
+        require_agreement(folders, streams)
+        return streams
+
+    # Samples
 
     def _choose_samples(
         self,
-        folder_states: list[FolderState],
-        names_by_folder: list[list[str]],
-        where: Predicate | str | None,
-    ) -> list[list[CatalogShard]]:
-        """List each folder's shards, with just the samples that meet the condition.
-
-        This is done before any epoch, as ranks can agree on batch counts only if they know what is left.
-        """
-        shards_by_folder = []
-        filters_with_names = []
-        for folder_state, names in zip(folder_states, names_by_folder, strict=True):
-            shards = []
-            for name in names:
-                samples = folder_state.receipt_summaries[name].counts.written
-                shards.append(CatalogShard(name=name, file=folder_state.shard(name), count=samples))
-            if isinstance(where, str):
-                sample_filter = StoredSampleFilter(folder_state, where)
-                filters_with_names.append((sample_filter, names))
-                shards = self._apply_condition(folder_state, shards, sample_filter)
-            elif where is not None:
-                shards = self._apply_condition(folder_state, shards, where)
-            shards_by_folder.append(shards)
-
-        if filters_with_names:
-            require_fields(filters_with_names)
-        for folder_state, shards in zip(folder_states, shards_by_folder, strict=True):
-            if not shards:
-                raise UsageError(f"`where` keeps no sample of {folder_state.url}")
-        return shards_by_folder
-
-    def _apply_condition(
-        self, folder_state: FolderState, shards: list[CatalogShard], condition: Predicate | StoredSampleFilter
+        whole_shards: list[CatalogShard],
+        folder: FolderStreams,
+        folder_number: int,
+        chooser: Chooser,
+        choice: ChoiceSettings,
     ) -> list[CatalogShard]:
-        """Mark the samples that meet the condition in each shard, and drop the shards that have none."""
-        reads_samples = not isinstance(condition, StoredSampleFilter) or condition.reads_samples
-        indexes = folder_state.read_indexes([shard.name for shard in shards], IndexRow)
-        kept_shards = []
-        with closing(OpenShards(self.transfer)) as files:
-            for number, shard in enumerate(shards):
-                if reads_samples:
-                    upcoming = shards[number : number + _SHARDS_FETCHED_AHEAD]
-                    files.keep_open(upcoming_shard.file for upcoming_shard in upcoming)
-                # Indexes and samples are both read lazily, so each kind of condition reads only what it uses.
-                samples = map(partial(files.read_sample, shard.file), range(shard.count))
-                if isinstance(condition, StoredSampleFilter):
-                    name, rows = next(indexes)
-                    passes = condition.evaluate_shard(name, rows, samples)
-                else:
-                    passes = [_call_predicate(condition, sample, shard.file.url) for sample in samples]
-                if any(passes):
-                    kept_bits = np.packbits(passes).tobytes()
-                    kept_shards.append(replace(shard, count=passes.count(True), kept_bits=kept_bits))
-        return kept_shards
+        """Return those of a folder's shards that have samples to read, or with `pack` bundles of them."""
+        id_rows = self.id_rows
+        shards = {}
+        chosen_counts = {}
+        left_out: Counter[str] = Counter()
+        for shard, outcomes, is_held in self._find_outcomes(whole_shards, folder, folder_number, chooser):
+            outcomes = np.where(is_held == choice.wants_held_out, outcomes, 0)
+            chosen_counts[shard.name] = int(np.count_nonzero(outcomes))
+            is_read = outcomes > 0
+            if id_rows:
+                left_out += id_rows.note_left_out(shard.file, outcomes)
+                shard = replace(shard, lengths_start=len(self.lengths))
+                self.lengths.append(outcomes[is_read])
+            if is_read.any():
+                kept_bits = np.packbits(is_read).tobytes()
+                shards[shard.name] = replace(shard, count=int(is_read.sum()), kept_bits=kept_bits)
+        report_left_out(folder.folder_state.url, left_out, has_rows=bool(shards), warn=self.warnings.append)
+        if not (id_rows and id_rows.pack):
+            return list(shards.values())
+
+        # Bundles are cut before any sample is left out, as an export's parts are, so both pack alike.
+        bundles = []
+        for names in make_bundles(folder.folder_state, chosen_counts):
+            bundles.append([shards[name] for name in names if name in shards])
+        return list(id_rows.pack_bundles([bundle for bundle in bundles if bundle]))
+
+    def _find_outcomes(
+        self, shards: list[CatalogShard], folder: FolderStreams, folder_number: int, chooser: Chooser
+    ) -> Iterable[tuple[CatalogShard, np.ndarray, np.ndarray]]:
+        """Yield each shard with the outcome of each of its stored samples, and whether that is held out."""
+        id_rows = self.id_rows
+        surveys = chooser.read_and_count(folder_number)
+        if id_rows is None or id_rows.grouping is None:
+            for shard, survey in zip(shards, surveys, strict=True):
+                outcomes = survey.find_lone_outcomes(id_rows.limits) if id_rows else survey.outcomes
+                yield shard, outcomes, survey.is_held
+            return
+
+        for _ in surveys:  # All ranks share the surveys. Only one process for each cache then groups them.
+            pass
+        planner = PassagePlanner(
+            folder.folder_state,
+            names=folder.names,
+            grouping=id_rows.grouping,
+            limits=id_rows.limits,
+            stream_fields=self.fields,
+        )
+        key = chooser.describe(folder_number) + ascii(id_rows.limits).encode()
+        stored = open_passages(
+            key, len(shards), plan=lambda: planner.plan(chooser.read_surveys(folder_number))
+        )
+        for shard, stored_passages in zip(shards, stored, strict=True):
+            passages = stored_passages.read()
+            yield replace(shard, passages=stored_passages), passages.outcomes, passages.is_held
 
     def _record_frames(self, folder_state: FolderState, shards: list[CatalogShard]) -> list[CatalogShard]:
         """Copy the samples' frames from the indexes to `lengths`, and tell each shard where its own begin."""
@@ -227,58 +248,13 @@ class Catalog:
                 "use batch_size, or pack it again into a folder of its own"
             )
         measured_shards = []
-        for name, frames in folder_state.read_lengths(shards_by_name, self.fields):
+        for name, frames in read_lengths(folder_state, shards_by_name, self.fields):
             shard = shards_by_name[name]
             measured_shards.append(replace(shard, lengths_start=len(self.lengths)))
             self.lengths.append(frames[shard.sample_numbers()])
         return measured_shards
 
 
-def _list_shard_names(folder_state: FolderState, split: str | None) -> list[str]:
-    """Return the finished shards of the split, and warn if others are not finished."""
-    names, missing = folder_state.choose_shards(split)
-    if missing:
-        unfinished = f"{count(len(missing), 'unfinished shard')}, such as {min(missing)}"
-        warnings.warn(
-            f"{folder_state.url} is read without {unfinished}: see `wdsproc status`",
-            stacklevel=_STACKLEVEL_OF_USER,
-        )
-    return names
-
-
-def _call_predicate(predicate: Predicate, sample: StoredSample, url: str) -> bool:
-    metadata = sample.metadata()
-    try:
-        return bool(predicate(metadata))
-    except Exception as error:
-        raise UsageError(f"`where` raised {error!r} for {sample.key} in {url}") from error
-
-
-def _describe_meaning(recipe: Recipe, stream_names: Sequence[str] | None) -> dict[str, Any]:
-    """Return the part of a recipe that gives tokens their meaning. Filters and source fields may differ."""
-    streams = dict(recipe.streams)
-    if stream_names is not None:
-        wanted_kinds = {fields.extension(name) for name in stream_names}
-        streams = {kind: facts for kind, facts in streams.items() if kind in wanted_kinds}
-    return {"streams": streams, "clip": recipe.clip}
-
-
-def _describe_axes(
-    folder_state: FolderState, shard_names: Sequence[str], streams: Sequence[Stream]
-) -> dict[str, str]:
-    """Say for each stream how many axes it has and which is time. Packed codes have no recipe to say that."""
-    field_types: dict[str, str] = {}
-    for name in shard_names:
-        field_types.update(folder_state.receipt_summaries[name].fields)
-    descriptions = {}
-    for stream in streams:
-        ndim = field_types[stream.field].count("[]")  # A receipt's type has a pair of brackets for each axis.
-        descriptions[stream.field] = f"{ndim}-dimensional, time on axis {stream.frame_axis}"
-    return descriptions
-
-
-def _require_match(first: dict[str, Any], other: dict[str, Any], first_url: str, other_url: str) -> None:
-    mismatches = list_differences(first, other, (f"in {first_url}", f"in {other_url}"))
-    if mismatches:
-        named = "; ".join(mismatches[:_MAX_NAMED_DIFFERENCES])
-        raise UsageError(f"folders can be mixed only if their recipes match: {named}")
+def _list_whole_shards(folder: FolderStreams) -> list[CatalogShard]:
+    files = map(folder.folder_state.shard, folder.names)
+    return [CatalogShard(name, file, file.count) for name, file in zip(folder.names, files, strict=True)]

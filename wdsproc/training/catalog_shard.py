@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from wdsproc.folder.stored_shards import StoredShard
+from wdsproc.training.passage_file import StoredPassages
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +20,7 @@ class CatalogShard:
         kept_bits: A bit for each stored sample that says whether it is read, or None if all are.
         lengths_start: Where, in the catalog's `Lengths`, those of the samples that are read begin. For a
             bundle, its table of rows begins there.
+        passages: With `prompt_from` or `turns_of`, the passages that the samples which are read begin.
         bundled: The shards of a bundle. It is empty for a plain shard.
     """
 
@@ -27,6 +29,7 @@ class CatalogShard:
     count: int
     kept_bits: bytes | None = None
     lengths_start: int = 0
+    passages: StoredPassages | None = None
     bundled: tuple["CatalogShard", ...] = ()
 
     @property

@@ -4,15 +4,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from copy import copy
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from wdsproc.sequences.grouping.passages import ShardPassages
+from wdsproc.sequences.rows import Passage
 from wdsproc.training.batches import as_tensor, collate
 from wdsproc.training.catalog import Catalog
+from wdsproc.training.catalog_shard import CatalogShard
 from wdsproc.training.files import OpenShards
 from wdsproc.training.id_rows import IdRows, PackedRow, read_packed_rows
-from wdsproc.training.plan import Group, Plan, find_quotas
+from wdsproc.training.passage_file import StoredPassages
+from wdsproc.training.plan import Group, Plan, find_epoch_quotas
 from wdsproc.training.position import Cursor, Position
 from wdsproc.training.samples import SampleBuilder
 from wdsproc.training.settings import OrderSettings, SampleSettings
@@ -27,11 +32,21 @@ class _OpenGroup:
     Attributes:
         sample_numbers: For each plain shard, by its index in the catalog, the tar's sample at each place.
         packed_rows: For each bundle, by its index in the catalog, the row at each place.
+        passages: The passages of the shards that have been read from, if rows have several samples.
     """
 
     group: Group
     sample_numbers: dict[int, np.ndarray] = field(default_factory=dict)
     packed_rows: dict[int, list[PackedRow]] = field(default_factory=dict)
+    passages: dict[StoredPassages, ShardPassages] = field(default_factory=dict)
+
+    def read_passage(self, shard: CatalogShard, number: int, files: OpenShards) -> Passage:
+        """Read the passage that begins with the sample of this number in a plain shard's tar."""
+        if shard.passages is None:
+            return Passage([files.read_sample(shard.file, number)])
+        if shard.passages not in self.passages:
+            self.passages[shard.passages] = shard.passages.read()
+        return self.passages[shard.passages].read_passage(number, partial(files.read_sample, shard.file))
 
 
 class Feed:
@@ -58,8 +73,8 @@ class Feed:
         self.order = order
         self._rank = rank
         self._pad = pad
-        self.quotas = find_quotas(catalog, weights)
-        self.builder = SampleBuilder(catalog.recipes[0], catalog.streams, catalog.unread_fields, content)
+        self.quotas = find_epoch_quotas(catalog, weights)
+        self.builder = SampleBuilder(catalog.streams, catalog.unread_fields, catalog.has_clip, content)
         self.position = Position()
         self._caption_fields_by_shard: list[Sequence[str]] = []
         for recipe, shard_indexes in zip(catalog.recipes, catalog.folders, strict=True):
@@ -179,8 +194,8 @@ class Feed:
             if id_rows.pack:
                 addresses = open_group.packed_rows[index][place]
             else:
-                addresses = [(self.catalog.shards[index].file, open_group.sample_numbers[index][place])]
-            stored = [files.read_sample(file, number) for file, number in addresses]
-            urls = [file.url for file, _ in addresses]
-            rows.append(id_rows.build_row(stored, urls, self._caption_fields_by_shard[index]))
+                addresses = [(self.catalog.shards[index], open_group.sample_numbers[index].item(place))]
+            passages = [open_group.read_passage(shard, number, files) for shard, number in addresses]
+            urls = [shard.file.url for shard, _ in addresses]
+            rows.append(id_rows.build_row(passages, urls, self._caption_fields_by_shard[index]))
         return rows

@@ -20,6 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wdsproc.core.errors import UsageError
+from wdsproc.folder.mixing import find_quotas
 from wdsproc.training.batches import batch_by_length, split_largest_batches
 from wdsproc.training.catalog import Catalog
 from wdsproc.training.settings import OrderSettings
@@ -101,12 +102,12 @@ class Lineup:
         return trimmed
 
 
-def find_quotas(catalog: Catalog, weights: Sequence[float] | None) -> list[int]:
+def find_epoch_quotas(catalog: Catalog, weights: Sequence[float] | None) -> list[int]:
     """Return how many samples each folder gives to an epoch, which is as long as all folders together."""
     sizes = [catalog.count_samples(folder) for folder in range(len(catalog.folders))]
     if weights is None:
         return sizes
-    return [max(1, round(sum(sizes) * weight / sum(weights))) for weight in weights]
+    return find_quotas(sizes, weights)
 
 
 class Plan:
@@ -178,6 +179,8 @@ class Plan:
 
         An epoch goes on where the last one stopped, so a folder of low weight is still read in full.
         """
+        if not quota:
+            return Lineup([])
         lap_samples = self._catalog.count_samples(folder)
         epoch_start = self.epoch * quota
         first_lap = epoch_start // lap_samples

@@ -4,7 +4,6 @@
 `Reader` wraps that feed for loaders: it knows about epochs, saved positions, and Accelerate.
 """
 
-import math
 import os
 import sys
 import warnings
@@ -20,10 +19,14 @@ from torch.utils.data import get_worker_info
 from wdsproc.core.errors import UsageError
 from wdsproc.core.ranks import find_rank
 from wdsproc.folder import migration
+from wdsproc.folder.holdout import Holdout
+from wdsproc.folder.mixing import Paths, check_weights, list_paths
 from wdsproc.folder.recipe import list_differences
+from wdsproc.sequences.grouping.members import Grouping
 from wdsproc.sequences.template import Template
 from wdsproc.storage.sources import Transfer
-from wdsproc.training.catalog import Catalog, Predicate
+from wdsproc.training.catalog import Catalog
+from wdsproc.training.choosing import ChoiceSettings, Predicate
 from wdsproc.training.feed import Feed
 from wdsproc.training.id_rows import IdRows, RowRequest
 from wdsproc.training.loaders import Caller, calling_loader
@@ -32,7 +35,6 @@ from wdsproc.training.samples import StreamChoice
 from wdsproc.training.settings import Caption, Codebooks, OrderSettings, SampleSettings, require_whole
 
 T = TypeVar("T")
-Folder = str | os.PathLike[str]
 _NO_STATE_UNDER_ACCELERATE = (
     "Accelerate divides this reader between ranks, so only it knows the place in an epoch: "
     "resume with set_epoch and its skip_first_batches, not with the reader's state"
@@ -281,7 +283,7 @@ def _require_common(name: str, values: list[T]) -> T:
 
 
 def load(
-    out: Folder | Sequence[Folder],
+    out: Paths,
     *,
     weights: Sequence[float] | None = None,
     split: str | None = "train",
@@ -305,11 +307,17 @@ def load(
     tokenizer: Any = None,
     length: int | None = None,
     pack: bool = False,
+    metadata: Paths | None = None,
+    holdout: str | None = None,
+    prompt_from: str | None = None,
+    turns_of: str | None = None,
 ) -> Reader:
     """Read one output folder, or a mix of several, local or on S3.
 
     Which samples: `weights` are the folders' shares of an epoch; `split=None` takes all splits; `where`
     is a condition as `--where` takes it, or a function that is given each sample's JSON, here and once.
+    `metadata` lays tables of newer text or scores over the samples. With `holdout`, such as "speaker=0.01",
+    `split` is "train" or "validation".
 
     What is in one: `__key__`, `__url__`, `json`, `text`, `clip` and a tensor for each of `streams`.
     `codebooks` is how many, or which from 0, or either by stream. `caption` is a number from 0, "random"
@@ -321,11 +329,16 @@ def load(
     Batches: at most `batch_size` samples, and at most `batch_frames` frames with padding. Codes are padded
     with `pad`. `equal_batches` gives all ranks the same number, so that none waits for ever.
 
-    With `template`, `tokenizer`, `length` and `pack` as `export` takes them, a sample is one of its rows, and
-    `batch_frames` counts ids.
+    With `template`, `tokenizer`, `length`, `pack`, `prompt_from` and `turns_of` as `export` takes them, a
+    sample is one of its rows, and `batch_frames` counts ids.
     """
-    urls = _list_folders(out)
-    _check_weights(weights, folder_count=len(urls))
+    urls = list_paths(out)
+    if not urls:
+        raise UsageError("load takes a folder or a list of folders, with their shares in weights=")
+    if weights is not None:
+        check_weights(weights, folder_count=len(urls), option="weights")
+    parsed_holdout = None if holdout is None else Holdout.parse(holdout)
+    choice = ChoiceSettings(split=split, where=where, holdout=parsed_holdout)
     rank_was_given = rank is not None
     rank, world_size = _choose_rank(rank, world_size)
     order = OrderSettings(
@@ -345,49 +358,33 @@ def load(
     )
 
     row_request = None
+    grouping = Grouping.from_options(prompt_from, turns_of)
     if template is not None:
-        changes_samples = codebooks is not None or crop_frames or caption != 0 or pad
-        if changes_samples or (pack and batch_frames):
-            raise UsageError(
-                "a template takes no codebooks, crop_frames, caption or pad, and with pack no batch_frames"
-            )
+        if crop_frames or caption != 0 or pad or (pack and batch_frames):
+            raise UsageError("a template takes no crop_frames, caption or pad, and with pack no batch_frames")
         row_request = RowRequest(
-            template=template, tokenizer=tokenizer, length=length, pack=pack, rank=rank, world_size=world_size
+            template=template, tokenizer=tokenizer, length=length, pack=pack, grouping=grouping
         )
-    elif tokenizer is not None or length is not None or pack:
-        raise UsageError("tokenizer, length and pack need a template")
+    elif tokenizer is not None or length is not None or pack or grouping:
+        raise UsageError("tokenizer, length, pack, prompt_from and turns_of need a template")
 
     catalog = Catalog(
         urls,
-        split=split,
-        stream_names=streams,
-        where=where,
+        tables=list_paths(metadata),
+        choice=choice,
+        content=content,
         needs_frames=bool(batch_frames),
         transfer=transfer,
         row_request=row_request,
     )
+    for message in catalog.warnings:
+        warnings.warn(message, stacklevel=2)
     if pack:
         # The user's `interleave` counts shards, but the plan counts bundles, each of which has several.
         largest_bundle = max(len(bundle.bundled) for bundle in catalog.shards)
         order = replace(order, interleave=max(interleave // largest_bundle, 1))
     feed = Feed(catalog, weights=weights, order=order, content=content, rank=rank, pad=pad)
     return Reader(feed, rank_was_given)
-
-
-def _list_folders(out: Folder | Sequence[Folder]) -> list[str]:
-    if isinstance(out, str | os.PathLike):
-        return [os.fspath(out)]
-    urls = [os.fspath(folder) for folder in out]
-    if not urls or isinstance(out, Mapping):
-        raise UsageError("load takes a folder or a list of folders, with their shares in weights=")
-    return urls
-
-
-def _check_weights(weights: Sequence[float] | None, folder_count: int) -> None:
-    if weights is None:
-        return
-    if len(weights) != folder_count or not all(0 < weight < math.inf for weight in weights):
-        raise UsageError(f"weights must be one number above 0 for each of the folders, not {weights!r}")
 
 
 def _choose_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from wdsproc.core.errors import UsageError
-from wdsproc.folder.recipe import Recipe
 from wdsproc.folder.stored_samples import StoredSample
 from wdsproc.folder.streams import Stream
 from wdsproc.samples import fields
@@ -64,11 +63,11 @@ class SampleBuilder:
     """
 
     def __init__(
-        self, recipe: Recipe, streams: Sequence[Stream], unread_fields: set[str], content: SampleSettings
+        self, streams: Sequence[Stream], unread_fields: set[str], has_clip: bool, content: SampleSettings
     ) -> None:
         self._content = content
         self._unread_fields = unread_fields
-        self._has_clip = bool(recipe.clip)
+        self._has_clip = has_clip
         self.choices = {stream.field: _make_stream_choice(stream, content) for stream in streams}
 
         # A reader of one recording out of several gets that recording's own captions.
@@ -203,6 +202,14 @@ def _name_array(field: str) -> str:
     """Return an array's name in a sample: its field without `.npy`, unless that name is reserved."""
     name = field[:-_NPY_SUFFIX_LENGTH]
     return field if name in _RESERVED_NAMES else name
+
+
+def narrow_to_wanted_codebooks(stream: Stream, content: SampleSettings) -> Stream:
+    """Return the stream without the codebooks after the last that is wanted, in which folders may differ."""
+    codebooks = _make_stream_choice(stream, content).codebooks
+    if codebooks is None:
+        return stream
+    return stream.keep_codebooks(int(max(codebooks)) + 1)
 
 
 def _make_stream_choice(stream: Stream, content: SampleSettings) -> StreamChoice:

@@ -19,9 +19,9 @@ Parts are written in any order, by other processes, and perhaps by an earlier ru
 - Put the split's name in each path, so that splits can be exported to one folder by separate commands. A
   file that all splits share must have the same bytes in each command, or the second command is refused.
 
-Choosing samples, `--holdout`, ranks, resuming, S3 and `--overwrite` then work without any code in the format.
-Raise `UsageError` for options or streams that do not fit, and `DataError` for a bad sample. Tell the user
-anything else with `self.tokens.note`.
+Choosing samples, `--holdout`, `--mix`, `--metadata`, ranks, resuming, S3 and `--overwrite` then work without
+any code in the format. Raise `UsageError` for options or streams that do not fit, and `DataError` for a bad
+sample. Tell the user anything else with `self.tokens.note`.
 
 This is a whole format, `frame_counts.py`. It writes a table for each split, with each sample's frames:
 
@@ -52,11 +52,11 @@ more:
 - A sample's id, caption and speaker are found like this:
 
       name = read_sample_id(sample)  # from exporting.tokens
-      caption_fields = self.tokens.folder_state.recipe.caption_fields
+      caption_fields = self.tokens.caption_fields(part)
       text, metadata = read_transcript(sample, caption_fields, stream.recording)  # from sequences.rows
       speaker = get_speaker(metadata)  # from samples.metadata
 
-- To leave samples out, pass them to `leave_out`, as `trainers.py` does.
+- To leave samples out, pass them to `leave_out` and override `find_measure`, as `trainers.py` does.
 - For a total over all parts, subclass `Format[int]`, set `FACTS = int`, return `PartResult(..., facts=n)`,
   and add up `part.facts` in `finish`. `fairseq.py` also shows how to use `prepare`.
 - For a file with a header, write the header to `files.file(name)`, and then `delivery.read_pieces(...)`.
@@ -79,8 +79,11 @@ from wdsproc.exporting.delivery import Delivery, PartFiles
 from wdsproc.exporting.parts import Part
 from wdsproc.exporting.settings import FormatOptions
 from wdsproc.exporting.tasks import TaskRunner
-from wdsproc.exporting.tokens import TokenFolder
+from wdsproc.exporting.tokens import TokenFolders
 from wdsproc.folder.card import name_for_datasets
+from wdsproc.sequences.grouping.members import Grouping
+from wdsproc.sequences.rows import PassageLimits
+from wdsproc.sequences.survey import Measure
 
 LEFT_OUT_FILE = "left_out.jsonl"
 
@@ -132,6 +135,8 @@ class Format(ABC, Generic[Facts]):
         tokens: The shards and streams to export. A format that writes fewer streams than it is given
             narrows `tokens.streams` in its `__init__`.
         options: The options of the command. Only those in `OPTIONS` can differ from their defaults.
+        grouping: How samples are put together in a passage, if a row has several.
+        limits: What a passage may hold.
     """
 
     OPTIONS: Sequence[str] = ()
@@ -151,9 +156,18 @@ class Format(ABC, Generic[Facts]):
     for a part of the new one. See `find_leftovers`.
     """
 
-    def __init__(self, tokens: TokenFolder, options: FormatOptions) -> None:
+    def __init__(self, tokens: TokenFolders, options: FormatOptions) -> None:
         self.tokens = tokens
         self.options = options
+        self.grouping: Grouping | None = None
+        self.limits = PassageLimits()
+
+    def find_measure(self) -> Measure | None:
+        """Return a function that says which samples `write` would leave out, if it leaves out any.
+
+        `--mix` counts only the other samples, so that each folder gets its share of what is written.
+        """
+        return None
 
     def describe_settings(self) -> object:
         """Return all that decides the format's bytes, beside the samples.
@@ -191,8 +205,7 @@ class Format(ABC, Generic[Facts]):
 
     def may_hold_out(self) -> bool:
         """Say whether a validation split of these tokens can only have been made by --holdout."""
-        folder_state = self.tokens.folder_state
-        return self.VALIDATION not in map(folder_state.split_of, folder_state.planned)
+        return self.VALIDATION not in map(self.tokens.stored_split_of, self.tokens.places)
 
     def find_leftovers(self, names: list[str], has_unrecorded_export: bool) -> list[str]:
         """Return those of these files that are named as if an export of the same splits had written them.

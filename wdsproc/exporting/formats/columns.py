@@ -16,7 +16,7 @@ from wdsproc.core.errors import DataError
 from wdsproc.core.text import is_unicode
 from wdsproc.exporting.formats import json_types
 from wdsproc.exporting.formats.json_types import JsonShape
-from wdsproc.exporting.tokens import TokenFolder, read_sample_id
+from wdsproc.exporting.tokens import TokenFolders, read_sample_id
 from wdsproc.folder.stored_samples import StoredSample
 from wdsproc.folder.streams import Stream
 from wdsproc.samples import fields
@@ -81,14 +81,14 @@ class Columns:
         value_columns: The name of each value's column, by the value's name in the sample.
     """
 
-    def __init__(self, tokens: TokenFolder, codebook_first: bool) -> None:
+    def __init__(self, tokens: TokenFolders, codebook_first: bool) -> None:
         self._tokens = tokens
         self._codebook_first = codebook_first
         self.arrays = {stream.field: self._make_stream_column(stream) for stream in tokens.streams}
         self.value_shapes: dict[str, JsonShape] = {}
         self.value_columns: dict[str, str] = {}
         self._unwanted_fields = {stream.field for stream in tokens.all_streams} - self.arrays.keys()
-        caption_fields = tokens.folder_state.recipe.caption_fields
+        caption_fields = [name for folder in tokens.folder_states for name in folder.recipe.caption_fields]
         self._caption_names = {fields.extension(name).lower() for name in caption_fields}
         self._differing: set[str] = set()
 

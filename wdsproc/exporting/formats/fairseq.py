@@ -21,7 +21,7 @@ from wdsproc.exporting.formats.base import Format, PartResult, PartsBySplit, Wri
 from wdsproc.exporting.parts import Part
 from wdsproc.exporting.settings import FormatOptions
 from wdsproc.exporting.tasks import TaskRunner
-from wdsproc.exporting.tokens import TokenFolder, read_sample_id
+from wdsproc.exporting.tokens import TokenFolders, read_sample_id
 from wdsproc.folder.stored_shards import FramesRow
 from wdsproc.folder.streams import Stream
 
@@ -64,7 +64,7 @@ class Fairseq(Format[list[FileSetShare]]):
     FACTS = list[FileSetShare]
     SPLIT_FILES = r"([^/]+)_\d+_\d+\.(?:npy|len|km|ids)"
 
-    def __init__(self, tokens: TokenFolder, options: FormatOptions) -> None:
+    def __init__(self, tokens: TokenFolders, options: FormatOptions) -> None:
         super().__init__(tokens, options)
         if len(tokens.streams) > 1:
             names = ", ".join(stream.name for stream in tokens.streams)

@@ -23,7 +23,7 @@ from wdsproc.exporting.formats.templated import (
 )
 from wdsproc.exporting.parts import Part
 from wdsproc.exporting.settings import FormatOptions
-from wdsproc.exporting.tokens import TokenFolder
+from wdsproc.exporting.tokens import TokenFolders
 from wdsproc.sequences.id_rows import IdRowMaker
 
 _INDEX_MAGIC = b"MMIDIDX\0\0"
@@ -38,7 +38,7 @@ class Megatron(Templated):
 
     SPLIT_FILES = r"([^/]+)(?:\.bin|\.idx|_samples\.jsonl)"
 
-    def __init__(self, tokens: TokenFolder, options: FormatOptions) -> None:
+    def __init__(self, tokens: TokenFolders, options: FormatOptions) -> None:
         super().__init__(tokens, options)
         self._end_id = self._choose_end_id()
         if self.layout.record.row[-1] != self._end_id:

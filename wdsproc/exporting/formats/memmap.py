@@ -23,8 +23,9 @@ from wdsproc.exporting.formats.templated import (
 )
 from wdsproc.exporting.parts import Part
 from wdsproc.exporting.settings import FormatOptions
-from wdsproc.exporting.tokens import TokenFolder
+from wdsproc.exporting.tokens import TokenFolders
 from wdsproc.sequences.chat import count_chat_ids, is_for_llasa
+from wdsproc.sequences.survey import limit_length
 
 _BUFFER_BYTES = 1 << 20
 _LLASA_MAX_IDS = 2048  # Llasa's trainer cuts each row here, after it has wrapped the row in a chat.
@@ -37,7 +38,7 @@ class Memmap(Templated):
     VALIDATION = "val"
     SPLIT_FILES = r"([^/]+)_(?:input_ids\.memmap|input_ids_shape\.npy|samples\.jsonl)"
 
-    def __init__(self, tokens: TokenFolder, options: FormatOptions) -> None:
+    def __init__(self, tokens: TokenFolders, options: FormatOptions) -> None:
         super().__init__(tokens, options)
         record = self.layout.record
         self._is_for_llasa = is_for_llasa(record)
@@ -45,12 +46,9 @@ class Memmap(Templated):
             raise UsageError("Llasa's trainer takes one sample in each row: leave out --pack")
         self._in_chat = self._is_for_llasa and self.layout.has_chat_template
         # A greater length shows that the user has raised the trainer's limit too.
-        if self._in_chat and self.max_sample_ids <= _LLASA_MAX_IDS:
+        if self._in_chat and (self.length or 0) <= _LLASA_MAX_IDS:
             room = _LLASA_MAX_IDS - count_chat_ids(record, self.layout.tokenizer)
-            self.max_sample_ids = min(self.max_sample_ids, room)
-
-    def describe_settings(self) -> object:
-        return super().describe_settings(), self.max_sample_ids
+            self.limits = limit_length(self.limits, room)
 
     def describe_rows(self) -> dict[str, Any]:
         description = super().describe_rows()

@@ -12,9 +12,9 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
-from msgspec import Struct
 
 from wdsproc.core.errors import UsageError
 from wdsproc.core.text import count
@@ -36,24 +36,29 @@ _MAX_NAME_BYTES = 220  # This leaves room below the usual limit of 255 for a num
 _HASH_DIGITS = 8
 
 
-class RenamedKeys(Struct):
-    """The samples of one part whose names differ from their keys. `by_shard[shard][key]` is such a name."""
+class RenamedSample(NamedTuple):
+    """A sample whose name differs from its key. `place` counts the part's samples of that shard."""
 
-    by_shard: dict[str, dict[str, str]] = {}
+    shard: str
+    place: int
+    key: str
+    name: str
 
 
 class Npy(Format[None]):
     """A file for each array of each sample. The leader names all samples first, so that no two collide."""
 
     def prepare(self, parts: Sequence[Part], runner: TaskRunner) -> None:
-        self._renamed_by_part = runner.settle(lambda: self._name_samples(parts), list[RenamedKeys])
+        self._renamed_by_part = runner.settle(lambda: self._name_samples(parts), list[list[RenamedSample]])
 
     def write(self, part: Part, files: PartFiles) -> PartResult[None]:
         streams = self.tokens.streams
         split_folder = self._folder_of_part(part)
-        renamed = self._renamed_by_part[part.number].by_shard
+        new_names = {(each.shard, each.place): each.name for each in self._renamed_by_part[part.number]}
+        places: Counter[str] = Counter()
         for shard, sample in self.tokens.read_samples(part):
-            name = renamed[shard].get(sample.key, sample.key)
+            name = new_names.get((shard, places[shard]), sample.key)
+            places[shard] += 1
             for stream in streams:
                 if stream.field not in sample.members:
                     continue
@@ -65,9 +70,10 @@ class Npy(Format[None]):
     def finish(self, splits: PartsBySplit[None], delivery: Delivery, files: PartFiles) -> None:
         lines = []
         for renamed in self._renamed_by_part:
-            for shard, names in renamed.by_shard.items():
-                for key, name in names.items():
-                    lines.append(json.dumps({"shard": shard, "key": key, "name": name}) + "\n")
+            for sample in renamed:
+                lines.append(
+                    json.dumps({"shard": sample.shard, "key": sample.key, "name": sample.name}) + "\n"
+                )
         if lines:
             files.file(_RENAMED_FILE).write_text("".join(lines))
             self.tokens.note(
@@ -89,7 +95,7 @@ class Npy(Format[None]):
         return leftovers
 
     def _find_leftover_arrays(self, paths: list[str], has_unrecorded_export: bool) -> list[str]:
-        finished_shards = self.tokens.folder_state.finished.keys()
+        finished_shards = self.tokens.finished
         held_out_shards = {shard for shard in finished_shards if self._folder_of_shard(shard)}
         other_training_shards = finished_shards - held_out_shards - set(self.tokens.shards)
         own_samples = self._read_sample_names(self.tokens.shards)
@@ -113,11 +119,11 @@ class Npy(Format[None]):
                 leftovers.append(path)
         return leftovers
 
-    def _name_samples(self, parts: Sequence[Part]) -> list[RenamedKeys]:
+    def _name_samples(self, parts: Sequence[Part]) -> list[list[RenamedSample]]:
         """Give every sample a name of its own in its split's folder, from the indexes alone."""
         held_out_folders = self._find_held_out_folders(parts)
         taken_by_folder: dict[str, Counter[str]] = defaultdict(Counter)
-        renamed_by_part = [RenamedKeys() for _ in parts]
+        renamed_by_part: list[list[RenamedSample]] = [[] for _ in parts]
         for part, shard, rows in self.tokens.read_index_rows(parts, KeyRow):
             folder = self._folder_of_part(part)
             taken = taken_by_folder[folder.casefold()]
@@ -125,17 +131,15 @@ class Npy(Format[None]):
             avoided_folders: Collection[str] = ()
             if folder == _TOP_FOLDER and self._has_no_subfolders():
                 avoided_folders = held_out_folders
-            renamed = {}
-            for row in rows:
+            for place, row in enumerate(rows):
                 name = _take_free_name(row.key, taken, avoided_folders)
                 if name != row.key:
-                    renamed[row.key] = name
-            renamed_by_part[part.number].by_shard[shard] = renamed
+                    renamed_by_part[part.number].append(RenamedSample(shard, place, row.key, name))
         return renamed_by_part
 
     def _folder_of_shard(self, shard: str) -> str:
         """Return the folder of a held-out shard's split, and the top folder for training data."""
-        split = self.tokens.folder_state.split_of(shard)
+        split = self.tokens.stored_split_of(shard)
         if is_train(split):
             return _TOP_FOLDER
         return _make_safe_name(split)
@@ -149,7 +153,7 @@ class Npy(Format[None]):
 
     def _find_held_out_folders(self, parts: Sequence[Part]) -> set[str]:
         """Name the folders, in lower case, that no training file may lie in, whatever is exported."""
-        folders = set(map(self._folder_of_shard, self.tokens.folder_state.planned))
+        folders = set(map(self._folder_of_shard, self.tokens.places))
         folders.update(map(self._folder_of_part, parts))
         held_out = {folder.casefold() for folder in folders if folder != _TOP_FOLDER}
         training_prefixes = self._list_prefixes([_TOP_FOLDER])
@@ -169,7 +173,7 @@ class Npy(Format[None]):
 
     def _read_sample_names(self, shards: Iterable[str]) -> set[str]:
         """Return the names of these shards' samples, without the numbers that tell repeats apart."""
-        indexes = self.tokens.folder_state.read_indexes(sorted(shards), KeyRow)
+        indexes = self.tokens.read_indexes(sorted(shards), KeyRow)
         return {_make_safe_path(row.key) for _, rows in indexes for row in rows}
 
     def _list_prefixes(self, split_folders: Iterable[str]) -> list[str]:

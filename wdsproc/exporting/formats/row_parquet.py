@@ -18,6 +18,9 @@ from wdsproc.sequences.template import TEMPLATE_FILE
 class RowParquet(Templated, ParquetFolder[RowCounts]):
     """A parquet row for each row of ids. Packed rows have `position_ids` and `seq_lengths`, and no mask."""
 
+    # Only this format has labels, without which a trainer would put a loss on the context.
+    OPTIONS = (*Templated.OPTIONS, "prompt_from", "turns_of")
+
     def write_rows(self, part: Part, rows: Sequence[Row], files: PartFiles) -> None:
         first_row = self._make_arrays(rows[0])
         # Ids neither repeat nor compress. Stored as differences, they take half the room and little time.
@@ -42,7 +45,7 @@ class RowParquet(Templated, ParquetFolder[RowCounts]):
 
     def _make_arrays(self, row: Row) -> dict[str, np.ndarray]:
         packed_length = self.length if self.options.pack else None
-        return self.maker.make_row(row.passages, packed_length)
+        return self.maker.make_row([passage.encoded for passage in row.passages], packed_length)
 
     def _make_table(self, rows: Sequence[Row]) -> Any:
         import pyarrow as pa
@@ -57,4 +60,13 @@ class RowParquet(Templated, ParquetFolder[RowCounts]):
             columns[name] = make_list_column([arrays[name] for arrays in arrays_by_row])
         if self.options.pack:
             columns["seq_lengths"] = make_list_column([np.array(row.lengths, np.int32) for row in rows])
+        if self.grouping:
+            texts = pa.list_(pa.string())
+            columns["samples"] = pa.array([_list_names(row, "samples") for row in rows], texts)
+            columns["context"] = pa.array([_list_names(row, "context") for row in rows], texts)
         return pa.table(columns)
+
+
+def _list_names(row: Row, role: str) -> list[str]:
+    """Return the ids of a row's `samples` or of its `context`, through all of its passages."""
+    return [escape_surrogates(name) for passage in row.passages for name in getattr(passage, role)]

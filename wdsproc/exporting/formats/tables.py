@@ -14,7 +14,7 @@ from wdsproc.exporting.formats.base import Facts, Format, PartsBySplit
 from wdsproc.exporting.parts import Part
 from wdsproc.exporting.settings import FormatOptions
 from wdsproc.exporting.tasks import TaskRunner
-from wdsproc.exporting.tokens import TokenFolder
+from wdsproc.exporting.tokens import TokenFolders
 from wdsproc.folder.card import list_data_files, name_for_datasets
 
 
@@ -27,7 +27,7 @@ class ParquetFolder(Format[Facts]):
     PUSHES = True
     SPLIT_FILES = r"data/([^/]+)-\d{5,}\.parquet"
 
-    def __init__(self, tokens: TokenFolder, options: FormatOptions) -> None:
+    def __init__(self, tokens: TokenFolders, options: FormatOptions) -> None:
         require("pyarrow.parquet", "datasets", "a parquet export")
         super().__init__(tokens, options)
 

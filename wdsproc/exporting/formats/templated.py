@@ -3,7 +3,7 @@
 import json
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,36 +23,46 @@ from wdsproc.exporting.formats.base import (
 )
 from wdsproc.exporting.parts import Part
 from wdsproc.exporting.settings import FormatOptions
-from wdsproc.exporting.tokens import TokenFolder, read_sample_id
+from wdsproc.exporting.tokens import TokenFolders, read_sample_id
 from wdsproc.folder.records import dump_record, to_plain
 from wdsproc.sequences.decoding import CodecRecord
 from wdsproc.sequences.filling import fill_rows
 from wdsproc.sequences.fitting import fit_template, require_fit, require_length
+from wdsproc.sequences.grouping.members import Grouping
 from wdsproc.sequences.id_rows import IdRowMaker
 from wdsproc.sequences.layout import RowLayout
-from wdsproc.sequences.rows import EncodedPassage, Passage, in_chunks
+from wdsproc.sequences.rows import EncodedPassage, in_chunks
+from wdsproc.sequences.survey import Measure, limit_length
 from wdsproc.sequences.template import TEMPLATE_FILE, TOKENIZER_FOLDER
 
 _WELL_FILLED = 0.98  # The user is told if packed rows are less full than this.
 
 
+class NamedPassage(NamedTuple):
+    """An encoded passage, and the ids of its samples. Those of `context` bear no loss."""
+
+    context: list[str]
+    samples: list[str]
+    encoded: EncodedPassage
+
+
 class Row(NamedTuple):
-    """One row before any padding. Without `--pack` it has a single passage.
+    """One row before any padding. Without `--pack` it has a single passage."""
 
-    Attributes:
-        names: The name of each passage, which the export calls its `id`.
-    """
+    passages: list[NamedPassage]
 
-    names: list[str]
-    passages: list[EncodedPassage]
+    @property
+    def names(self) -> list[str]:
+        """The `id` of each passage, which is that of its first sample that bears a loss."""
+        return [passage.samples[0] for passage in self.passages]
 
     @property
     def lengths(self) -> list[int]:
-        return [passage.length for passage in self.passages]
+        return [passage.encoded.length for passage in self.passages]
 
     @property
     def ids(self) -> list[np.ndarray]:
-        return [passage.arrays["input_ids"] for passage in self.passages]
+        return [passage.encoded.arrays["input_ids"] for passage in self.passages]
 
 
 class RowCounts(NamedTuple):
@@ -85,25 +95,25 @@ class Templated(Format[RowCounts]):
     Attributes:
         maker: The fitted template.
         length: The greatest number of ids in a row, or None if there is no limit.
-        max_sample_ids: A sample with more ids than this is left out. A subclass may lower it.
     """
 
-    OPTIONS = ("template", "tokenizer", "length", "pack")
+    OPTIONS: Sequence[str] = ("template", "tokenizer", "length", "pack")
     FACTS = RowCounts
     DEFAULT_LENGTH: int | None = None
     """The `length` if the user gives none."""
 
-    def __init__(self, tokens: TokenFolder, options: FormatOptions) -> None:
+    def __init__(self, tokens: TokenFolders, options: FormatOptions) -> None:
         super().__init__(tokens, options)
         if not options.template:
             raise UsageError("this format holds a language model's ids, so it needs --template")
         self.length = self.DEFAULT_LENGTH if options.length is None else options.length
         require_length(self.length, options.pack)
-        self.max_sample_ids = self.length or math.inf
         if self.length is not None:
             self.length = int(self.length)  # A numpy integer could not be stored as JSON.
         self.maker = fit_template(options.template, options.tokenizer, tokens.streams, warn=tokens.warn)
-        require_fit(self.maker, pack=options.pack, joins_samples=False)
+        self.grouping = Grouping.from_options(options.prompt_from, options.turns_of)
+        require_fit(self.maker, pack=options.pack, joins_samples=bool(self.grouping))
+        self.limits = limit_length(self.maker.limits, self.length)
         tokens.streams = self.maker.streams
 
     @abstractmethod
@@ -122,27 +132,25 @@ class Templated(Format[RowCounts]):
         return self.maker.layout
 
     def describe_settings(self) -> object:
-        return self.maker.digest, self.length, self.options.pack
+        return self.maker.digest, self.length, self.options.pack, self.grouping, self.limits
+
+    def find_measure(self) -> Measure:
+        return self.maker.measure
 
     @no_collection()
     def write(self, part: Part, files: PartFiles) -> PartResult[RowCounts]:
         left_out: list[LeftOutSample] = []
-        names, sample_ids = self._encode_part(part, left_out)
-        lengths = [passage.length for passage in sample_ids]
+        passages = list(self._encode_part(part, left_out))
+        lengths = [passage.encoded.length for passage in passages]
         if self.options.pack:
-            samples_by_row = fill_rows(lengths, self.length or 0)
+            numbers_by_row = fill_rows(lengths, self.length or 0)
+            rows = [Row([passages[number] for number in numbers]) for numbers in numbers_by_row]
         else:
-            samples_by_row = [[number] for number in range(len(sample_ids))]
-
-        rows = []
-        for numbers in samples_by_row:
-            row_names = [names[number] for number in numbers]
-            row_ids = [sample_ids[number] for number in numbers]
-            rows.append(Row(row_names, row_ids))
+            rows = [Row([passage]) for passage in passages]
         if rows:
             self.write_rows(part, rows, files)
         return PartResult(
-            samples=len(sample_ids),
+            samples=sum(len(passage.samples) for passage in passages),
             left_out=leave_out(left_out, files),
             facts=RowCounts(rows=len(rows), ids=sum(lengths)),
         )
@@ -166,27 +174,28 @@ class Templated(Format[RowCounts]):
     def describe_rows(self) -> dict[str, Any]:
         """Return the content of `template.json`."""
         export_settings = {"length": self.length, "pack": self.options.pack}
-        codec_record = CodecRecord.from_folder(self.tokens.folder_state, self.maker.streams[0])
+        codec_record = CodecRecord.from_folder(self.tokens.folder_states[0], self.maker.streams[0])
         return self.maker.describe() | export_settings | to_plain(codec_record)
 
-    def _encode_part(
-        self, part: Part, left_out: list[LeftOutSample]
-    ) -> tuple[list[str], list[EncodedPassage]]:
-        """Return the names and the ids of the samples that make a row, and add the others to `left_out`."""
-        caption_fields = self.tokens.folder_state.recipe.caption_fields
-        names = []
-        sample_ids = []
-        for chunk in in_chunks(self.tokens.read_samples(part)):
-            results = self.maker.encode([Passage([sample]) for _, sample in chunk], caption_fields)
-            for (shard, sample), ids_or_reason in zip(chunk, results, strict=True):
-                if isinstance(ids_or_reason, str):
-                    left_out.append(LeftOutSample(shard, sample.key, reason=ids_or_reason))
-                elif ids_or_reason.length > self.max_sample_ids:
-                    left_out.append(LeftOutSample(shard, sample.key, reason="too_long"))
-                else:
-                    names.append(read_sample_id(sample))
-                    sample_ids.append(ids_or_reason)
-        return names, sample_ids
+    def _encode_part(self, part: Part, left_out: list[LeftOutSample]) -> Iterator[NamedPassage]:
+        """Yield the passages that make a row, and add the samples that make none to `left_out`."""
+        caption_fields = self.tokens.caption_fields(part)
+        max_length = self.limits.max_length or math.inf
+        for chunk in in_chunks(self.tokens.read_passages(part)):
+            passages = [passage for _, _, passage in chunk if not isinstance(passage, str)]
+            results = iter(self.maker.encode(passages, caption_fields))
+            for shard, sample, passage in chunk:
+                if isinstance(passage, str):
+                    left_out.append(LeftOutSample(shard, sample.key, reason=passage))
+                    continue
+                encoded = next(results)
+                if isinstance(encoded, str) or encoded.length > max_length:
+                    reason = encoded if isinstance(encoded, str) else "too_long"
+                    for lost in passage.samples[passage.context :]:
+                        left_out.append(LeftOutSample(shard, lost.key, reason))
+                    continue
+                names = list(map(read_sample_id, passage.samples))
+                yield NamedPassage(names[: passage.context], names[passage.context :], encoded)
 
     def _sum_up(self, splits: PartsBySplit[RowCounts]) -> RowTotals:
         totals = RowTotals(rows={}, ids=0, vocab_size=self.maker.vocab_size)

@@ -27,10 +27,12 @@ from wdsproc.exporting.formats.json_types import escape_surrogates
 from wdsproc.exporting.formats.tables import ParquetFolder, make_list_column
 from wdsproc.exporting.parts import Part
 from wdsproc.exporting.settings import FormatOptions
-from wdsproc.exporting.tokens import TokenFolder, read_sample_id
+from wdsproc.exporting.tokens import TokenFolders, read_sample_id
+from wdsproc.folder.stored_samples import StoredSample
 from wdsproc.samples.metadata import get_field
 from wdsproc.sequences.fitting import choose_stream
-from wdsproc.sequences.rows import find_reason_to_leave_out, in_chunks, read_transcript
+from wdsproc.sequences.rows import SampleSize, find_reason_to_leave_out, in_chunks, read_transcript
+from wdsproc.sequences.survey import Measure
 
 _QWEN_SAMPLE_RATE = 24000
 _QWEN_CODEBOOKS = 16
@@ -54,27 +56,43 @@ class _TextAndCodes(Format[Facts], Generic[Facts]):
 
     CODEC: str
 
-    def __init__(self, tokens: TokenFolder, options: FormatOptions) -> None:
+    def __init__(self, tokens: TokenFolders, options: FormatOptions) -> None:
         super().__init__(tokens, options)
         self.stream = choose_stream(tokens.streams, [self.CODEC], needed_by="this format")
         tokens.streams = [self.stream]
 
+    def find_measure(self) -> Measure:
+        def measure(samples: Sequence[StoredSample], caption_fields: Sequence[str]) -> list[SampleSize | str]:
+            results = [self._transcribe(sample, caption_fields) for sample in samples]
+            return [result if isinstance(result, str) else SampleSize(length=1) for result in results]
+
+        return measure
+
     def read_transcribed(self, part: Part, left_out: list[LeftOutSample]) -> Iterator[_TranscribedSample]:
         """Yield the part's samples that have both text and codes, and add the others to `left_out`."""
-        caption_fields = self.tokens.folder_state.recipe.caption_fields
+        caption_fields = self.tokens.caption_fields(part)
         for shard, sample in self.tokens.read_samples(part):
-            text, metadata = read_transcript(sample, caption_fields, self.stream.recording)
-            reason = find_reason_to_leave_out(text, sample, self.stream)
-            adapted_text = None if reason else self.adapt_text(text)
-            if adapted_text is None:
-                left_out.append(LeftOutSample(shard, sample.key, reason or "dropped_text"))
+            result = self._transcribe(sample, caption_fields)
+            if isinstance(result, str):
+                left_out.append(LeftOutSample(shard, sample.key, reason=result))
             else:
-                yield _TranscribedSample(
-                    name=read_sample_id(sample),
-                    text=adapted_text,
-                    metadata=metadata,
-                    codes=self.stream.by_frame(sample),
-                )
+                yield result
+
+    def _transcribe(self, sample: StoredSample, caption_fields: Sequence[str]) -> _TranscribedSample | str:
+        """Return the sample with its text as the trainer takes it, or the reason to leave it out."""
+        text, metadata = read_transcript(sample, caption_fields, self.stream.recording)
+        reason = find_reason_to_leave_out(text, sample, self.stream)
+        if reason:
+            return reason
+        adapted_text = self.adapt_text(text)
+        if adapted_text is None:
+            return "dropped_text"
+        return _TranscribedSample(
+            name=read_sample_id(sample),
+            text=adapted_text,
+            metadata=metadata,
+            codes=self.stream.by_frame(sample),
+        )
 
     def adapt_text(self, text: str) -> str | None:
         """Return the text in the form that the trainer takes, or None if the trainer would drop it."""
@@ -133,7 +151,7 @@ class Qwen3Tts(_TextAndCodes[list[str]]):
     FACTS = list[str]
     SPLIT_FILES = r"([^/]+)\.jsonl"
 
-    def __init__(self, tokens: TokenFolder, options: FormatOptions) -> None:
+    def __init__(self, tokens: TokenFolders, options: FormatOptions) -> None:
         super().__init__(tokens, options)
         codebooks = self.stream.recipe.codebooks if self.stream.recipe else None
         if codebooks != _QWEN_CODEBOOKS:

@@ -4,7 +4,6 @@ A hash of its value gives each group a position between 0 and 1, and the groups 
 So a group's side depends on nothing else: it stays there when the corpus grows, or is filtered.
 """
 
-from collections.abc import Iterable
 from decimal import ROUND_DOWN, ROUND_UP, Context
 from typing import NamedTuple
 
@@ -69,13 +68,24 @@ class Holdout(NamedTuple):
             f"--holdout takes a field and a share between 0 and 1, as speaker=0.01, not {text!r}"
         )
 
-    def group_of(self, sample: StoredSample) -> object:
-        """Return the value that names the sample's group, or None if it has none."""
-        return get_nonblank_value(sample.metadata(), self.field)
-
-    def holds_out(self, groups: Iterable[object], counts: GroupCounts) -> list[bool]:
-        """Say for each sample's group whether it is held out, and add the samples to `counts`."""
-        return [self._holds_out(group, counts) for group in groups]
+    def holds_out(self, sample: StoredSample, counts: GroupCounts) -> bool:
+        """Say whether the sample is held out, and add it to `counts`."""
+        group = get_nonblank_value(sample.metadata(), self.field)
+        counts.samples += 1
+        if group is None:
+            counts.ungrouped += 1
+            return False
+        if isinstance(group, (list, dict)):
+            counts.in_several += 1
+            return False
+        position = position_of(group)
+        counts.lowest = min(counts.lowest, position)
+        counts.highest = max(counts.highest, position)
+        if position >= self.share:
+            return False
+        counts.held += 1
+        counts.held_groups.add(position)
+        return True
 
     def require_both_sides(self, counts: GroupCounts) -> None:
         """Refuse a holdout that leaves training or validation empty, and name a share that would not."""
@@ -101,23 +111,6 @@ class Holdout(NamedTuple):
             f"--holdout {self.field}={self.share:g} {outcome}, as a hash of each value decides its side: "
             f"--holdout {self.field}={share} would fill both sides"
         )
-
-    def _holds_out(self, group: object, counts: GroupCounts) -> bool:
-        counts.samples += 1
-        if group is None:
-            counts.ungrouped += 1
-            return False
-        if isinstance(group, (list, dict)):
-            counts.in_several += 1
-            return False
-        position = position_of(group)
-        counts.lowest = min(counts.lowest, position)
-        counts.highest = max(counts.highest, position)
-        if position >= self.share:
-            return False
-        counts.held += 1
-        counts.held_groups.add(position)
-        return True
 
 
 def position_of(group: object) -> float:
