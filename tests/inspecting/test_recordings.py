@@ -217,6 +217,16 @@ def test_a_key_of_several_shards_comes_with_its_shard_even_across_splits(tmp_pat
     assert_waves(waves_of(out, split="train"), {"train/0/a": mono(sounds[0]), "b": mono(sounds[1])})
     assert_waves(waves_of(out, split="test"), {"test/0/a": mono(sounds[2])})
 
+    table = tmp_path / "table.jsonl"
+    lines = [json.dumps({"key": key, "sum": int(wave.sum() * 32768)}) for key, wave in waves_of(out).items()]
+    table.write_text("\n".join(lines))
+    loaded = wdsproc.load(out, split=None, metadata=table, shuffle=False)
+    sums = {(Path(each["__url__"]).parent.name, each["__key__"]): each["json"]["sum"] for each in loaded}
+    places = [("train", "a"), ("train", "b"), ("test", "a")]
+    assert sums == {
+        place: int(mono(sound).sum() * 32768) for place, sound in zip(places, sounds, strict=True)
+    }
+
 
 def test_of_two_samples_with_one_key_the_one_that_was_kept_comes(tmp_path):
     kept = pcm() // 2
