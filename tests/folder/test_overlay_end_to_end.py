@@ -48,7 +48,7 @@ def folders(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "flags",
     [
-        ["--format", "parquet", "--where", "score > 1", "--holdout", "speaker=0.3"],
+        ["--format", "parquet", "--where", "score > 1", "--holdout", "speaker=0.52"],
         ["--template", "tts", "--where", "score > 1"],
         ["--template", "tts", "--prompt-from", "speaker"],
     ],
