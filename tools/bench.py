@@ -24,6 +24,7 @@ PARTS = (
     "packing",
     "reruns",
     "export",
+    "mixing",
 )
 
 
