@@ -40,22 +40,23 @@ _MAX_PAUSE_SECONDS = 0.5
 def gather_results(keys: Sequence[bytes], compute: Callable[[int], bytes]) -> Iterator[bytes]:
     """Yield the result for each key in order, holding one at a time. `compute(i)` makes that of `keys[i]`.
 
-    While another process is at work on the next result, this one works on later ones. So `compute` is called
+    While the next result is another process's work, this one works on later ones. So `compute` is called
     in any order, and must not wait for other ranks. Its exceptions reach the caller.
     """
     results = _Results(keys, compute)
-    work_ahead = _order_work_ahead(len(keys))
+    rank = _find_own_rank()
+    own_share = iter(range(rank.index, len(keys), rank.world_size))
+    any_share = iter(range(len(keys)))
     for number in range(len(keys)):
+        # A rank does all of its own share before it takes another's, so ranks seldom want the same key.
+        if number % rank.world_size != rank.index and not results.is_at_hand(number):
+            while results.prepare_next(own_share, after=number):
+                pass
         waiting_since = time.monotonic()
         result = results.try_to_get(number)
         while result is None:
-            later = next(work_ahead, None)
-            while later is not None and (later <= number or results.is_at_hand(later)):
-                later = next(work_ahead, None)
-            if later is None:
+            if not results.prepare_next(chain(own_share, any_share), after=number):
                 _pause(waiting_since)
-            else:
-                results.prepare(later)
             result = results.try_to_get(number)
         yield result
 
@@ -121,7 +122,15 @@ class _Results:
                     self._cache.write(name, [result])
             return result
 
-    def prepare(self, number: int) -> None:
+    def prepare_next(self, numbers: Iterator[int], after: int) -> bool:
+        """Prepare the next of `numbers` that is above `after` and not at hand. Tell whether there was one."""
+        for number in numbers:
+            if number > after and not self.is_at_hand(number):
+                self._prepare(number)
+                return True
+        return False
+
+    def _prepare(self, number: int) -> None:
         """Get a result ahead of its turn and keep it on disk, unless another process is at work on it."""
         result = self.try_to_get(number)
         if result is None or self.is_at_hand(number):
@@ -137,12 +146,10 @@ class _Results:
         return name_entry(b"result " + self._keys[number])
 
 
-def _order_work_ahead(key_count: int) -> Iterator[int]:
-    """Yield the numbers of this rank's own share, so that ranks seldom want the same key, and then all."""
-    rank = Rank()
+def _find_own_rank() -> Rank:
     with suppress(UsageError):  # `load` may have been told its rank because the variables are wrong.
-        rank = find_rank()
-    return chain(range(rank.index, key_count, rank.world_size), range(key_count))
+        return find_rank()
+    return Rank()
 
 
 def _pause(waiting_since: float) -> None:
