@@ -20,6 +20,8 @@ from wdsproc.tar.scanner import Member
 # The rate, frames a second, codebooks and their size.
 _CODECS = {
     "mimi": (24000, 12.5, 8, 2048),
+    "dac": (44100, 44100 / 512, 9, 1024),
+    "encodec": (32000, 50, 4, 2048),
     "snac": (24000, 24000 / 2048, 7, 4096),
     "xcodec2": (16000, 50, 1, 65536),
     "neucodec": (16000, 50, 1, 65536),

@@ -9,6 +9,9 @@ their rows here, so they give the same ones. Read `fitting.py` first. The main p
 4. `rows.py` turns stored samples into ids with that layout, and ids into the arrays that a trainer takes.
 5. With `pack`, `filling.py` decides which samples share a row.
 
-`template.py` has the public `Template`, which makes prompts and turns a model's output back into codes.
-`decoding.py` turns those into sound, and `chat.py` wraps a prompt as Llasa's trainer wraps its rows.
+`template.py` has the public `Template`, which makes prompts and turns a model's output back into codes, and
+`id_template.py` implements it for these rows. `decoding.py` turns codes into sound, and `chat.py` wraps a
+prompt as Llasa's trainer wraps its rows.
+
+Templates whose rows keep `[frames, codebooks]`, as CSM's, Dia's and Moshi's do, are in `frames/`.
 """

@@ -65,6 +65,22 @@ class Decoder:
         return decode_to_sound(self._codec, codes, self._device)
 
 
+class LazyDecoder:
+    """Loads a `Decoder` on first use, and again if other settings are given."""
+
+    def __init__(self, record: CodecRecord, codebooks: int) -> None:
+        self._record = record
+        self._codebooks = codebooks
+        self._decoder: Decoder | None = None
+        self._settings: CodecSettings | None = None
+
+    def load(self, settings: CodecSettings | None) -> Decoder:
+        if self._decoder is None or settings not in (None, self._settings):
+            self._decoder = Decoder(self._record, self._codebooks, given=settings)
+            self._settings = settings
+        return self._decoder
+
+
 def _choose_settings(record: CodecRecord, codebooks: int, given: CodecSettings | None) -> CodecSettings:
     """Complete the user's settings from the record, for the reference engine."""
     settings = given

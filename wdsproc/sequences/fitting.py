@@ -17,11 +17,13 @@ from typing import Any
 from wdsproc.core.collector import no_collection
 from wdsproc.core.errors import UsageError
 from wdsproc.folder.streams import Stream
+from wdsproc.sequences.frames.fitting import fit_frame_template
 from wdsproc.sequences.id_rows import IdRowMaker
 from wdsproc.sequences.layout import RowLayout, TemplateRecord
+from wdsproc.sequences.matching import choose_stream, find_codebook_shape
 from wdsproc.sequences.rows import RowMaker
 from wdsproc.sequences.spec import AUDIO_PART, BOS, EOS, PLACEHOLDER, TEXT_PART, TemplateSpec, read_spec
-from wdsproc.sequences.vocabulary import TokenizerSource, find_opening_ids, load_tokenizer, place_tokens
+from wdsproc.sequences.vocabulary import TokenizerSource, find_surrounding_ids, load_tokenizer, place_tokens
 
 _MAX_ROW_LENGTH = 1 << 21
 
@@ -51,15 +53,18 @@ def fit_template(
 ) -> RowMaker:
     """Return what makes a template's rows.
 
-    Exactly one of `streams` must fit the template. `warn` is called if the template was written for another
-    tokenizer.
+    Exactly one of `streams` must fit the template, or for a call one for each side. `warn` is called if the
+    template was written for another tokenizer.
     """
     name = Path(template).stem
     spec = read_spec(template)
+    if not isinstance(spec, TemplateSpec):
+        return fit_frame_template(name, spec, tokenizer_source, streams, warn)
+
     stream = choose_stream(streams, spec.codecs, needed_by=f"the template {name}")
     if spec.codebooks:
         stream = stream.keep_codebooks(spec.codebooks)
-    codebooks, codebook_size = _find_codebook_shape(name, spec, stream)
+    codebooks, codebook_size = find_codebook_shape(name, spec, stream)
 
     tokenizer = None
     vocabulary: dict[str, int] = {}
@@ -118,42 +123,6 @@ def require_length(length: int | None, pack: bool) -> None:
         raise UsageError(f"--length must be a whole number from 1 to {_MAX_ROW_LENGTH:,}, not {length!r}")
     if pack and length is None:
         raise UsageError("--pack needs --length: that of the rows to fill")
-
-
-def choose_stream(streams: Sequence[Stream], codecs: Sequence[str], needed_by: str) -> Stream:
-    """Return the only stream of codes that comes from one of `codecs`, or from any codec if that is empty.
-
-    `needed_by` is the subject of the error message, such as "this format".
-    """
-    candidates = [stream for stream in streams if stream.is_codes and (not codecs or stream.kind in codecs)]
-    if not candidates:
-        wanted = " or ".join(codecs) or "a codec"
-        names = ", ".join(stream.name for stream in streams)
-        raise UsageError(f"{needed_by} needs the codes of {wanted}, and does not fit {names}")
-    if len(candidates) > 1:
-        names = ", ".join(stream.name for stream in candidates)
-        raise UsageError(f"{needed_by} takes one stream: choose one of {names} with --streams")
-    return candidates[0]
-
-
-def _find_codebook_shape(name: str, spec: TemplateSpec, stream: Stream) -> tuple[int, int]:
-    """Return the number of codebooks and their size. A template may state what the recipe does not."""
-    stored_codebooks = stream.recipe.codebooks if stream.recipe else None
-    codebooks = stored_codebooks or spec.codebooks
-    size = stream.codebook_size or spec.codebook_size
-    if not codebooks or not size:
-        raise UsageError(
-            f"the recipe does not say how many codes {stream.name} has: "
-            "state `codebooks` and `codebook_size` in a template file"
-        )
-    wanted_codebooks = spec.codebooks or codebooks
-    wanted_size = spec.codebook_size or size
-    if wanted_codebooks != codebooks or wanted_size != size:
-        raise UsageError(
-            f"the template {name} needs {wanted_codebooks} rows of {wanted_size} codes,"
-            f" and does not fit this {stream.name}, which has {codebooks} of {size}"
-        )
-    return codebooks, size
 
 
 def _choose_markers(name: str, spec: TemplateSpec, vocabulary: dict[str, int]) -> list[str]:
@@ -251,7 +220,8 @@ class _IdLookup:
             elif item != BOS:
                 row.append(self.find_id(item))
             elif self._tokenizer is not None:
-                row.extend(find_opening_ids(self._tokenizer))
+                opening_ids, _ = find_surrounding_ids(self._tokenizer)
+                row.extend(opening_ids)
         return row
 
     def find_token_id(self, token: str) -> int:

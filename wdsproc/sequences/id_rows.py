@@ -14,6 +14,7 @@ from wdsproc.folder.records import to_plain
 from wdsproc.folder.stored_samples import StoredSample
 from wdsproc.folder.streams import Stream
 from wdsproc.sequences.decoding import CodecRecord
+from wdsproc.sequences.id_template import IdTemplate
 from wdsproc.sequences.layout import RowLayout
 from wdsproc.sequences.rows import (
     IGNORED_LABEL,
@@ -25,7 +26,6 @@ from wdsproc.sequences.rows import (
     read_transcript,
 )
 from wdsproc.sequences.stacking import stack_id_rows
-from wdsproc.sequences.template import Template
 
 if TYPE_CHECKING:
     import torch
@@ -90,8 +90,8 @@ class IdRowMaker(RowMaker):
     def describe(self) -> dict[str, Any]:
         return to_plain(self.layout.record)
 
-    def make_template(self, codec_record: CodecRecord, length: int | None) -> Template:
-        return Template(self.layout, codec_record, length=length)
+    def make_template(self, codec_record: CodecRecord, length: int | None) -> IdTemplate:
+        return IdTemplate(self.layout, codec_record, length=length)
 
     def _encode_samples(
         self, samples: Sequence[StoredSample], caption_fields: Sequence[str]
@@ -107,7 +107,7 @@ class IdRowMaker(RowMaker):
             text: str | None = " "  # If rows have no text, this stand-in passes the check for it.
             if has_text:
                 caption, metadata = read_transcript(sample, caption_fields, stream.recording)
-                text = layout.fill_wording(caption, metadata)
+                text = layout.wordings.fill(caption, metadata)
             reason = find_reason_to_leave_out(text, sample, stream)
             results.append(reason or "")  # A usable sample's ids take this place below.
             if text and not reason:

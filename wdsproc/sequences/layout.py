@@ -10,9 +10,9 @@ import numpy as np
 from msgspec import Struct, structs
 
 from wdsproc.folder.records import dump_record
-from wdsproc.samples.metadata import get_nonblank_value
-from wdsproc.sequences.spec import AUDIO_PART, PLACEHOLDER, TEXT_PART
+from wdsproc.sequences.spec import AUDIO_PART, TEXT_PART
 from wdsproc.sequences.vocabulary import TextEncoder, extend_tokenizer
+from wdsproc.sequences.wording import Wordings
 
 
 class TemplateRecord(Struct, frozen=True):
@@ -61,8 +61,7 @@ class RowLayout:
         self._added_tokens = added_tokens
         codebook_numbers = np.arange(record.codebooks, dtype=np.int32)
         self.codebook_offsets = record.audio_offset + record.codebook_size * codebook_numbers
-        # Each wording becomes a list with literal text at the even places, and field names at the odd ones.
-        self._wordings = [PLACEHOLDER.split(wording) for wording in record.text]
+        self.wordings = Wordings(record.text)
         self._text_encoder: TextEncoder | None = None
         if tokenizer is not None:
             reserved_ids = {*record.markers.values(), record.pad_id}
@@ -99,22 +98,6 @@ class RowLayout:
     def eos_id(self) -> int | None:
         """The id of the tokenizer's own end token, or None if there is none."""
         return getattr(self._tokenizer, "eos_token_id", None)
-
-    def fill_wording(self, caption: str, metadata: Any) -> str | None:
-        """Fill in the first wording for which a sample has every field. Return None if there is none."""
-        for wording in self._wordings:
-            pieces: list[Any] = wording.copy()
-            for place in range(1, len(pieces), 2):
-                field = pieces[place]
-                value: Any = caption or None  # An empty caption counts as missing.
-                if field != TEXT_PART:
-                    value = get_nonblank_value(metadata, field)
-                if not isinstance(value, (str, int, float)):
-                    break
-                pieces[place] = value
-            else:
-                return "".join(map(str, pieces))
-        return None
 
     def encode_texts(self, texts: list[str]) -> list[list[int]]:
         if not self._text_encoder or not texts:

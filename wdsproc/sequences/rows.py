@@ -34,6 +34,11 @@ LEFT_OUT_REASONS = {
     "too_long": "longer than --length",
     "dropped_text": "with digits, acronyms or currency signs, which the trainer drops",
     "no_prompt": "without another sample to take as a prompt",
+    "too_long_for_model": "longer than the model takes (tokenize --cut vad cuts long recordings)",
+    "no_word_times": "without the times of their words",
+    "bad_word_times": "whose word times are incomplete, or are not seconds within the sound",
+    "unclear_speaker": "whose words are not labelled with the template's main_speaker",
+    "unclear_times": "whose word times may count from the piece or from its recording (state times_from)",
 }
 """Why a sample makes no row, and how a message says so. The reader's cache relies on the order."""
 _CHUNK_SIZE = 500

@@ -13,6 +13,7 @@ from msgspec import Meta
 from wdsproc.core import limits
 from wdsproc.core.errors import UsageError
 from wdsproc.core.text import text_of
+from wdsproc.sequences.frames.spec import AnyFrameSpec
 
 # These four words have a meaning of their own in a template's row. Any other string there is a token.
 TEXT_PART = "text"
@@ -76,16 +77,21 @@ class TemplateSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         ]
 
 
-def read_spec(name: str | os.PathLike[str]) -> TemplateSpec:
-    """Read and check the built-in template of this name, or else the file at this path."""
+def read_spec(name: str | os.PathLike[str]) -> TemplateSpec | AnyFrameSpec:
+    """Read and check the built-in template of this name, or else the file at this path.
+
+    A template that states a `kind` keeps frames whole. Any other makes a line of ids.
+    """
     content = _read_with_base(os.fspath(name))
+    spec_type: Any = AnyFrameSpec if "kind" in content else TemplateSpec
     try:
-        spec = msgspec.convert(content, TemplateSpec, strict=False)
+        spec = msgspec.convert(content, spec_type, strict=False)
     except msgspec.ValidationError as error:
         raise UsageError(f"the template {name} is wrong: {error}") from error
-    fault = _find_fault(spec)
-    if fault:
-        raise UsageError(f"the template {name} is wrong: {fault}")
+    if isinstance(spec, TemplateSpec):
+        fault = _find_fault(spec)
+        if fault:
+            raise UsageError(f"the template {name} is wrong: {fault}")
     return spec
 
 

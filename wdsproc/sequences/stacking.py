@@ -4,7 +4,7 @@ A model of transformers lets the samples of a packed row attend to each other wh
 by default. So a batch of packed rows has a `use_cache` that is false.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from wdsproc.sequences.rows import IGNORED_LABEL
@@ -27,12 +27,16 @@ class CacheOff(dict[str, Any]):
 
 
 def stack_arrays(
-    rows: Sequence[Mapping[str, Any]], padding_values: Mapping[str, int], length: int | None
+    rows: Sequence[Mapping[str, Any]],
+    padding_values: Mapping[str, int],
+    length: int | None,
+    steps_last: Collection[str] = (),
 ) -> "dict[str, torch.Tensor]":
     """Stack those arrays of the rows that have a padding value, as int64 `[rows, steps, ...]`.
 
-    Each is padded at the end of its first axis, to `length` or else to the longest of its name. A row's
-    arrays may be tensors, as the reader gives them, or lists, as `datasets` does.
+    Each is padded at its end, to `length` or else to the longest of its name. Those named in `steps_last` are
+    `[codebooks, steps]`, and stay so. A row's arrays may be tensors, as the reader gives them, or lists, as
+    `datasets` does.
     """
     import torch
 
@@ -41,10 +45,14 @@ def stack_arrays(
         if name not in rows[0]:
             continue
         tensors = [torch.as_tensor(row[name]) for row in rows]
+        if name in steps_last:
+            tensors = [tensor.T for tensor in tensors]
         steps = length or max(map(len, tensors))
         stacked = torch.full((len(rows), steps, *tensors[0].shape[1:]), padding_value, dtype=torch.int64)
         for number, tensor in enumerate(tensors):
             stacked[number, : len(tensor)] = tensor
+        if name in steps_last:
+            stacked = stacked.transpose(1, 2).contiguous()
         batch[name] = stacked
     return batch
 

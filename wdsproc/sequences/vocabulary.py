@@ -83,13 +83,14 @@ def extend_tokenizer(tokenizer: Any, added_tokens: Sequence[str], vocab_size: in
     tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad_id)
 
 
-def find_opening_ids(tokenizer: Any) -> list[int]:
-    """Return the ids that the tokenizer puts before any text, such as that of its BOS token."""
+def find_surrounding_ids(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """Return the ids that the tokenizer puts before any text, such as its BOS token, and those after it."""
     bare_ids = tokenizer.encode("a", add_special_tokens=False)
     all_ids = tokenizer.encode("a", add_special_tokens=True)
     if not bare_ids or bare_ids[0] not in all_ids:
-        return []
-    return all_ids[: all_ids.index(bare_ids[0])]
+        return [], []
+    start = all_ids.index(bare_ids[0])
+    return all_ids[:start], all_ids[start + len(bare_ids) :]
 
 
 class TextEncoder:
