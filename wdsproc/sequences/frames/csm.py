@@ -66,7 +66,7 @@ class CsmLayout(TurnLayout):
         labels = ids.copy()
         labels[(ids != self._audio_id) & (ids != self._audio_end_id)] = IGNORED_LABEL
         labels[: sum(map(len, ids_by_turn[:context]))] = IGNORED_LABEL
-        arrays = {
+        arrays: dict[str, np.ndarray] = {
             "input_ids": ids,
             "attention_mask": np.ones(len(ids), np.int8),
             "input_values": np.concatenate(frames_by_turn),

@@ -110,7 +110,7 @@ class DelayedLayout(TurnLayout):
             if not np.array_equal(frames[: len(turn.codes)], turn.codes):
                 raise UsageError("the ids do not begin with the turns that were given to `after`")
             frames = frames[len(turn.codes) :]
-        whole_frames = _count_leading(~np.isin(frames, self._list_endings()).any(axis=1))
+        whole_frames = _count_leading(np.isin(frames, self._list_endings()).sum(axis=1) == 0)
         if trim and len(frames) - whole_frames <= max(self._delays):
             frames = frames[:whole_frames]
         if (frames == _MISSING).any():

@@ -92,6 +92,8 @@ def _find_entries(metadata: Any) -> tuple[str, list[Any]]:
 
 
 def _parse_entry(entry: Any) -> Word:
+    """Return the word in one entry of a list, whichever form that has."""
+    text: Any
     match entry:
         case [text, [start, end], speaker]:
             word = Word(text, start, end, speaker=_name_label(speaker))
@@ -99,8 +101,9 @@ def _parse_entry(entry: Any) -> Word:
             times = entry.get("timestamp") or [entry.get("start"), entry.get("end")]
             if not isinstance(times, list) or len(times) != 2:
                 raise UnusableWords("bad_word_times")
+            text = entry.get("word", entry.get("text"))
             word = Word(
-                text=entry.get("word", entry.get("text")),
+                text=text,
                 start=times[0],
                 end=times[1],
                 speaker=_name_label(entry.get("speaker")),
