@@ -174,6 +174,16 @@ def test_words_are_placed_or_the_call_is_left_out(moshi, metadata, wanted):
     assert text_stream(moshi.maker, metadata) == wanted
 
 
+def test_the_pieces_of_a_call_each_get_their_own_words(moshi, tiny_weights, tmp_path):
+    alignments = [["you", [0.1, 0.2], MAIN], ["hi", [2.2, 2.3], MAIN]]
+    pieces = [{"key": "a", "start": 0, "end": 0.8}, {"key": "b", "start": 2}]
+    call = (stereo(1920 * 35, 5), {"alignments": alignments, "wdsproc_pieces": pieces})
+    codec = CodecSettings("mimi", weights=tiny_weights("mimi"))
+    tokens = tokenize_waves(tmp_path, [call], 24000, codec, channels="each")
+    rows = wdsproc.load(tokens, template="moshi", tokenizer=moshi.tokenizer, shuffle=False)
+    assert [row["codes"][0].tolist() for row in rows] == [[0, YOU, *SILENT[2:]], HI_AT_2]
+
+
 def test_a_long_call_is_named_and_a_word_cannot_spell_padding(moshi):
     assert text_stream(moshi.maker, {"words": []}, frames=3001) == "too_long_for_model"
     assert 3 not in text_stream(moshi.maker, {"words": words(("<pad>", 0, 0.5))})[:6]

@@ -9,6 +9,7 @@ import soundfile
 import torch
 import transformers
 from tokenizers import processors
+from transformers.convert_slow_tokenizer import import_protobuf
 
 import wdsproc
 from devkit.folders import byte_tokenizer
@@ -40,7 +41,7 @@ def csm_tokenizer(folder):
 
 def moshi_tokenizer(folder):
     """Save a SentencePiece model with Moshi's special ids, the bytes, the letters and a few words."""
-    proto = transformers.convert_slow_tokenizer.import_protobuf().ModelProto()
+    proto = import_protobuf().ModelProto()
     kinds = proto.SentencePiece
     proto.pieces.add(piece="<unk>", type=kinds.UNKNOWN)
     for piece in ("<s>", "</s>", "<pad>"):

@@ -17,10 +17,9 @@ import numpy as np
 from wdsproc.core.errors import DataError, UsageError, first_line, require
 from wdsproc.folder.stored_samples import StoredSample
 from wdsproc.folder.streams import Stream
-from wdsproc.samples import fields as member_fields
 from wdsproc.sequences.frames.layout import FrameLayout, FrameRecord, Turn
 from wdsproc.sequences.frames.spec import MoshiSpec
-from wdsproc.sequences.frames.word_times import UnusableWords, Word, has_words, read_words
+from wdsproc.sequences.frames.word_times import UnusableWords, Word, read_words
 from wdsproc.sequences.rows import EncodedPassage, PassageLimits, SampleSize
 from wdsproc.sequences.stacking import stack_arrays
 from wdsproc.sequences.template import to_one_row
@@ -58,9 +57,8 @@ class MoshiLayout(FrameLayout):
             detail = f"the two sides of {sample.key} have {len(own_codes)} and {len(user_codes)} frames"
             raise DataError("bad_npy", f"{detail}: tokenize one file of both with --channels each")
 
-        metadata = _read_metadata(sample, streams[0])
         try:
-            words = read_words(metadata, len(own_codes) / self.record.frame_rate, self._spec)
+            words = read_words(sample.metadata(), len(own_codes) / self.record.frame_rate, self._spec)
         except UnusableWords as error:
             return error.reason
         text_ids = self._place_words(words, frame_count=len(own_codes))
@@ -134,16 +132,6 @@ class MoshiLayout(FrameLayout):
             if start > 0 and stream[start - 1] == TEXT_PAD_ID:
                 stream[start - 1] = WORD_FOLLOWS_ID
         return stream
-
-
-def _read_metadata(sample: StoredSample, own_stream: Stream) -> Any:
-    """Return the sample's JSON, or that of Moshi's channel, such as `ch0.json`, if only that has words."""
-    documents = sample.documents()
-    metadata = documents.get(member_fields.json_field(documents), {})
-    channel_metadata = documents.get(f"{own_stream.recording}.json")
-    if has_words(channel_metadata) and not has_words(metadata):
-        return channel_metadata
-    return metadata
 
 
 def load_sentencepiece(path: Path) -> Any:

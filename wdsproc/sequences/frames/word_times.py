@@ -44,8 +44,11 @@ class Word(NamedTuple):
     channel: str | None = None
 
 
-def has_words(metadata: Any) -> bool:
-    return any(get_field(metadata, name) is not None for name in _WORD_LISTS)
+class _Piece(NamedTuple):
+    """The times in a recording between which a sample was cut."""
+
+    start: float
+    end: float
 
 
 def read_words(metadata: Any, seconds: float, spec: MoshiSpec) -> list[Word]:
@@ -54,21 +57,21 @@ def read_words(metadata: Any, seconds: float, spec: MoshiSpec) -> list[Word]:
     words = [_parse_entry(entry) for entry in entries]
     own_words = _keep_main_speaker(words, spec, needs_label=name == "alignments")
     overrun = max((word.start for word in words), default=0) - seconds
-    piece_start = _find_piece_start(metadata, seconds)
+    piece = _find_piece(metadata, seconds)
     times_from = get_field(metadata, "times_from") or spec.times_from
     if times_from not in (None, "piece", "recording"):
         raise UnusableWords("unclear_times")
 
-    if piece_start is None or times_from == "piece":
+    if piece is None or times_from == "piece":
         if overrun > _SLACK_SECONDS:
             raise UnusableWords("bad_word_times")
     else:
         # Times that fit in the piece may be its own. They may also be its recording's, which a piece
         # inherits, if the speaker falls silent early.
         could_be_own = overrun <= (_SLACK_SECONDS if name == "alignments" else _WHISPER_WINDOW_SECONDS)
-        if times_from is None and could_be_own and own_words and piece_start > 0:
+        if times_from is None and could_be_own and own_words and piece.start > 0:
             raise UnusableWords("unclear_times")
-        own_words = _cut_out_piece(own_words, piece_start, piece_end=metadata["end"])
+        own_words = _cut_out_piece(own_words, piece)
     return sorted(own_words, key=lambda word: word.start)
 
 
@@ -140,25 +143,32 @@ def _keep_main_speaker(words: list[Word], spec: MoshiSpec, needs_label: bool) ->
     return words
 
 
-def _find_piece_start(metadata: Any, seconds: float) -> float | None:
-    """Return where the sample begins in a longer recording, or None if its JSON does not say so."""
+def _find_piece(metadata: Any, seconds: float) -> _Piece | None:
+    """Return where the sample lies in a longer recording, or None if its JSON does not say so.
+
+    A corpus that is cut already may give such times too, but in another unit, or of something else.
+    """
     start = get_field(metadata, "start")
     end = get_field(metadata, "end")
-    if _is_number(start) and _is_number(end) and abs(end - start - seconds) <= _SLACK_SECONDS:
-        return start
+    if not _is_number(start):
+        return None
+    if _is_number(end) and abs(end - start - seconds) <= _SLACK_SECONDS:
+        return _Piece(start, end)
+    if end is None and get_field(metadata, "recording") is not None:  # It lasts to its recording's end.
+        return _Piece(start, start + seconds)
     return None
 
 
-def _cut_out_piece(words: list[Word], piece_start: float, piece_end: float) -> list[Word]:
+def _cut_out_piece(words: list[Word], piece: _Piece) -> list[Word]:
     """Return the words of a recording that belong to one of its pieces, timed from the start of that."""
     kept = []
     for word in words:
         end = None
         if word.end is not None:
-            end = word.end - piece_start
+            end = word.end - piece.start
         reaches_in = end is not None and end > _MIN_OVERLAP_SECONDS
-        if word.start < piece_end and (word.start >= piece_start or reaches_in):
-            kept.append(word._replace(start=word.start - piece_start, end=end))
+        if word.start < piece.end and (word.start >= piece.start or reaches_in):
+            kept.append(word._replace(start=word.start - piece.start, end=end))
     return kept
 
 
