@@ -112,6 +112,13 @@ def test_conversations_number_their_speakers_and_context_bears_no_loss(csm):
     torch.testing.assert_close(csm.ours(**batch).loss, wanted)
 
 
+def test_an_export_of_pairs_has_those_passages(csm, tmp_path):
+    wdsproc.export(csm.tokens, tmp_path, template="csm", tokenizer=csm.tokenizer, prompt_from="speaker")
+    (wanted,) = csm.maker.encode([Passage(csm.stored[::2], context=1)], ["text"])
+    _, row = parquet_rows(tmp_path)
+    assert all(row[name] == array.tolist() for name, array in wanted.arrays.items())
+
+
 def test_frames_can_be_kept_from_the_depth_decoder(csm):
     inputs = process(csm.processor, [[turn("0", 0)]], output_labels=True, depth_decoder_labels_ratio=0.5)
     assert (inputs["labels"] == -101).any()

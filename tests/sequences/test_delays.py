@@ -71,6 +71,18 @@ def test_a_padded_batch_gives_the_processors_loss(dia, length):
     torch.testing.assert_close(dia.model(**batch).loss, dia.model(**inputs).loss)
 
 
+def test_a_third_speaker_begins_another_row(tmp_path):
+    samples = [(key, fields | {"talk": "a"}, codes) for key, fields, codes in spoken("dac", 4, speakers=3)]
+    tokens = write_folder(tmp_path / "tokens", "dac", {"0": samples})
+    wdsproc.export(tokens, tmp_path / "rows", template="dia", turns_of="talk")
+    rows = parquet_rows(tmp_path / "rows")
+    assert [bytes(row["input_ids"]).decode() for row in rows] == [
+        f"\1 Say {first}, café. \2 Say {first + 1}, café." for first in range(3)
+    ]
+    read = wdsproc.load(tokens, template="dia", turns_of="talk", shuffle=False)
+    assert [row["labels"].tolist() for row in read] == [row["labels"] for row in rows]
+
+
 def test_trainer_takes_the_readers_batches(dia, tmp_path):
     """Accelerate slices every tensor of these batches along its first axis."""
     data = wdsproc.load(dia.tokens, template="dia")

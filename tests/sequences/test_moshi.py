@@ -184,6 +184,13 @@ def test_the_pieces_of_a_call_each_get_their_own_words(moshi, tiny_weights, tmp_
     assert [row["codes"][0].tolist() for row in rows] == [[0, YOU, *SILENT[2:]], HI_AT_2]
 
 
+def test_word_times_can_come_later(moshi, tmp_path):
+    table = tmp_path / "words.jsonl"
+    table.write_text(json.dumps({"key": "3", "words": words(("hi", 0, 0.05))}))
+    rows = wdsproc.load(moshi.tokens, template="moshi", tokenizer=moshi.tokenizer, metadata=table)
+    assert {row["__key__"]: row["codes"][0].tolist() for row in rows}["3"] == [HI]
+
+
 def test_a_long_call_is_named_and_a_word_cannot_spell_padding(moshi):
     assert text_stream(moshi.maker, {"words": []}, frames=3001) == "too_long_for_model"
     assert 3 not in text_stream(moshi.maker, {"words": words(("<pad>", 0, 0.5))})[:6]
