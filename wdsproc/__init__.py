@@ -26,13 +26,13 @@ if TYPE_CHECKING:
     from wdsproc.folder.summary import Summary
     from wdsproc.inspecting.listening import listen
     from wdsproc.inspecting.reporting import report
+    from wdsproc.inspecting.sounds import recordings
     from wdsproc.inspecting.statuses import status
     from wdsproc.inspecting.verifying import VerifyReport, verify
     from wdsproc.packing.job import pack
     from wdsproc.runtime.settings import RunSettings
     from wdsproc.samples.selection import Selection
     from wdsproc.sequences.template import Template
-    from wdsproc.sounds import recordings
     from wdsproc.storage.sources import Transfer
     from wdsproc.tokenizing.clustering import kmeans
     from wdsproc.tokenizing.demos import demo
@@ -65,7 +65,7 @@ _NAMES_BY_MODULE = {
     "folder.summary": ("Summary",),
     "samples.selection": ("Selection",),
     "sequences.template": ("Template",),
-    "sounds": ("recordings",),
+    "inspecting.sounds": ("recordings",),
     "storage.sources": ("Transfer",),
 }
 __all__ = [

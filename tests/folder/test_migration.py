@@ -13,8 +13,8 @@ import wdsproc
 from devkit.shards import audio, tars_of, write_tar
 from devkit.toy import TOY
 from wdsproc.codecs import registry
+from wdsproc.runtime.loaders import Caller
 from wdsproc.training import reader
-from wdsproc.training.loaders import Caller
 
 
 @pytest.fixture

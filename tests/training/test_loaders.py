@@ -4,7 +4,7 @@ import pytest
 from torch.utils.data import DataLoader, IterableDataset
 
 from wdsproc import UsageError
-from wdsproc.training.loaders import Caller, calling_loader
+from wdsproc.runtime.loaders import Caller, calling_loader
 
 
 class Asking(IterableDataset):

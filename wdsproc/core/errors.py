@@ -2,7 +2,9 @@
 
 import importlib
 import signal
+from numbers import Integral
 from types import ModuleType
+from typing import Any
 
 
 class WdsprocError(Exception):
@@ -73,6 +75,12 @@ class Stopped(BaseException):
     def __init__(self, number: int) -> None:
         super().__init__(f"stopped by {signal.Signals(number).name}")
         self.exit_code = 128 + number
+
+
+def require_whole(name: str, value: Any, minimum: int) -> None:
+    """Refuse a setting unless it is an integer of `minimum` or more. A bool does not count as one."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < minimum:
+        raise UsageError(f"{name} must be a whole number of {minimum} or more, not {value!r}")
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:

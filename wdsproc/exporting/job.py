@@ -28,7 +28,7 @@ from wdsproc.exporting.tokens import TokenFolders
 from wdsproc.folder.holdout import Holdout
 from wdsproc.folder.mixing import Paths, check_weights, list_paths
 from wdsproc.folder.output import open_folder
-from wdsproc.folder.overlay import lay_tables_over
+from wdsproc.folder.overlays.laying import lay_tables_over
 from wdsproc.folder.state import FolderState
 from wdsproc.runtime.progress import Progress
 from wdsproc.runtime.tasks import run_on_leader

@@ -19,6 +19,7 @@ A shard goes by its name, which is the path of its tar without `.tar`. Here that
         replacing/                    a shard's new index and receipt, while its tar is being replaced
         summary.json                  a cache of the receipts
         joins.json                    with `--metadata`: a note that no row has gone to two sounds
+        lookups/train/000000.json     with one table for all shards: what the shard has asked of it
         card.md                       the card, if the user's edits keep README.md from being updated
         rows/train/000000.json        for a corpus: the rows that the shard stands for
         left-out/                     for a corpus: what was neither written nor rejected, and why
@@ -57,16 +58,12 @@ How is a folder read?
     How do a tar's bytes become samples?                folder/stored_samples.py
     Which axis of an array is time?                     folder/streams.py
     Which stored samples meet `--where`?                folder/filtering.py
+    Which are held out by `--holdout`?                  folder/holdout.py
+    What do tables of newer text and scores change?     folder/overlays/
+    Can these folders be mixed?                         folder/mixing.py
+    How long is each sample?                            folder/index_lengths.py
     Which shards are worked on together?                folder/bundles.py
     Does an input shard lie in an output folder?        folder/parent_folders.py
-
-How are tables laid over a finished folder?
-    What happens, and what is cached?                   folder/overlay.py
-    Which samples have this key or id?                  folder/sample_names.py
-    Which sample is a row about?                        folder/placing.py
-    Do a sample's rows agree, and cover all of it?      folder/placed_rows.py
-    What does a shard carry to its readers?             folder/corrections.py
-    What does a new caption or speaker replace?         folder/amending.py
 
 How is a shard written?
     What does a worker prepare for the rank?            folder/drafts.py
@@ -76,6 +73,8 @@ How is a shard written?
     Has a row of `--metadata` gone to two sounds?       folder/joins.py
 
 How is finished work kept safe?
+    Which tokens can a rerun keep?                      folder/stored_tokens.py
+    Does a changed table concern this shard?            folder/lookups.py
     Has a source changed?                               folder/source_changes.py
     May this run change what the folder holds?          folder/guard.py
     When are two samples the same?                      folder/contents.py

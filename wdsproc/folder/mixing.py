@@ -6,10 +6,10 @@ Only the streams that are used must agree, and only in the codebooks that are us
 import math
 import os
 from collections.abc import Mapping, Sequence
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, NamedTuple
 
-from wdsproc.core.errors import UsageError
+from wdsproc.core.errors import UsageError, require_whole
 from wdsproc.folder.recipe import list_differences
 from wdsproc.folder.state import FolderState
 from wdsproc.folder.streams import Stream
@@ -57,10 +57,9 @@ def find_quotas(sizes: Sequence[float], weights: Sequence[float]) -> list[int]:
 
 def keep_codebooks(streams: Sequence[Stream], count: Any) -> list[Stream]:
     """Cut the streams of residual codecs to their first codebooks. Refuse a count that no stream can give."""
-    if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < 1:
-        raise UsageError(f"--codebooks must be a whole number of 1 or more, not {count!r}")
+    require_whole("--codebooks", count, minimum=1)
     for stream in streams:
-        if stream.is_residual and (stream.codebooks or 0) < int(count):
+        if stream.is_residual and (stream.codebooks or 0) < count:
             raise UsageError(f"--codebooks {count} is more than the {stream.codebooks} of {stream.name}")
     return [stream.keep_codebooks(int(count)) for stream in streams]
 

@@ -30,8 +30,8 @@ from msgspec import defstruct
 from wdsproc.core.errors import DataError, TransferError, UsageError
 from wdsproc.corpus.splits import is_asked_for
 from wdsproc.folder import migration
-from wdsproc.folder.corrections import ShardCorrections
 from wdsproc.folder.joins import RowClash, find_row_clash
+from wdsproc.folder.overlays.corrections import ShardCorrections
 from wdsproc.folder.receipts import FINISHED, Receipt, ReceiptSummary
 from wdsproc.folder.recipe import Recipe
 from wdsproc.folder.records import (
@@ -86,7 +86,7 @@ class FolderState:
         comparisons: What reruns have found of finished shards, earliest first.
         replacements: The shards whose index and receipt are still in the journal, because a job was stopped
             while it replaced them.
-        tables: The tables that `folder/overlay.py` has laid over the folder, as messages name them.
+        tables: The tables that `folder/overlays/laying.py` has laid over the folder, as messages name them.
         corrections: What those tables say about each shard that any of their rows applies to.
     """
 

@@ -14,7 +14,7 @@ import msgspec
 import xxhash
 
 from wdsproc.core.errors import DataError, TransferError
-from wdsproc.folder.corrections import ShardCorrections
+from wdsproc.folder.overlays.corrections import ShardCorrections
 from wdsproc.folder.records import parse_record
 from wdsproc.folder.stored_samples import StoredSample, read_stored_samples
 from wdsproc.storage.registry import is_local, open_source

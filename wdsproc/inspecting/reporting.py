@@ -9,7 +9,7 @@ from typing import Any
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import UsageError
 from wdsproc.folder.output import open_folder
-from wdsproc.folder.overlay import lay_tables_over
+from wdsproc.folder.overlays.laying import lay_tables_over
 from wdsproc.folder.summary import Summary, summarize_folder
 from wdsproc.inspecting.excerpts import make_excerpts
 from wdsproc.inspecting.files import require_local_file

@@ -10,7 +10,7 @@ Read `reader.py` first, from `load` at its end. The main path is:
 4. `feed.py` follows the plan. It reads each sample through `files.py`, has `samples.py` or `id_rows.py`
    turn it into what the trainer wants, and has `batches.py` pad it into a batch.
 
-`position.py` keeps the place in an epoch, for resuming. `loaders.py` finds out which loader is calling.
+`position.py` keeps the place in an epoch, for resuming. `runtime/loaders.py` finds out which loader calls.
 
 An item is what the reader yields: a batch, or a sample where the reader makes no batches.
 """

@@ -18,7 +18,7 @@ from wdsproc.folder.bundles import make_bundles
 from wdsproc.folder.index_lengths import read_lengths
 from wdsproc.folder.mixing import FolderStreams, keep_codebooks, require_agreement, require_codebooks
 from wdsproc.folder.output import open_folder
-from wdsproc.folder.overlay import lay_tables_over
+from wdsproc.folder.overlays.laying import lay_tables_over
 from wdsproc.folder.state import FolderState
 from wdsproc.folder.stored_shards import IndexRow
 from wdsproc.folder.streams import Stream

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from wdsproc.core.errors import UsageError
+from wdsproc.runtime.loaders import identify_worker
 
 # These are the places in the tensor that the training process shares with its workers.
 _EPOCH = 0
@@ -147,11 +148,3 @@ class Position:
         if self._cursor:
             return self._cursor.epoch, self._cursor.item
         return values[_EPOCH], values[_PASS_START]
-
-
-def identify_worker() -> tuple[int, int]:
-    """Return this worker's id and the number of workers. The training process counts as one of one."""
-    worker = get_worker_info()
-    if worker is None:
-        return 0, 1
-    return worker.id, worker.num_workers

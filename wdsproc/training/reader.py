@@ -12,16 +12,16 @@ from dataclasses import asdict, replace
 from itertools import islice
 from typing import Any, Literal, TypeVar
 
-import torch
 import webdataset as wds
 from torch.utils.data import get_worker_info
 
-from wdsproc.core.errors import UsageError
-from wdsproc.core.ranks import find_rank
+from wdsproc.core.errors import UsageError, require_whole
 from wdsproc.folder import migration
 from wdsproc.folder.holdout import Holdout
 from wdsproc.folder.mixing import Paths, check_weights, list_paths
 from wdsproc.folder.recipe import list_differences
+from wdsproc.runtime.data_ranks import choose_data_rank
+from wdsproc.runtime.loaders import Caller, calling_loader, identify_worker
 from wdsproc.sequences.grouping.members import Grouping
 from wdsproc.sequences.template import Template
 from wdsproc.storage.sources import Transfer
@@ -29,10 +29,8 @@ from wdsproc.training.catalog import Catalog
 from wdsproc.training.choosing import ChoiceSettings, Predicate
 from wdsproc.training.feed import Feed
 from wdsproc.training.id_rows import IdRows, RowRequest
-from wdsproc.training.loaders import Caller, calling_loader
-from wdsproc.training.position import identify_worker
 from wdsproc.training.samples import StreamChoice
-from wdsproc.training.settings import Caption, Codebooks, OrderSettings, SampleSettings, require_whole
+from wdsproc.training.settings import Caption, Codebooks, OrderSettings, SampleSettings
 
 T = TypeVar("T")
 _NO_STATE_UNDER_ACCELERATE = (
@@ -340,7 +338,7 @@ def load(
     parsed_holdout = None if holdout is None else Holdout.parse(holdout)
     choice = ChoiceSettings(split=split, where=where, holdout=parsed_holdout)
     rank_was_given = rank is not None
-    rank, world_size = _choose_rank(rank, world_size)
+    rank, world_size = choose_data_rank(rank, world_size)
     order = OrderSettings(
         shuffle=shuffle,
         seed=seed,
@@ -385,18 +383,3 @@ def load(
         order = replace(order, interleave=max(interleave // largest_bundle, 1))
     feed = Feed(catalog, weights=weights, order=order, content=content, rank=rank, pad=pad)
     return Reader(feed, rank_was_given)
-
-
-def _choose_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """Return the rank and the world size: as given, else from torch.distributed, else from the launcher.
-
-    Given ranks win even under torchrun, since a model that spans several processes has fewer data ranks.
-    """
-    if rank is None and world_size is None:
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            return torch.distributed.get_rank(), torch.distributed.get_world_size()
-        launched = find_rank()
-        return launched.index, launched.world_size
-    if rank is None or world_size is None or not 0 <= rank < world_size:
-        raise UsageError(f"give rank and world_size together, ranks from 0, not {rank} and {world_size}")
-    return rank, world_size

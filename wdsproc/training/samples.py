@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from wdsproc.core.errors import UsageError
+from wdsproc.core.errors import UsageError, require_whole
 from wdsproc.folder.stored_samples import StoredSample
 from wdsproc.folder.streams import Stream
 from wdsproc.samples import fields
@@ -21,7 +21,7 @@ from wdsproc.samples.captions import (
     main_caption,
     make_clip_ids,
 )
-from wdsproc.training.settings import Codebooks, SampleSettings, require_whole
+from wdsproc.training.settings import Codebooks, SampleSettings
 
 _RESERVED_NAMES = ("json", "text", "__key__", "__url__")
 _NPY_SUFFIX_LENGTH = len(".npy")

@@ -2,21 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
-from typing import Any, Literal
+from typing import Literal
 
-from wdsproc.core.errors import UsageError
+from wdsproc.core.errors import UsageError, require_whole
 
 Codebooks = int | Sequence[int]
 """How many of the first codebooks to keep, or which, counted from 0."""
 Caption = int | Literal["random", "all"]
 """Which of a sample's captions is its `text`."""
-
-
-def require_whole(name: str, value: Any, minimum: int) -> None:
-    """Refuse a setting unless it is an integer of `minimum` or more. A bool does not count as one."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < minimum:
-        raise UsageError(f"{name} must be a whole number of {minimum} or more, not {value!r}")
 
 
 @dataclass(frozen=True)

@@ -8,5 +8,5 @@ Read `joining.py` first, whose `join_table` is the stage of the pipeline. The ma
 4. For each sample, `join_table` finds the rows with `matching.py`. `spans.py` gives those rows their times,
    and the sample then either gets a piece for each row, or has the row's fields merged in by `merging.py`.
 
-`late_rows.py` stands apart. It reads the tables that `folder/overlay.py` lays over finished samples.
+`late_rows.py` stands apart. It reads the tables that `folder/overlays/laying.py` lays over finished samples.
 """

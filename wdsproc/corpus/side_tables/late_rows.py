@@ -1,4 +1,4 @@
-"""Reading the rows of the tables that `folder/overlay.py` lays over finished samples.
+"""Reading the rows of the tables that `folder/overlays/laying.py` lays over finished samples.
 
 Such a row names one sample, and gives it fields. Unlike a row of `tokenize --metadata`, it cannot cut or
 reject its sample. So a bad row stops the command, and times serve only to notice a row about a mere part.

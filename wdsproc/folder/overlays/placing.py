@@ -1,4 +1,4 @@
-"""Deciding which sample each row of a table is about, for `folder/overlay.py`.
+"""Deciding which sample each row of a table is about, for `folder/overlays/laying.py`.
 
 A row's name is a sample's key, its id, or its shard's name, a slash and its key. Where that fits several
 samples, the row's `folder`, `__url__` or `split` must tell which, unless they all have the same sound.
@@ -28,8 +28,8 @@ from wdsproc.corpus.side_tables.merging import is_blank
 from wdsproc.corpus.splits import split_of_cell
 from wdsproc.corpus.tables.records import Record
 from wdsproc.corpus.utterances import without_extension
-from wdsproc.folder.placed_rows import PlacedRow, ShardRows
-from wdsproc.folder.sample_names import CACHE_KIB, Match, NamedShard, SampleNames, prefer_keys
+from wdsproc.folder.overlays.placed_rows import PlacedRow, ShardRows
+from wdsproc.folder.overlays.sample_names import CACHE_KIB, Match, NamedShard, SampleNames, prefer_keys
 from wdsproc.storage.disk_map import DiskMap
 
 _ROWS_PER_BATCH = 2000

@@ -1,4 +1,4 @@
-"""Find out which loader is calling the reader, as no loader tells its dataset.
+"""Find out which loader is calling a dataset of ours, as no loader tells its dataset.
 
 Accelerate, and with it transformers' Trainer, divides a prepared loader between ranks itself: it reads all
 of it on rank 0 and sends out slices, or reads all of it on every rank and keeps a share. A loader that was
@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from wdsproc.core.errors import UsageError
 
@@ -54,6 +54,14 @@ def calling_loader() -> Caller | None:
         if innermost is None and DataLoader in classes:
             innermost = Caller(batch=caller.batch_size or 1)
     return innermost
+
+
+def identify_worker() -> tuple[int, int]:
+    """Return this worker's id and the number of workers. The training process counts as one of one."""
+    worker = get_worker_info()
+    if worker is None:
+        return 0, 1
+    return worker.id, worker.num_workers
 
 
 def _accelerate_classes() -> tuple[type | None, type | None]:

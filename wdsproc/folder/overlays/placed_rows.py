@@ -1,4 +1,4 @@
-"""Turning the rows that `folder/placing.py` has given to one shard into that shard's corrections.
+"""Turning the rows that `folder/overlays/placing.py` has given to one shard into that shard's corrections.
 
 The rows of one sample come together only here. So this is where a table is refused if it contradicts itself,
 or if a text is not that of the whole sample.
@@ -13,8 +13,8 @@ import msgspec
 
 from wdsproc.core.errors import UsageError
 from wdsproc.corpus.side_tables.late_rows import describe_part, encode_values, sort_columns
-from wdsproc.folder.amending import sort_names
-from wdsproc.folder.sample_names import NamedShard
+from wdsproc.folder.overlays.amending import sort_names
+from wdsproc.folder.overlays.sample_names import NamedShard
 from wdsproc.folder.stored_shards import IndexRow
 from wdsproc.samples import fields
 from wdsproc.samples.captions import find_captions, find_recording_captions, recording_name
@@ -56,7 +56,7 @@ class ShardRows:
         self._caption_fields = tuple(shard.folder_state.recipe.caption_fields)
 
     def make_corrections(self, rows: Sequence[PlacedRow]) -> bytes:
-        """Return the corrections as `folder/corrections.py` reads them. Earlier tables' rows come first."""
+        """Return the corrections as `folder/overlays/corrections.py` reads them. Earlier tables' rows come first."""
         if self._shard.has_several_recordings:
             self._require_shared_captions(rows)
         rows_by_position: dict[int, list[PlacedRow]] = {}

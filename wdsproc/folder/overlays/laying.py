@@ -1,15 +1,4 @@
-"""Laying tables over finished folders: the `--metadata` of `export` and `report`, and `load(metadata=)`.
-
-No file of a folder changes. The tables are resolved once into the corrections of each shard, and the samples
-are amended as they are read. So whatever reads a `FolderState` needs to know nothing of tables.
-
-    tables > rows > the samples that each row names > each shard's corrections > the user's cache
-    a shard's tar + its corrections > amended samples
-
-`corpus/side_tables/late_rows.py` reads the rows, `folder/sample_names.py` finds the samples that have a name,
-and `folder/placing.py` decides which of those a row is about. `folder/corrections.py` holds the result, and
-`folder/amending.py` applies it to one sample.
-"""
+"""Resolving tables into the corrections of each shard, and keeping the result in the user's cache."""
 
 import fcntl
 import os
@@ -22,10 +11,10 @@ import xxhash
 
 from wdsproc.core.errors import UsageError
 from wdsproc.corpus.side_tables.late_rows import TableFile, fetch_tables
-from wdsproc.folder.corrections import ShardCorrections
-from wdsproc.folder.placing import Placer
+from wdsproc.folder.overlays.corrections import ShardCorrections
+from wdsproc.folder.overlays.placing import Placer
+from wdsproc.folder.overlays.sample_names import SampleNames
 from wdsproc.folder.records import dump_record, parse_record
-from wdsproc.folder.sample_names import SampleNames
 from wdsproc.folder.state import FolderState
 from wdsproc.storage.lists import Shards
 from wdsproc.storage.registry import make_absolute

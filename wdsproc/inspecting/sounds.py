@@ -1,7 +1,7 @@
 """`recordings`, the dataset that gives the sound of a folder's samples to the user's own models.
 
-`inspecting/sound_catalog.py` chooses and divides the samples, and `inspecting/sound_reader.py` reads them.
-This module joins those to what `training/` knows of loaders, and so lies above both packages.
+`sound_catalog.py` chooses and divides the samples, `sound_reader.py` reads them, and `sound_checks.py`
+compares each with the index.
 """
 
 import os
@@ -14,16 +14,14 @@ import torch
 from torch.utils.data import IterableDataset
 
 from wdsproc.codecs.resample import resample
-from wdsproc.core.errors import UsageError
+from wdsproc.core.errors import UsageError, require_whole
 from wdsproc.folder.output import open_folder
 from wdsproc.inspecting.sound_catalog import SoundCatalog
 from wdsproc.inspecting.sound_reader import SoundReader
 from wdsproc.runtime.data_ranks import choose_data_rank
+from wdsproc.runtime.loaders import calling_loader, identify_worker
 from wdsproc.storage.lists import Shards
 from wdsproc.storage.sources import Transfer
-from wdsproc.training.loaders import calling_loader
-from wdsproc.training.position import identify_worker
-from wdsproc.training.settings import require_whole
 
 
 class Recordings(IterableDataset[tuple[str, np.ndarray, int]]):

@@ -1,4 +1,4 @@
-"""What tables say about the samples of one shard, in the form in which `folder/overlay.py` keeps it.
+"""What tables say about the samples of one shard, in the form in which `folder/overlays/laying.py` keeps it.
 
 A shard's corrections have one line for each sample, in the tar's order. The line is empty if no row applies,
 and otherwise a JSON list with one object of fields for each table that has any, earliest table first.
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from wdsproc.core.errors import TransferError
-from wdsproc.folder.amending import amend_sample
+from wdsproc.folder.overlays.amending import amend_sample
 from wdsproc.folder.stored_samples import StoredSample
 from wdsproc.storage.shared_file import SharedFile
 
