@@ -25,8 +25,8 @@ from devkit.web import ranged
 from tests.support.spawned import send_first_sample
 from tests.support.web import web  # noqa: F401
 from wdsproc.core.errors import UsageError
-from wdsproc.folder import overlay
 from wdsproc.folder.output import open_folder
+from wdsproc.folder.overlays import laying
 from wdsproc.samples.captions import find_captions, find_recording_captions, make_clip_ids
 from wdsproc.samples.ids import find_sample_id
 from wdsproc.samples.metadata import get_speaker
@@ -78,7 +78,7 @@ def table(rows, name="t.jsonl"):
 
 
 def lay(*tables, folders=("out",)):
-    return overlay.lay_tables_over([open_folder(out, TRANSFER) for out in folders], tables, TRANSFER)
+    return laying.lay_tables_over([open_folder(out, TRANSFER) for out in folders], tables, TRANSFER)
 
 
 def samples_of(overlaid, folder=0):
@@ -132,7 +132,7 @@ def test_every_form_of_table_amends_the_samples_and_no_file(plain, name, content
 
 def test_without_tables_the_states_are_the_same_objects(plain):
     state = open_folder("out", TRANSFER)
-    assert overlay.lay_tables_over([state], [], TRANSFER).folder_states[0] is state
+    assert laying.lay_tables_over([state], [], TRANSFER).folder_states[0] is state
     assert state.shard("0").content_digest == state.shard("0").sha256
     assert not Path("cache").exists()
 
@@ -169,13 +169,13 @@ def test_rows_in_any_order_over_several_batches():
 
 
 def test_a_table_that_is_still_being_written_is_refused(plain, monkeypatch):
-    place_table = overlay.Placer.place_table
+    place_table = laying.Placer.place_table
 
     def place_and_append(placer, table_file):
         place_table(placer, table_file)
         table(ROWS)
 
-    monkeypatch.setattr(overlay.Placer, "place_table", place_and_append)
+    monkeypatch.setattr(laying.Placer, "place_table", place_and_append)
     with pytest.raises(UsageError, match="t.jsonl changed while it was read"):
         lay(table(ROWS[:1]))
 
@@ -472,8 +472,8 @@ def test_copies_outlive_the_original_the_table_and_the_cache(plain):
 
 def test_ranks_resolve_once_and_again_only_after_a_change(plain, monkeypatch):
     calls = []
-    resolve = overlay._resolve
-    monkeypatch.setattr(overlay, "_resolve", lambda *arguments: calls.append(1) or resolve(*arguments))
+    resolve = laying._resolve
+    monkeypatch.setattr(laying, "_resolve", lambda *arguments: calls.append(1) or resolve(*arguments))
     table(ROWS)
     with ThreadPoolExecutor(4) as pool:
         assert [texts(one)[0] for one in pool.map(lay, ["t.jsonl"] * 4)] == ["één"] * 4

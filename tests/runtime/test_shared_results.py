@@ -16,9 +16,11 @@ import pytest
 from devkit.forked import LOOPBACK, Job, free_port, rank_variables, torchrun, wait_until
 from tests.support.gatherer import gather
 from wdsproc import WdsprocError
-from wdsproc.runtime.shared_results import gather_results, get_results_folder, open_cached_file
+from wdsproc.runtime.shared_results import gather_results
 from wdsproc.runtime.store_connection import host_store
 from wdsproc.storage import result_cache
+from wdsproc.storage.cached_files import open_cached_file
+from wdsproc.storage.result_cache import get_results_folder
 
 KEYS = [f"k{number}" for number in range(12)]
 DAY = 24 * 3600
@@ -288,8 +290,8 @@ def test_what_is_too_much_for_the_store_is_computed_on_each_node(crowd, limit):
 
 def test_the_store_of_a_process_group_serves_without_torchrun(crowd):
     for rank in range(2):
-        variables = crowd.node(rank) | {"TORCHELASTIC_USE_AGENT_STORE": False, "GLOO_SOCKET_IFNAME": "lo"}
-        variables |= {"STORE_PORT": crowd.store.port}
+        variables = {"RANK": rank, "XDG_CACHE_HOME": crowd.folder / f"node-{rank}"}
+        variables |= {"STORE_PORT": crowd.store.port, "GLOO_SOCKET_IFNAME": "lo"}
         crowd.jobs.append(Job([crowd.folder, "rank", "group", *KEYS], variables, main=gather))
     assert [job.wait() for job in crowd.jobs] == [0, 0]
     assert crowd.computed("rank") == sorted(KEYS)
@@ -298,7 +300,7 @@ def test_the_store_of_a_process_group_serves_without_torchrun(crowd):
 @pytest.mark.parametrize("state", ["closed", "silent"])
 def test_a_rank_goes_on_without_a_store_that_does_not_answer(crowd, state):
     with socket.create_server((LOOPBACK, 0)) as listener:
-        variables = rank_variables(1, 2, listener.getsockname()[1]) | {"WDSPROC_PATIENCE": 0.5}
+        variables = rank_variables(1, 2, listener.getsockname()[1]) | {"WDSPROC_PATIENCE": 2}
         if state == "closed":
             listener.close()
         job = crowd.start("alone", variables)

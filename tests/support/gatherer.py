@@ -14,7 +14,8 @@ from pathlib import Path
 
 from devkit.forked import LOOPBACK, wait_until
 from wdsproc.runtime import store_results
-from wdsproc.runtime.shared_results import gather_results, open_cached_file
+from wdsproc.runtime.shared_results import gather_results
+from wdsproc.storage.cached_files import open_cached_file
 
 
 def result_of(key: str) -> bytes:

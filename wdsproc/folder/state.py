@@ -21,11 +21,7 @@ from dataclasses import dataclass
 from dataclasses import field as dataclass_field
 from functools import cached_property
 from itertools import islice
-from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
-
-import numpy as np
-from msgspec import defstruct
 
 from wdsproc.core.errors import DataError, TransferError, UsageError
 from wdsproc.corpus.splits import is_asked_for
@@ -354,19 +350,6 @@ class FolderState:
                     row.frames = self.axes.count_frames(sample.members)
                 index = b"".join(dump_record(row, indent=None) for row in rows)
             yield name, shard.parse_index(index, kind)
-
-    def read_lengths(self, names: Iterable[str], fields: Sequence[str]) -> Iterator[tuple[str, np.ndarray]]:
-        """Yield each shard's name and int32 `[samples]`: the frames of each sample's longest of `fields`."""
-        # A record with just these counts is the quickest to parse. A field such as `mimi.npy` cannot be the
-        # name of an attribute, so the attributes are numbered.
-        attributes = {f"field{number}": field for number, field in enumerate(fields)}
-        zero_by_default = [(attribute, int, 0) for attribute in attributes]
-        frames_type = defstruct("Frames", zero_by_default, rename=attributes, gc=False)
-        row_type = defstruct("LengthRow", [("frames", frames_type)], gc=False)
-        getters = [attrgetter(f"frames.{attribute}") for attribute in attributes]
-        for name, rows in self.read_indexes(names, row_type):
-            frames_by_field = [np.fromiter(map(getter, rows), np.int32) for getter in getters]
-            yield name, np.max(frames_by_field, axis=0)
 
     def read_whole_receipts(self, names: Iterable[str]) -> Iterator[tuple[str, Receipt]]:
         """Yield each shard's name and its whole receipt, if it has a readable one."""

@@ -4,7 +4,7 @@ A result goes by a key that describes all that decides it, such as a condition a
 process gets it from the first of these places that has it:
 
 1. The user's cache (`storage/result_cache.py`).
-2. Another process with the same cache that has claimed it (`claims.py`).
+2. Another process with the same cache that has claimed it (`storage/claims.py`).
 3. Another node of the job that has claimed or posted it (`store_results.py`).
 4. Its own computation.
 
@@ -14,27 +14,18 @@ A lone process computes on one core. A user's script may hold CUDA and threads, 
 and may lack a `__main__` guard, which makes spawning unsafe.
 """
 
-import errno
-import os
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
-from typing import BinaryIO
 
-from wdsproc.core.errors import UsageError, WdsprocError
+from wdsproc.core.errors import UsageError
 from wdsproc.core.ranks import Rank, find_rank
-from wdsproc.runtime.claims import FolderClaims
 from wdsproc.runtime.store_results import StoreResults
-from wdsproc.storage.result_cache import ResultCache, get_results_folder, name_entry
+from wdsproc.storage.claims import FolderClaims, pause
+from wdsproc.storage.result_cache import ResultCache, name_entry
 from wdsproc.storage.shared_file import SharedFile
-
-__all__ = ["SharedFile", "gather_results", "get_results_folder", "open_cached_file"]
-
-_MIN_PAUSE_SECONDS = 0.005
-_MAX_PAUSE_SECONDS = 0.5
 
 
 def gather_results(keys: Sequence[bytes], compute: Callable[[int], bytes]) -> Iterator[bytes]:
@@ -56,35 +47,9 @@ def gather_results(keys: Sequence[bytes], compute: Callable[[int], bytes]) -> It
         result = results.try_to_get(number)
         while result is None:
             if not results.prepare_next(chain(own_share, any_share), after=number):
-                _pause(waiting_since)
+                pause(waiting_since)
             result = results.try_to_get(number)
         yield result
-
-
-def open_cached_file(key: bytes, write: Callable[[BinaryIO], None]) -> SharedFile:
-    """Return the file that `key` describes, which may be large.
-
-    Of the processes that share a cache, the first to come has `write` fill an empty file, and the others wait
-    for that. `write` is called at most once, and may seek and read.
-    """
-    cache = ResultCache()
-    name = name_entry(b"file " + key)
-    claims = FolderClaims(cache.folder)
-    waiting_since = time.monotonic()
-    while True:
-        cached = cache.open(name)
-        if cached is not None:
-            return cached
-        with claims.claim(name) as is_mine:
-            if is_mine:
-                cached = cache.open(name)  # The last holder may have finished just now.
-                if cached is not None:
-                    return cached
-                # The file is written elsewhere first, so that a cache which fills up loses no work.
-                written = _write_temporary_file(write)
-                cache.write(name, written.blocks())
-                return cache.open(name) or written
-        _pause(waiting_since)
 
 
 class _Results:
@@ -150,26 +115,3 @@ def _find_own_rank() -> Rank:
     with suppress(UsageError):  # `load` may have been told its rank because the variables are wrong.
         return find_rank()
     return Rank()
-
-
-def _pause(waiting_since: float) -> None:
-    """Sleep for a tenth of the wait so far, so that short waits end promptly and long ones cost little."""
-    seconds = (time.monotonic() - waiting_since) / 10
-    time.sleep(min(max(seconds, _MIN_PAUSE_SECONDS), _MAX_PAUSE_SECONDS))
-
-
-def _write_temporary_file(write: Callable[[BinaryIO], None]) -> SharedFile:
-    """Have `write` fill a file without a name. It gets a file object of its own, which it may close."""
-    try:
-        with tempfile.TemporaryFile() as file:
-            with open(file.fileno(), "r+b", closefd=False) as writable:
-                write(writable)
-            readable = open(os.dup(file.fileno()), "rb", buffering=0)  # noqa: SIM115 - closed with the result
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise WdsprocError(
-            f"cannot write a temporary file in {tempfile.gettempdir()}: {error.strerror}; "
-            "set TMPDIR to a folder with more room"
-        ) from error
-    return SharedFile(readable, size=os.fstat(readable.fileno()).st_size)

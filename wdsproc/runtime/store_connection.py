@@ -1,6 +1,5 @@
 """The connection to torchrun's own key-value store, a TCPStore, through calls that cannot hang."""
 
-import contextlib
 import os
 import queue
 import socket
@@ -10,20 +9,9 @@ from concurrent.futures import TimeoutError as TimedOut
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from wdsproc.core.errors import UsageError, first_line
+from wdsproc.core.errors import first_line
 from wdsproc.core.notices import notice
-
-_MAX_PATIENCE_SECONDS = 1e6
-
-
-def read_patience() -> float:
-    """Return how many seconds of silence mean that a rank or the store is gone."""
-    text = os.environ.get("WDSPROC_PATIENCE", "60")
-    with contextlib.suppress(ValueError):
-        seconds = float(text)
-        if 0 < seconds < _MAX_PATIENCE_SECONDS:
-            return seconds
-    raise UsageError(f"WDSPROC_PATIENCE={text!r} is not a number of seconds above 0")
+from wdsproc.core.patience import read_patience
 
 
 def host_store(host: str, port: int, **options: Any) -> Any:
@@ -65,8 +53,15 @@ class StoreConnection:
     A forked process gets a thread and a connection of its own at its first call.
     """
 
-    def __init__(self, is_host: bool) -> None:
-        """Connect to the store. If `is_host`, this process runs the store's server too."""
+    def __init__(
+        self, is_host: bool, address: tuple[str, int] | None = None, patience: float | None = None
+    ) -> None:
+        """Connect to the store. If `is_host`, this process runs the store's server too.
+
+        `address` is a host and a port, by default torchrun's. `patience` is the seconds that a call may take.
+        """
+        self._address = address
+        self._patience = patience
         self.is_lost = False
         self._rank_pid = os.getpid()
         self._start_thread(is_host)
@@ -79,12 +74,13 @@ class StoreConnection:
             self._start_thread(is_host=False)
         answer: Future[Any] = Future()
         self._calls.put(_Call(answer, method, arguments))
+        patience = self._patience or read_patience()
         try:
-            return answer.result(timeout=read_patience())
+            return answer.result(timeout=patience)
         except (TimedOut, RuntimeError, OSError) as error:
-            cause = first_line(error) if answer.done() else f"it was silent for {read_patience():g} s"
-            address = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
-            raise ConnectionLost(f"torchrun's store at {address} is lost ({cause})") from error
+            cause = first_line(error) if answer.done() else f"it was silent for {patience:g} s"
+            host, port = self._address or (os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT"))
+            raise ConnectionLost(f"torchrun's store at {host}:{port} is lost ({cause})") from error
 
     def give_up(self, cause: ConnectionLost, quietly: bool) -> None:
         """Make all later calls fail at once, and tell the user why, unless it is to be done `quietly`.
@@ -119,9 +115,10 @@ class StoreConnection:
                 return
             try:
                 if store is None:
+                    host, port = self._address or (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
                     store = open_store(
-                        os.environ["MASTER_ADDR"],
-                        int(os.environ["MASTER_PORT"]),
+                        host,
+                        port,
                         timeout=timedelta(seconds=read_patience()),
                         wait_for_workers=False,
                     )

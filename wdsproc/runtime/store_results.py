@@ -24,8 +24,8 @@ import msgspec
 
 from wdsproc.core.notices import notice
 from wdsproc.core.ranks import under_torchrun
-from wdsproc.runtime.claims import ClaimWatch, Holder, keep_beating, read_max_silence
 from wdsproc.runtime.store_connection import ConnectionLost, StoreConnection
+from wdsproc.storage.claims import ClaimWatch, Holder, keep_beating, read_max_silence
 
 # The store lives in one process's memory, and refuses values above 8 MiB. Both sizes are after compression.
 MAX_RESULT_BYTES = 4 << 20
@@ -121,12 +121,9 @@ def _find_store() -> tuple[str, int] | None:
     """
     has_agent_store = under_torchrun() and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     with suppress(KeyError, ValueError):
-        address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
         if has_agent_store and int(os.environ["WORLD_SIZE"]) > 1:
-            return address
-        if address == _find_process_group_store():
-            return address
-    return None
+            return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    return _find_process_group_store()
 
 
 def _find_process_group_store() -> tuple[str, int] | None:
@@ -155,7 +152,7 @@ def _connect(address: tuple[str, int]) -> StoreConnection | None:
         host, port = address
         _tell_of_loss(f"the job's store at {host}:{port} cannot be reached ({error})")
         return None
-    return StoreConnection(is_host=False)
+    return StoreConnection(is_host=False, address=address, patience=read_max_silence())
 
 
 def _tell_of_loss(cause: str) -> None:

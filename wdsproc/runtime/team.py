@@ -21,10 +21,11 @@ from types import NoneType
 from typing import Any, NamedTuple, TypeVar
 
 from wdsproc.core.errors import ReportedByOtherRank, UsageError, WdsprocError
+from wdsproc.core.patience import read_patience
 from wdsproc.core.ranks import Rank
 from wdsproc.runtime import messages
 from wdsproc.runtime.messages import Failure, Heartbeat, Message, Tally
-from wdsproc.runtime.store_connection import ConnectionLost, StoreConnection, read_patience
+from wdsproc.runtime.store_connection import ConnectionLost, StoreConnection
 from wdsproc.storage.failures import expect_credentials
 
 T = TypeVar("T")

@@ -8,8 +8,8 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from wdsproc.runtime.shared_results import open_cached_file
 from wdsproc.sequences.grouping.passages import ShardPassages
+from wdsproc.storage.cached_files import open_cached_file
 from wdsproc.storage.shared_file import SharedFile
 
 _OFFSET_TYPE = np.dtype("<i8")

@@ -1,10 +1,8 @@
 """Resolving tables into the corrections of each shard, and keeping the result in the user's cache."""
 
-import fcntl
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import BinaryIO
 
 import msgspec
 import xxhash
@@ -16,10 +14,10 @@ from wdsproc.folder.overlays.placing import Placer
 from wdsproc.folder.overlays.sample_names import SampleNames
 from wdsproc.folder.records import dump_record, parse_record
 from wdsproc.folder.state import FolderState
+from wdsproc.storage.cached_files import open_cached_file
 from wdsproc.storage.lists import Shards
 from wdsproc.storage.registry import make_absolute
-from wdsproc.storage.result_cache import ResultCache, name_entry
-from wdsproc.storage.scratch import get_cache_folder, get_temporary_folder, translate_disk_errors
+from wdsproc.storage.scratch import get_temporary_folder, translate_disk_errors
 from wdsproc.storage.shared_file import SharedFile
 from wdsproc.storage.sources import Transfer
 
@@ -65,7 +63,8 @@ def lay_tables_over(folder_states: Sequence[FolderState], tables: Shards, transf
     if not tables:
         return Overlaid(folder_states=list(folder_states), notes=[])
     with translate_disk_errors(str(get_temporary_folder())), fetch_tables(tables, transfer) as table_files:
-        resolved = _open_or_resolve(folder_states, table_files)
+        key = _make_key(folder_states, table_files)
+        resolved = open_cached_file(key, lambda file: _resolve(folder_states, table_files, file))
     contents = _read_contents(resolved)
 
     corrections_by_folder: list[dict[str, ShardCorrections]] = [{} for _ in folder_states]
@@ -85,24 +84,8 @@ def lay_tables_over(folder_states: Sequence[FolderState], tables: Shards, transf
     return Overlaid(folder_states=amended_states, notes=contents.notes)
 
 
-def _open_or_resolve(folder_states: Sequence[FolderState], tables: Sequence[TableFile]) -> SharedFile:
-    """Return the resolved file from the cache, or make it. The file is open, so it outlives the cache."""
-    cache = ResultCache()
-    name = _name_result(folder_states, tables)
-    resolved = cache.open(name)
-    if resolved:
-        return resolved
-    with _take_turn(name):
-        resolved = cache.open(name)  # Another rank may have made it while this one waited.
-        if resolved:
-            return resolved
-        resolved = _resolve(folder_states, tables)
-        cache.write(name, resolved.blocks())
-    return cache.open(name) or resolved
-
-
-def _name_result(folder_states: Sequence[FolderState], tables: Sequence[TableFile]) -> str:
-    """Return a name that changes with anything that decides the corrections or the notes."""
+def _make_key(folder_states: Sequence[FolderState], tables: Sequence[TableFile]) -> bytes:
+    """Return a key that changes with anything that decides the corrections or the notes."""
     digest = xxhash.xxh3_128()
     for table in tables:
         digest.update(ascii((table.shown, table.content_hash)).encode())
@@ -111,25 +94,10 @@ def _name_result(folder_states: Sequence[FolderState], tables: Sequence[TableFil
         for name, receipt in folder_state.finished.items():
             split = folder_state.split_of(name)
             digest.update(ascii((name, split, receipt.sha256, receipt.index_xxh3)).encode())
-    return name_entry(b"tables" + digest.digest())
+    return b"tables " + digest.digest()
 
 
-@contextmanager
-def _take_turn(name: str) -> Iterator[None]:
-    """Wait for other processes that are making this result. Without a lock, each makes it by itself."""
-    # Results share sixteen locks, so that the lock files never have to be deleted.
-    path = get_cache_folder() / "locks" / f"tables-{name[0]}"
-    with ExitStack() as stack:
-        with suppress(OSError):
-            os.makedirs(path.parent, exist_ok=True)
-            lock_file = stack.enter_context(path.open("a"))
-            fcntl.flock(lock_file, fcntl.LOCK_EX)
-            # Closing would not release the lock if a forked child shares the descriptor.
-            stack.callback(fcntl.flock, lock_file, fcntl.LOCK_UN)
-        yield
-
-
-def _resolve(folder_states: Sequence[FolderState], tables: Sequence[TableFile]) -> SharedFile:
+def _resolve(folder_states: Sequence[FolderState], tables: Sequence[TableFile], file: BinaryIO) -> None:
     """Give each row to its samples, and write the corrections of one shard after another."""
     with SampleNames(folder_states) as names:
         placer = Placer(names)
@@ -139,21 +107,19 @@ def _resolve(folder_states: Sequence[FolderState], tables: Sequence[TableFile]) 
     if not placer.row_count:
         raise UsageError(f"{', '.join(table.shown for table in tables)}: there are no rows in --metadata")
 
-    resolved = SharedFile.from_bytes()
     places = []
     for shard, corrections in placer.make_corrections():
         place = _ShardPlace(
             folder=shard.folder,
             name=shard.name,
-            offset=resolved.size,
+            offset=file.tell(),
             size=len(corrections),
             digest=xxhash.xxh3_128_hexdigest(corrections),
         )
         places.append(place)
-        resolved.append(corrections)
+        file.write(corrections)
     contents = dump_record(_Contents(shards=places, notes=placer.list_notes()), indent=None)
-    resolved.append(contents + len(contents).to_bytes(_SIZE_BYTES, "little"))
-    return resolved
+    file.write(contents + len(contents).to_bytes(_SIZE_BYTES, "little"))
 
 
 def _read_contents(resolved: SharedFile) -> _Contents:

@@ -56,7 +56,7 @@ class ShardRows:
         self._caption_fields = tuple(shard.folder_state.recipe.caption_fields)
 
     def make_corrections(self, rows: Sequence[PlacedRow]) -> bytes:
-        """Return the corrections as `folder/overlays/corrections.py` reads them. Earlier tables' rows come first."""
+        """Return the corrections as `corrections.py` reads them. Earlier tables' rows come first."""
         if self._shard.has_several_recordings:
             self._require_shared_captions(rows)
         rows_by_position: dict[int, list[PlacedRow]] = {}

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import msgspec
 
+from wdsproc.core.patience import read_patience
 from wdsproc.core.processes import ProcessId, is_running, own_process
-from wdsproc.runtime.store_connection import read_patience
 
 # These times are multiples of WDSPROC_PATIENCE, which is 60 s by default.
 _HEARTBEAT = 1 / 60
@@ -24,6 +24,14 @@ _MAX_SILENCE = 1 / 4
 _MAX_WAIT = 10  # A holder may be alive and yet stuck.
 # Holders that leave no result have failed or have a full disk. The rest should not queue up to do the same.
 _MAX_HOLDERS = 2
+_MIN_PAUSE_SECONDS = 0.005
+_MAX_PAUSE_SECONDS = 0.5
+
+
+def pause(waiting_since: float) -> None:
+    """Sleep for a tenth of the wait so far, so that short waits end promptly and long ones cost little."""
+    seconds = (time.monotonic() - waiting_since) / 10
+    time.sleep(min(max(seconds, _MIN_PAUSE_SECONDS), _MAX_PAUSE_SECONDS))
 
 
 def read_max_silence() -> float:
