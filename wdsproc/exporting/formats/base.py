@@ -47,7 +47,7 @@ Its line in the registry is `"frames": FormatEntry(codes="frame_counts:FrameCoun
 The example takes the first of the folder's streams, and names samples by their keys. A real format needs
 more:
 
-- To take exactly one stream of codes, call `sequences.fitting.choose_stream` in `__init__`, and set
+- To take exactly one stream of codes, call `sequences.matching.choose_stream` in `__init__`, and set
   `tokens.streams = [stream]`.
 - A sample's id, caption and speaker are found like this:
 

@@ -39,7 +39,7 @@ class RowParquet(Templated, ParquetFolder[RowCounts]):
         maker = self.maker
         lines = [
             f"They are laid out by the template `{maker.name}`, over {maker.vocab_size:,} ids.",
-            f"`{TEMPLATE_FILE}` has the markers, and the offset of the codes of `{maker.streams[0].kind}`.",
+            f"`{TEMPLATE_FILE}` says how the codes of `{maker.streams[0].kind}` lie in them.",
         ]
         self.write_card(splits, files, title="Rows for a language model", lines=lines)
 

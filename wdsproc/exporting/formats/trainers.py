@@ -30,7 +30,7 @@ from wdsproc.exporting.settings import FormatOptions
 from wdsproc.exporting.tokens import TokenFolders, read_sample_id
 from wdsproc.folder.stored_samples import StoredSample
 from wdsproc.samples.metadata import get_field
-from wdsproc.sequences.fitting import choose_stream
+from wdsproc.sequences.matching import choose_stream
 from wdsproc.sequences.rows import SampleSize, find_reason_to_leave_out, in_chunks, read_transcript
 from wdsproc.sequences.survey import Measure
 
