@@ -195,6 +195,9 @@ def test_speakers_of_two_folders_are_two_people(export, tmp_path):
         ({"c7-10": {"start": 0}, "c7-9": {"start": 0}}, ["c7-9", "c7-10"]),
         ({"a": {"turn": 2, "start": 1}, "b": {"turn": "1", "start": 5}}, ["b", "a"]),
         ({"a": {"begin_time": "10,5"}, "b": {"begin_time": "9,5"}}, ["b", "a"]),
+        ({"a-2": {"turn": 1}, "a-1": {"turn": 1}, "b": {"turn": 0}}, ["b", "a-1", "a-2"]),
+        ({"mon": {"turn": 0}, "tue": {"turn": 0}, "wed": {"turn": 1}}, "the same `turn`"),
+        ({"a": {"start": 2.0}, "b": {"start_time_ms": 500}}, "only one of them has a `start_time_ms`"),
         ({"f3a": {}, "b71": {}}, "no times"),
         ({"spk1-2": {}, "spk2-1": {}}, "no times"),
         ({"A-2": {"start": 0}, "B-1": {"start": 0}}, "no times"),
@@ -213,6 +216,21 @@ def test_turns_are_ordered_only_where_the_order_is_sure(tmp_path, turns, order_o
     with pytest.raises(wdsproc.UsageError, match=order_or_cause):
         wdsproc.export(tokens, tmp_path / "out", template="audio", **TURNS)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("second_name", ["talk", "other"])
+def test_the_pieces_of_two_recordings_are_never_shuffled_together(tmp_path, second_name):
+    shards = {}
+    for shard, name in enumerate(["talk", second_name]):
+        pieces = [{"key": f"{shard}-{n}", "start": n / 5, "end": (n + 1) / 5} for n in range(2)]
+        about = json.dumps({"wdsproc_pieces": pieces, "call": 1}).encode()
+        shards[str(shard)] = {f"{name}.wav": clip(20 + shard), f"{name}.json": about}
+    tokens = make_tokens(tmp_path, shards)
+    with pytest.raises(wdsproc.UsageError, match="one name|different recordings"):
+        wdsproc.load(tokens, template="audio", **TURNS)
+    if second_name == "other":
+        rows = wdsproc.load(tokens, template="audio", turns_of="recording", shuffle=False)
+        assert [row["samples"] for row in rows] == [["0-0", "0-1"], ["1-0", "1-1"]]
 
 
 @pytest.mark.parametrize(

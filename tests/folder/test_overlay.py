@@ -302,6 +302,13 @@ def test_a_column_called_key_may_be_a_plain_field(plain):
     assert samples_of(overlaid)[0].metadata()["key"] == "C minor"
 
 
+def test_an_id_that_only_counts_the_rows_gives_no_sample_its_neighbours_text():
+    made_up({"0": {str(number): {} for number in range(3)}})
+    with pytest.raises(UsageError, match="one sample in id and another in file_name"):
+        lay(table("id,file_name,text\n1,0.wav,zero\n2,1.wav,one\n3,2.wav,two\n", "t.csv"))
+    assert texts(lay(table("id,file_name,text\n0,0.wav,zero\n", "t.csv"))) == ["zero", None, None]
+
+
 # Captions and speakers
 
 HOLDERS = {

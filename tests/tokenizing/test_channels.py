@@ -9,6 +9,7 @@ import soundfile
 import torch
 
 import wdsproc
+from devkit.folders import byte_tokenizer
 from devkit.shards import array, read_tar, receipt, write_tar
 from devkit.toy import TOY, Toy
 from tests.support.corpora import RATE, noise, saved
@@ -191,6 +192,26 @@ def test_a_side_has_its_own_caption_or_its_recording_s_or_the_sample_s(calls, tm
     assert receipt(out, "0")["audio_seconds"] == pytest.approx(0.4)
 
 
+@pytest.mark.filterwarnings("ignore:.*is read without")
+def test_no_side_or_recording_is_trained_on_the_words_of_another(tmp_path):
+    members = {"own.flac": saved(noise(0, 0.2, 2)), "own.ch0.txt": b"left"}
+    members |= {"other.flac": saved(noise(1, 0.2, 2)), "other.ch1.txt": b"right"}
+    members |= {"whole.flac": saved(noise(2, 0.2, 2)), "whole.txt": b"both"}
+    members |= {"mono.flac": saved(noise(3, 0.2, 1)), "mono.txt": b"alone"}
+    out = make_tokens(tmp_path / "calls", {"0": members}, selection=EACH)
+    options = {"streams": "ch0.toy", "shuffle": False}
+    assert [sample["text"] for sample in wdsproc.load(out, **options)] == ["left", "", "both", "alone"]
+    rows = wdsproc.load(out, template="tts", tokenizer=byte_tokenizer(tmp_path / "tokenizer"), **options)
+    assert [row["__key__"] for row in rows] == ["own", "mono"]
+
+    members = {"a.en.flac": saved(noise(0, 0.2, 1)), "a.fr.flac": saved(noise(1, 0.2, 1)), "a.fr.txt": b"oui"}
+    out = make_tokens(tmp_path / "pairs", {"0": members})
+    assert [next(iter(wdsproc.load(out, streams=f"{name}.toy")))["text"] for name in ("en", "fr")] == [
+        "",
+        "oui",
+    ]
+
+
 def test_load_crops_the_same_stretch_from_both_sides_and_batches_mono_with_stereo(calls):
     left, right = (np.array(alone(WAVES["call"][:, n])) for n in range(2))
     starts = set()
@@ -219,7 +240,7 @@ def test_datasets_and_the_exports_have_each_side(calls, tmp_path, small):  # noq
     assert np.load(tmp_path / "npy/ch1.toy/acoustic/call.npy").tolist() == right["call"][1:]
 
     for form in ("parquet", "megatron", "memmap"):
-        options = {"format": form, "template": "tts", "tokenizer": small, "workers": 0}
+        options = {"format": form, "template": "audio", "tokenizer": small, "workers": 0}
         with pytest.raises(wdsproc.UsageError, match=r"choose one of ch0\.toy, ch1\.toy, ch2\.toy"):
             wdsproc.export(calls, tmp_path / f"unsure-{form}", **options)
         result = wdsproc.export(calls, tmp_path / f"rows-{form}", streams=["ch1"], **options)

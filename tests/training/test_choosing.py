@@ -30,9 +30,13 @@ def test_a_holdout_has_the_sides_that_the_export_has(speech, tmp_path):
         ({"holdout": "speaker=0.0001"}, "would fill both sides"),
         ({"holdout": "spaeker=0.4"}, "no spaeker"),
         ({"holdout": "speaker"}, "a field and a share"),
+        ({"where": ["speaker == 's1'"]}, "a condition or a function"),
+        ({"metadata": []}, "names no table"),
+        ({"metadata": 5}, "a path or a list of paths"),
+        ({"weights": 2}, "one number above 0"),
     ],
 )
-def test_a_holdout_that_sets_nothing_aside_is_refused(speech, options, said):
+def test_a_choice_that_cannot_work_is_refused(speech, options, said):
     with pytest.raises(wdsproc.UsageError, match=said):
         wdsproc.load(speech, **options)
 
@@ -101,6 +105,18 @@ def test_opening_again_reads_only_a_shard_whose_text_has_changed(small, tmp_path
     (tmp_path / "fix.csv").write_text("key,text\nu30,Corrected.\n")
     corrected = wdsproc.load(tokens, metadata=tmp_path / "fix.csv", **options)
     assert set(read) == {f"{tokens}/2.tar"} and len(corrected) == length - (kind == "where")
+
+
+def test_folders_and_tables_may_come_from_a_glob(speech, tmp_path):
+    (tmp_path / "fix.csv").write_text("key,text\nu0,Corrected.\n")
+    data = wdsproc.load(speech.parent.glob(speech.name), metadata=tmp_path.glob("*.csv"), shuffle=False)
+    assert next(iter(data))["text"] == "Corrected."
+
+
+def test_weights_do_not_resample_the_held_out_side(speech, tmp_path):
+    folders = [speech, write_folder(tmp_path / "more", "mimi", {"0": spoken("mimi", 14, 1000)})]
+    options = {"split": "validation", "holdout": "speaker=0.4"}
+    assert keys(wdsproc.load(folders, weights=[1, 3], **options)) == keys(wdsproc.load(folders, **options))
 
 
 def test_a_function_is_asked_anew_and_chooses_among_cached_rows(speech, small):

@@ -26,7 +26,7 @@ from wdsproc.exporting.settings import FormatOptions
 from wdsproc.exporting.steps import ExportTotals, Steps
 from wdsproc.exporting.tokens import TokenFolders
 from wdsproc.folder.holdout import Holdout
-from wdsproc.folder.mixing import Paths, check_weights, list_paths
+from wdsproc.folder.mixing import Paths, check_weights, list_paths, list_tables
 from wdsproc.folder.output import open_folder
 from wdsproc.folder.overlays.laying import lay_tables_over
 from wdsproc.folder.state import FolderState
@@ -116,7 +116,7 @@ def export(
             repository = run_on_leader(team, lambda: check_repository(push, private), str)
 
         delivery = open_delivery(os.fspath(out), overwrite, transfer)
-        overlaid = lay_tables_over(_open_folders(urls, transfer), list_paths(metadata), transfer)
+        overlaid = lay_tables_over(_open_folders(urls, transfer), list_tables(metadata), transfer)
         token_folders = TokenFolders(
             overlaid.folder_states, split, streams, codebooks, is_mix=bool(choice_settings.mix)
         )
@@ -197,6 +197,8 @@ def _check_choice(
 ) -> ChoiceSettings:
     if not folder_count:
         raise UsageError("export takes a folder of tokens, or a list of such folders")
+    if where is not None and not isinstance(where, str):
+        raise UsageError(f"where must be a condition as --where takes it, not {where!r:.80}")
     weights = None
     if mix is not None:
         check_weights(mix, folder_count, option="--mix")

@@ -5,8 +5,7 @@ Only the streams that are used must agree, and only in the codebooks that are us
 
 import math
 import os
-from collections.abc import Mapping, Sequence
-from numbers import Real
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 from wdsproc.core.errors import UsageError, require_whole
@@ -14,7 +13,7 @@ from wdsproc.folder.recipe import list_differences
 from wdsproc.folder.state import FolderState
 from wdsproc.folder.streams import Stream
 
-Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _MAX_NAMED_DIFFERENCES = 4
 
 
@@ -32,24 +31,35 @@ def list_paths(paths: Paths | None) -> list[str]:
         return []
     if isinstance(paths, str | os.PathLike):
         return [os.fspath(paths)]
-    if isinstance(paths, Mapping) or not all(isinstance(path, str | os.PathLike) for path in paths):
+    listed = None
+    if isinstance(paths, Iterable) and not isinstance(paths, Mapping):
+        listed = list(paths)  # It may be an iterator, as `Path.glob` gives.
+    if listed is None or not all(isinstance(path, str | os.PathLike) for path in listed):
         raise UsageError(
             f"give a path or a list of paths, with any shares in weights= or mix=, not {paths!r:.80}"
         )
-    return [os.fspath(path) for path in paths]
+    return [os.fspath(path) for path in listed]
+
+
+def list_tables(metadata: Paths | None) -> list[str]:
+    """Return the tables of `metadata=`. An empty list is refused, as a mistyped pattern gives one."""
+    tables = list_paths(metadata)
+    if metadata is not None and not tables:
+        raise UsageError("metadata names no table: correct it, or leave it out")
+    return tables
 
 
 def check_weights(weights: Sequence[float], folder_count: int, option: str) -> None:
     """Refuse the folders' shares of a mix, unless there is a number above 0 for each."""
-    are_shares = all(isinstance(weight, Real) and 0 < weight < math.inf for weight in weights)
-    if len(weights) != folder_count or not are_shares:
+    has_one_each = isinstance(weights, Sized) and len(weights) == folder_count
+    if not has_one_each or not all(not isinstance(each, str) and 0 < each < math.inf for each in weights):
         raise UsageError(f"{option} must be one number above 0 for each of the folders, not {weights!r}")
 
 
 def find_quotas(sizes: Sequence[float], weights: Sequence[float]) -> list[int]:
     """Return how much each folder gives to a mix, which is as large as all folders together.
 
-    A folder that has nothing, as on one side of a holdout, leaves its share to the others.
+    A folder that has nothing leaves its share to the others.
     """
     weights = [weight if size else 0 for size, weight in zip(sizes, weights, strict=True)]
     return [max(1, round(sum(sizes) * weight / sum(weights))) if weight else 0 for weight in weights]

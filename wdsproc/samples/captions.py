@@ -62,6 +62,24 @@ def find_recording_captions(parsed: dict[str, Any], names: Sequence[str], record
     return find_captions(parsed, names)
 
 
+def without_texts_of_others(parsed: dict[str, Any], members: Iterable[str], recording: str) -> dict[str, Any]:
+    """Return the parsed members, less those of the stored sample's other recordings and channels.
+
+    Otherwise `en`, if it has no text of its own, would take `fr.txt` for the sample's caption.
+    """
+    if not recording:
+        return parsed
+    others = list_recordings(members)
+    others |= set(map(without_channel, others))
+    others -= {recording, without_channel(recording), ""}
+    return {field: value for field, value in parsed.items() if recording_name(field) not in others}
+
+
+def list_recordings(members: Iterable[str]) -> set[str]:
+    """Name the recordings and channels that have tokens among a stored sample's members."""
+    return {recording_name(field.removesuffix(".npy")) for field in members if field.endswith(".npy")}
+
+
 def main_caption(captions: Sequence[str]) -> str:
     """Return the caption to use where only one is wanted, which is the first that is not blank."""
     for caption in captions:

@@ -18,7 +18,14 @@ from wdsproc.core.text import count, is_unicode
 from wdsproc.folder.stored_samples import StoredSample
 from wdsproc.folder.streams import Stream
 from wdsproc.samples import fields
-from wdsproc.samples.captions import find_recording_captions, main_caption
+from wdsproc.samples.captions import (
+    find_recording_captions,
+    list_recordings,
+    main_caption,
+    recording_name,
+    without_texts_of_others,
+)
+from wdsproc.samples.channels import without_channel
 from wdsproc.sequences.decoding import CodecRecord
 
 if TYPE_CHECKING:
@@ -156,10 +163,23 @@ def describe_left_out(counts: dict[str, int]) -> str:
 
 
 def read_transcript(sample: StoredSample, caption_fields: Sequence[str], recording: str) -> tuple[str, Any]:
-    """Return the main caption of one recording of the sample, and the sample's JSON."""
+    """Return the main caption of one recording of the sample, and the sample's JSON.
+
+    One side of a call has only its own text. That of the whole call has words that the side does not say.
+    """
     documents = sample.documents(caption_fields)
-    caption = main_caption(find_recording_captions(documents, caption_fields, recording))
+    texts = without_texts_of_others(documents, sample.members, recording)
+    if _is_one_of_several_channels(recording, sample):
+        texts = {field: value for field, value in texts.items() if recording_name(field) == recording}
+    caption = main_caption(find_recording_captions(texts, caption_fields, recording))
     return caption, documents.get(fields.json_field(documents), {})
+
+
+def _is_one_of_several_channels(recording: str, sample: StoredSample) -> bool:
+    if not recording or without_channel(recording) == recording:
+        return False
+    others = list_recordings(sample.members) - {recording, ""}
+    return without_channel(recording) in map(without_channel, others)
 
 
 def find_reason_to_leave_out(text: str | None, sample: StoredSample, stream: Stream) -> str | None:

@@ -14,6 +14,7 @@ import numpy as np
 
 from wdsproc.core.errors import UsageError
 from wdsproc.core.text import count
+from wdsproc.corpus.splits import TRAIN, is_train
 from wdsproc.folder.bundles import make_bundles
 from wdsproc.folder.index_lengths import read_lengths
 from wdsproc.folder.mixing import FolderStreams, keep_codebooks, require_agreement, require_codebooks
@@ -96,7 +97,7 @@ class Catalog:
         if chooser.has_work:
             chooser.check()
         if not self.shards:
-            raise UsageError(f"`where` and `holdout` leave no sample in the split {choice.split!r}")
+            raise UsageError(f"no sample of the split {choice.split!r} is left. {'. '.join(self.warnings)}")
 
     @property
     def fields(self) -> list[str]:
@@ -199,7 +200,10 @@ class Catalog:
             if is_read.any():
                 kept_bits = np.packbits(is_read).tobytes()
                 shards[shard.name] = replace(shard, count=int(is_read.sum()), kept_bits=kept_bits)
-        report_left_out(folder.folder_state.url, left_out, has_rows=bool(shards), warn=self.warnings.append)
+        # A small held-out split may well have no row in one folder of several.
+        may_be_empty = len(self.recipes) > 1 and not is_train(choice.split or TRAIN)
+        url = folder.folder_state.url
+        report_left_out(url, left_out, is_fatal=not (shards or may_be_empty), warn=self.warnings.append)
         if not (id_rows and id_rows.pack):
             return list(shards.values())
 

@@ -41,6 +41,8 @@ class ChoiceSettings:
     holdout: Holdout | None
 
     def __post_init__(self) -> None:
+        if not (self.where is None or isinstance(self.where, str) or callable(self.where)):
+            raise UsageError(f"where must be a condition or a function, not {self.where!r:.80}")
         if self.holdout and self.split is None:
             raise UsageError(f"with holdout, split must name one side: {TRAIN!r} or {VALIDATION!r}")
 

@@ -190,10 +190,10 @@ def read_packed_rows(bundle: CatalogShard, lengths: Lengths) -> list[PackedRow]:
     return [[addresses[passage] for passage in row.tolist()] for row in passages_by_row]
 
 
-def report_left_out(url: str, counts: Counter[str], has_rows: bool, warn: Callable[[str], None]) -> None:
-    """Warn of a folder's samples that make no row, or refuse the folder if none makes one."""
+def report_left_out(url: str, counts: Counter[str], is_fatal: bool, warn: Callable[[str], None]) -> None:
+    """Warn of a folder's samples that make no row, or refuse the folder if that `is_fatal`."""
     summary = describe_left_out(counts).replace("--length", "length")  # `load` has arguments, not flags.
-    if counts and not has_rows:
+    if counts and is_fatal:
         raise UsageError(f"no sample of {url} makes a row: {summary}")
     if counts:
         warn(f"{url} is read without {summary}: the reader's `left_out` names them")

@@ -18,7 +18,7 @@ from torch.utils.data import get_worker_info
 from wdsproc.core.errors import UsageError, require_whole
 from wdsproc.folder import migration
 from wdsproc.folder.holdout import Holdout
-from wdsproc.folder.mixing import Paths, check_weights, list_paths
+from wdsproc.folder.mixing import Paths, check_weights, list_paths, list_tables
 from wdsproc.folder.recipe import list_differences
 from wdsproc.runtime.data_ranks import choose_data_rank
 from wdsproc.runtime.loaders import Caller, calling_loader, identify_worker
@@ -337,6 +337,8 @@ def load(
         check_weights(weights, folder_count=len(urls), option="weights")
     parsed_holdout = None if holdout is None else Holdout.parse(holdout)
     choice = ChoiceSettings(split=split, where=where, holdout=parsed_holdout)
+    if choice.wants_held_out:  # As in an export, held-out samples are neither repeated nor dropped.
+        weights = None
     rank_was_given = rank is not None
     rank, world_size = choose_data_rank(rank, world_size)
     order = OrderSettings(
@@ -368,7 +370,7 @@ def load(
 
     catalog = Catalog(
         urls,
-        tables=list_paths(metadata),
+        tables=list_tables(metadata),
         choice=choice,
         content=content,
         needs_frames=bool(batch_frames),

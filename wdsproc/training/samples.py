@@ -20,6 +20,7 @@ from wdsproc.samples.captions import (
     find_recording_captions,
     main_caption,
     make_clip_ids,
+    without_texts_of_others,
 )
 from wdsproc.training.settings import Codebooks, SampleSettings
 
@@ -116,7 +117,8 @@ class SampleBuilder:
                 choices = [choice for choice in present_choices if choice.recording == recording]
                 self._crop(sample, choices, self._content.crop_frames, crop_draw)
 
-        captions = find_recording_captions(documents, caption_fields, self._only_recording)
+        texts = without_texts_of_others(documents, stored.members, self._only_recording)
+        captions = find_recording_captions(texts, caption_fields, self._only_recording)
         if self._has_clip and self._only_recording:
             stored_captions = find_captions(documents, caption_fields)
             sample["clip"] = _find_clip_ids(captions, stored_captions, sample["clip"])

@@ -36,6 +36,7 @@ _ROWS_PER_BATCH = 2000
 # Keys that restart in each shard have very many matches. A short first batch is refused before those pile up.
 _ROWS_IN_FIRST_BATCH = 100
 _MAX_NAMED = 3
+_KEY_COLUMNS = ("__key__", "key")  # A column of such a name is believed, whatever the others say.
 
 
 class Placer:
@@ -126,10 +127,27 @@ class Placer:
             names = [parse_name(record.values.get(column)) for record in records]
             return len(self._find_matches(names))
 
-        if count_fits(columns[0]):
+        if not count_fits(columns[0]):
+            self._names.add_all_ids()
+        fitting = [column for column in columns if count_fits(column)]
+        if not fitting:
             return columns[0]
-        self._names.add_all_ids()
-        return next((column for column in columns if count_fits(column)), columns[0])
+        if fitting[0].strip().lower() not in _KEY_COLUMNS:
+            for other in fitting[1:]:
+                self._require_same_samples(records, fitting[0], other)
+        return fitting[0]
+
+    def _require_same_samples(self, records: Sequence[Record], column: str, other_column: str) -> None:
+        """Refuse two columns that name different samples, as an `id` that only counts the rows can."""
+        for record in records:
+            names = [parse_name(record.values.get(each)) for each in (column, other_column)]
+            matches_by_name = self._find_matches(names)
+            places = [{match[:2] for match in matches_by_name.get(name, [])} for name in names]
+            if all(places) and places[0].isdisjoint(places[1]):
+                raise UsageError(
+                    f"{self._locate(record)} names one sample in {column} and another in {other_column}: "
+                    "rename the column that names the row's sample to `key`"
+                )
 
     # Finding the samples of a row
 

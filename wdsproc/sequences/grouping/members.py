@@ -1,6 +1,7 @@
 """The setting that says how samples are grouped, and what is noted of each sample for that."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ class Member(Struct, array_like=True, gc=False):
         sound: A hash of its sound, or 0 if that is not known.
         recording: The recording that it was cut from, if it is a piece.
         start: When it begins, in any unit.
+        start_field: The name of the field that gives `start`.
         turn: Its number in its conversation.
         shard: The place of its shard among those that are grouped, which `planner.py` fills in.
     """
@@ -40,6 +42,7 @@ class Member(Struct, array_like=True, gc=False):
     sound: int = 0
     recording: bytes = b""
     start: float | None = None
+    start_field: str | None = None
     turn: float | None = None
     shard: int = 0
 
@@ -106,28 +109,33 @@ class Grouping:
         )
         if self.is_turns:
             member.recording = _encode_label(row.piece.key if row.piece else None)
-            member.start = self._read_first_number(metadata, START_FIELDS, sample.key)
-            member.turn = self._read_first_number(metadata, TURN_FIELDS, sample.key)
+            member.start_field = self._find_field(metadata, START_FIELDS)
+            member.start = self._read_number(metadata, member.start_field, sample.key)
+            member.turn = self._read_number(metadata, self._find_field(metadata, TURN_FIELDS), sample.key)
         else:
             member.sound = hash_sound(row)
         return member
 
-    def _read_first_number(self, metadata: Any, names: tuple[str, ...], key: str) -> float | None:
-        """Return the first of these fields that the JSON has, as a number. A table's cells are text."""
+    def _find_field(self, metadata: Any, names: tuple[str, ...]) -> str | None:
+        """Return the first of these names that the JSON has, apart from the one that names the group."""
         for name in names:
-            value = get_nonblank_value(metadata, name)
-            if value is None or name == self.field:
-                continue
-            try:
-                number = float(read_number(value) if isinstance(value, str) else value)
-            except (Incomparable, TypeError, OverflowError):
-                raise UsageError(
-                    f"{self.flag} cannot put {key} in order, as its {name} is {value!r:.60}, which is no "
-                    "number: correct it with --metadata"
-                ) from None
+            if name != self.field and get_nonblank_value(metadata, name) is not None:
+                return name
+        return None
+
+    def _read_number(self, metadata: Any, name: str | None, key: str) -> float | None:
+        """Return a field as a number. It may be text, as the cells of a table are."""
+        if name is None:
+            return None
+        value = get_nonblank_value(metadata, name)
+        with suppress(Incomparable, TypeError, OverflowError):
+            number = float(read_number(value) if isinstance(value, str) else value)
             if not math.isnan(number):
                 return number
-        return None
+        raise UsageError(
+            f"{self.flag} cannot put {key} in order, as its {name} is {value!r:.60}, which is no number: "
+            "correct it with --metadata"
+        )
 
 
 def _encode_label(label: Any) -> bytes:

@@ -23,13 +23,14 @@ class Guest(msgspec.Struct, array_like=True):
     def copy(
         cls, sample: StoredSample, stream_fields: Collection[str], caption_fields: Sequence[str]
     ) -> "Guest":
-        """Copy what a template can use of a sample: its text, its JSON, and the codes of these streams."""
+        """Copy what a template can use of a sample: its text, its JSON, and the codes of these streams.
+
+        Its other members stay as empty ones, since their names show which recordings it has.
+        """
         wanted = {*stream_fields, *sample.documents(caption_fields)}
-        members = {
-            field.encode(errors="surrogatepass"): data
-            for field, data in sample.members.items()
-            if field in wanted
-        }
+        members = {}
+        for field, data in sample.members.items():
+            members[field.encode(errors="surrogatepass")] = data if field in wanted else b""
         return cls(key=sample.key.encode(errors="surrogatepass"), members=members)
 
     def to_sample(self) -> StoredSample:

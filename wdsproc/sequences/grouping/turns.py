@@ -79,55 +79,67 @@ class _OrderCheck:
 
     def __init__(self, grouping: Grouping) -> None:
         self._grouping = grouping
-        self._first: Member | None = None
         self._previous: Member | None = None
-        self._has_times = False
         self._first_turn_by_speaker: dict[bytes, Member] = {}
+        self._first_turn_by_recording: dict[bytes, Member] = {}
+        self._has_times = False
+        # These are for a run of turns that only their keys put in order.
         self._differing_places: set[int] = set()
-        self._unordered_by_key: Member | None = None
+        self._unordered: tuple[Member, Member] | None = None
 
     def add(self, member: Member) -> None:
-        first = self._first or member
-        self._first = first
-        if (member.turn is None) != (first.turn is None):
-            self._refuse(first, member, "only one of them has a `turn`")
-        if member.turn is None:
-            self._require_one_clock(first, member)
-
-        if member.recording or (member.start, member.turn) != (first.start, first.turn):
-            self._has_times = True
-        if self._previous and not self._has_times and not self._keys_count_up(self._previous, member):
-            self._unordered_by_key = self._unordered_by_key or member
+        previous = self._previous
         self._previous = member
+        if member.turn is None and member.recording:
+            self._require_one_clock(member)
+        if previous is None:
+            return
+        if (member.turn is None) != (previous.turn is None):
+            self._refuse(previous, member, "only one of them has a `turn`")
+        if member.turn == previous.turn and member.start_field != previous.start_field:
+            name = member.start_field or previous.start_field
+            self._refuse(previous, member, f"only one of them has a `{name}`")
+
+        if (member.turn, member.start) != (previous.turn, previous.start):
+            self._has_times = True
+            self._differing_places.clear()
+        elif not self._keys_count_up(previous, member):
+            if member.turn is not None:
+                self._refuse(previous, member, "they have the same `turn`")
+            # Two people may begin at once. But if all turns do, as in files that are cut, that is no time.
+            if not member.recording:
+                self._unordered = self._unordered or (previous, member)
 
     def finish(self) -> None:
-        if self._first and self._unordered_by_key and not self._has_times:
-            cause = "they have no times, and their keys differ in more than one number"
-            self._refuse(self._first, self._unordered_by_key, cause)
+        if self._unordered and not self._has_times:
+            self._refuse(
+                *self._unordered, "they have no times, and their keys differ in more than one number"
+            )
 
-    def _require_one_clock(self, first: Member, member: Member) -> None:
-        if (member.start is None) != (first.start is None):
-            self._refuse(first, member, "only one of them has a `start`")
+    def _require_one_clock(self, piece: Member) -> None:
+        """Refuse pieces whose times may count from the starts of different recordings."""
+        other = self._first_turn_by_recording.setdefault(piece.recording, piece)
+        if other.shard != piece.shard:
+            self._refuse(other, piece, "they are cut from two recordings of one name, in different shards")
         # The two sides of a call may be two recordings with one clock. One speaker in two shows two clocks.
-        other = self._first_turn_by_speaker.setdefault(member.speaker, member)
-        if other.recording and member.recording and other.recording != member.recording:
-            self._refuse(other, member, "they count their times from the starts of different recordings")
+        other = self._first_turn_by_speaker.setdefault(piece.speaker, piece)
+        if other.recording != piece.recording:
+            self._refuse(other, piece, "they count their times from the starts of different recordings")
 
     def _keys_count_up(self, previous: Member, member: Member) -> bool:
-        """Tell whether the keys so far differ in nothing but one number, as `call7-1` and `call7-2` do."""
+        """Tell whether the run's keys differ in nothing but one number, as `call7-1` and `call7-2` do."""
         # Splitting at a group puts the digits at the odd places.
         previous_parts = _DIGITS.split(make_sort_key(previous.key))
         parts = _DIGITS.split(make_sort_key(member.key))
         if parts[::2] != previous_parts[::2] or parts == previous_parts:
             return False
-        self._differing_places.update(
-            place for place in range(1, len(parts), 2) if parts[place] != previous_parts[place]
-        )
+        for place in range(1, len(parts), 2):
+            if parts[place] != previous_parts[place]:
+                self._differing_places.add(place)
         return len(self._differing_places) == 1
 
     def _refuse(self, one: Member, other: Member, cause: str) -> NoReturn:
         raise UsageError(
             f"{self._grouping.flag} cannot tell whether {one.name} or {other.name} comes first, as {cause}. "
-            "Choose another field, or use --metadata to give every sample a `turn`, counted in its "
-            "conversation"
+            "Choose another field, or use --metadata to give every sample a conversation and a `turn` in it"
         )
