@@ -153,6 +153,17 @@ def test_the_reader_gives_the_exports_rows_at_any_world_size(export, calls, smal
         assert sorted(map(describe, rows)) == sorted(map(describe, splits[split]))
 
 
+def test_a_part_holds_no_more_for_having_few_but_long_conversations(export, tmp_path, monkeypatch):
+    shards = {str(n): spoken("mimi", 20, 20 * n) for n in range(4)}
+    for name, samples in shards.items():
+        for _, metadata, _ in samples:
+            metadata["call"] = name
+    tokens = write_folder(tmp_path / "long", "mimi", shards)
+    monkeypatch.setattr("wdsproc.folder.bundles.LEAST_BYTES", (tokens / "0.tar").stat().st_size // 2)
+    export(tokens, **TURNS)
+    assert len(list((tmp_path / "out/data").iterdir())) == 4
+
+
 def test_a_packed_row_has_no_loss_on_any_context(export):
     _, splits = export(length=700, pack=True, **PAIRS)
     _, unpacked = export(length=700, **PAIRS)

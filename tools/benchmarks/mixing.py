@@ -19,6 +19,13 @@ from devkit.folders import Made, byte_tokenizer, random_codes, write_folder
 
 _TEXT = "Please enter your password, followed by the pound key."
 _SAMPLES_PER_GROUP = 20
+_CASES: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "table": {},
+    "mix": {"mix": [3, 1]},
+    "pairs": {"prompt_from": "speaker"},
+    "turns": {"turns_of": "call", "length": 4096},
+}
 # This prints the seconds of the export, and how much it has raised the process's peak memory, in MB.
 _TIMED = """
 import json, resource, sys, time, pyarrow.parquet, transformers, wdsproc.exporting.job
@@ -35,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--shards", type=int, default=10, help="in each of two folders, and ten times as many"
     )
     parser.add_argument("--samples", type=int, default=1000, help="in each shard")
+    parser.add_argument("--cases", nargs="+", choices=_CASES, default=list(_CASES))
 
 
 def run(arguments: argparse.Namespace, scratch: Path) -> Iterator[Table]:
@@ -45,19 +53,17 @@ def run(arguments: argparse.Namespace, scratch: Path) -> Iterator[Table]:
         if not corpus.exists():
             _write_corpus(corpus, shards, arguments.samples)
         common = {"tokens": [str(corpus / "a"), str(corpus / "b")], "template": "tts", "tokenizer": tokenizer}
-        cases: dict[str, dict[str, Any]] = {
-            "Plain": {},
-            "`--metadata`": {"metadata": str(corpus / "table.jsonl")},
-            "`--mix 3,1`": {"mix": [3, 1]},
-            "`--prompt-from speaker`": {"prompt_from": "speaker"},
-            "`--turns-of call --length 4096`": {"turns_of": "call", "length": 4096},
-        }
         plain_seconds = 0.0
-        for name, options in cases.items():
+        for case in arguments.cases:
+            options = _CASES[case]
+            if case == "table":
+                options = {"metadata": str(corpus / "table.jsonl")}
             seconds, megabytes = _time_export(common | options, scratch)
-            plain_seconds = plain_seconds or seconds
+            if case == "plain":
+                plain_seconds = seconds
+            ratio = Ratio(seconds, plain_seconds) if plain_seconds else ""
             samples = f"{2 * shards * arguments.samples:,}"
-            rows.append([name, samples, f"{seconds:.1f}", Ratio(seconds, plain_seconds), f"{megabytes:.0f}"])
+            rows.append([case, samples, f"{seconds:.1f}", ratio, f"{megabytes:.0f}"])
     yield ("Export", "Samples", "Seconds", "Over plain", "Memory beyond the imports (MB)"), rows
 
 

@@ -25,6 +25,7 @@ from wdsproc.folder.holdout import GroupCounts, Holdout
 from wdsproc.folder.stored_shards import IndexRow
 from wdsproc.sequences.grouping.passages import ShardPassages
 from wdsproc.sequences.grouping.planner import PassagePlanner
+from wdsproc.sequences.outcomes import ShardOutcomes
 from wdsproc.sequences.survey import ShardSurvey, Surveyor
 
 _SURVEYS = "surveys"
@@ -48,6 +49,7 @@ class ShardChoice(NamedTuple):
         usable: The number of those that begin a passage.
         usable_mask: Which samples those are.
         length: The sum of the passages' lengths.
+        bulk: The number of samples in the passages, with their context, and of those to be left out.
     """
 
     samples: int
@@ -55,6 +57,7 @@ class ShardChoice(NamedTuple):
     usable: int
     usable_mask: SampleMask
     length: int
+    bulk: int
 
 
 class Choices(NamedTuple):
@@ -128,7 +131,10 @@ class Chooser:
         """Check what the tasks have found. Return the choices, and the number of filtered samples."""
         stored = self._count_stored_samples()
         if not self.bundles:
-            whole = {shard: ShardChoice(size, None, size, None, size) for shard, size in stored.items()}
+            whole = {
+                shard: ShardChoice(size, mask=None, usable=size, usable_mask=None, length=size, bulk=size)
+                for shard, size in stored.items()
+            }
             return Choices(kept=whole, held={}), 0
 
         choices = Choices(kept={}, held={})
@@ -204,7 +210,7 @@ class Chooser:
             outcomes = survey.outcomes
             if surveyor.measure:
                 outcomes = survey.find_lone_outcomes(self._format.limits)
-            _choose_by_outcomes(findings.choices, shard, outcomes, survey.is_held)
+            _choose_by_outcomes(findings.choices, shard, outcomes, survey)
             findings.passed += int(np.count_nonzero(outcomes))
             findings.groups.add(survey.groups)
             absent_by_shard.append(survey.absent_fields)
@@ -240,7 +246,7 @@ class Chooser:
         choices = Choices(kept={}, held={})
         for shard, passages in zip(shards, planner.plan(read_surveys()), strict=True):
             files.piece(f"passages-{numbers[shard]}").write_bytes(passages.encode())
-            _choose_by_outcomes(choices, shard, passages.outcomes, passages.is_held)
+            _choose_by_outcomes(choices, shard, passages.outcomes, passages)
         return choices
 
     def _require_splits_for_holdout(self) -> None:
@@ -274,8 +280,9 @@ class Chooser:
             self._tokens.note(f"{count(counts.ungrouped, 'sample')} with no {field} stayed in training")
 
 
-def _choose_by_outcomes(choices: Choices, shard: str, outcomes: np.ndarray, is_held: np.ndarray) -> None:
+def _choose_by_outcomes(choices: Choices, shard: str, outcomes: np.ndarray, found: ShardOutcomes) -> None:
     """Set a shard's choice on each side, from the outcome and the side of each of its stored samples."""
+    is_held = found.is_held
     for side, is_on_side in ((choices.kept, ~is_held), (choices.held, is_held)):
         is_chosen = is_on_side & (outcomes != 0)
         is_usable = is_on_side & (outcomes > 0)
@@ -285,6 +292,7 @@ def _choose_by_outcomes(choices: Choices, shard: str, outcomes: np.ndarray, is_h
             usable=int(is_usable.sum()),
             usable_mask=encode_mask(is_usable),
             length=int(outcomes[is_usable].sum(dtype=np.int64)),
+            bulk=found.count_bulk(is_chosen),
         )
 
 

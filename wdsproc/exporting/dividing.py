@@ -58,13 +58,13 @@ def digest_choice(export_format: Format[Any], settings: ChoiceSettings) -> str:
 
 def _cut_into_parts(tokens: TokenFolders, choices: ShardChoices, any_number: bool = False) -> Iterator[Part]:
     """Yield parts that are not yet numbered, in runs of shards that have enough chosen samples for one."""
-    sample_counts = {shard: choice.samples for shard, choice in choices.items()}
-    for shards in tokens.make_bundles(sample_counts, any_number):
+    bulks = {shard: choice.bulk for shard, choice in choices.items()}
+    for shards in tokens.make_bundles(bulks, any_number):
         yield Part(
             number=0,
             split=tokens.split_of(shards[0]),
             shards={shard: choices[shard].mask for shard in shards},
-            samples=sum(sample_counts[shard] for shard in shards),
+            samples=sum(choices[shard].samples for shard in shards),
         )
 
 

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from wdsproc.core.errors import UsageError
 from wdsproc.exporting.choosing import ShardChoice
-from wdsproc.exporting.parts import decode_mask, encode_mask
+from wdsproc.exporting.parts import SampleMask, decode_mask, encode_mask
 from wdsproc.exporting.tokens import TokenFolders
 from wdsproc.folder.mixing import find_quotas
 
@@ -77,8 +77,7 @@ def _plan_laps(tokens: TokenFolders, choices: ShardChoices, available: int, give
         laps.append(Laps(choices, count=1))
     if whole_laps > 1:
         usable = {
-            shard: choice._replace(samples=choice.usable, mask=choice.usable_mask)
-            for shard, choice in choices.items()
+            shard: _narrow(choice, choice.usable, choice.usable_mask) for shard, choice in choices.items()
         }
         laps.append(Laps(usable, count=whole_laps - 1))
     if not rest:
@@ -105,4 +104,10 @@ def _draw_samples(
     is_drawn[random.permutation(np.flatnonzero(is_usable))[:wanted]] = True
     if with_unusable:
         is_drawn |= decode_mask(choice.mask, stored) & ~is_usable
-    return choice._replace(samples=int(is_drawn.sum()), mask=encode_mask(is_drawn))
+    return _narrow(choice, int(is_drawn.sum()), encode_mask(is_drawn))
+
+
+def _narrow(choice: ShardChoice, samples: int, mask: SampleMask) -> ShardChoice:
+    """Return the choice with fewer samples, which are taken to have their share of its bulk."""
+    bulk = choice.bulk * samples // max(choice.samples, 1)
+    return choice._replace(samples=samples, mask=mask, bulk=bulk)

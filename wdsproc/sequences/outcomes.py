@@ -28,6 +28,10 @@ class ShardOutcomes(msgspec.Struct):
         bits = np.frombuffer(self.held_bits, np.uint8)
         return np.unpackbits(bits, count=len(self.outcomes)).astype(bool)
 
+    def count_bulk(self, is_chosen: np.ndarray) -> int:
+        """Count the samples that reading the chosen ones brings along, by which shards are bundled."""
+        return int(is_chosen.sum())
+
 
 def code_of_reason(reason: str) -> int:
     """Return the outcome for a key of `LEFT_OUT_REASONS`."""

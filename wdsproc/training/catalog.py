@@ -25,6 +25,7 @@ from wdsproc.folder.stored_shards import IndexRow
 from wdsproc.folder.streams import Stream
 from wdsproc.samples.captions import CLIP_FIELD
 from wdsproc.sequences.grouping.planner import PassagePlanner
+from wdsproc.sequences.outcomes import ShardOutcomes
 from wdsproc.storage.registry import make_absolute
 from wdsproc.storage.scratch import delete_abandoned_files, get_temporary_folder
 from wdsproc.storage.sources import Transfer, make_output_transfer
@@ -187,11 +188,11 @@ class Catalog:
         """Return those of a folder's shards that have samples to read, or with `pack` bundles of them."""
         id_rows = self.id_rows
         shards = {}
-        chosen_counts = {}
+        bulks = {}
         left_out: Counter[str] = Counter()
-        for shard, outcomes, is_held in self._find_outcomes(whole_shards, folder, folder_number, chooser):
-            outcomes = np.where(is_held == choice.wants_held_out, outcomes, 0)
-            chosen_counts[shard.name] = int(np.count_nonzero(outcomes))
+        for shard, outcomes, found in self._find_outcomes(whole_shards, folder, folder_number, chooser):
+            outcomes = np.where(found.is_held == choice.wants_held_out, outcomes, 0)
+            bulks[shard.name] = found.count_bulk(outcomes != 0)
             is_read = outcomes > 0
             if id_rows:
                 left_out += id_rows.note_left_out(shard.file, outcomes)
@@ -209,20 +210,20 @@ class Catalog:
 
         # Bundles are cut before any sample is left out, as an export's parts are, so both pack alike.
         bundles = []
-        for names in make_bundles(folder.folder_state, chosen_counts):
+        for names in make_bundles(folder.folder_state, bulks):
             bundles.append([shards[name] for name in names if name in shards])
         return list(id_rows.pack_bundles([bundle for bundle in bundles if bundle]))
 
     def _find_outcomes(
         self, shards: list[CatalogShard], folder: FolderStreams, folder_number: int, chooser: Chooser
-    ) -> Iterable[tuple[CatalogShard, np.ndarray, np.ndarray]]:
-        """Yield each shard with the outcome of each of its stored samples, and whether that is held out."""
+    ) -> Iterable[tuple[CatalogShard, np.ndarray, ShardOutcomes]]:
+        """Yield each shard with the outcome of each of its stored samples, and the record that led to it."""
         id_rows = self.id_rows
         surveys = chooser.read_and_count(folder_number)
         if id_rows is None or id_rows.grouping is None:
             for shard, survey in zip(shards, surveys, strict=True):
                 outcomes = survey.find_lone_outcomes(id_rows.limits) if id_rows else survey.outcomes
-                yield shard, outcomes, survey.is_held
+                yield shard, outcomes, survey
             return
 
         for _ in surveys:  # All ranks share the surveys. Only one process for each cache then groups them.
@@ -240,7 +241,7 @@ class Catalog:
         )
         for shard, stored_passages in zip(shards, stored, strict=True):
             passages = stored_passages.read()
-            yield replace(shard, passages=stored_passages), passages.outcomes, passages.is_held
+            yield replace(shard, passages=stored_passages), passages.outcomes, passages
 
     def _record_frames(self, folder_state: FolderState, shards: list[CatalogShard]) -> list[CatalogShard]:
         """Copy the samples' frames from the indexes to `lengths`, and tell each shard where its own begin."""

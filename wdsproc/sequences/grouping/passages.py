@@ -7,6 +7,7 @@ needs no other one.
 from collections.abc import Callable, Collection, Sequence
 
 import msgspec
+import numpy as np
 
 from wdsproc.folder.stored_samples import StoredSample
 from wdsproc.sequences.outcomes import ShardOutcomes
@@ -54,6 +55,10 @@ class ShardPassages(ShardOutcomes):
 
     passages: dict[int, StoredPassage]
     guests: list[Guest]
+
+    def count_bulk(self, is_chosen: np.ndarray) -> int:
+        chosen = [self.passages.get(number) for number in np.flatnonzero(is_chosen).tolist()]
+        return sum(len(passage.samples) if passage else 1 for passage in chosen)
 
     def read_passage(self, number: int, read_sample: Callable[[int], StoredSample]) -> Passage:
         """Return the passage of the sample with this number. `read_sample` reads the shard's own samples."""
