@@ -46,6 +46,10 @@ LEFT_OUT_REASONS = {
     "bad_word_times": "whose word times are incomplete, or are not seconds within the sound",
     "unclear_speaker": "whose words are not labelled with the template's main_speaker",
     "unclear_times": "whose word times may count from the piece or from its recording (state times_from)",
+    "too_short_for_trainer": "shorter than the trainer takes",
+    "too_long_for_trainer": "longer than the trainer takes (tokenize --cut vad cuts long recordings)",
+    "low_sample_rate": "whose sample rate is lower than the trainer takes",
+    "text_too_long": "with more text than the trainer takes",
 }
 """Why a sample makes no row, and how a message says so. The reader's cache relies on the order."""
 _CHUNK_SIZE = 500
