@@ -7,6 +7,6 @@
     sounds.py      `wdsproc.recordings` gives each sample's sound, as it was cut.
 
 Read `verifying.py` first, as `listen` and `report` take the same path. It opens the folder, loads the
-codecs that made it (`models.py`), chooses a few samples and finds their recordings in the sources
-(`originals.py`), and then compares.
+codecs that made it (`models.py`), chooses a few samples (`sampling.py`), finds their recordings in the
+sources (`runtime/originals.py`), and then compares.
 """

@@ -8,8 +8,8 @@ from wdsproc.folder.state import FolderState
 from wdsproc.folder.streams import token_field
 from wdsproc.inspecting.files import encode_wav
 from wdsproc.inspecting.models import Vocoder
-from wdsproc.inspecting.originals import ChosenRows, Originals
 from wdsproc.inspecting.page.render import Excerpt, WavOrReason
+from wdsproc.runtime.originals import ChosenRows, Originals
 from wdsproc.samples.captions import find_recording_captions, main_caption, recording_name
 
 _SourceSounds = dict[tuple[str, str], WavOrReason]

@@ -14,12 +14,13 @@ from wdsproc.folder.summary import Summary, summarize_folder
 from wdsproc.inspecting.excerpts import make_excerpts
 from wdsproc.inspecting.files import require_local_file
 from wdsproc.inspecting.models import Vocoder, require_codecs
-from wdsproc.inspecting.originals import Originals, choose_samples
 from wdsproc.inspecting.page.facts import MAX_NAMED, Facts
 from wdsproc.inspecting.page.findings import Finding, list_findings
 from wdsproc.inspecting.page.gathering import gather_facts
 from wdsproc.inspecting.page.render import Excerpt, render_page
+from wdsproc.inspecting.sampling import choose_samples
 from wdsproc.inspecting.settings import MAX_CLIP_SECONDS, MAX_SHARDS
+from wdsproc.runtime.originals import Originals
 from wdsproc.storage.lists import Shards
 from wdsproc.storage.scratch import write_atomically
 from wdsproc.storage.sources import Transfer

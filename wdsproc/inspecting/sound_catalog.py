@@ -25,7 +25,7 @@ from wdsproc.folder.filtering import StoredSampleFilter, require_fields
 from wdsproc.folder.packed_rows import read_packed_rows
 from wdsproc.folder.state import FolderState
 from wdsproc.folder.stored_shards import IndexRow
-from wdsproc.inspecting.originals import source_key_of
+from wdsproc.runtime.originals import source_key_of
 from wdsproc.samples.events import PIECES_LISTED
 
 # A share ends with a shard if that changes its size by no more than this part, which spares a transfer.

@@ -6,19 +6,17 @@ tokenize --keep-audio      the folder's tars     the same
 pack or repair             the folder's tars     nothing, as nothing was decoded; the JSON lists any pieces
 """
 
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import structs
 
 from wdsproc.audio.cutting import cut_recordings
 from wdsproc.audio.decoding import read_member
-from wdsproc.core.errors import DataError, TransferError, UsageError
+from wdsproc.core.errors import DataError, UsageError
 from wdsproc.folder.state import FolderState
-from wdsproc.folder.stored_samples import StoredSample
 from wdsproc.folder.stored_shards import IndexRow
-from wdsproc.inspecting.originals import Originals, cut_clips, list_cuts
 from wdsproc.inspecting.sound_catalog import SourceRecording
+from wdsproc.runtime.tokenized_sound import TokenizedSound, read_folder_samples
 from wdsproc.samples import fields
 from wdsproc.samples.captions import recording_name
 from wdsproc.samples.channels import parse_channel_field
@@ -27,7 +25,6 @@ from wdsproc.samples.pieces import attach_listed_pieces
 from wdsproc.samples.selection import Selection
 from wdsproc.storage.lists import Shards
 from wdsproc.storage.sources import Transfer
-from wdsproc.tar.scanner import Member
 
 _SOURCES_ADVICE = "if the source has moved, or you have a copy of it as it was, name it with sources="
 
@@ -49,63 +46,35 @@ class SoundReader:
         recipe = folder_state.recipe
         if channel is not None and not recipe.channels_apart:
             raise UsageError(f"{folder_state.url} was not made with --channels each: leave out channel=")
-        self._is_tokenized = recipe.job == "tokenize"
-        self._originals = None
-        if self._is_tokenized and not (recipe.fields and recipe.fields.keep_audio):
-            self._originals = Originals(folder_state, moved_sources, transfer)
-            weakref.finalize(self, self._originals.close)
+        self._tokenized = None
+        if recipe.job == "tokenize":
+            self._tokenized = TokenizedSound(folder_state, moved_sources, transfer, advice=_SOURCES_ADVICE)
 
     def require_choice(self, key_by_fields: Mapping[tuple[str, ...], str]) -> None:
         """Raise UsageError now, and not hours into a loop, if a sample has no one wanted recording.
 
         `key_by_fields` has a sample for each set of audio fields in the indexes. Only `tokenize` notes those.
         """
-        if self._is_tokenized:
+        if self._tokenized:
             for audio_fields, key in key_by_fields.items():
                 self._choose_field(key, audio_fields)
 
     def prepare(self, shard_names: Sequence[str]) -> None:
         """Do the work for these shards that all of a loader's workers can share."""
-        if self._originals:
-            try:
-                self._originals.open_corpora(shard_names)
-            except TransferError as error:
-                raise TransferError(f"{error} ({_SOURCES_ADVICE})") from error
+        if self._tokenized:
+            self._tokenized.prepare(shard_names)
 
     def read_shard(self, name: str, recordings: Sequence[SourceRecording]) -> Iterator[tuple[str, Clip]]:
         """Yield the key and the clip of each sample of these recordings, which are all in one shard."""
-        if not self._is_tokenized:
+        if not self._tokenized:
             return self._read_packed(name, recordings)
         rows = {row.key: self._keep_one_recording(row) for recording in recordings for row in recording.rows}
-        if self._originals:
-            return self._read_originals(self._originals, name, rows)
-        return self._read_kept(name, rows)
-
-    def _read_originals(
-        self, originals: Originals, name: str, rows: dict[str, IndexRow]
-    ) -> Iterator[tuple[str, Clip]]:
-        receipt = dict(self._folder_state.read_whole_receipts([name]))[name]
-        try:
-            for original in originals.read_clips(receipt, rows, checked=True):
-                yield original.key, original.clip
-        except TransferError as error:
-            raise TransferError(f"{error} ({_SOURCES_ADVICE})") from error
-        except DataError as error:
-            raise DataError(error.code, f"{error.detail} ({_SOURCES_ADVICE})") from error
-
-    def _read_kept(self, name: str, rows: dict[str, IndexRow]) -> Iterator[tuple[str, Clip]]:
-        """Decode the recordings that `--keep-audio` has stored, for which the tar's own hash vouches."""
-        for sample in self._read_stored_samples(name, keys=set(rows)):
-            # A recording that was taken out of another sample is now stored under its own field.
-            row = structs.replace(rows[sample.key], piece=None)
-            cuts = list_cuts(row, self._folder_state.recipe.channels_apart)
-            for _, clip in cut_clips(sample, cuts):
-                yield sample.key, clip
+        return self._tokenized.read_shard(name, rows)
 
     def _read_packed(self, name: str, recordings: Sequence[SourceRecording]) -> Iterator[tuple[str, Clip]]:
         """Decode the recordings that `pack` or `repair` has stored, and cut them as `tokenize` would."""
         planned_keys = {recording.rows[0].key: recording.keys for recording in recordings}
-        for sample in self._read_stored_samples(name, keys=set(planned_keys)):
+        for sample in read_folder_samples(self._folder_state, name, keys=set(planned_keys)):
             field = self._choose_field(sample.key, fields.find_audio_fields(sample.members))
             try:
                 yield from _cut_packed_sample(sample, field, planned_keys[sample.key])
@@ -113,18 +82,6 @@ class SoundReader:
                 raise DataError(
                     error.code, f"{self._folder_state.shard(name).url}: {error.detail}"
                 ) from error
-
-    def _read_stored_samples(self, name: str, keys: set[str]) -> Iterator[Sample]:
-        """Yield the samples with these keys from the folder's own tar. Raise DataError if it lacks one."""
-        missing_keys = set(keys)
-        for stored in self._folder_state.read_samples(name):
-            if stored.key in missing_keys:
-                missing_keys.remove(stored.key)
-                yield _make_sample(stored)
-            if not missing_keys:
-                return
-        url = self._folder_state.shard(name).url
-        raise DataError("count_mismatch", f"{url} lacks {min(missing_keys)}, which its index names")
 
     def _keep_one_recording(self, row: IndexRow) -> IndexRow:
         field = self._choose_field(row.key, list(row.source))
@@ -153,14 +110,6 @@ class SoundReader:
         if self._field is None:
             return True
         return self._field.lower() in (audio_field.lower(), recording_name(audio_field).lower())
-
-
-def _make_sample(stored: StoredSample) -> Sample:
-    """Give a stored sample the form that the stages of `tokenize` take."""
-    members = {}
-    for field, data in stored.members.items():
-        members[field] = Member(name=f"{stored.key}.{field}", offset=stored.offset, size=len(data), data=data)
-    return Sample(key=stored.key, offset=stored.offset, members=members)
 
 
 def _cut_packed_sample(sample: Sample, field: str, planned_keys: list[str]) -> Iterator[tuple[str, Clip]]:

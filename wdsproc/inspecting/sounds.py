@@ -1,7 +1,7 @@
 """`recordings`, the dataset that gives the sound of a folder's samples to the user's own models.
 
-`sound_catalog.py` chooses and divides the samples, `sound_reader.py` reads them, and `sound_checks.py`
-compares each with the index.
+`sound_catalog.py` chooses and divides the samples, `sound_reader.py` reads them, and
+`runtime/sound_checks.py` compares each with the index.
 """
 
 import os

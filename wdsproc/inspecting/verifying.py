@@ -16,8 +16,9 @@ from wdsproc.folder.receipts import FINISHED, Receipt
 from wdsproc.folder.state import FolderState
 from wdsproc.folder.streams import token_field
 from wdsproc.inspecting.models import reference_settings, require_same_model
-from wdsproc.inspecting.originals import ChosenRows, Originals, choose_samples
+from wdsproc.inspecting.sampling import choose_samples
 from wdsproc.inspecting.settings import VerifyDefaults
+from wdsproc.runtime.originals import ChosenRows, Originals
 from wdsproc.storage.lists import Shards
 from wdsproc.storage.sources import Transfer
 

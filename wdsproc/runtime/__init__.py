@@ -13,4 +13,7 @@ Read `driver.py` first. Its `FolderJob.run` is the life of a run, and the other 
 8. `run_summary.py` sums up. Meanwhile `progress.py` and `usage.py` report on the work.
 
 `tasks.py` is the simpler runtime of `export`, whose work is numbered tasks.
+
+`tokenized_sound.py` reads a finished folder's sound again. It finds the recordings in the job's sources with
+`originals.py`, and compares them with the index with `sound_checks.py`.
 """

@@ -1,7 +1,6 @@
-"""Choosing a few stored samples, and finding the recordings that any stored samples were made from."""
+"""Finding the recordings that stored samples were made from, in the shards or the corpus that a job read."""
 
 import copy
-import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -21,8 +20,8 @@ from wdsproc.folder.receipts import Receipt
 from wdsproc.folder.runs import Run
 from wdsproc.folder.state import FolderState
 from wdsproc.folder.stored_shards import IndexRow
-from wdsproc.inspecting.sound_checks import CorpusSoundCheck, ShardSoundCheck, SoundCheck
 from wdsproc.runtime.corpus_reader import CorpusReader
+from wdsproc.runtime.sound_checks import CorpusSoundCheck, ShardSoundCheck, SoundCheck
 from wdsproc.samples.channels import parse_channel_field
 from wdsproc.samples.events import Clip, DroppedSample, Event, Sample, ShardAbort
 from wdsproc.samples.reading import ShardReader
@@ -32,8 +31,6 @@ from wdsproc.storage.sources import TAR_SUFFIX, Source, Transfer
 
 ChosenRows = Mapping[str, IndexRow]
 """Some rows of one shard's index, by key."""
-
-_MAX_SHARDS = 8  # The samples come from few shards, because each shard must be fetched whole.
 
 
 class OriginalClip(NamedTuple):
@@ -60,27 +57,6 @@ class Cut(NamedTuple):
     start: int = 0
     samples: int | None = None
     channel: Mix = None
-
-
-def choose_samples(
-    folder_state: FolderState, shard_names: Sequence[str], max_samples: int, seed: int, max_seconds: float
-) -> dict[str, ChosenRows]:
-    """Draw samples with no recording above `max_seconds`, and return their index rows by shard."""
-    rng = random.Random(seed)
-    filled_names = [name for name in shard_names if folder_state.receipt_summaries[name].counts.written]
-    drawn_names = rng.sample(filled_names, min(len(filled_names), _MAX_SHARDS))
-    indexes = dict(folder_state.read_indexes(drawn_names, IndexRow))
-
-    candidates = []
-    for name in sorted(indexes):
-        for row in indexes[name]:
-            if all(recording.samples <= max_seconds * recording.rate for recording in row.source.values()):
-                candidates.append((name, row))
-
-    rows_by_shard: dict[str, dict[str, IndexRow]] = defaultdict(dict)
-    for name, row in rng.sample(candidates, min(len(candidates), max_samples)):
-        rows_by_shard[name][row.key] = row
-    return dict(sorted(rows_by_shard.items()))
 
 
 class Originals:
