@@ -1,26 +1,26 @@
 """A model's files: finding them in a folder or on the Hugging Face Hub, reading them safely, hashing them.
 
+`hub.py` chooses a repository's revision, and `parts.py` knows weights that are saved in several files.
 Importing this module does not import torch, so the weights can be hashed while torch is imported.
 """
 
 from __future__ import annotations
 
-import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from wdsproc.codecs.hub import HubRepository
+from wdsproc.codecs.parts import INDEX_SUFFIX, check_parts, is_index, list_tensor_files, read_json_object
 from wdsproc.codecs.protocol import Codec
 from wdsproc.codecs.registry import CODECS, HUB_TENSOR_FILES
 from wdsproc.codecs.settings import CodecSettings
-from wdsproc.core import limits
 from wdsproc.core.errors import UsageError, first_line
 from wdsproc.core.hashing import BackgroundHash
-from wdsproc.core.text import text_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,7 +34,8 @@ _early_hashes: dict[Path, BackgroundHash] = {}  # These were begun before their 
 class WeightFiles:
     """The files behind `--weights`, which names a folder, a file or a Hub repository.
 
-    The Hub's cache is locked, so a node downloads each file once however many ranks it runs.
+    Where a tensor file is asked for and the model is saved in parts, the path of their index is returned.
+    `read_tensors`, `Checkpoint` and `build_with_hash` take that path like any other.
 
     Attributes:
         location: The value of `--weights`, as the user gave it.
@@ -50,13 +51,18 @@ class WeightFiles:
             raise UsageError(
                 f"{self.codec_name} weights: {self.location} is no file, folder or Hub repository"
             )
+        entry = CODECS.get(settings.name)
+        tensor_names = _add_indexes(entry.tensor_files if entry else HUB_TENSOR_FILES)
+        self._repository = HubRepository(self.location, self.codec_name, tensor_names)
 
     def find_local(self, *names: str) -> Path | None:
         """Return the first of these files that is on this machine, in the folder or in the Hub's cache."""
-        for name in names:
-            path = _find_in_hub_cache(self.location, name) if self.on_hub else self.path / name
-            if path is not None and path.is_file():
-                return path
+        candidates = _add_indexes(names)
+        if self.on_hub:
+            return self._repository.find_cached(candidates)
+        for name in candidates:
+            if (self.path / name).is_file():
+                return self.path / name
         return None
 
     def find(self, *names: str) -> Path | None:
@@ -64,54 +70,41 @@ class WeightFiles:
 
         A cached copy of any of them wins, so that a resumed job keeps its weights.
         """
-        path = self.find_local(*names)
-        if path is not None or not self.on_hub:
-            return path
-        for name in names:
-            path = self._download(name)
-            if path is not None:
-                return path
-        return None
-
-    def _download(self, name: str) -> Path | None:
-        """Download a file from the Hub, or return None if the Hub says that there is no such file.
-
-        A request that fails is an error. Moving on to the next name then would change the weights.
-        """
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-        try:
-            cached = try_to_load_from_cache(self.location, name)
-            if cached is None:
-                return Path(hf_hub_download(self.location, name))
-            if isinstance(cached, str):
-                return Path(cached)
-            return None  # The cache remembers that the Hub has no such file.
-        except Exception as error:  # The client's errors share no base class across its versions.
-            # The subclass LocalEntryNotFoundError means that the Hub could not be asked.
-            is_unanswered = isinstance(error, errors.LocalEntryNotFoundError)
-            if isinstance(error, errors.EntryNotFoundError) and not is_unanswered:
-                return None
-            raise UsageError(
-                f"{self.codec_name} weights: {self.location} is not a local folder, and its {name} did not "
-                f"download ({first_line(error.__cause__ or error)}); "
-                f"pass a folder with --weights {self.codec_name}=PATH"
-            ) from error
+        return self._find(names, required=False)
 
     def get(self, *names: str) -> Path:
         """Return what `find` returns, but raise UsageError if none of the files exists."""
-        path = self.find(*names)
+        path = self._find(names, required=True)
         if path is not None:
             return path
-        if self.find_local(f"{names[0]}.index.json"):
+        if any(self.find_local(f"{name}.index.json") for name in names):
             raise UsageError(
-                f"{self.codec_name} weights: {self.location} is saved in several files, which wdsproc does "
-                "not read: save it again with a larger max_shard_size"
+                f"{self.codec_name} weights: {self.location} is saved in several pickled files, which "
+                "wdsproc does not read: load it with transformers, and save it again as safetensors"
+            )
+        if not self.on_hub and any(self.path.glob("*-of-*.safetensors")):
+            raise UsageError(
+                f"{self.codec_name} weights: {self.location} has parts of a model, but not "
+                f"{' or '.join(_add_indexes(names))}: copy the whole model again"
             )
         kind = "repository" if self.on_hub else "folder"
         raise UsageError(
             f"{self.codec_name} weights: {self.location} is not a {kind} that holds {' or '.join(names)}"
         )
+
+    def _find(self, names: Sequence[str], required: bool) -> Path | None:
+        """Find the first of these files. If that is an index, also download and check its parts."""
+        candidates = _add_indexes(names)
+        if self.on_hub:
+            path = self._repository.find(candidates, required=required)
+        else:
+            path = self.find_local(*names)
+        if path is None or not is_index(path):
+            return path
+        if self.on_hub:
+            path = self._repository.fetch_beside(path, [part.name for part in list_tensor_files(path)])
+        check_parts(path)
+        return path
 
     def get_config_and_tensor_file(self, subfolder: str = "") -> tuple[dict[str, Any], Path]:
         """Return the contents of `config.json`, and the path of the tensor file beside it.
@@ -123,29 +116,24 @@ class WeightFiles:
         return config, tensor_file
 
 
-def _find_in_hub_cache(repository: str, name: str) -> Path | None:
-    """Return a repository's file if the Hub's cache has it. This reads the disk and makes no request."""
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        cached = try_to_load_from_cache(repository, name)
-    except (OSError, ValueError):  # A download reports an unreadable cache, or a name that the Hub forbids.
-        return None
-    # Besides a path or None, the answer may be a marker that the Hub has no such file.
-    return Path(cached) if isinstance(cached, str) else None
+def _add_indexes(names: Sequence[str]) -> list[str]:
+    """Return the names, and those of the indexes that may stand for them, in transformers' order."""
+    candidates = []
+    last_choices = []
+    for name in names:
+        candidates.append(name)
+        if name.endswith(".safetensors"):
+            candidates.append(f"{name}.index.json")
+        elif name.endswith(
+            ".pt"
+        ):  # A package's own checkpoint gets the usual name when it is saved in parts.
+            last_choices.append(Path(name).with_name(f"model{INDEX_SUFFIX}").as_posix())
+    return list(dict.fromkeys(candidates + last_choices))
 
 
 def read_config(path: Path) -> dict[str, Any]:
     """Return the JSON object in a model's config file, or raise UsageError."""
-    try:
-        if path.stat().st_size > limits.TEXT_BYTES:
-            raise ValueError(f"it is larger than the limit of {limits.TEXT_BYTES >> 20} MiB")
-        config = json.loads(text_of(path.read_bytes()))
-    except (OSError, ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not readable JSON: {error}") from error
-    if not isinstance(config, dict):
-        raise UsageError(f"{path} must hold a JSON object")
-    return config
+    return read_json_object(path)
 
 
 def read_checkpoint(path: Path) -> Any:
@@ -153,6 +141,12 @@ def read_checkpoint(path: Path) -> Any:
     import torch
     from safetensors.torch import load_file
 
+    if is_index(path):
+        check_parts(path)
+        tensors = {}
+        for part in list_tensor_files(path):
+            tensors.update(read_checkpoint(part))
+        return tensors
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
@@ -180,7 +174,8 @@ def hashing_ahead(codecs: Iterable[CodecSettings]) -> Iterator[None]:
             with suppress(UsageError, OSError):  # Loading the codec will report the same fault.
                 path = _guess_tensor_file(settings)
                 if path is not None:
-                    _early_hashes[path] = stack.enter_context(closing(BackgroundHash(path)))
+                    file_hash = BackgroundHash(*list_tensor_files(path))
+                    _early_hashes[path] = stack.enter_context(closing(file_hash))
         yield
 
 
@@ -198,11 +193,15 @@ def _guess_tensor_file(settings: CodecSettings) -> Path | None:
 def build_with_hash(path: Path, build: Callable[[], AnyCodec]) -> AnyCodec:
     """Call `build`, and return its codec with the SHA-256 of the file `path` in its `info`.
 
-    Hashing takes as long as building, so it runs on a thread meanwhile.
+    For an index, the hash covers all of its parts. Hashing takes as long as building, so it runs on a thread
+    meanwhile.
     """
+    tensor_files = list_tensor_files(path)
     file_hash = _early_hashes.pop(path, None)
-    if file_hash is None or not file_hash.is_current():
-        file_hash = BackgroundHash(path)
+    if file_hash is None or file_hash.paths != tensor_files or not file_hash.is_current():
+        if is_index(path):
+            check_parts(path)
+        file_hash = BackgroundHash(*tensor_files)
     with closing(file_hash):
         codec = build()
         codec.info = replace(codec.info, weights_sha256=file_hash.result())

@@ -24,18 +24,21 @@ def file_sha256(file: io.BufferedIOBase, cancelled: Callable[[], bool] = lambda:
 
 
 class BackgroundHash:
-    """A file's SHA-256. It is begun at once, on a thread that does not keep the program from ending."""
+    """A file's SHA-256. It is begun at once, on a thread that does not keep the program from ending.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._version = _version(path)
+    The hash of several files is the SHA-256 of their hashes, each in hexadecimal on a line of its own.
+    """
+
+    def __init__(self, *paths: Path) -> None:
+        self.paths = list(paths)
+        self._versions = [_version(path) for path in paths]
         self._digest: Future[str] = Future()
         self._closed = threading.Event()
         threading.Thread(target=self._run, name="wdsproc-hash", daemon=True).start()
 
     def is_current(self) -> bool:
-        """Tell whether the file is unchanged since hashing began."""
-        return self._version == _version(self.path)
+        """Tell whether the files are unchanged since hashing began."""
+        return self._versions == [_version(path) for path in self.paths]
 
     def result(self) -> str:
         """Wait for the hash, and return it in hexadecimal."""
@@ -47,10 +50,19 @@ class BackgroundHash:
 
     def _run(self) -> None:
         try:
-            with self.path.open("rb") as file:
-                self._digest.set_result(file_sha256(file, self._closed.is_set))
+            self._digest.set_result(self._compute())
         except Exception as error:  # `result` raises it
             self._digest.set_exception(error)
+
+    def _compute(self) -> str:
+        digests = []
+        for path in self.paths:
+            with path.open("rb") as file:
+                digests.append(file_sha256(file, self._closed.is_set))
+        if len(digests) == 1:
+            return digests[0]
+        lines = "".join(f"{digest}\n" for digest in digests)
+        return hashlib.sha256(lines.encode()).hexdigest()
 
 
 def _version(path: Path) -> tuple[int, ...]:
