@@ -7,6 +7,8 @@ import uuid
 
 import pytest
 
+from devkit import warm_aws
+
 KEYS = {"AWS_ACCESS_KEY_ID": "testing", "AWS_SECRET_ACCESS_KEY": "testing", "AWS_DEFAULT_REGION": "us-east-1"}
 
 
@@ -80,5 +82,6 @@ def s3(monkeypatch):
         monkeypatch.delenv(name)
     for name, value in environment().items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setenv("PATH", f"{warm_aws.start()}{os.pathsep}{os.environ['PATH']}")
     os.environ.pop("WDSPROC_AWS_CREDENTIALS_EXIST", None)  # which an earlier test's calls have shown
     return Bucket()

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,7 @@ LAYERS = [
 FOR_ONE_TRAINER = [("exporting", "registry.py"), ("exporting", "formats", "trainers.py")]
 
 
+@cache
 def trees(folder):
     return {path.relative_to(ROOT): ast.parse(path.read_text()) for path in (ROOT / folder).rglob("*.py")}
 

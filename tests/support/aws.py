@@ -1,12 +1,12 @@
 """Either version of the real aws CLI, in a wrapper that logs each call and spoils downloads on request."""
 
 import os
-import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
+VERSION_1 = Path(sys.executable).with_name("aws")  # These calls are whole processes, and no forks.
 VERSION_2 = Path(sys.prefix, "aws2", "bin", "aws")  # where `make test` puts it
 both_versions = pytest.mark.parametrize("aws", [1, 2], ids=["aws 1", "aws 2"], indirect=True)
 newest_version = pytest.mark.parametrize("aws", [2 if VERSION_2.exists() else 1], indirect=True)
@@ -60,7 +60,7 @@ def aws(s3, tmp_path, monkeypatch, request):
             f"{VERSION_2} is absent: `make test` installs version 2 of the aws CLI if micromamba is on PATH"
         )
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-    monkeypatch.setenv("REAL_AWS", str(VERSION_2) if second else shutil.which("aws"))
+    monkeypatch.setenv("REAL_AWS", str(VERSION_2 if second else VERSION_1))
     wrapper = Wrapper(tmp_path / "wrapper")
     monkeypatch.setenv("PATH", f"{wrapper.folder}{os.pathsep}{os.environ['PATH']}")
     return wrapper

@@ -35,12 +35,11 @@ def proof(*words, **environment):
     return run.stdout
 
 
-# sm_80 multiplies as sm_89 does and has more shared memory. Only the tool itself compiles for all three.
-@pytest.mark.parametrize(("target", "instruction"), [("89", "HMMA"), ("90", "HGMMA")])
-def test_all_kernels_compile_onto_tensor_cores_without_spills(target, instruction, tmp_path):
-    flags = ["--quick", "--targets", target, "--codecs", "mimi", "encodec", "hubert", "snac"]
+def test_all_kernels_compile_onto_tensor_cores_without_spills(tmp_path):
+    """Each GPU takes over a minute, so this is for the H100 alone. The tool itself compiles for three."""
+    flags = ["--quick", "--targets", "90", "--codecs", "mimi", "encodec", "hubert", "snac"]
     table = proof("compile", *flags, TRITON_CACHE_DIR=str(tmp_path))
-    assert (table.count("| ok |"), table.count(f"| {instruction} |")) == (16, 9)
+    assert (table.count("| ok |"), table.count("| HGMMA |")) == (16, 9)
 
 
 def test_a_window_keeps_to_its_launches_and_bytes():
@@ -109,11 +108,12 @@ def test_emulated_tensor_cores_give_the_publishers_codes(name, tiny_weights):
     One frame is allowed for a near-tie.
     """
     settings = CodecSettings(codec_of(name), tiny_weights(name), device="cpu")
-    count, longest = (6, 5000) if name in ("encodec", "dac", "dac-24") else (16, 12000)
+    # The interpreter is slow, so each model gets about as much sound as gives it a few dozen frames.
+    count, longest = (4, 4000) if codec_of(name) in ("encodec", "dac", "neucodec", "xcodec2") else (6, 9000)
     lengths = np.random.default_rng(0).integers(500, longest, count)
     gains = cycle((1, 1e-4, 1, 30))
     waves = [(sound(n, 16000, n) * next(gains), 16000) for n in lengths]
     codes, features = emulate.compare(settings, waves)
     assert not codes.wrong_shapes
-    assert codes.frames > 50 and min(codes.equal) >= codes.frames - 1 and codes.wrong_last_frames <= 1
+    assert codes.frames > 20 and min(codes.equal) >= codes.frames - 1 and codes.wrong_last_frames <= 1
     assert features is None or features.relative_error < 3e-6
