@@ -50,6 +50,7 @@ LEFT_OUT_REASONS = {
     "too_long_for_trainer": "longer than the trainer takes (tokenize --cut vad cuts long recordings)",
     "low_sample_rate": "whose sample rate is lower than the trainer takes",
     "text_too_long": "with more text than the trainer takes",
+    "text_too_short": "with less text than the trainer takes for so long a sound",
 }
 """Why a sample makes no row, and how a message says so. The reader's cache relies on the order."""
 _CHUNK_SIZE = 500
