@@ -15,12 +15,13 @@ from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from devkit.shapes import SNAC_24KHZ, SPEECHTOKENIZER_CONFIG, VARIANTS, codec_of
+from devkit.shapes import HIGGS_CONFIG, SNAC_24KHZ, SPEECHTOKENIZER_CONFIG, VARIANTS, codec_of
 
 
 def sound(samples: int, rate: int, seed: int = 0) -> np.ndarray:
@@ -273,6 +274,101 @@ def hubert(folder: Path, **config: Any) -> None:
     model.save_pretrained(folder)
 
 
+def higgs(folder: Path, **changes: Any) -> None:
+    from transformers import HiggsAudioV2TokenizerConfig, HiggsAudioV2TokenizerModel
+
+    model = HiggsAudioV2TokenizerModel(HiggsAudioV2TokenizerConfig(**deepcopy(HIGGS_CONFIG | changes))).eval()
+    _as_torch_begins(model)
+    _disturb_norms(model)
+    for name, parameter in model.named_parameters():
+        if name.endswith("alpha"):
+            parameter.uniform_(0.2, 1.5)
+    latents = []
+    hook = model.fc.register_forward_hook(lambda _layer, _inputs, out: latents.append(out[0]))
+    front = model.semantic_model.feature_extractor
+    _latent(nn.ModuleList([model.acoustic_encoder, front, model.encoder_semantic]), model.encode, 24000)
+    hook.remove()
+
+    (residual,) = latents
+    for level in model.quantizer.quantizers:
+        # The projection back takes the chosen entry out of the residual.
+        level.project_out.weight.copy_(torch.linalg.pinv(level.project_in.weight))
+        (entries,) = _draw_codebooks(level.project_in(residual), 1, model.config.codebook_size)
+        level.codebook.embed.copy_(entries)
+        residual = residual - level.decode(level.encode(residual.T[None]))[0].T
+    model.save_pretrained(folder)
+
+
+def make_s3_model(version: int = 2, width: int = 1280, layers: int | None = None) -> Any:
+    """Build the `s3tokenizer` package's model, with digits that take each of their three values often."""
+    import s3tokenizer
+    from s3tokenizer.model_v2 import ModelConfig, S3TokenizerV2
+    from s3tokenizer.model_v3 import ModelConfigV3, S3TokenizerV3
+
+    model_class, config_class = {2: (S3TokenizerV2, ModelConfig), 3: (S3TokenizerV3, ModelConfigV3)}[version]
+    config = config_class(n_audio_state=width, n_audio_head=width // 64)
+    config.n_audio_layer = layers or config.n_audio_layer
+    model = model_class(f"speech_tokenizer_v{version}", config).eval()
+    _disturb_norms(model)
+    for name, parameter in model.named_parameters():
+        if name.endswith(("query.weight", "key.weight")):  # sharp enough for positions to matter
+            parameter.data.normal_(0, 1.3 / width**0.5)
+
+    def run(wave: Tensor) -> Tensor:
+        mel = s3tokenizer.log_mel_spectrogram(wave[0, 0])[None]
+        return model.encoder(mel, torch.tensor([mel.shape[2]]))[0][0]
+
+    hidden = _latent(nn.ModuleList([model.encoder.conv1, model.encoder.conv2]), run, 16000)
+    project = model.quantizer._codebook.project_down
+    project.weight.data /= project(hidden).std(0)[:, None]
+    project.bias.data -= project(hidden).mean(0)
+    return model
+
+
+class _ExportedS3(nn.Module):
+    """The package's modules under the names that they have in CosyVoice's ONNX files."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.encode = model.encoder.forward
+        self.conv1 = model.encoder.conv1
+        self.conv2 = model.encoder.conv2
+        self.blocks = model.encoder.blocks
+        self.quantizer = nn.Sequential()
+        self.quantizer.add_module("project_in", model.quantizer._codebook.project_down)
+
+    def forward(self, mel: Tensor, length: Tensor) -> Tensor:
+        hidden, _ = self.encode(mel, length)
+        digits = (self.quantizer(hidden).tanh() * 0.999).round() + 1
+        return (digits * 3 ** torch.arange(8)).sum(-1).int()
+
+
+def export_s3(model: Any, path: Path, opset: int = 17) -> None:
+    """Write the model as ONNX, for any length. Below opset 17, each norm is spelled out in several nodes."""
+    # ONNX has no complex numbers, so the rotations are stored as the pairs that the model makes of them.
+    rotations = torch.view_as_real(model.encoder.freqs_cis)
+    example = (torch.randn(1, 128, 37), torch.tensor([37], dtype=torch.int32))
+    with (
+        mock.patch.object(model.encoder, "freqs_cis", rotations),
+        mock.patch("torch.view_as_real", lambda pairs: pairs),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            _ExportedS3(model).eval(),
+            example,
+            path,
+            input_names=["feats", "feats_length"],
+            dynamic_axes={"feats": {2: "frames"}},
+            opset_version=opset,
+            dynamo=False,
+        )
+
+
+def s3(folder: Path, version: int = 2, **shape: Any) -> None:
+    export_s3(make_s3_model(version, **shape), folder / f"speech_tokenizer_v{version}.onnx")
+
+
 MAKERS: dict[str, Callable[..., None]] = {
     "mimi": mimi,
     "encodec": encodec,
@@ -282,6 +378,8 @@ MAKERS: dict[str, Callable[..., None]] = {
     "dac": dac,
     "wavtokenizer": wavtokenizer,
     "qwen3tts": qwen3tts,
+    "s3": s3,
+    "higgs": higgs,
     "neucodec": partial(_xcodec, "NeuCodec"),
     "xcodec2": partial(_xcodec, "Xcodec2"),
 }

@@ -30,6 +30,14 @@ SNAC_24KHZ = {
     "noise": True,
     "depthwise": True,
 }
+HIGGS_CONFIG: dict[str, Any] = {
+    "target_bandwidths": [0.5, 1, 1.5, 2],
+    "acoustic_model_config": {
+        "model_type": "dac",
+        "downsampling_ratios": [8, 5, 4, 2, 3],
+        "upsampling_ratios": [8, 5, 4, 2, 3],
+    },
+}
 VARIANTS: dict[str, dict[str, Any]] = {
     "snac-44": {
         "sampling_rate": 44100,
@@ -41,6 +49,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
         "vq_strides": [8, 4, 2, 1],
     },
     "dac-24": {"sampling_rate": 24000, "downsampling_ratios": [2, 4, 5, 8], "n_codebooks": 32},
+    "s3-v3": {"version": 3},
     "encodec-32": {
         "sampling_rate": 32000,
         "num_filters": 64,
@@ -111,6 +120,23 @@ SMALL: dict[str, dict[str, Any]] = {
     },
     "encodec-32": {"num_filters": 8, "hidden_size": 32},
     "qwen3tts": _SMALL_MIMI | {"num_filters": 8, "num_quantizers": 18},
+    "s3": {"width": 64, "layers": 2},
+    "higgs": {
+        "target_bandwidths": [0.5, 1],
+        "codebook_dim": 16,
+        "acoustic_model_config": HIGGS_CONFIG["acoustic_model_config"]
+        | {"encoder_hidden_size": 2, "decoder_hidden_size": 32, "hidden_size": 16},
+        "semantic_model_config": {
+            "model_type": "hubert",
+            "hidden_size": 32,
+            "intermediate_size": 64,
+            "num_attention_heads": 2,
+            "num_hidden_layers": 2,
+            "conv_dim": [16] * 7,
+            "num_conv_pos_embeddings": 16,
+            "num_conv_pos_embedding_groups": 2,
+        },
+    },
     "neucodec": _SMALL_XCODEC,
     "xcodec2": _SMALL_XCODEC,
 }

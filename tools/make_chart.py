@@ -16,6 +16,8 @@ CODECS = {
     "wavtokenizer": "WavTokenizer",
     "qwen3tts": "Qwen3-TTS",
     "dac": "DAC",
+    "s3": "S3Tokenizer",
+    "higgs": "Higgs Audio v2",
     "neucodec": "NeuCodec",
     "xcodec2": "X-Codec2",
 }

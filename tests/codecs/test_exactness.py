@@ -105,7 +105,9 @@ def test_tiled_equals_whole(name, tiny_weights, rows, tiles, off, other):
         assert_same(fast.encode(clips), whole)
 
 
-@pytest.mark.parametrize("name", ["mimi", "encodec", "speechtokenizer", "dac", "encodec-32", "qwen3tts"])
+@pytest.mark.parametrize(
+    "name", ["mimi", "encodec", "speechtokenizer", "dac", "encodec-32", "qwen3tts", "higgs"]
+)
 def test_fewer_codebooks_are_the_first_ones(name, tiny_weights):
     fast, _ = engines(name, tiny_weights(name))
     clips = clips_of([9000], fast.info.sample_rate)

@@ -21,6 +21,7 @@ EXPECTED = {
     "wavtokenizer": (1, "int16", 44, 24000),
     "encodec-32": (4, "int16", 55, 32000),
     "qwen3tts": (4, "int16", 14, 24000),
+    "higgs": (4, "int16", 28, 24000),
     "neucodec": (1, "int32", 55, 24000),
     "xcodec2": (1, "int32", 56, 16000),
 }

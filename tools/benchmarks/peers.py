@@ -1,6 +1,6 @@
 """The scripts that people would write instead of using wdsproc, each from tars to tars.
 
-loop    the publisher's model, one clip at a time
+loop    the publisher's model, one clip at a time, which for s3 is its ONNX file under ONNX Runtime
 padded  the same in zero-padded batches of clips sorted by length
 onnx    the same model exported to ONNX Runtime, one clip at a time
 """
@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import open_clip
 import soundfile
 import torch
@@ -41,15 +42,20 @@ FRAMING = {
     "wavtokenizer": (24000, 600, 1),
     "encodec-32": (32000, 640, 1),
     "qwen3tts": (24000, 1920, 1),
+    "s3": (16000, 640, 1),
+    "higgs": (24000, 960, 1),
     "neucodec": (16000, 320, 1),
     "xcodec2": (16000, 320, 1),
 }
+WITHOUT_BATCHES = ("s3",)  # Its published file takes one clip at a time.
 CHUNK = 1_600_000  # as fairseq cuts a long clip for HuBERT
 Model = Callable[[Tensor], Tensor]
 """`[batch, samples]` to `[batch, codebooks, frames]`, or for HuBERT `[batch, frames, width]`."""
 
 
 def upstream(codec: str, weights: str, device: str = "cpu") -> Model:
+    if codec == "s3":
+        return _cosyvoice(weights)
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -106,6 +112,21 @@ def upstream(codec: str, weights: str, device: str = "cpu") -> Model:
     return lambda batch: model.encode(batch[:, None]).audio_codes
 
 
+def _cosyvoice(weights: str) -> Model:
+    """Run the ONNX file as CosyVoice's tools do, on Whisper's spectrogram. It takes one clip, on the CPU."""
+    from s3tokenizer import log_mel_spectrogram
+
+    session = _open_session(f"{weights}/speech_tokenizer_v2.onnx")
+    mel_input, length_input = session.get_inputs()
+
+    def encode(batch: Tensor) -> Tensor:
+        mel = log_mel_spectrogram(batch.cpu()).numpy()
+        inputs = {mel_input.name: mel, length_input.name: np.array([mel.shape[2]], np.int32)}
+        return torch.from_numpy(session.run(None, inputs)[0]).reshape(1, 1, -1)
+
+    return encode
+
+
 def _depth_first(levels: Sequence[Tensor]) -> Tensor:
     """SNAC's `[batch, codes]` at rates that double, to `[batch, rows, frames]`."""
     rows = levels[-1][:, :, None]
@@ -139,12 +160,16 @@ def export_onnx(codec: str, weights: str, path: Path) -> None:
         )
 
 
-def onnx_runtime(path: str) -> Model:
+def _open_session(path: str) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def onnx_runtime(path: str) -> Model:
+    session = _open_session(path)
     return lambda batch: torch.from_numpy(session.run(None, {"wave": batch.numpy()})[0])
 
 

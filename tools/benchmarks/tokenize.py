@@ -36,6 +36,8 @@ GFLOP = {
     "wavtokenizer": 1.8,
     "encodec-32": 7.8,
     "qwen3tts": 5.6,
+    "s3": 6.5,
+    "higgs": 32,
     "neucodec": 75,
     "xcodec2": 75,
 }
@@ -136,7 +138,7 @@ def _contestants(
         if not (exported := folder.with_name(f"{codec}.onnx")).exists():
             peers.export_onnx(codec, weights, exported)
         yield from peer("onnx", exported)
-    if "padded" in arguments.peers and codec in jobs.ON_KERNELS:
+    if "padded" in arguments.peers and codec not in peers.WITHOUT_BATCHES and codec in jobs.ON_KERNELS:
         yield from peer("padded", weights)
 
 

@@ -41,7 +41,8 @@ class CodecEntry:
             steps through many clips at once.
         tensor_files: The likely names of the weights' file, which is hashed while torch is imported.
         gives_features: Whether the codec gives features rather than codes. Centroids can be fitted on
-            features, and nothing decodes them.
+            features.
+        has_decoder: Whether the publisher's model can turn the codec's output back into sound.
         precisions: The precisions at which the codec's output stays close to that of fp32.
     """
 
@@ -51,6 +52,7 @@ class CodecEntry:
     cpu_window_seconds: float = 24.0
     tensor_files: tuple[str, ...] = HUB_TENSOR_FILES
     gives_features: bool = False
+    has_decoder: bool = True
     precisions: tuple[str, ...] = PRECISIONS
 
 
@@ -78,6 +80,7 @@ CODECS = {
         weights="facebook/hubert-base-ls960",
         options=("weights", "layer", "max_chunk", "normalize", "normalize_eps", "float16", "kmeans"),
         gives_features=True,
+        has_decoder=False,
     ),
     "snac": CodecEntry(
         "wdsproc.codecs.models.snac:load",
@@ -100,6 +103,18 @@ CODECS = {
         "wdsproc.codecs.models.qwen3tts:load",
         weights="Qwen/Qwen3-TTS-Tokenizer-12Hz",
         options=("weights", "codebooks", "full_attention"),
+    ),
+    "s3": CodecEntry(
+        "wdsproc.codecs.models.s3:load",
+        weights="FunAudioLLM/CosyVoice2-0.5B",
+        options=("weights",),
+        tensor_files=("speech_tokenizer_v2.onnx", "speech_tokenizer_v3.onnx", "s3gen.safetensors"),
+        has_decoder=False,
+    ),
+    "higgs": CodecEntry(
+        "wdsproc.codecs.models.higgs:load",
+        weights="eustlb/higgs-audio-v2-tokenizer",
+        options=("weights", "codebooks", "normalize", "whole_frames"),
     ),
     # The acoustic encoder of the next two magnifies bf16's rounding until most codes change.
     "neucodec": CodecEntry(

@@ -50,6 +50,7 @@ CODEC_OPTIONS = {
         "attend to all earlier sound (the default)",
         negation_text="attend only to the last 10 s",
     ),
+    "whole_frames": Option(_parse_yes_or_no, "", "fill each clip with zeros up to a whole frame"),
     "float16": Option(_parse_yes_or_no, "", "store features as float16"),
     "kmeans": Option(str, "FILE", "write units with these centroids, in place of features"),
 }
@@ -83,6 +84,7 @@ class CodecSettings:
         kernels: One of `KERNELS`, on which the fast engine runs.
         full_attention: Whether the model attends to all earlier sound. None stands for True.
         normalize_eps: What is added to a waveform's variance when it is normalized.
+        whole_frames: Whether each clip is filled with zeros up to a whole frame before the model sees it.
     """
 
     name: str = "mimi"
@@ -101,6 +103,7 @@ class CodecSettings:
     kernels: str = "auto"
     full_attention: bool | None = None
     normalize_eps: float | None = None
+    whole_frames: bool | None = None
 
     def __post_init__(self) -> None:
         for setting, choices in (("engine", ENGINES), ("precision", PRECISIONS), ("kernels", KERNELS)):

@@ -76,6 +76,8 @@ def read_recorded_options(stream: StreamRecipe) -> dict[str, Any]:
     options = {name: stream.settings.get(name) for name in ("layer", "normalize", "normalize_eps")}
     if "peak_db" in stream.settings:
         options["normalize"] = stream.settings["peak_db"] is not None
+    if "peak" in stream.settings:
+        options["normalize"] = stream.settings["peak"] is not None
     window = stream.settings.get("model", {}).get("sliding_window")
     options["full_attention"] = window == UNLIMITED_WINDOW
     codec_options = CODECS[stream.codec].options

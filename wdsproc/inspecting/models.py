@@ -8,7 +8,7 @@ import numpy as np
 from wdsproc.codecs.devices import choose_device
 from wdsproc.codecs.protocol import StreamInfo
 from wdsproc.codecs.reference import decode_to_sound, decoded_rate
-from wdsproc.codecs.registry import FEATURE_CODECS, load_codec
+from wdsproc.codecs.registry import CODECS, load_codec
 from wdsproc.codecs.resample import resampled_length
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.core.errors import UsageError
@@ -89,7 +89,8 @@ def require_same_model(folder_state: FolderState, info: StreamInfo, settings: Co
 
 def may_have_decoder(folder_state: FolderState, stream_name: str) -> bool:
     """Tell, without loading the stream's codec, whether it is of a kind that can have a decoder."""
-    return folder_state.recipe.streams[stream_name].codec not in FEATURE_CODECS
+    entry = CODECS.get(folder_state.recipe.streams[stream_name].codec)
+    return entry is None or entry.has_decoder
 
 
 class Vocoder:

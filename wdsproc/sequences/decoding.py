@@ -94,7 +94,7 @@ def _choose_settings(record: CodecRecord, codebooks: int, given: CodecSettings |
         settings = CodecSettings(name)
 
     entry = CODECS.get(settings.name)
-    if entry and entry.gives_features:
+    if entry and not entry.has_decoder:
         raise no_decoder_error(settings.name)
     if entry and "codebooks" in entry.options:
         settings = replace(settings, codebooks=codebooks, bandwidth=None)

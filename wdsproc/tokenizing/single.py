@@ -111,7 +111,7 @@ class AudioTokenizer:
         """Return a codec that can decode. If that takes the publisher's model, it is loaded only now."""
         (settings,) = self._encoder.settings
         (codec,) = self._encoder.codecs
-        if not getattr(codec, "decode", None) and not find_codec(settings.name).gives_features:
+        if not getattr(codec, "decode", None) and find_codec(settings.name).has_decoder:
             codec = load_codec(replace(settings, engine="reference", kernels="auto", precision="fp32"))
         if not getattr(codec, "decode", None):
             raise no_decoder_error(self.info.name)

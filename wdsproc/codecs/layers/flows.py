@@ -87,6 +87,7 @@ class Layer:
         causal: Whether the padding goes before a clip, and not on both sides of it.
         then: Follows `run`, row by row. It is kept apart because kernels can fuse a bare convolution with
             the layout of its input.
+        padding: The rows before and after every clip, for a model that does not follow SEANet's rule.
     """
 
     run: Callable[[Tensor], Tensor]
@@ -97,11 +98,12 @@ class Layer:
     pad_mode: PadMode = "none"
     causal: bool = True
     then: Callable[[Tensor], Tensor] = lambda x: x
+    padding: tuple[int, int] | None = None
 
     def count_padding(self, lengths: np.ndarray) -> tuple[int, np.ndarray]:
         """Return the rows of padding before every clip, and the `[clips]` rows after clips of these lengths.
 
-        This is SEANet's rule: `taps - stride` rows in all, plus the rows that complete the last stride.
+        The default is SEANet's rule: `taps - stride` rows in all, plus those that complete the last stride.
         With 4 taps, a stride of 2 and a clip of 5 rows, where `p` is padding and `c` completes the stride:
 
             causal        p p 0 1 2 3 4 c
@@ -109,6 +111,9 @@ class Layer:
         """
         if self.pad_mode == "none":
             return 0, np.zeros_like(lengths)
+        if self.padding is not None:
+            left, right = self.padding
+            return left, np.full_like(lengths, right)
         total = self.taps - self.stride
         right = 0 if self.causal else total // 2
         left = total - right

@@ -34,8 +34,7 @@ class ResidualQuantizer:
         self.codebooks = [self.kernels.to_device(codebook) for codebook in codebooks]
         self.searches = []
         for codebook in codebooks:
-            bias = (codebook.double().square().sum(1) / -2).float()
-            self.searches.append(self.kernels.best_score(codebook, bias))
+            self.searches.append(build_nearest_search(codebook, self.kernels))
 
     def __call__(self, x: Tensor) -> Tensor:
         """Quantize `[frames, width]` to `[codebooks, frames]`."""
@@ -52,8 +51,14 @@ class ResidualQuantizer:
         return torch.stack(codes).to(_choose_code_dtype(len(self.codebooks[0])))
 
 
-class _Level(NamedTuple):
-    """One codebook of a `CosineQuantizer`."""
+def build_nearest_search(codebook: Tensor, kernels: Kernels) -> RowMap:
+    """Build a layer that maps `[rows, codebook_dim]` to the `[rows]` indices of the nearest entries."""
+    bias = (codebook.double().square().sum(1) / -2).float()
+    return kernels.best_score(codebook, bias)
+
+
+class Level(NamedTuple):
+    """One codebook of a `ProjectedQuantizer`."""
 
     stride: int  # One code stands for this many frames.
     project: Conv  # Maps `[codes, width]` to `[codes, codebook_dim]`.
@@ -62,40 +67,16 @@ class _Level(NamedTuple):
     subtract: Conv  # Maps `[frames, codebook_dim]` back to `[frames, width]`, and subtracts that from `add`.
 
 
-class CosineQuantizer:
-    """The quantizer of SNAC and DAC, which picks the entry at the smallest angle.
+class ProjectedQuantizer:
+    """A quantizer in which each codebook has projections of its own, to its few dimensions and back.
 
-    There is one level for each of `strides`. A level averages that many frames, and projects the average to
-    `codebook_dim` dimensions. With the entries scaled to a length of 1, the entry at the smallest angle is
-    the one with the largest product.
+    The levels must have been built on `kernels`, which must have float32's accuracy.
     """
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        *,
-        strides: Sequence[int],
-        width: int,
-        codebook_size: int,
-        codebook_dim: int,
-        kernels: Kernels,
-    ) -> None:
-        self.kernels = kernels.with_fp32()
-        self.code_dtype = _choose_code_dtype(codebook_size)
-        self.levels = []
-        for index, stride in enumerate(strides):
-            name = f"quantizer.quantizers.{index}"
-            codebook = checkpoint.take(f"{name}.codebook.weight", codebook_size, codebook_dim)
-            in_weight, in_bias = checkpoint.take_affine(f"{name}.in_proj", codebook_dim, width, 1)
-            out_weight, out_bias = checkpoint.take_affine(f"{name}.out_proj", width, codebook_dim, 1)
-            level = _Level(
-                stride=stride,
-                project=self.kernels.conv(in_weight, in_bias),
-                find_nearest=self.kernels.best_score(normalize(codebook)),
-                subtract=self.kernels.conv(-out_weight, -out_bias),
-                codebook=self.kernels.to_device(codebook),
-            )
-            self.levels.append(level)
+    def __init__(self, levels: Sequence[Level], kernels: Kernels) -> None:
+        self.levels = levels
+        self.kernels = kernels
+        self.code_dtype = _choose_code_dtype(len(levels[0].codebook))
 
     def __call__(self, x: Tensor) -> list[Tensor]:
         """Quantize `[frames, width]` to codes of `[frames / stride]` for each level."""
@@ -113,6 +94,42 @@ class CosineQuantizer:
                         nearest = nearest[:, None].expand(-1, level.stride).flatten()
                     residual = level.subtract(level.codebook.index_select(0, nearest), add=residual)
         return [level_codes.to(self.code_dtype) for level_codes in codes]
+
+
+class CosineQuantizer(ProjectedQuantizer):
+    """The quantizer of SNAC and DAC, which picks the entry at the smallest angle.
+
+    There is one level for each of `strides`. A level averages that many frames, and projects the average to
+    `codebook_dim` dimensions. With the entries scaled to a length of 1, the entry at the smallest angle is
+    the one with the largest product.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        *,
+        strides: Sequence[int],
+        width: int,
+        codebook_size: int,
+        codebook_dim: int,
+        kernels: Kernels,
+    ) -> None:
+        kernels = kernels.with_fp32()
+        levels = []
+        for index, stride in enumerate(strides):
+            name = f"quantizer.quantizers.{index}"
+            codebook = checkpoint.take(f"{name}.codebook.weight", codebook_size, codebook_dim)
+            in_weight, in_bias = checkpoint.take_affine(f"{name}.in_proj", codebook_dim, width, 1)
+            out_weight, out_bias = checkpoint.take_affine(f"{name}.out_proj", width, codebook_dim, 1)
+            level = Level(
+                stride=stride,
+                project=kernels.conv(in_weight, in_bias),
+                find_nearest=kernels.best_score(normalize(codebook)),
+                subtract=kernels.conv(-out_weight, -out_bias),
+                codebook=kernels.to_device(codebook),
+            )
+            levels.append(level)
+        super().__init__(levels, kernels)
 
 
 def _choose_code_dtype(codebook_size: int) -> torch.dtype:

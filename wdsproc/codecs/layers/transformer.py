@@ -1,6 +1,6 @@
 """A transformer over clips that are packed end to end, in which no row attends outside its own clip."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch.nn.functional import layer_norm
 
 from wdsproc.codecs.devices import upload
 from wdsproc.codecs.kernels.base import Conv, Kernels
+from wdsproc.codecs.layers.flows import Layer, apply_layers, collect, make_tensor_flow
 from wdsproc.codecs.packed import ceil_div
 
 Norm = Callable[[Tensor], Tensor]
@@ -35,6 +36,7 @@ class Block:
     mlp_norm: Norm
     mlp_in: Conv  # Gives `[rows, mlp_width]`, with the activation applied.
     mlp_out: Conv  # Takes `[rows, mlp_width]`.
+    memory: Layer | None = None  # Filters the values over time. Its result is added to the attention's.
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,12 @@ class Transformer:
 
     def __call__(self, x: Tensor, lengths: Sequence[int]) -> Tensor:
         """Map `[rows, width]`, which holds clips of these lengths, to the same shape. `x` may be changed."""
+        for output in self.iter_outputs(x, lengths):
+            x = output
+        return x
+
+    def iter_outputs(self, x: Tensor, lengths: Sequence[int]) -> Iterator[Tensor]:
+        """Iterate over the output of each block, `[rows, width]`, which the next block may overwrite."""
         rows, width = x.shape
         head_width = width // self.heads
         attend = self.kernels.attention(lengths, self.window)
@@ -79,9 +87,12 @@ class Transformer:
                 if self.rope_theta:
                     self.kernels.rotate(qkv[tile], cos[tile], sin[tile])
             attend(qkv, attended.view(rows, self.heads, head_width))
+            if block.memory is not None:
+                values = make_tensor_flow(qkv[:, 2].flatten(1).contiguous(), lengths)
+                x += collect(apply_layers(values, [block.memory], self.kernels), width, self.kernels)
             for tile in tiles:
                 x = _store_tile(x, tile, self._finish_block(block, x[tile], attended[tile]), rows)
-        return x
+            yield x
 
     def _finish_block(self, block: Block, x: Tensor, attended: Tensor) -> Tensor:
         """Apply all that follows attention to the block's input `x`. All tensors are `[rows, width]`."""

@@ -19,7 +19,7 @@ from wdsproc.codecs.configs import extract_config, require_model_type
 from wdsproc.codecs.fast import FastCodec
 from wdsproc.codecs.kernels.base import Kernels
 from wdsproc.codecs.kernels.choice import choose_kernels
-from wdsproc.codecs.layers.flows import apply_layers, iter_blocks, make_wave_flow
+from wdsproc.codecs.layers.flows import Layer, apply_layers, iter_blocks, make_wave_flow
 from wdsproc.codecs.layers.quantizer import CosineQuantizer
 from wdsproc.codecs.layers.snakenet import SnakenetBuilder
 from wdsproc.codecs.packed import PackedClips, join_tensors
@@ -76,14 +76,33 @@ def load(settings: CodecSettings) -> Codec:
         settings={"codebooks": codebooks, "model": config},
     )
     if settings.engine == "fast":
-        descript_names = _map_hub_to_descript(stage_count=len(config["downsampling_ratios"]))
-        checkpoint = Checkpoint(
-            path, _rename_modules(tensors, descript_names), stored_names=_invert(descript_names)
-        )
+        checkpoint = make_descript_checkpoint(path, tensors, stage_count=len(config["downsampling_ratios"]))
         return build_with_hash(path, lambda: FastDac(info, checkpoint, choose_kernels(settings)))
     return build_with_hash(
         path, lambda: _build_reference(info, path, raw_config=raw_config, tensors=tensors, settings=settings)
     )
+
+
+def make_descript_checkpoint(
+    path: Path, tensors: dict[str, Tensor], stage_count: int, encoder_name: str = "encoder"
+) -> Checkpoint:
+    """Bring tensors from the Hub's names to Descript's. The Hub's file calls the encoder `encoder_name`."""
+    descript_names = _map_hub_to_descript(stage_count, encoder_name)
+    return Checkpoint(path, _rename_modules(tensors, descript_names), stored_names=_invert(descript_names))
+
+
+def build_dac_encoder(
+    checkpoint: Checkpoint, kernels: Kernels, *, channels: int, strides: Sequence[int], out_channels: int
+) -> list[Layer]:
+    """Build the front, a Snake and one more convolution, from `[samples, 1]` to `[frames, out_channels]`."""
+    width = channels * 2 ** len(strides)
+    builder = SnakenetBuilder(checkpoint, kernels, depthwise=False)
+    layers = builder.build_front(channels, strides)
+    layers[-1] = builder.append_snake(layers[-1], str(len(strides) + 1), width)
+    layers.append(
+        builder.build_conv(str(len(strides) + 2), in_channels=width, out_channels=out_channels, taps=3)
+    )
+    return layers
 
 
 def _find_descript_file(files: WeightFiles) -> Path | None:
@@ -109,11 +128,11 @@ def _read_descript_file(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return raw_config, _rename_modules(tensors, hub_names)
 
 
-def _map_hub_to_descript(stage_count: int) -> dict[str, str]:
+def _map_hub_to_descript(stage_count: int, encoder_name: str = "encoder") -> dict[str, str]:
     """Return Descript's name for each module that has another name on the Hub."""
     names = {}
     for hub_prefix, descript_prefix, stage_parts in (
-        ("encoder", "encoder.block", _ENCODER_STAGE_PARTS),
+        (encoder_name, "encoder.block", _ENCODER_STAGE_PARTS),
         ("decoder", "decoder.model", _DECODER_STAGE_PARTS),
     ):
         # One convolution comes before the stages, and a Snake and another convolution come after them.
@@ -187,7 +206,7 @@ def _build_reference(
 
 
 class FastDac(FastCodec):
-    """The fast engine's encoder for DAC: the front, a Snake, and one more convolution."""
+    """The fast engine's encoder for DAC."""
 
     def __init__(self, info: StreamInfo, checkpoint: Checkpoint, kernels: Kernels) -> None:
         self.info = info
@@ -197,11 +216,9 @@ class FastDac(FastCodec):
         width = config["encoder_hidden_size"] * 2 ** len(strides)
         self.samples_per_frame = math.prod(strides)
 
-        builder = SnakenetBuilder(checkpoint, kernels, depthwise=False)
-        self.layers = builder.build_front(config["encoder_hidden_size"], strides)
-        self.layers[-1] = builder.append_snake(self.layers[-1], str(len(strides) + 1), width)
-        last_conv = builder.build_conv(str(len(strides) + 2), in_channels=width, out_channels=width, taps=3)
-        self.layers.append(last_conv)
+        self.layers = build_dac_encoder(
+            checkpoint, kernels, channels=config["encoder_hidden_size"], strides=strides, out_channels=width
+        )
 
         codebooks = info.settings["codebooks"]
         self.quantize = CosineQuantizer(

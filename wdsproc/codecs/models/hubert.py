@@ -19,7 +19,7 @@ from wdsproc.codecs.fast import FastCodec
 from wdsproc.codecs.kernels.base import Kernels
 from wdsproc.codecs.kernels.choice import choose_kernels
 from wdsproc.codecs.layers.patches import normalize_clips
-from wdsproc.codecs.models.hubert_fast import FastHubert
+from wdsproc.codecs.models.hubert_fast import FastHubert, read_hubert_checkpoint
 from wdsproc.codecs.packed import PackedClips, lengths_of
 from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.reference import ReferenceCodec, load_pretrained
@@ -36,14 +36,14 @@ _SAMPLE_RATE = 16000
 _FAIRSEQ_EPS = 1e-5
 _TRANSFORMERS_EPS = 1e-7
 # The fast engine implements only these values.
-_FIXED: dict[str, Any] = {
+HUBERT_FIXED: dict[str, Any] = {
     "adapter_attn_dim": None,
     "conv_pos_batch_norm": False,
     "feat_extract_activation": "gelu",
     "hidden_act": "gelu",
 }
 # These are all the keys that shape the encoder, with the values of HuBERT Base.
-_DEFAULTS: dict[str, Any] = _FIXED | {
+HUBERT_DEFAULTS: dict[str, Any] = HUBERT_FIXED | {
     "conv_bias": False,
     "conv_dim": [512] * 7,
     "conv_kernel": [10, 3, 3, 3, 3, 2, 2],
@@ -76,7 +76,9 @@ def load(settings: CodecSettings) -> Codec:
     files = WeightFiles(settings)
     raw_config, path = files.get_config_and_tensor_file()
     require_model_type(settings, raw_config, "HuBERT or wav2vec2", "hubert", "wav2vec2")
-    config = extract_config_for_engine(path, raw_config, _DEFAULTS, fixed=_FIXED, engine=settings.engine)
+    config = extract_config_for_engine(
+        path, raw_config, HUBERT_DEFAULTS, fixed=HUBERT_FIXED, engine=settings.engine
+    )
     normalize_eps = _choose_normalize_eps(settings, files, raw_config)
     info = _describe(settings, config, normalize_eps)
 
@@ -90,7 +92,7 @@ def load(settings: CodecSettings) -> Codec:
     def build() -> ChunkedFeatures:
         model: _FeatureModel
         if settings.engine == "fast":
-            model = FastHubert(path, config, info.settings["layer"], kernels)
+            model = FastHubert(read_hubert_checkpoint(path), config, info.settings["layer"], kernels)
         else:
             model = _build_reference(info, path, settings)
         return ChunkedFeatures(info, model, kernels)
@@ -146,7 +148,7 @@ def _describe(settings: CodecSettings, config: dict[str, Any], normalize_eps: fl
     layer = DEFAULT_LAYER if settings.layer is None else settings.layer
     if not 1 <= layer <= config["num_hidden_layers"]:
         raise UsageError(f"--layer must be 1 to {config['num_hidden_layers']} for {settings.weights}")
-    min_samples = _count_receptive_field(config["conv_kernel"], config["conv_stride"])
+    min_samples = count_receptive_field(config["conv_kernel"], config["conv_stride"])
     max_chunk = DEFAULT_MAX_CHUNK if settings.max_chunk is None else settings.max_chunk
     if max_chunk < min_samples:
         raise UsageError(f"--max-chunk counts samples at 16 kHz and must be at least {min_samples}")
@@ -169,7 +171,7 @@ def _describe(settings: CodecSettings, config: dict[str, Any], normalize_eps: fl
     )
 
 
-def _count_receptive_field(taps_by_layer: Sequence[int], strides: Sequence[int]) -> int:
+def count_receptive_field(taps_by_layer: Sequence[int], strides: Sequence[int]) -> int:
     """Return how many samples a stack of unpadded convolutions needs to make one frame."""
     rows = 1
     for taps, stride in zip(reversed(taps_by_layer), reversed(strides), strict=True):

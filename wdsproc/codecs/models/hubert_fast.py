@@ -29,19 +29,32 @@ _CONV_NORM_EPS = 1e-5
 _BATCH_SAMPLES_PER_TILE_ROW = 1024  # At 320 samples a frame, a batch fills about 3 tiles of the transformer.
 
 
-class FastHubert:
-    """A model that maps clips to the features of the transformer's layer `layer`, counted from 1."""
+def read_hubert_checkpoint(path: Path) -> Checkpoint:
+    """Read the tensors, without the prefix that they have in a checkpoint with a task head."""
+    tensors = {re.sub(r"^(hubert|wav2vec2)\.", "", key): tensor for key, tensor in read_tensors(path).items()}
+    return Checkpoint(path, tensors)
 
-    def __init__(self, path: Path, config: dict[str, Any], layer: int, kernels: Kernels) -> None:
+
+class FastHubert:
+    """A model that maps clips to the features of the transformer's layer `layer`, counted from 1.
+
+    With `averages_layers`, the features are the mean of the transformer's input and of all outputs up to
+    that layer.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        config: dict[str, Any],
+        layer: int,
+        kernels: Kernels,
+        averages_layers: bool = False,
+    ) -> None:
         self.config = config
         self.kernels = kernels
         self.width = config["hidden_size"]
         self.norm_first = config["do_stable_layer_norm"]
-        # A checkpoint with a task head has the model's own tensors under a prefix.
-        tensors = {
-            re.sub(r"^(hubert|wav2vec2)\.", "", key): tensor for key, tensor in read_tensors(path).items()
-        }
-        checkpoint = Checkpoint(path, tensors)
+        self.averages_layers = averages_layers
 
         self.group_norm_conv, self.layers = self._build_convolutions(checkpoint)
         self.layers.append(self._build_projection(checkpoint))
@@ -92,7 +105,13 @@ class FastHubert:
         # With `norm_first` this norm follows the last layer, and fairseq leaves it out of the features.
         if not self.norm_first:
             x = self.encoder_norm(x)
-        return PackedClips(self.transformer(x, lengths), lengths)
+        if not self.averages_layers:
+            return PackedClips(self.transformer(x, lengths), lengths)
+        total = x.to(torch.float32, copy=True)
+        for output in self.transformer.iter_outputs(x, lengths):
+            total += output
+        mean = total / (len(self.transformer.blocks) + 1)
+        return PackedClips(mean.to(kernels.dtype), lengths)
 
     def _build_convolutions(self, checkpoint: Checkpoint) -> tuple["_GroupNormConv | None", list[Layer]]:
         """Return the first convolution if it has a group norm, and all other convolutions as layers."""
