@@ -61,6 +61,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
     },
 }
 """The name of a model is its codec's, and after a hyphen that of a variant."""
+MAX_SECONDS = {"s3": 30, "neucodec": 120, "xcodec2": 120}
+"""These codecs reject a longer clip."""
 
 _SMALL_MIMI = {
     "hidden_size": 64,

@@ -17,6 +17,7 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import checkout  # noqa: F401
@@ -24,7 +25,7 @@ import torch
 from benchmarks import jobs
 from benchmarks.common import print_table
 from gpu.check import FAILED, HEADER, Check, Row
-from gpu.corpus import ON_CPU, ON_GPU, SMALL, Corpus
+from gpu.corpus import ON_CPU, ON_GPU, SMALL, Clips, Corpus
 from gpu.layers import time_encoder
 
 import wdsproc
@@ -90,7 +91,8 @@ def rows_of(
     model = peers.upstream(name, choices[0].weights, str(device))
     for check in checks:
         one_clip = check is checks[-1]
-        for batch_size in (1,) if one_clip else (1, 16):
+        takes_batches = not one_clip and name not in peers.WITHOUT_BATCHES
+        for batch_size in (1, 16) if takes_batches else (1,):
             yield check.upstream(peers, model, batch_size, warm_up=device.type == "cuda" and not one_clip)
         gc.collect()
         torch.cuda.empty_cache()
@@ -133,10 +135,15 @@ def run(arguments: argparse.Namespace, scratch: Path) -> bool:
         flush=True,
     )
     sound = seeded.sound(round(min(lengths[-1].longest, 60) * jobs.RATE), jobs.RATE)
-    corpora = [Corpus(scratch / str(number), clips, sound) for number, clips in enumerate(lengths)]
+
+    @cache
+    def make_corpus(clips: Clips) -> Corpus:
+        return Corpus(scratch / f"{clips.shortest}-{clips.longest}", clips, sound)
+
     passed = []
     for name in arguments.codecs:
         weights = seeded.make(name, scratch / name, **(shapes.SMALL[name] if arguments.small else {}))
+        corpora = [make_corpus(clips.within(shapes.MAX_SECONDS.get(name, math.inf))) for clips in lengths]
         passed.append(check_codec(name, weights, corpora, arguments))
     print(f"Speed is seconds of audio a second. It all took {time.monotonic() - began:.0f} s.")
     return all(passed)

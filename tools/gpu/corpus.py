@@ -24,6 +24,10 @@ class Clips(NamedTuple):
             return f"{self.longest:g} s"
         return f"{self.shortest:g} to {self.longest:g} s"
 
+    def within(self, max_seconds: float) -> "Clips":
+        """Return the same, but with no clip that is longer than a codec's limit."""
+        return self._replace(shortest=min(self.shortest, max_seconds), longest=min(self.longest, max_seconds))
+
     def cut_from(self, sound: np.ndarray, seconds: float) -> list[np.ndarray]:
         """Return such clips from anywhere in the sound, until they last that long together."""
         draw = random.Random(seconds)
