@@ -26,6 +26,8 @@ _CODECS = {
     "xcodec2": (16000, 50, 1, 65536),
     "neucodec": (16000, 50, 1, 65536),
     "qwen3tts": (24000, 12.5, 16, 2048),
+    "higgs": (24000, 25, 8, 1024),
+    "s3": (16000, 25, 1, 6561),
 }
 Made = tuple[str, dict[str, Any], np.ndarray]
 """A key, its JSON and its codes."""
@@ -39,10 +41,15 @@ def random_codes(codec: str, seconds: float, random: np.random.Generator) -> np.
 
 
 def write_folder(
-    out: Path, codec: str, shards: Mapping[str, Iterable[Made]], clip: np.ndarray | None = None
+    out: Path,
+    codec: str,
+    shards: Mapping[str, Iterable[Made]],
+    clip: np.ndarray | None = None,
+    settings: Mapping[str, Any] | None = None,
 ) -> Path:
     rate, frame_rate, books, size = _CODECS[codec]
-    info = wdsproc.StreamInfo(codec, rate, frame_rate, codebook_size=size, settings={"codebooks": books})
+    settings = {"codebooks": books, **(settings or {})}
+    info = wdsproc.StreamInfo(codec, rate, frame_rate, codebook_size=size, settings=settings)
     streams = {codec: StreamRecipe.from_codec(info, wdsproc.CodecSettings(codec))}
     folder = OutputFolder(out, wdsproc.Transfer())
     folder.check_recipe(Recipe.for_tokens(wdsproc.Selection(clip=clip is not None), streams), create=True)

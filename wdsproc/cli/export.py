@@ -62,9 +62,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=int,
         default=FormatOptions.parts,
         metavar="N",
-        help="fairseq: files for each split (default %(default)s)",
+        help="fairseq: files for each split (default %(default)s); omnivoice, cosyvoice: at least so many",
     )
     parser.add_argument("--ref-audio", metavar="FILE", help="qwen3tts: the voice for all samples, at 24 kHz")
+    parser.add_argument(
+        "--sources", nargs="+", metavar="SHARDS", help="cosyvoice: where the sound is, if the input has moved"
+    )
     _add_language_model_flags(parser)
     _add_parquet_flags(parser)
     options.add_transfer_flags(parser)
@@ -125,6 +128,7 @@ def run(arguments: Namespace) -> int:
         overwrite=arguments.overwrite,
         parts=arguments.parts,
         ref_audio=arguments.ref_audio,
+        sources=arguments.sources,
         template=arguments.template,
         tokenizer=arguments.tokenizer,
         length=arguments.length,

@@ -7,7 +7,7 @@ Without a condition, a holdout, a mix or groups, every sample goes in, and no sh
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import msgspec
@@ -189,7 +189,7 @@ class Chooser:
             self._tokens.folder_states[folder],
             sample_filter=self._filters[folder] if self._filters else None,
             holdout=self.settings.holdout,
-            measure=self._format.find_measure() if needs_sizes else None,
+            measure=self._format.find_measure(index=[]) if needs_sizes else None,
             limits=self._format.limits,
             grouping=self._format.grouping,
         )
@@ -206,6 +206,8 @@ class Chooser:
         for shard, rows in tokens.read_indexes(self.bundles[bundle_number], IndexRow):
             folder, name = tokens.places[shard]
             surveyor = self._surveyors[folder]
+            if surveyor.measure:
+                surveyor = replace(surveyor, measure=self._format.find_measure(index=rows))
             survey = surveyor.survey(name, rows, surveyor.folder_state.read_samples(name))
             outcomes = survey.outcomes
             if surveyor.measure:

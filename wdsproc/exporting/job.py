@@ -33,6 +33,7 @@ from wdsproc.folder.state import FolderState
 from wdsproc.runtime.progress import Progress
 from wdsproc.runtime.tasks import run_on_leader
 from wdsproc.runtime.team import Team, open_team
+from wdsproc.storage.lists import Shards
 from wdsproc.storage.registry import is_local, make_absolute
 from wdsproc.storage.scratch import translate_disk_errors
 from wdsproc.storage.sources import Transfer
@@ -75,6 +76,7 @@ def export(
     prompt_from: str | None = None,
     turns_of: str | None = None,
     ref_audio: str | None = None,
+    sources: Shards | None = None,
     workers: int | None = None,
     all_ranks: bool = False,
     announce: Callable[[dict[str, Any]], None] | None = None,
@@ -103,6 +105,7 @@ def export(
         prompt_from=prompt_from,
         turns_of=turns_of,
         ref_audio=ref_audio,
+        sources=sources,
     )
 
     with open_team(rank) as team, ExitStack() as cleanup:

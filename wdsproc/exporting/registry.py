@@ -49,6 +49,8 @@ FORMATS = {
     "memmap": FormatEntry(rows="memmap:Memmap"),
     "neutts": FormatEntry(codes="trainers:NeuTts"),
     "qwen3tts": FormatEntry(codes="trainers:Qwen3Tts"),
+    "omnivoice": FormatEntry(codes="omnivoice:OmniVoice"),
+    "cosyvoice": FormatEntry(codes="cosyvoice:CosyVoice"),
 }
 DEFAULT_WITH_TEMPLATE = "parquet"
 

@@ -19,6 +19,7 @@ from wdsproc.folder.mixing import FolderStreams, keep_codebooks, require_agreeme
 from wdsproc.folder.receipts import ReceiptSummary
 from wdsproc.folder.state import FolderState
 from wdsproc.folder.stored_samples import StoredSample
+from wdsproc.folder.stored_shards import IndexRow
 from wdsproc.folder.streams import Stream
 from wdsproc.samples.fields import ORIGINAL_KEY, json_field
 from wdsproc.samples.ids import find_sample_id
@@ -163,6 +164,14 @@ class TokenFolders:
             for _ in range(part.copies):
                 for sample in apply_mask(self._read_shard(shard), part.shards[shard]):
                     yield shard, sample
+
+    def read_indexed_shards(
+        self, part: Part
+    ) -> Iterator[tuple[str, Iterator[tuple[IndexRow, StoredSample]]]]:
+        """Yield each shard's label and the part's samples in it, with their index rows, once a copy."""
+        for shard, rows in self.read_indexes(part.shards, IndexRow):
+            for _ in range(part.copies):
+                yield shard, apply_mask(zip(rows, self._read_shard(shard), strict=True), part.shards[shard])
 
     def read_passages(self, part: Part) -> Iterator[tuple[str, StoredSample, Passage | str]]:
         """Yield what `read_samples` does, with the passage that each sample begins, or why it has none."""

@@ -5,4 +5,7 @@ rows are written by `row_parquet.py`, `megatron.py` and `memmap.py`, which build
 
 `tables.py` has what all parquet formats share. `columns.py` and `json_types.py` find the columns of
 `parquet.py`.
+
+`omnivoice.py` and `cosyvoice.py` write numbered files and a list of them, and build on `listed.py`.
+`embeddings.py` finds the speaker embeddings of `cosyvoice.py`.
 """

@@ -61,7 +61,7 @@ more:
   and add up `part.facts` in `finish`. `fairseq.py` also shows how to use `prepare`.
 - For a file with a header, write the header to `files.file(name)`, and then `delivery.read_pieces(...)`.
 - For a language model's rows, subclass `Templated`, as `memmap.py` does. For parquet files with a card,
-  subclass `ParquetFolder`.
+  subclass `ParquetFolder`. For numbered files and a list of them, subclass `ListedFiles`.
 """
 
 import json
@@ -81,6 +81,7 @@ from wdsproc.exporting.settings import FormatOptions
 from wdsproc.exporting.tasks import TaskRunner
 from wdsproc.exporting.tokens import TokenFolders
 from wdsproc.folder.card import name_for_datasets
+from wdsproc.folder.stored_shards import IndexRow
 from wdsproc.sequences.grouping.members import Grouping
 from wdsproc.sequences.rows import PassageLimits
 from wdsproc.sequences.survey import Measure
@@ -162,10 +163,11 @@ class Format(ABC, Generic[Facts]):
         self.grouping: Grouping | None = None
         self.limits = PassageLimits()
 
-    def find_measure(self) -> Measure | None:
+    def find_measure(self, index: Sequence[IndexRow]) -> Measure | None:
         """Return a function that says which samples `write` would leave out, if it leaves out any.
 
         `--mix` counts only the other samples, so that each folder gets its share of what is written.
+        The function is for the samples of one shard, and `index` has their rows.
         """
         return None
 

@@ -25,6 +25,7 @@ from wdsproc.exporting.parts import Part
 from wdsproc.exporting.settings import FormatOptions
 from wdsproc.exporting.tokens import TokenFolders, read_sample_id
 from wdsproc.folder.records import dump_record, to_plain
+from wdsproc.folder.stored_shards import IndexRow
 from wdsproc.sequences.decoding import CodecRecord
 from wdsproc.sequences.filling import fill_rows
 from wdsproc.sequences.fitting import fit_template, require_fit, require_length
@@ -134,7 +135,7 @@ class Templated(Format[RowCounts]):
     def describe_settings(self) -> object:
         return self.maker.digest, self.length, self.options.pack, self.grouping, self.limits
 
-    def find_measure(self) -> Measure:
+    def find_measure(self, index: Sequence[IndexRow]) -> Measure:
         return self.maker.measure
 
     @no_collection()

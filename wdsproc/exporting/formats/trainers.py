@@ -29,10 +29,15 @@ from wdsproc.exporting.parts import Part
 from wdsproc.exporting.settings import FormatOptions
 from wdsproc.exporting.tokens import TokenFolders, read_sample_id
 from wdsproc.folder.stored_samples import StoredSample
+from wdsproc.folder.stored_shards import IndexRow
 from wdsproc.samples.metadata import get_field
 from wdsproc.sequences.matching import choose_stream
 from wdsproc.sequences.rows import SampleSize, find_reason_to_leave_out, in_chunks, read_transcript
 from wdsproc.sequences.survey import Measure
+
+# Outside `codecs/`, only this module names the codecs that trainers take.
+OMNIVOICE_CODEC = "higgs"
+COSYVOICE_CODEC = "s3"
 
 _QWEN_SAMPLE_RATE = 24000
 _QWEN_CODEBOOKS = 16
@@ -61,7 +66,7 @@ class _TextAndCodes(Format[Facts], Generic[Facts]):
         self.stream = choose_stream(tokens.streams, [self.CODEC], needed_by="this format")
         tokens.streams = [self.stream]
 
-    def find_measure(self) -> Measure:
+    def find_measure(self, index: Sequence[IndexRow]) -> Measure:
         def measure(samples: Sequence[StoredSample], caption_fields: Sequence[str]) -> list[SampleSize | str]:
             results = [self._transcribe(sample, caption_fields) for sample in samples]
             return [result if isinstance(result, str) else SampleSize(length=1) for result in results]
