@@ -5,7 +5,7 @@ import platform
 from setuptools import Extension, setup
 
 SOURCES = "wdsproc/codecs/kernels/native"
-HEADERS = ("attention", "channelwise", "points", "products", "vectors")
+HEADERS = ("attention", "channelwise", "points", "products", "smooth_snake", "vectors")
 BUILDS = {"avx2": ["-DLANES=8", "-mavx2"], "avx512": ["-DLANES=16", "-mavx512f"]}
 
 setup(

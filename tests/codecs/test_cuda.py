@@ -19,6 +19,7 @@ from devkit.shards import speech_shards
 from wdsproc import CodecSettings, UsageError
 from wdsproc.codecs import devices, resample
 from wdsproc.codecs.encoder import Encoder
+from wdsproc.codecs.registry import CODECS
 from wdsproc.samples.arrays import Waves
 
 NO_LAUNCH = ("__len__", "__getitem__", "__get__")
@@ -72,6 +73,8 @@ class Watcher(TorchFunctionMode):
 @pytest.mark.parametrize("name", ON_KERNELS)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_window_stays_on_the_device_and_never_waits_for_it(name, precision, tiny_weights, request):
+    if precision not in CODECS[name.partition("-")[0]].precisions:
+        precision = "tf32"
     weights, waves = tiny_weights(name), [(sound(n, 44100), 44100) for n in (1500, 30000, 9000, 9000)]
     on_cpu, _ = engines(name, weights)
     rate = on_cpu.info.sample_rate
@@ -85,7 +88,15 @@ def test_a_window_stays_on_the_device_and_never_waits_for_it(name, precision, ti
         (encoder.device, b.shape, b.dtype) for b in expected
     ]
     assert encoder.device.type == "cuda"
-    layers = {"mimi": 2, "hubert": 9, "hubert-large": 9, "qwen3tts": 2, "snac-44": 1}.get(name, 0)
+    layers = {
+        "mimi": 2,
+        "hubert": 9,
+        "hubert-large": 9,
+        "qwen3tts": 2,
+        "snac-44": 1,
+        "neucodec": 2,
+        "xcodec2": 2,
+    }.get(name, 0)
     assert watcher.calls["scaled_dot_product_attention"] == layers  # one call a layer, not one a clip
 
 

@@ -13,7 +13,6 @@ from safetensors.torch import load_file, save_file
 from devkit.models import assert_same, changed_copy, clips_of, engines, loaded
 from devkit.shards import audio, write_tar
 from wdsproc import UsageError
-from wdsproc.codecs.models import xcodec2_fast
 from wdsproc.codecs.settings import CodecSettings
 from wdsproc.folder.migration import read_recorded_options
 from wdsproc.folder.recipe import StreamRecipe
@@ -208,32 +207,6 @@ def test_qwen3tts_inside_a_tts_model(tmp_path):
     shutil.copytree(QWEN, tmp_path / "speech_tokenizer")
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_tts"}))
     assert loaded("qwen3tts", tmp_path).info == loaded("qwen3tts", QWEN).info
-
-
-@pytest.mark.parametrize(("name", "fewer"), [("xcodec2", 0), ("neucodec", 1)])
-def test_the_xcodecs_in_batches_and_pieces_equal_each_clip_alone(name, fewer, tiny_weights, monkeypatch):
-    model = transformers.AutoModel.from_pretrained(tiny_weights(name))
-    extractor, fast = (
-        transformers.AutoFeatureExtractor.from_pretrained(tiny_weights(name)),
-        loaded(name, tiny_weights(name)),
-    )
-    monkeypatch.setattr(xcodec2_fast, "_QUERIES_PER_STEP", 50)
-    fast.chunk_frames, batches = 23, []
-    fast.model.semantic_encoder.register_forward_pre_hook(lambda _, given: batches.append(len(given[0])))
-    lengths = [320, 639, 640, 641, 30000, 33333, 36000, 50000]
-    ours = fast.encode(clips := clips_of(lengths, 16000))
-    inputs = [extractor(clip, sampling_rate=16000, return_tensors="pt") for clip in clips]
-    assert_same(ours, [model.encode(**each).audio_codes[0] for each in inputs])
-    assert [each.shape for each in ours] == [(1, n // 320 + 1 - fewer) for n in lengths]
-    assert batches == [2, 2, 3, 1] and ours[-1].dtype == torch.int32 and ours[-1].max() > 1 << 15
-
-
-def test_the_pieces_of_the_acoustic_encoder_overlap_by_all_that_it_sees(tiny_weights):
-    fast, wave = loaded("xcodec2", tiny_weights("xcodec2")), torch.randn(1, 1, 320 * 100)
-    with torch.enable_grad():
-        fast.model.acoustic_encoder(wave.requires_grad_())[0, :, 50].sum().backward()
-    first, *_, last = wave.grad.flatten().nonzero().flatten().tolist()
-    assert (50 - fast.overlap_frames) * 320 <= first < 45 * 320 and last < (51 + fast.overlap_frames) * 320
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Attention with torch's operations, over clips that are packed end to end."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from wdsproc.codecs.devices import upload
 
-# The most queries in one span. On a CPU, the limit applies only to attention with a sliding window.
+# The most queries in one span. On a CPU, the limit applies only where a span needs a mask or a bias.
 _CPU_QUERIES = 96
 _GPU_QUERIES = 512
 
@@ -24,15 +25,15 @@ class _Span(NamedTuple):
     mask: Tensor | None  # `[queries, keys]`, or None if every query sees every key
 
 
-class SpanAttention:
-    """An `Attention` that cuts the queries into spans, each with the range of keys that it can see.
+class _Spans:
+    """The queries cut into spans, each with the range of keys that it can see.
 
     A CPU does least work with spans that stay inside a clip. A GPU wants few calls, so its spans are
     of one size whatever the clips, and a mask keeps the clips apart.
     """
 
     def __init__(
-        self, lengths: Sequence[int], window: int | None, device: torch.device, on_gpu: bool
+        self, lengths: Sequence[int], window: int | None, device: torch.device, on_gpu: bool, has_bias: bool
     ) -> None:
         # Each of these arrays is `[rows]`. A row sees the keys from `key_start` to before `key_stop`.
         clip_stop = np.repeat(np.cumsum(lengths), lengths)
@@ -47,7 +48,7 @@ class SpanAttention:
 
         if on_gpu:
             starts_span = row % _GPU_QUERIES == 0
-        elif window:
+        elif window or has_bias:
             starts_span = (row - clip_start) % _CPU_QUERIES == 0
         else:
             starts_span = row == clip_start
@@ -65,11 +66,43 @@ class SpanAttention:
                 mask = (key >= device_key_start[queries, None]) & (key < device_key_stop[queries, None])
             self.spans.append(_Span(queries=queries, keys=keys, mask=mask))
 
+
+class SpanAttention(_Spans):
+    """An `Attention` that calls torch's once for each span."""
+
+    def __init__(
+        self, lengths: Sequence[int], window: int | None, device: torch.device, on_gpu: bool
+    ) -> None:
+        super().__init__(lengths, window, device, on_gpu, has_bias=False)
+
     def __call__(self, qkv: Tensor, out: Tensor) -> None:
         """Attend over `[rows, 3, heads, head_width]`, and write into `[rows, heads, head_width]`."""
         query, key, value = qkv.permute(1, 2, 0, 3)[:, None]  # each `[1, heads, rows, head_width]`
         for queries, keys, mask in self.spans:
             attended = scaled_dot_product_attention(
                 query[:, :, queries], key[:, :, keys], value[:, :, keys], mask
+            )
+            out[queries] = attended[0].transpose(0, 1)
+
+
+class RelativeSpanAttention(_Spans):
+    """A `RelativeAttention` that holds only one span's bias at a time, and never a whole clip's."""
+
+    def __init__(self, lengths: Sequence[int], max_left: int, device: torch.device, on_gpu: bool) -> None:
+        super().__init__(lengths, None, device, on_gpu, has_bias=True)
+        self.max_left = max_left
+
+    def __call__(self, qkv: Tensor, distance_scores: Tensor, out: Tensor) -> None:
+        rows, heads, distances = distance_scores.shape
+        query, key, value = qkv.permute(1, 2, 0, 3)[:, None]  # each `[1, heads, rows, head_width]`
+        row = torch.arange(rows, device=qkv.device)
+        for queries, keys, mask in self.spans:
+            distance = (row[keys] - row[queries, None] + self.max_left).clamp_(0, distances - 1)
+            scores_by_head = distance_scores[queries].transpose(0, 1)
+            bias = scores_by_head.gather(2, distance.expand(heads, -1, -1))  # `[heads, queries, keys]`
+            if mask is not None:
+                bias.masked_fill_(~mask, -math.inf)
+            attended = scaled_dot_product_attention(
+                query[:, :, queries], key[:, :, keys], value[:, :, keys], bias[None]
             )
             out[queries] = attended[0].transpose(0, 1)

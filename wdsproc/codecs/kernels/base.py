@@ -19,8 +19,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from wdsproc.codecs.devices import upload
-from wdsproc.codecs.kernels.attention import SpanAttention
+from wdsproc.codecs.kernels.attention import RelativeSpanAttention, SpanAttention
 from wdsproc.codecs.kernels.runs import Runs
+from wdsproc.codecs.kernels.smooth_snake import SmoothSnake, SmoothSnakeWeights, TorchSmoothSnake
 from wdsproc.codecs.kernels.weights import snake_factors, to_tap_major
 from wdsproc.codecs.packed import PackedClips
 from wdsproc.codecs.precision import use_precision
@@ -63,6 +64,13 @@ BlockwiseLinear = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 Attention = Callable[[Tensor, Tensor], None]
 """Attention that reads `[rows, 3, heads, head_width]` and writes into `[rows, heads, head_width]`."""
+
+RelativeAttention = Callable[[Tensor, Tensor, Tensor], None]
+"""Attention over whole clips, with a score for each distance, called as `(qkv, distance_scores, out)`.
+
+`qkv` and `out` are as for `Attention`. `distance_scores` is `[rows, heads, distances]`, and holds what each
+query adds to its score for a key at each distance. Keys that are further away get the first or the last.
+"""
 
 MEMORY_PER_TILE_VALUE = 512
 """A tile on a GPU has at most one value for each so many bytes of the GPU's memory."""
@@ -259,6 +267,10 @@ class Kernels:
         """Build a convolution from an `[out, in, taps]` weight."""
         return _MatmulConv(self, weight, bias, stride=stride, activation=activation)
 
+    def dilated_conv(self, weight: Tensor, bias: Tensor, dilation: int) -> Conv:
+        """Build a convolution from an `[out, in, taps]` weight, whose taps lie `dilation` rows apart."""
+        return _MatmulConv(self, weight, bias, dilation=dilation)
+
     def blockwise_linear(self, weight: Tensor, activation: Activation) -> BlockwiseLinear:
         """Build a linear layer, `[out, in]`, whose scales and biases differ from block to block."""
         weight = self.to_device(weight.T)
@@ -318,6 +330,10 @@ class Kernels:
             return torch.addcmul(x, sine_squared, inverse)
 
         return run
+
+    def smooth_snake(self, weights: SmoothSnakeWeights) -> SmoothSnake:
+        """Build an anti-aliased Snake."""
+        return TorchSmoothSnake(weights, self.to_device)
 
     def depthwise_conv(self, weight: Tensor, bias: Tensor, dilation: int = 1) -> RowMap:
         """Build a depthwise convolution from a `[channels, 1, taps]` weight."""
@@ -393,6 +409,10 @@ class Kernels:
         With a sliding `window`, a row sees that many rows up to itself. Without one, it sees its whole clip.
         """
         return SpanAttention(lengths, window, self.device, self.on_gpu)
+
+    def relative_attention(self, lengths: Sequence[int], max_left: int) -> RelativeAttention:
+        """Build the attention for clips of these lengths. Its first distance is `max_left` rows back."""
+        return RelativeSpanAttention(lengths, max_left, self.device, self.on_gpu)
 
     def rotate(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> None:
         """Apply the rotary embedding, in place, to the queries and keys of `[rows, 3, heads, head_width]`.
@@ -470,7 +490,7 @@ class _MatmulConv:
         self.dilation = dilation
         width, channels, self.taps = weight.shape
         # A waveform's rows are too narrow for such products, so its few taps are copied side by side.
-        self.taps_per_product = self.taps if channels == 1 else stride
+        self.taps_per_product = self.taps if channels == 1 and dilation == 1 else stride
         # Each of these is `[taps_per_product * channels, width]`, and the last may be shorter.
         self.weights = kernels.to_device(to_tap_major(weight)).split(self.taps_per_product * channels)
         if bias is None:

@@ -1,7 +1,6 @@
 """X-Codec2 and NeuCodec: a convolutional encoder beside w2v-BERT 2.0, and one scalar quantizer after both.
 
-Both engines run transformers' modules. The fast engine, in `xcodec2_fast.py`, only feeds them in other ways,
-which do not change the terms of any sum.
+The fast engine's encoder is in `xcodec2_fast.py`.
 """
 
 import math
@@ -12,7 +11,10 @@ import torch
 from torch import Tensor
 
 from wdsproc.codecs.configs import extract_config, require_model_type
-from wdsproc.codecs.models.xcodec2_fast import SAMPLES_PER_FRAME, BatchedXcodec
+from wdsproc.codecs.kernels.choice import choose_kernels
+from wdsproc.codecs.large_checkpoint import LargeCheckpoint
+from wdsproc.codecs.layers.conformer import extract_conformer_config
+from wdsproc.codecs.models.xcodec2_fast import SAMPLES_PER_FRAME, FastXcodec
 from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.reference import ReferenceCodec, import_transformers_class, load_pretrained
 from wdsproc.codecs.registry import HUB_TENSOR_FILES
@@ -29,6 +31,8 @@ class _Variant(NamedTuple):
     class_prefix: str  # The names of its classes in transformers begin with this.
     rate_key: str  # This key of its config holds the sample rate of its input.
     min_samples: int
+    filterbank_margin: int  # The filterbanks see so many more zeros on either side of a clip.
+    decoded_rate: int  # The decoder makes sound at this rate, unless the config names another.
     repository: str  # This repository has the model as transformers saves it.
 
 
@@ -38,6 +42,8 @@ _VARIANTS = {
         class_prefix="Xcodec2",
         rate_key="sampling_rate",
         min_samples=1,
+        filterbank_margin=SAMPLES_PER_FRAME // 2,
+        decoded_rate=16000,
         repository="HKUSTAudio/xcodec2-hf",
     ),
     "neucodec": _Variant(
@@ -46,6 +52,8 @@ _VARIANTS = {
         rate_key="input_sampling_rate",
         # A shorter clip and the 1 to 320 zeros after it are too short for one pair of filterbank frames.
         min_samples=320,
+        filterbank_margin=0,
+        decoded_rate=24000,
         repository="neuphonic/neucodec",
     ),
 }
@@ -55,6 +63,7 @@ _DEFAULTS: dict[str, Any] = {
     "hidden_size": 1024,
     "quantization_levels": [4] * 8,
 }
+_DEFAULT_SEMANTIC_CONFIG = {"num_hidden_layers": 16}
 _SAMPLE_RATE = 16000  # w2v-BERT's filterbanks fix this.
 _PREPROCESSOR_CONFIG = {"sampling_rate": _SAMPLE_RATE, "hop_length": SAMPLES_PER_FRAME}
 _MAX_SECONDS = 120
@@ -92,7 +101,9 @@ def load(settings: CodecSettings) -> Codec:
         settings={"codebooks": 1, "model": config},
         max_samples=_MAX_SECONDS * _SAMPLE_RATE,
     )
-    return build_with_hash(path, lambda: _build(info, variant, path, settings))
+    if settings.engine == "fast":
+        return build_with_hash(path, lambda: _build_fast(info, variant, path, raw_config, settings))
+    return build_with_hash(path, lambda: _build_reference(info, variant, path, settings))
 
 
 def _read_transformers_config(
@@ -113,8 +124,27 @@ def _read_transformers_config(
     )
 
 
-def _build(info: StreamInfo, variant: _Variant, path: Path, settings: CodecSettings) -> Codec:
-    """Wrap transformers' model, which gives `[batch, 1, frames]`, for the chosen engine."""
+def _build_fast(
+    info: StreamInfo, variant: _Variant, path: Path, raw_config: dict[str, Any], settings: CodecSettings
+) -> Codec:
+    """Build the fast engine's encoder. The conformer's config is no part of the recipe."""
+    semantic_config = raw_config.get("semantic_model_config")
+    if semantic_config is None:
+        semantic_config = _DEFAULT_SEMANTIC_CONFIG
+    if not isinstance(semantic_config, dict):
+        raise UsageError(f"the config of {path} has semantic_model_config={semantic_config!r}, not an object")
+    return FastXcodec(
+        info,
+        LargeCheckpoint(path),
+        semantic_config=extract_conformer_config(path, semantic_config),
+        filterbank_margin=variant.filterbank_margin,
+        decoded_rate=raw_config.get("output_sampling_rate", variant.decoded_rate),
+        kernels=choose_kernels(settings),
+    )
+
+
+def _build_reference(info: StreamInfo, variant: _Variant, path: Path, settings: CodecSettings) -> Codec:
+    """Wrap transformers' model, which gives `[batch, 1, frames]`."""
     require_torchaudio()  # The feature extractor needs it for the filterbanks.
     model = load_pretrained(f"{variant.class_prefix}Model", path, settings)
     extractor_class = import_transformers_class(f"{variant.class_prefix}FeatureExtractor", settings)
@@ -136,13 +166,10 @@ def _build(info: StreamInfo, variant: _Variant, path: Path, settings: CodecSetti
     def decode(codes: Tensor) -> Tensor:
         return model.decode(codes[None]).audio_values[0, 0]
 
-    reference = ReferenceCodec(
+    return ReferenceCodec(
         info,
         settings,
         encode_one=encode,
         decode=decode,
         decoded_rate=getattr(model.config, "output_sampling_rate", _SAMPLE_RATE),
     )
-    if settings.engine == "reference":
-        return reference
-    return BatchedXcodec(reference, model, extract_inputs, path)

@@ -33,9 +33,35 @@ static void exponentiate(float *scores, size keys, size width, size first_query,
     }
 }
 
+/* Adds to scores[keys, width] what each of the first `queries` columns gives for its distance to each key.
+ * Column 0 is the query in row `first_query`. The queries' `distances` scores lie `step` apart, and begin with
+ * that for a key `max_left` rows back. */
+static void add_distance_scores(float *scores, size keys, size width, size first_query, size queries,
+                                const float *distance_scores, size step, size distances, size max_left) {
+    /* Most keys of a long clip are far from all these queries, and so get their first or their last score. */
+    float far_scores[2][PANEL] = {{0}, {0}};
+    for (size r = 0; r < queries; r++) {
+        far_scores[0][r] = distance_scores[r * step];
+        far_scores[1][r] = distance_scores[r * step + distances - 1];
+    }
+    for (size k = 0; k < keys; k++, scores += width) {
+        const size distance = k - first_query + max_left; /* for column 0; each later column has one less */
+        if (distance <= 0 || distance - queries >= distances) {
+            const float *far = far_scores[distance > 0];
+            for (size r = 0; r < width; r += LANES) VEC_AT(scores + r) += VEC_AT(far + r);
+        } else {
+            for (size r = 0; r < queries; r++) {
+                scores[r] += distance_scores[r * step + clamp(distance - r, 0, distances - 1)];
+            }
+        }
+    }
+}
+
 /* Computes out[rows, heads, head_width] from qkv[rows, 3, heads, head_width]. A `window` of 0 lets each
- * query see the whole clip. Without `scratch`, it only returns how many floats of scratch space it needs. */
-size attend(const float *qkv, size rows, size heads, size head_width, size window, float *out, float *scratch) {
+ * query see the whole clip, and only then may there be distance_scores[rows, heads, distances]. Without
+ * `scratch`, it only returns how many floats of scratch space it needs. */
+size attend(const float *qkv, size rows, size heads, size head_width, size window, const float *distance_scores,
+            size distances, size max_left, float *out, float *scratch) {
     const size all_heads = heads * head_width;
     const size value_step = round_up(rows, 2 * LINE) + LINE; /* an odd number of cache lines */
     const size max_keys = window ? min_of(rows, window + PANEL) : rows;
@@ -83,6 +109,11 @@ size attend(const float *qkv, size rows, size heads, size head_width, size windo
                 .out = panel,
             };
             multiply_cached(&scoring, &nothing);
+            if (distance_scores) {
+                add_distance_scores(scores, key_count, width, first_query, queries,
+                                    distance_scores + (first_query * heads + head) * distances,
+                                    heads * distances, distances, max_left);
+            }
             exponentiate(scores, key_count, width, first_query - first_key, window, sums);
             multiply_cached(&mixing, &nothing);
             for (size r = 0; r < queries; r++) {

@@ -2,6 +2,8 @@
 
 import ctypes
 from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -14,16 +16,24 @@ from wdsproc.codecs.kernels.base import (
     GroupedConv,
     Kernels,
     LstmDirection,
+    RelativeAttention,
     ResidualLayers,
     RowMap,
     SnakeUnit,
 )
 from wdsproc.codecs.kernels.native.conv import NativeConv, NativeResidual, RunsLayer
 from wdsproc.codecs.kernels.native.library import ACTIVATION_CODES, call_with_scratch
-from wdsproc.codecs.kernels.native.memory import CACHE_LINE_FLOATS, empty_floats, pack_panels
-from wdsproc.codecs.kernels.native.snake import UNIT_TAPS, ChannelFilter, NativeSnakeUnit
+from wdsproc.codecs.kernels.native.memory import (
+    CACHE_LINE_FLOATS,
+    address_of,
+    empty_floats,
+    pack_panels,
+    require_shape,
+)
+from wdsproc.codecs.kernels.native.snake import UNIT_TAPS, ChannelFilter, NativeSmoothSnake, NativeSnakeUnit
 from wdsproc.codecs.kernels.native.spectral import SpectralConv
 from wdsproc.codecs.kernels.runs import Runs
+from wdsproc.codecs.kernels.smooth_snake import SmoothSnake, SmoothSnakeWeights
 
 
 class NativeKernels(Kernels):
@@ -56,6 +66,12 @@ class NativeKernels(Kernels):
     ) -> Conv:
         return NativeConv(self.library, weight, bias, stride=stride, activation=activation)
 
+    def dilated_conv(self, weight: Tensor, bias: Tensor, dilation: int) -> Conv:
+        _, channels, taps = weight.shape
+        if not self._fills_vectors(channels) or taps != UNIT_TAPS:
+            return super().dilated_conv(weight, bias, dilation)
+        return NativeConv(self.library, weight, bias, dilation=dilation)
+
     def residual(self, block: ResidualLayers) -> RowMap:
         convs = (block.first, block.narrow, block.widen, block.shortcut)
         if any(isinstance(conv, NativeConv) and conv.spare_columns for conv in convs):
@@ -66,6 +82,11 @@ class NativeKernels(Kernels):
         if not self._fills_vectors(len(alpha)):
             return super().snake(alpha)
         return ChannelFilter(self.library, len(alpha), alpha=alpha)
+
+    def smooth_snake(self, weights: SmoothSnakeWeights) -> SmoothSnake:
+        if not self._fills_vectors(weights.factors.shape[1]):
+            return super().smooth_snake(weights)
+        return NativeSmoothSnake(self.library, weights)
 
     def depthwise_conv(self, weight: Tensor, bias: Tensor, dilation: int = 1) -> RowMap:
         if not self._fills_vectors(len(weight)):
@@ -87,26 +108,49 @@ class NativeKernels(Kernels):
         return SpectralConv(weight, bias, groups)
 
     def attention(self, lengths: Sequence[int], window: int | None) -> Attention:
-        """Build an attention that calls C once for each clip."""
+        return partial(self._attend, lengths, window=window or 0)
 
-        def run(qkv: Tensor, out: Tensor) -> None:
-            rows, heads, head_width = out.shape
-            qkv_shape = (rows, 3, heads, head_width)
-            plain_floats = all(x.is_contiguous() and x.dtype == torch.float32 for x in (qkv, out))
-            if qkv.shape != qkv_shape or not plain_floats:
-                raise ValueError(f"expected contiguous float32 {list(qkv_shape)}, got {qkv.shape}")
-            for clip_qkv, clip_out in zip(qkv.split(list(lengths)), out.split(list(lengths)), strict=True):
-                call_with_scratch(
-                    self.library.attend,
-                    clip_qkv.data_ptr(),
-                    len(clip_qkv),
-                    heads,
-                    head_width,
-                    window or 0,
-                    clip_out.data_ptr(),
-                )
+    def relative_attention(self, lengths: Sequence[int], max_left: int) -> RelativeAttention:
+        def run(qkv: Tensor, distance_scores: Tensor, out: Tensor) -> None:
+            self._attend(lengths, qkv, out, distance_scores=distance_scores, max_left=max_left)
 
         return run
+
+    def _attend(
+        self,
+        lengths: Sequence[int],
+        qkv: Tensor,
+        out: Tensor,
+        window: int = 0,
+        distance_scores: Tensor | None = None,
+        max_left: int = 0,
+    ) -> None:
+        """Compute either kind of attention, with one call of C for each clip."""
+        rows = sum(lengths)
+        _, heads, head_width = out.shape
+        require_shape(qkv, (rows, 3, heads, head_width))
+        require_shape(out, (rows, heads, head_width))
+        distances = 0
+        if distance_scores is not None:
+            distances = distance_scores.shape[-1]
+            require_shape(distance_scores, (rows, heads, distances))
+
+        for first, stop in pairwise(accumulate(lengths, initial=0)):
+            clip_scores = None
+            if distance_scores is not None:
+                clip_scores = distance_scores[first:]
+            call_with_scratch(
+                self.library.attend,
+                qkv[first:].data_ptr(),
+                stop - first,
+                heads,
+                head_width,
+                window,
+                address_of(clip_scores),
+                distances,
+                max_left,
+                out[first:].data_ptr(),
+            )
 
     def lstm_direction(self, w_in: Tensor, w_hidden: Tensor, b_in: Tensor, b_hidden: Tensor) -> LstmDirection:
         """Build a direction that takes the input products of all steps at once, and then steps in C."""

@@ -12,7 +12,7 @@ from wdsproc.codecs.kernels.native.memory import empty_floats
 
 ACTIVATION_CODES = {"identity": 0, "elu": 1, "gelu": 2}
 """The numbers that the enum in vectors.h gives the activations."""
-_REVISION = 4
+_REVISION = 5
 """What `revision` in native.c must return. Both are raised whenever the C functions' arguments change."""
 _ARGUMENT_TYPES = {"p": ctypes.c_void_p, "n": ctypes.c_int64}  # a pointer, and a number
 _SIGNATURES = {
@@ -22,7 +22,8 @@ _SIGNATURES = {
     "channelwise": "ppnp",
     "unit": "ppnpp",
     "lstm": "ppnpnpnpp",
-    "attend": "pnnnnpp",
+    "attend": "pnnnnpnnpp",
+    "smooth_snake": "pppnp",
 }
 
 

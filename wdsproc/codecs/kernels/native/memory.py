@@ -33,6 +33,12 @@ def require_rows(x: Tensor, channels: int) -> Tensor:
     return x.contiguous()
 
 
+def require_shape(x: Tensor, shape: tuple[int, ...]) -> None:
+    """Raise ValueError unless `x` is contiguous float32 of this shape."""
+    if x.shape != shape or x.dtype != torch.float32 or not x.is_contiguous():
+        raise ValueError(f"expected contiguous float32 {list(shape)}, got {x.dtype} {list(x.shape)}")
+
+
 def pack_panels(library: ctypes.CDLL, *matrices: Tensor) -> Tensor:
     """Copy `[depth, width]` matrices into the order in which the products of products.h read them.
 

@@ -3,7 +3,7 @@
  * With `[time, channels]` in memory, a convolution is a matrix product whose rows overlap. BLAS
  * forbids that, and torch cannot fuse ELU into a product, which is why this file exists.
  *
- * Python calls the functions that are not static: those at the end of this file, and `attend` in attention.h.
+ * Python calls the functions that are not static, which end this file, attention.h and smooth_snake.h.
  * Each that takes `scratch` is called twice. Given a null pointer, it only returns how many floats of scratch
  * space it needs. The headers build on each other: vectors.h, then products.h, then the rest.
  *
@@ -12,6 +12,7 @@
 #include "channelwise.h"
 #include "points.h"
 #include "products.h"
+#include "smooth_snake.h"
 
 #include <string.h>
 
@@ -389,7 +390,7 @@ void lstm(float *gates, const size *batch_sizes, size steps, const float *weight
 }
 
 /* Returns the revision of these functions' arguments, which must equal _REVISION in library.py. */
-size revision(void) { return 4; }
+size revision(void) { return 5; }
 
 /* These tell Python how to pack the weights for this build. */
 size lanes(void) { return LANES; }

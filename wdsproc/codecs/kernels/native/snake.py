@@ -3,6 +3,7 @@
 import ctypes
 import struct
 
+import numpy as np
 from torch import Tensor
 
 from wdsproc.codecs.kernels.base import SnakeUnit
@@ -10,6 +11,7 @@ from wdsproc.codecs.kernels.native.conv import NativeConv, RunsLayer, SegmentTab
 from wdsproc.codecs.kernels.native.library import call_with_scratch
 from wdsproc.codecs.kernels.native.memory import address_of, empty_floats, require_rows
 from wdsproc.codecs.kernels.runs import Runs
+from wdsproc.codecs.kernels.smooth_snake import SmoothSnakeWeights, clear_gaps, require_spans
 from wdsproc.codecs.kernels.weights import snake_factors
 
 UNIT_TAPS = 7
@@ -55,6 +57,27 @@ class ChannelFilter:
         x = require_rows(x, self.width)
         out = empty_floats(len(x) - self.extra_rows, self.width)
         self.library.channelwise(self.plan, x.data_ptr(), len(out), out.data_ptr())
+        return out
+
+
+class NativeSmoothSnake:
+    """A `SmoothSnake` as one call of smooth_snake.h. Its channels must fill vectors."""
+
+    def __init__(self, library: ctypes.CDLL, weights: SmoothSnakeWeights) -> None:
+        self.library = library
+        self.factors = weights.factors.contiguous()
+        self.filters = weights.list_filters()
+        self.width = self.factors.shape[1]
+        # This is the struct `smooth_snake_plan`.
+        self.plan = struct.pack("3q", self.width, self.factors.data_ptr(), self.filters.ctypes.data)
+
+    def __call__(self, x: Tensor, spans: np.ndarray) -> Tensor:
+        x = require_rows(x, self.width)
+        require_spans(spans, len(x))
+        spans = np.ascontiguousarray(spans, np.int64)
+        out = empty_floats(len(x), self.width)
+        self.library.smooth_snake(self.plan, x.data_ptr(), spans.ctypes.data, len(spans), out.data_ptr())
+        clear_gaps(out, spans)
         return out
 
 

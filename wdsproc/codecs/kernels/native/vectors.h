@@ -26,6 +26,7 @@ typedef int64_t size; /* Every count and offset has this type, and counts floats
 enum { IDENTITY, ELU, GELU }; /* ACTIVATION_CODES in library.py has the same numbers. */
 
 INLINE size min_of(size a, size b) { return a < b ? a : b; }
+INLINE size clamp(size x, size low, size high) { return x < low ? low : min_of(x, high); }
 INLINE size round_up(size count, size multiple) { return (count + multiple - 1) / multiple * multiple; }
 
 #define SUBNORMALS_ARE_ZERO 0x8040 /* the flags FTZ and DAZ of the register MXCSR */

@@ -8,9 +8,9 @@ Read `kernels.py` first, which picks a kernel for each layer. Then follow one co
 3. `conv_parts.py` has the kernel's loop, and `arithmetic.py` explains how that loop gets float32's accuracy
    from float16 tensor cores.
 
-The other plain kernels are in `channelwise.py`, `attention.py`, `lstm.py` and `resample.py`, and
-`activations.py` has the activations that kernels share. The remaining modules hold the optional kernels that
-`../designs.py` lists.
+The other plain kernels are in `channelwise.py`, `smooth_snake.py`, `attention.py`, `lstm.py` and
+`resample.py`, and `activations.py` has the activations that kernels share. The remaining modules hold the
+optional kernels that `../designs.py` lists.
 
 A launch runs a grid of programs, and each program computes one block of the output. In a kernel, a parameter
 in capitals is a constant of the compiled code, and a tensor parameter is a pointer. The kernels share these:

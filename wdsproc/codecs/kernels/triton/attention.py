@@ -41,22 +41,36 @@ class ClipAttention:
 
     def __call__(self, qkv: Tensor, out: Tensor) -> None:
         """Attend over `[rows, 3, heads, width]`, and write into `[rows, heads, width]`."""
+        self.attend(qkv, None, out, max_left=0)
+
+    def attend(self, qkv: Tensor, distance_scores: Tensor | None, out: Tensor, max_left: int) -> None:
+        """Do the same, and with `[rows, heads, distances]` scores do it as a `RelativeAttention`."""
         _, heads, width = out.shape
         check_attention_shapes(qkv, out, self.rows)
+        distances = 0
+        if distance_scores is not None:
+            distances = distance_scores.shape[-1]
+            _check_shape(distance_scores, (self.rows, heads, distances))
         padded_width = fit_side(width, ANY_HEAD_WIDTH)
         block_keys = self.launcher.sizes.keys
         if padded_width > MAX_NARROW_HEAD_WIDTH:
             block_keys //= 4
+        elif distance_scores is not None:  # Each score's address takes registers too.
+            block_keys //= 2
         self.launcher.launch(
             attend,
             (len(self.block_table), heads),
             qkv,
             self.block_table,
+            distance_scores,
             out,
             heads,
             width,
             self.window or 0,
+            distances,
+            max_left,
             width**-0.5,
+            RELATIVE=distance_scores is not None,
             WINDOWED=bool(self.window),
             EXACT=self.exact,
             QUERIES=self.block_queries,
@@ -93,15 +107,19 @@ def _check_shape(x: Tensor, shape: tuple[int, ...]) -> None:
         raise ValueError(f"expected contiguous float32 {list(shape)}, got {x.dtype} {list(x.shape)}")
 
 
-@triton.jit(do_not_specialize=["heads", "window"])
+@triton.jit(do_not_specialize=["heads", "window", "distances", "max_left"])
 def attend(
     qkv: tl.tensor,  # `[rows, 3, heads, width]`
     block_table: tl.tensor,  # `[blocks, 3]`: the clip's first row, its length, and the first query within it
+    distance_scores: tl.tensor,  # `[rows, heads, distances]`, with `RELATIVE`
     out: tl.tensor,  # `[rows, heads, width]`
     heads: int,
     width: int,
     window: int,
+    distances: int,
+    max_left: int,
     score_scale: float,
+    RELATIVE: tl.constexpr,
     WINDOWED: tl.constexpr,
     EXACT: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -125,6 +143,8 @@ def attend(
     q = tl.load(qkv + query.to(tl.int64) * 3 * all_heads + column, column_mask, 0.0)  # `[QUERIES, WIDTH]`
     q_high, q_low, q_unscale = scale_and_split(q, 1)
     q_factor = (q_unscale * score_scale)[:, None]
+    if RELATIVE:
+        distance_scores += ((clip_start + query) * heads + tl.program_id(1)) * distances  # `[QUERIES, 1]`
     key_start = 0
     key_stop = clip_length
     if WINDOWED:
@@ -142,6 +162,9 @@ def attend(
         k_high, k_low, k_unscale = scale_and_split(k, 1)
         scores = multiply_halves(q_high, q_low, tl.trans(k_high), tl.trans(k_low), EXACT)  # `[QUERIES, KEYS]`
         scores = scores * q_factor * k_unscale[None, :]
+        if RELATIVE:
+            distance = tl.minimum(tl.maximum(key[None, :] - query + max_left, 0), distances - 1)
+            scores += tl.load(distance_scores + distance)
         visible = key[None, :] < key_stop
         if WINDOWED:
             visible = (key[None, :] <= query) & (key[None, :] > query - window)

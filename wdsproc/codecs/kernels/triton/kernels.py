@@ -7,6 +7,7 @@ Activations are float32 at every precision. tf32 and bf16 both take one of the t
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,12 +25,14 @@ from wdsproc.codecs.kernels.base import (
     Kernels,
     Lstm,
     LstmWeights,
+    RelativeAttention,
     RowMap,
     SeanetBlock,
     SnakeUnit,
     WeightAndBias,
 )
 from wdsproc.codecs.kernels.runs import Runs
+from wdsproc.codecs.kernels.smooth_snake import SmoothSnake, SmoothSnakeWeights
 from wdsproc.codecs.kernels.triton import pair, walk
 from wdsproc.codecs.kernels.triton import unit as fused_unit
 from wdsproc.codecs.kernels.triton.attention import ClipAttention, rotate
@@ -40,6 +43,7 @@ from wdsproc.codecs.kernels.triton.product import Product
 from wdsproc.codecs.kernels.triton.resample import resample_packed
 from wdsproc.codecs.kernels.triton.rows import FunctionLayer, Rows, RowsLayer, build_table, copy_to_tensor
 from wdsproc.codecs.kernels.triton.scores import BestScore
+from wdsproc.codecs.kernels.triton.smooth_snake import WalkedSmoothSnake
 from wdsproc.codecs.kernels.triton.split_attention import SplitAttention
 from wdsproc.codecs.kernels.triton.wide import WideProduct, is_wide
 from wdsproc.codecs.packed import PackedClips
@@ -102,6 +106,11 @@ class TritonKernels(Kernels):
     ) -> Conv:
         return self._build_product(weight, bias, stride=stride, activation=activation)
 
+    def dilated_conv(self, weight: Tensor, bias: Tensor, dilation: int) -> Conv:
+        if weight.shape[1] == 1 and dilation > 1:  # A product reads the taps of one channel as one row.
+            return super().dilated_conv(weight, bias, dilation)
+        return self._build_product(weight, bias, dilation=dilation)
+
     def best_score(self, weight: Tensor, bias: Tensor | None = None) -> RowMap:
         if self._uses("best_scores"):
             return BestScore(self.launcher, self._is_fp32, weight, bias)
@@ -136,6 +145,9 @@ class TritonKernels(Kernels):
 
     def snake(self, alpha: Tensor) -> RowMap:
         return Channelwise(self.launcher, len(alpha), before=alpha)
+
+    def smooth_snake(self, weights: SmoothSnakeWeights) -> SmoothSnake:
+        return WalkedSmoothSnake(self.launcher, weights)
 
     def depthwise_conv(self, weight: Tensor, bias: Tensor, dilation: int = 1) -> RowMap:
         return Channelwise(self.launcher, len(weight), conv=(weight, bias), dilation=dilation)
@@ -177,6 +189,10 @@ class TritonKernels(Kernels):
             return SplitAttention(self.launcher, self._is_fp32, lengths)
         return ClipAttention(self.launcher, self._is_fp32, lengths, window)
 
+    def relative_attention(self, lengths: Sequence[int], max_left: int) -> RelativeAttention:
+        attention = ClipAttention(self.launcher, self._is_fp32, lengths, window=None)
+        return partial(attention.attend, max_left=max_left)
+
     def rotate(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> None:
         rotate(self.launcher, qkv, cos, sin)
 
@@ -202,13 +218,21 @@ class TritonKernels(Kernels):
         stride: int = 1,
         activation: Activation = "identity",
         after: Tensor | None = None,
+        dilation: int = 1,
     ) -> Product | WideProduct:
         """Build a convolution on the wide kernel if that is to be used, and otherwise on the plain one."""
         layer_class: type[Product | WideProduct] = Product
         if is_wide(weight, stride) and self._uses("wide_products"):
             layer_class = WideProduct
         return layer_class(
-            self.launcher, self._is_fp32, weight, bias, stride=stride, activation=activation, after=after
+            self.launcher,
+            self._is_fp32,
+            weight,
+            bias,
+            stride=stride,
+            activation=activation,
+            dilation=dilation,
+            after=after,
         )
 
     def _build_paired_block(self, block: SeanetBlock) -> RowsLayer:
