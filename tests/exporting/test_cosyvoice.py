@@ -12,6 +12,8 @@ import pytest
 import soundfile
 
 import wdsproc
+from devkit.seeded import make
+from devkit.shapes import SMALL
 from devkit.shards import audio, write_tar
 from tests.support.cluster import site  # noqa: F401
 from tests.support.listed import assert_ranks_give_the_same_bytes, files, left_out
@@ -34,13 +36,13 @@ def said(key, seconds=1.0, rate=16000, seed=0, **fields):
 def tokenized(cli, tmp_path):
     """Tokenizes a shard for each set of members. The shards lie in `NAME-source`."""
 
-    def make(*shards, flags=(), codec=V2, name="tokens"):
+    def tokenize(*shards, flags=(), codec=V2, name="tokens"):
         paths = [write_tar(tmp_path / f"{name}-source/{n}.tar", members) for n, members in enumerate(shards)]
         result = cli("tokenize", *paths, "-o", tmp_path / name, "--codec", codec, "--workers", 0, *flags)
         assert result.status == 0, result.err
         return tmp_path / name
 
-    return make
+    return tokenize
 
 
 def export(tokens, out, **options):
@@ -98,6 +100,20 @@ def test_rows_have_their_own_sound_text_speaker_and_tokens(keep_audio, tokenized
     assert "these tokens fit only CosyVoice 2" in result["notes"]
 
 
+@pytest.mark.parametrize(("name", "more_columns"), [("s3", []), ("s3-v3", ["instruct"])])
+def test_the_codec_itself_gives_a_token_for_each_frame(name, more_columns, tokenized, tmp_path):
+    weights = make(name, tmp_path / "weights", **SMALL["s3"])
+    members = {}
+    for rest in (0, 1, 159, 160, 639):
+        members |= said(f"rest{rest}", seconds=1 + rest / 16000, seed=rest)
+    tokens = tokenized(members | said("cd", 1.009, rate=44100), codec="s3", flags=["--weights", weights])
+    export(tokens, tmp_path / "out")
+    rows = read_as_trainer(tmp_path / "out")
+    assert_own_sound_and_tokens(rows, tokens)
+    assert [len(row["wave"]) for row in rows] == [16000, 16000, 16000, 16160, 16639, 44100]
+    assert list(rows[0])[:-2] == COLUMNS + more_columns
+
+
 def test_pieces_and_channels_of_a_corpus_come_as_they_were_cut(cli, tmp_path):
     call = np.random.default_rng(0).integers(-9000, 9000, (64000, 2), np.int16)
     (tmp_path / "call.flac").write_bytes(encode(call, 16000, format="FLAC"))
@@ -121,6 +137,14 @@ def test_the_stream_chooses_the_recording(tokenized, tmp_path):
     rows = read_as_trainer(tmp_path / "out")
     assert rows[0]["text"] == "Oui."
     assert_own_sound_and_tokens(rows, tokens, field="fr")
+
+
+def test_one_channel_of_a_call_has_only_its_own_sound(tokenized, tmp_path):
+    call = np.random.default_rng(0).integers(-9000, 9000, (16000, 2), np.int16)
+    members = {"a.flac": encode(call, 16000, format="FLAC"), "a.ch0.txt": b"Hello?", "a.ch1.txt": b"Hi."}
+    export(tokenized(members, flags=["--channels", "each"]), tmp_path / "out", streams=["ch1"])
+    (row,) = read_as_trainer(tmp_path / "out")
+    assert row["text"] == "Hi." and np.array_equal(row["wave"] * 32768, call[:, 1])
 
 
 def test_a_changed_source_stops_the_export_and_a_moved_one_can_be_named(cli, tokenized, tmp_path):

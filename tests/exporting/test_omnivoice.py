@@ -12,6 +12,9 @@ import webdataset as wds
 import wdsproc
 from devkit.folders import write_folder
 from devkit.s3 import s3  # noqa: F401
+from devkit.seeded import make
+from devkit.shapes import SMALL
+from devkit.shards import speech_members, write_tar
 from tests.support.cluster import site  # noqa: F401
 from tests.support.listed import assert_ranks_give_the_same_bytes, left_out
 from tests.support.rows import small_parts, spoken  # noqa: F401
@@ -71,6 +74,23 @@ def test_each_sample_has_its_own_text_and_codes_from_any_working_folder(tmp_path
 
     export(tmp_path / "tokens", tmp_path / "more", parts=64)
     assert count_tars(tmp_path / "more/train/data.lst") >= 64
+
+
+def test_the_codec_itself_gives_what_the_format_takes_if_it_scales_the_peak(cli, tmp_path):
+    weights = make("higgs", tmp_path / "weights", **SMALL["higgs"] | {"target_bandwidths": [1, 2.5]})
+    shard = write_tar(tmp_path / "0.tar", speech_members(2, seconds=0.5))
+    words = ["tokenize", shard, "--codec", "higgs", "--weights", weights, "--workers", 0]
+    assert cli(*words, "-o", tmp_path / "unscaled").status == 0
+    with pytest.raises(wdsproc.UsageError, match="--normalize yes"):
+        export(tmp_path / "unscaled", tmp_path / "out", codebooks=8)
+
+    assert cli(*words, "-o", tmp_path / "tokens", "--normalize", "yes", "--whole-frames").status == 0
+    export(tmp_path / "tokens", tmp_path / "out", codebooks=8)
+    stored = {sample["__key__"]: sample["higgs"] for sample in wdsproc.load(tmp_path / "tokens")}
+    found = read_as_trainer(tmp_path / "out/train/data.lst")
+    assert [label["audio_duration"] for label, _ in found] == [0.5, 0.513]
+    for label, codes in found:
+        assert len(stored[label["id"]]) == 10 and np.array_equal(codes, stored[label["id"]][:8])
 
 
 def test_keys_that_webdataset_would_skip_or_merge_keep_their_labels(tmp_path, monkeypatch):

@@ -78,7 +78,8 @@ class OmniVoice(ListedFiles[list[_ListedTar]]):
         if self.recipe.settings.get("peak") != _PEAK:
             raise UsageError(
                 f"OmniVoice scales each clip's peak to {_PEAK} before it encodes it, but the tokens in "
-                f"{tokens.url} were made without that: tokenize into a new folder with --normalize yes"
+                f"{tokens.url} were made without that: tokenize into a new folder with "
+                "--normalize yes --whole-frames"
             )
 
     def find_reason_to_drop(self, example: Example) -> str | None:
