@@ -63,7 +63,7 @@ def encode(codecs: Codecs) -> Stage:
 
     The models are loaded by this call, on the local device.
     """
-    return partial(_encode, encoder=Encoder(list_codecs(codecs)))
+    return partial(_encode, encoder=Encoder(list_codecs(codecs), check_weights=True))
 
 
 def _reraise(error: Exception) -> bool:

@@ -6,12 +6,15 @@ A job calls `Encoder.take_window` for each window, and then `Encoder.encode` on 
 
 If the device runs out of memory, the encoder tries again with less at a time. A clip that does not fit on a
 GPU is encoded on the CPU, and one that does not fit there is an error.
+
+The first window also goes to `first_use/`, which compares the fast engine with the publisher's model.
 """
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import Context
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -20,12 +23,14 @@ from torch import Tensor
 from wdsproc.codecs import devices
 from wdsproc.codecs.device_lock import DeviceLock
 from wdsproc.codecs.fast import FastCodec
+from wdsproc.codecs.first_use.check import FirstUseCheck, is_switched_on
+from wdsproc.codecs.first_use.excerpts import Wave
 from wdsproc.codecs.kernels.base import Kernels, smaller_tiles
 from wdsproc.codecs.packed import PackedClips, lengths_of
 from wdsproc.codecs.precision import use_precision
 from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.reference import ReferenceCodec
-from wdsproc.codecs.registry import find_codec, load_codec, require_precision
+from wdsproc.codecs.registry import CODECS, find_codec, load_codec, require_precision
 from wdsproc.codecs.resample import require_torchaudio, resample_with_torchaudio, resampled_length
 from wdsproc.codecs.results import check_and_download
 from wdsproc.codecs.settings import CodecSettings
@@ -34,8 +39,6 @@ from wdsproc.core.notices import notice
 from wdsproc.samples.arrays import PackedTokens, Waves
 from wdsproc.samples.events import Clip
 
-Wave = tuple[np.ndarray, int]
-"""A mono float32 clip, `[samples]`, and its sample rate."""
 _ResampleCache = dict[tuple[int, str], Sequence[Tensor]]
 """Resampled clips by their rate and the name of their kernels, kept for the next codec that needs them."""
 
@@ -61,6 +64,9 @@ class WindowAudio:
 class Encoder:
     """All codecs of one run, on one device. They share each window's upload and resampling where they can.
 
+    Whoever hands tokens to a user sets `check_weights`, so that a fast codec with weights that are new to
+    this machine is first compared with the publisher's model.
+
     Attributes:
         settings: The settings of each codec. `codecs` and `infos` are in the same order.
         fast: Whether the engine is the fast one.
@@ -71,7 +77,9 @@ class Encoder:
         copies_waves: Whether `take_window` copies the sound, so that the caller's memory is free at once.
     """
 
-    def __init__(self, settings: Sequence[CodecSettings], try_plugins: bool = True) -> None:
+    def __init__(
+        self, settings: Sequence[CodecSettings], try_plugins: bool = True, check_weights: bool = False
+    ) -> None:
         _check_settings(settings)  # This comes before the first codec downloads its weights.
         self.settings = list(settings)
         self.device = devices.choose_device(settings[0].device)
@@ -98,6 +106,13 @@ class Encoder:
         self._device_lock = DeviceLock()
         self._cpu_codecs: dict[int, Codec] = {}
         self._cpu_codecs_lock = threading.Lock()
+
+        self._checks: dict[int, FirstUseCheck] = {}  # The key is a codec's index.
+        if check_weights and self.fast and is_switched_on():
+            for codec_index, kernels in enumerate(self.list_kernels()):
+                if settings[codec_index].name in CODECS:  # A plug-in has no second engine.
+                    check = FirstUseCheck(settings[codec_index], self.infos[codec_index], kernels)
+                    self._checks[codec_index] = check
 
         if try_plugins:
             self.try_plugins()
@@ -151,6 +166,9 @@ class Encoder:
         """Return, for each window's sound, the tokens of each codec. A window without clips gets `[]`."""
         results: list[dict[int, PackedTokens]] = [{} for _ in sounds]  # Each has a codec's index as its key.
         with self._on_device():
+            if any(len(window) > 0 for window in sounds):
+                for codec_index, check in self._checks.items():
+                    check.require_agreement(_iter_waves(sounds), partial(self._encode_in_fp32, codec_index))
             for codec_indices, window_indices in self._plan_batches(sounds):
                 batch = [sounds[window_index] for window_index in window_indices]
                 clip_counts = [len(window) for window in batch]
@@ -160,6 +178,19 @@ class Encoder:
                     for window_index, part in zip(window_indices, tokens.split(clip_counts), strict=True):
                         results[window_index][codec_index] = part
         return [[by_codec[index] for index in sorted(by_codec)] for by_codec in results]
+
+    def _encode_in_fp32(self, codec_index: int, waves: Sequence[Wave]) -> list[np.ndarray]:
+        """Return one codec's array for each wave, as the job's kernels give it in fp32.
+
+        A lower precision changes too many codes to tell a wrong layer by, so a copy of the codec is loaded.
+        """
+        settings = self.settings[codec_index]
+        if settings.precision != "fp32":
+            kernels = self.list_kernels()[codec_index]
+            (arrays,) = Encoder([replace(settings, precision="fp32", kernels=kernels.name)])(waves)
+            return arrays
+        window = self.take_window(Waves.from_clips(waves))
+        return list(self._run_with_retries(codec_index, [window], {}).split_by_clip())
 
     def _plan_batches(self, windows: Sequence[WindowAudio]) -> list[tuple[list[int], list[int]]]:
         """List the batches to encode, each as the indices of its codecs and the indices of its windows.
@@ -306,6 +337,13 @@ def _check_settings(all_settings: Sequence[CodecSettings]) -> None:
         raise UsageError("the codecs of one run must share their engine, precision and device")
     for settings in all_settings:
         require_precision(settings)
+
+
+def _iter_waves(windows: Sequence[WindowAudio]) -> Iterator[Wave]:
+    """Yield each clip of the windows with its rate, without copying it."""
+    for window in windows:
+        for clip, rate in zip(window.clips, window.rates, strict=True):
+            yield clip.numpy(), rate
 
 
 def _get_kernels(codec: Codec, device: torch.device) -> Kernels:

@@ -59,7 +59,7 @@ def kmeans(
     sources = expand_shards(shards, run.transfer)
     if os.path.isdir(path) or os.path.realpath(path) in (os.path.realpath(source.url) for source in sources):
         raise UsageError(f"{os.fspath(path)} is a folder or one of the inputs: choose another file with -o")
-    encoder = Encoder([replace(codec, float16=None)])
+    encoder = Encoder([replace(codec, float16=None)], check_weights=True)
     (info,) = encoder.infos
 
     sources = random.Random(seed).sample(sources, min(len(sources), max_shards))

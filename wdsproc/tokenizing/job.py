@@ -98,7 +98,7 @@ def tokenize(
             opened_job = open_corpus_job(source, out, run, team, table=metadata, needs_rows=needs_rows)
             job = stack.enter_context(opened_job)
 
-        encoder = Encoder(codec_settings, try_plugins=False)
+        encoder = Encoder(codec_settings, try_plugins=False, check_weights=True)
         team.check_on_leader(lambda: _try_plugins_once(encoder, job))
         if selection.clip:
             get_clip_tokenizer()  # It is loaded before the fork, so that the workers share it.
