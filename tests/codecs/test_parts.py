@@ -31,7 +31,7 @@ def save_in_parts(source, folder):
 
 
 @pytest.mark.parametrize(
-    "name", ["mimi", "encodec", "speechtokenizer", "hubert", "snac", "dac", "qwen3tts", "neucodec"]
+    "name", ["mimi", "encodec", "speechtokenizer", "hubert", "snac", "dac", "qwen3tts", "neucodec", "higgs"]
 )
 def test_parts_give_the_tokens_and_sound_of_one_file(name, tiny_weights, tmp_path):
     assert len(save_in_parts(tiny_weights(name), tmp_path / "w")) > 1
