@@ -49,7 +49,6 @@ VARIANTS: dict[str, dict[str, Any]] = {
         "vq_strides": [8, 4, 2, 1],
     },
     "dac-24": {"sampling_rate": 24000, "downsampling_ratios": [2, 4, 5, 8], "n_codebooks": 32},
-    "s3-v3": {"version": 3},
     "encodec-32": {
         "sampling_rate": 32000,
         "num_filters": 64,

@@ -8,6 +8,6 @@ Read `mimi.py` first. The `load` function of every codec takes the same steps:
 4. It builds either the fast engine's encoder from `layers/`, or a `ReferenceCodec` around the publisher's
    model, while the tensor file is hashed. X-Codec2 and NeuCodec run the publisher's model in both engines.
 
-Four modules are not codecs. `recurrent.py` is the encoder that EnCodec, SpeechTokenizer and WavTokenizer
-share, and `hubert_fast.py`, `xcodec2_fast.py` and `qwen3tts_decoder.py` are parts of the codecs they name.
+Some modules are not codecs. `recurrent.py` is the encoder that EnCodec, SpeechTokenizer and WavTokenizer
+share. A module with an underscore in its name, such as `hubert_fast.py`, is a part of the codec it names.
 """

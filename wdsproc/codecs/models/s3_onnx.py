@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,10 +33,13 @@ class OnnxGraph:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._onnx = require("onnx", "s3", "reading CosyVoice's ONNX file")
+        model = self._onnx.ModelProto()
         try:
-            graph = self._onnx.load(str(path), format="protobuf", load_external_data=False).graph
+            # `onnx.load` would first copy the whole file into memory.
+            model.ParseFromString(memoryview(np.memmap(path, mode="r")))
         except Exception as error:  # A damaged file can raise almost anything.
             raise UsageError(f"{path} is not a readable ONNX file: {first_line(error)}") from error
+        graph = model.graph
         if any(tensor.external_data for tensor in graph.initializer):
             raise UsageError(
                 f"{path} keeps its tensors in other files, which the recipe's hash would not cover: "
