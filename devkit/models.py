@@ -12,13 +12,13 @@ from safetensors.torch import load_file, save_file
 from torch.nn.functional import conv1d
 
 from devkit.seeded import sound
-from devkit.shapes import RUN_BY_TRANSFORMERS, SMALL, codec_of
+from devkit.shapes import SMALL, codec_of
 from wdsproc import CodecSettings, load_codec
 from wdsproc.codecs.kernels.base import SnakeUnit
 
 LARGE = {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "conv_bias": True}
 TINY = SMALL | {"hubert-large": SMALL["hubert"] | LARGE}
-ON_KERNELS = [name for name in TINY if name not in RUN_BY_TRANSFORMERS]
+ON_KERNELS = list(TINY)
 
 
 def clips_of(lengths, rate, seed=0):

@@ -141,7 +141,6 @@ SMALL: dict[str, dict[str, Any]] = {
     "neucodec": _SMALL_XCODEC,
     "xcodec2": _SMALL_XCODEC,
 }
-RUN_BY_TRANSFORMERS = ("neucodec", "xcodec2")
 
 
 def codec_of(name: str) -> str:

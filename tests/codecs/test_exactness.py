@@ -6,14 +6,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from devkit.models import ON_KERNELS, TINY, assert_same, clips_of, engines
+from devkit.models import TINY, assert_same, clips_of, engines
 from devkit.models import loaded as fresh
 from wdsproc import UsageError
 from wdsproc.codecs.kernels import attention
 
 WITHOUT_BF16 = ("neucodec", "xcodec2")
 every_model = pytest.mark.parametrize("name", TINY)
-on_kernels = pytest.mark.parametrize("name", ON_KERNELS)
 
 
 def border_lengths(info):
@@ -22,7 +21,7 @@ def border_lengths(info):
     return [least, least + 1, least + 6, *around, 31 * hop + 77]
 
 
-@on_kernels
+@every_model
 @pytest.mark.parametrize("kernels", ["native", "torch"])
 def test_equals_the_reference_on_and_around_frame_borders(name, kernels, tiny_weights, monkeypatch):
     _, reference = engines(name, tiny_weights(name))
@@ -35,7 +34,7 @@ def test_equals_the_reference_on_and_around_frame_borders(name, kernels, tiny_we
     assert_same(fast.encode(clips), reference.encode(clips))
 
 
-@on_kernels
+@every_model
 @pytest.mark.parametrize("tile_rows", [37, 1 << 20])
 def test_the_ways_of_a_gpu_equal_the_reference_on_the_cpu(name, tile_rows, tiny_weights, monkeypatch):
     """Fake CUDA tensors hold no values, so the gathered layouts and masked attention are checked here."""
@@ -59,7 +58,7 @@ def test_last_frames_by_themselves_on_weights_that_use_many_codes(name, tiny_wei
     assert len(torch.stack(ours).unique()) > 15
 
 
-@on_kernels
+@every_model
 def test_a_loud_clip_changes_no_code_of_its_neighbours(name, tiny_weights):
     """Winograd's form mixes neighbouring rows, and what it takes out again leaves its rounding behind."""
     fast, _ = engines(name, tiny_weights(name))
@@ -91,7 +90,7 @@ def test_packed_equals_alone(name, tiny_weights, lengths, gain):
     assert_same(fast.encode(clips), [fast.encode([clip])[0] for clip in clips])
 
 
-@on_kernels
+@every_model
 @settings(max_examples=8)
 @given(rows=st.integers(3, 200), tiles=st.integers(1, 12), off=st.integers(-2, 2), other=st.integers(0, 3000))
 def test_tiled_equals_whole(name, tiny_weights, rows, tiles, off, other):

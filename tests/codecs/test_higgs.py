@@ -67,10 +67,9 @@ def test_normalize_mixes_resamples_and_scales_as_omnivoice_does(
     recipe = json.loads((out / "__wdsproc__" / "recipe.json").read_text())
     assert recipe["streams"]["higgs"]["settings"]["peak"] == 0.9
     assert cli("verify", out).status == 0
-    with pytest.raises(UsageError, match="peak"):
-        make_tokens(
-            tmp_path, {"0": members}, CodecSettings("higgs", settings.weights, whole_frames=whole_frames)
-        )
+    flags = "--normalize yes.*--whole-frames|--whole-frames.*--normalize yes"
+    with pytest.raises(UsageError, match=flags if whole_frames else "--normalize yes"):
+        make_tokens(tmp_path, {"0": members}, CodecSettings("higgs", settings.weights))
 
 
 def test_a_whole_omnivoice_folder_and_weights_in_parts_load(model, tiny_weights, tmp_path):

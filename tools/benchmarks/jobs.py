@@ -14,14 +14,14 @@ import soundfile
 
 from benchmarks.common import measure, members_of, speech_shards
 from devkit import seeded
-from devkit.shapes import RUN_BY_TRANSFORMERS, SMALL, codec_of
+from devkit.shapes import SMALL, codec_of
 from wdsproc.inspecting.verifying import Agreement
 from wdsproc.tar.writer import ShardWriter
 
 RATE = 16000
 MODELS = tuple(SMALL)
-ON_KERNELS = tuple(name for name in MODELS if name not in RUN_BY_TRANSFORMERS)
-USUAL = tuple(name for name in ON_KERNELS if name not in ("snac-44", "dac-24"))
+ON_KERNELS = MODELS
+USUAL = tuple(name for name in MODELS if name not in ("snac-44", "dac-24"))
 SETS = ("short", "long")
 _REAL_WEIGHTS = {"mimi": "kyutai/mimi", "hubert": "facebook/wav2vec2-base-960h"}
 
@@ -32,7 +32,7 @@ class Timing(NamedTuple):
     peak_bytes: int
 
 
-def add_codecs_flag(parser: argparse.ArgumentParser, choices: Sequence[str] = ON_KERNELS) -> None:
+def add_codecs_flag(parser: argparse.ArgumentParser, choices: Sequence[str] = MODELS) -> None:
     usual = [name for name in choices if name in USUAL]
     parser.add_argument("--codecs", nargs="+", choices=choices, default=usual, help="default: %(default)s")
 

@@ -10,10 +10,11 @@ import numpy as np
 
 from benchmarks import jobs
 from benchmarks.common import Table
+from devkit.shapes import MAX_SECONDS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    jobs.add_codecs_flag(parser, [name for name in jobs.ON_KERNELS if name != "hubert"])
+    jobs.add_codecs_flag(parser, [name for name in jobs.MODELS if name not in ("hubert", *MAX_SECONDS)])
     parser.add_argument("--minutes", type=int, nargs="+", default=[20, 60])
 
 

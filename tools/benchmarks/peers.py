@@ -47,7 +47,9 @@ FRAMING = {
     "neucodec": (16000, 320, 1),
     "xcodec2": (16000, 320, 1),
 }
-WITHOUT_BATCHES = ("s3",)  # Its published file takes one clip at a time.
+# The published file of s3 takes one clip at a time, and the other two cannot mask a batch's sound.
+WITHOUT_BATCHES = ("s3", "neucodec", "xcodec2")
+_UNFRAMED_SAMPLES = {"higgs": 118}  # So many samples after a clip's last whole frame make no further frame.
 CHUNK = 1_600_000  # as fairseq cuts a long clip for HuBERT
 Model = Callable[[Tensor], Tensor]
 """`[batch, samples]` to `[batch, codebooks, frames]`, or for HuBERT `[batch, frames, width]`."""
@@ -190,7 +192,8 @@ def tokenize(codec: str, model: Model, shard: Path, out: Path, batch_size: int, 
             if codec == "hubert":
                 sample["hubert.npy"] = result[: (len(wave) - 400) // 320 + 1].numpy()
             else:
-                frames = math.ceil(len(wave) / hop / whole) * whole if len(batch) > 1 else None
+                counted = len(wave) - _UNFRAMED_SAMPLES.get(codec, 0)
+                frames = math.ceil(counted / hop / whole) * whole if len(batch) > 1 else None
                 codes = (
                     result[:, :frames].int()
                     if codec in ("neucodec", "xcodec2")

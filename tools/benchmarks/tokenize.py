@@ -138,7 +138,7 @@ def _contestants(
         if not (exported := folder.with_name(f"{codec}.onnx")).exists():
             peers.export_onnx(codec, weights, exported)
         yield from peer("onnx", exported)
-    if "padded" in arguments.peers and codec not in peers.WITHOUT_BATCHES and codec in jobs.ON_KERNELS:
+    if "padded" in arguments.peers and codec not in peers.WITHOUT_BATCHES:
         yield from peer("padded", weights)
 
 

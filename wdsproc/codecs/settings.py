@@ -50,7 +50,12 @@ CODEC_OPTIONS = {
         "attend to all earlier sound (the default)",
         negation_text="attend only to the last 10 s",
     ),
-    "whole_frames": Option(_parse_yes_or_no, "", "fill each clip with zeros up to a whole frame"),
+    "whole_frames": Option(
+        _parse_yes_or_no,
+        "",
+        "fill each clip with zeros up to a whole frame",
+        negation_text="leave its length as it is (the default)",
+    ),
     "float16": Option(_parse_yes_or_no, "", "store features as float16"),
     "kmeans": Option(str, "FILE", "write units with these centroids, in place of features"),
 }

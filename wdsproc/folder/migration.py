@@ -18,7 +18,7 @@ from msgspec import structs
 
 from wdsproc.codecs.protocol import choose_code_dtype
 from wdsproc.codecs.registry import CODECS, installed_plugins
-from wdsproc.codecs.settings import UNLIMITED_WINDOW
+from wdsproc.codecs.settings import CODEC_OPTIONS, UNLIMITED_WINDOW
 from wdsproc.core.errors import DataError
 from wdsproc.core.text import count
 from wdsproc.corpus.splits import TRAIN, split_of_shard
@@ -73,7 +73,8 @@ def read_recorded_options(stream: StreamRecipe) -> dict[str, Any]:
     """
     if stream.codec not in CODECS:
         return {}
-    options = {name: stream.settings.get(name) for name in ("layer", "normalize", "normalize_eps")}
+    recorded_names = ("layer", "normalize", "normalize_eps", "whole_frames")
+    options = {name: stream.settings.get(name) for name in recorded_names}
     if "peak_db" in stream.settings:
         options["normalize"] = stream.settings["peak_db"] is not None
     if "peak" in stream.settings:
@@ -125,14 +126,15 @@ def _list_option_flags(stored: StreamRecipe, wanted: StreamRecipe, name_the_code
     for option, value in read_recorded_options(stored).items():
         if wanted_options.get(option) == value:
             continue
-        if option == "full_attention":  # This is a switch, which takes no value.
-            yield "--full-attention" if value else "--no-full-attention"
+        flag = option.replace("_", "-")
+        if CODEC_OPTIONS[option].negation_text:  # This is a switch, which takes no value.
+            yield f"--{flag}" if value else f"--no-{flag}"
             continue
         if isinstance(value, bool):
             value = "yes" if value else "no"
         if name_the_codec:
             value = f"{stored.codec}={value}"
-        yield f"--{option.replace('_', '-')} {value}"
+        yield f"--{flag} {value}"
 
 
 # Runs, receipts and indexes

@@ -36,7 +36,7 @@ class OnnxGraph:
         model = self._onnx.ModelProto()
         try:
             # `onnx.load` would first copy the whole file into memory.
-            model.ParseFromString(memoryview(np.memmap(path, mode="r")))
+            model.ParseFromString(np.memmap(path, mode="r").data)
         except Exception as error:  # A damaged file can raise almost anything.
             raise UsageError(f"{path} is not a readable ONNX file: {first_line(error)}") from error
         graph = model.graph
