@@ -198,5 +198,5 @@ def test_the_conformer_on_its_real_weights_gives_hidden_state_sixteen(published)
     config = extract_conformer_config(path, config | {"num_hidden_layers": 16})
     conformer = Conformer(checkpoint, "", config, kernels)
     checkpoint.finish(r"masked_spec_embed|encoder\.layers\.(1[6-9]|2[0-3])\.")
-    (ours,) = conformer(Filterbanks(kernels)(PackedClips.of([inputs["input_values"][0, 0]])))
+    (ours,) = conformer(Filterbanks(kernels)([inputs["input_values"][0, 0]]))
     assert ((ours - expected).norm(dim=1) / expected.norm(dim=1)).max() < 1e-4

@@ -1,6 +1,7 @@
 """Kaldi's log mel filterbanks as w2v-BERT takes them: scaled by each clip's own statistics, and in pairs."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -36,7 +37,7 @@ class Filterbanks:
         # A spectrum spans more orders of magnitude than a product on tensor cores keeps, hence float64.
         self.triangles = _make_triangles().to(kernels.device, torch.float64)
 
-    def __call__(self, clips: PackedClips) -> PackedClips:
+    def __call__(self, clips: Sequence[Tensor]) -> PackedClips:
         kernels = self.kernels.with_fp32()
         layer = Layer(self._compute_energies, in_channels=1, taps=_WINDOW_SAMPLES, stride=HOP_SAMPLES)
         flow = apply_layers(make_wave_flow(clips, kernels), [layer], kernels)

@@ -11,19 +11,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from wdsproc.codecs.checkpoint import Checkpoint
 from wdsproc.codecs.devices import upload
 from wdsproc.codecs.fast import FastCodec
 from wdsproc.codecs.kernels.base import Kernels
+from wdsproc.codecs.layers.clipwise import pad_clips
 from wdsproc.codecs.layers.conformer import Conformer
 from wdsproc.codecs.layers.filterbanks import HOP_SAMPLES, Filterbanks
 from wdsproc.codecs.layers.flows import Layer, apply_layers, collect, make_tensor_flow, make_wave_flow
 from wdsproc.codecs.layers.scalar_quantizer import ScalarQuantizer
 from wdsproc.codecs.layers.smooth_snakenet import SmoothSnakenet, project
-from wdsproc.codecs.packed import PackedClips, cut_into_blocks, round_up
+from wdsproc.codecs.packed import PackedClips, cut_into_blocks, lengths_of
 from wdsproc.codecs.protocol import StreamInfo
 
 SAMPLES_PER_FRAME = 2 * HOP_SAMPLES  # A frame is a pair of filterbanks.
@@ -80,11 +80,14 @@ class FastXcodec(FastCodec):
     def _encode(self, clips: Sequence[Tensor]) -> PackedClips:
         """Encode clips of `[samples]` to `[1, frames]` each."""
         kernels = self.kernels
-        packed = PackedClips.of(clips)
-        features = self.filterbanks(_pad_clips(packed, self.filterbank_margin))
+        # Upstream fills a clip up to whole frames with at least one zero, so a whole frame may be added.
+        fill = SAMPLES_PER_FRAME - np.array(lengths_of(clips)) % SAMPLES_PER_FRAME
+        margin = np.full_like(fill, self.filterbank_margin)
+        features = self.filterbanks(pad_clips(clips, before=margin, after=fill + margin, kernels=kernels))
         semantic = self.adapter(self.conformer(features))  # `[frames, digits]`
 
-        flow = self.acoustic_encoder(make_wave_flow(_pad_clips(packed, margin=0), kernels))
+        waves = pad_clips(clips, before=np.zeros_like(fill), after=fill, kernels=kernels)
+        flow = self.acoustic_encoder(make_wave_flow(waves, kernels))
         acoustic = PackedClips(collect(flow, self.digits, kernels), flow.lengths)
         # Without a margin the filterbanks are a frame short, and the last acoustic frame is then left out.
         clip_of_frame, frame_in_clip = cut_into_blocks(np.array(features.lengths), 1)
@@ -122,17 +125,3 @@ class _Adapter:
     def _build_layer(self, weight: Tensor, bias: Tensor | None) -> Layer:
         conv = self.kernels.conv(weight, bias)
         return Layer(conv, self.width, taps=_ADAPTER_TAPS, group=conv.group, pad_mode="zeros", causal=False)
-
-
-def _pad_clips(clips: PackedClips, margin: int) -> PackedClips:
-    """Fill clips of `[samples]` up to whole frames, by one zero or more. Add `margin` on each side."""
-    samples = clips.whole
-    lengths = round_up(np.array(clips.lengths) + 1, SAMPLES_PER_FRAME) + 2 * margin
-    padded = PackedClips(samples.new_zeros(int(lengths.sum())), lengths.tolist())
-    # A sample's number plus its clip's shift is its place among the padded clips.
-    shifts = padded.starts[:-1] + margin - clips.starts[:-1]
-    device_stops, device_shifts = upload(np.stack([clips.starts[1:], shifts]), samples.device)
-    places = torch.arange(len(samples), device=samples.device)
-    places += device_shifts.index_select(0, torch.searchsorted(device_stops, places, right=True))
-    padded.whole.index_copy_(0, places, samples)
-    return padded
