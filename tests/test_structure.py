@@ -30,7 +30,10 @@ LAYERS = [
         )
     ),
 ]
-FOR_ONE_TRAINER = [("exporting", "registry.py"), ("exporting", "formats", "trainers.py")]
+FOR_ONE_TRAINER = [
+    ("exporting", "registry.py"),
+    *(("exporting", "formats", name) for name in ("trainers.py", "omnivoice.py", "cosyvoice.py")),
+]
 
 
 @cache
@@ -78,7 +81,7 @@ def test_no_job_names_a_codec_and_only_folder_names_its_files():
     for path, tree in trees("wdsproc").items():
         texts = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
         if path.parts[1] != "codecs" and path.parts[1:] not in FOR_ONE_TRAINER:
-            assert not texts & CODECS.keys(), path
+            assert not texts & (CODECS.keys() - {"s3"}), path  # That is also the scheme of S3.
         if path.parts[1] != "folder":
             assert not re.search(
                 r"\b(receipt_path|index_path|RECEIPTS|RUNS|parse_record)\b", ast.unparse(tree)

@@ -27,7 +27,6 @@ from wdsproc.exporting.formats.embeddings import EmbeddingSums
 from wdsproc.exporting.formats.json_types import escape_surrogates
 from wdsproc.exporting.formats.listed import Example, ListedFiles, estimate_text_tokens
 from wdsproc.exporting.formats.tables import make_list_column
-from wdsproc.exporting.formats.trainers import COSYVOICE_CODEC
 from wdsproc.exporting.parts import Part
 from wdsproc.exporting.settings import FormatOptions
 from wdsproc.exporting.tasks import TaskRunner
@@ -65,7 +64,7 @@ class _Findings(Struct):
 class CosyVoice(ListedFiles[list[int]]):
     """Parquet files with each sample's sound, text, speaker and tokens, and a list of those files."""
 
-    CODEC = COSYVOICE_CODEC
+    CODEC = "s3"
     OPTIONS = ("parts", "tokenizer", "sources")
     FACTS = list[int]  # These are the numbers of the part's files.
     SPLIT_FILES = r"([^/]+)/(?:parquet_\d{9,}\.tar|data\.list)"

@@ -21,7 +21,6 @@ from wdsproc.core.text import count
 from wdsproc.exporting.delivery import Delivery, PartFiles
 from wdsproc.exporting.formats.base import LeftOutSample, PartResult, PartsBySplit, leave_out
 from wdsproc.exporting.formats.listed import Example, ListedFiles, estimate_text_tokens
-from wdsproc.exporting.formats.trainers import OMNIVOICE_CODEC
 from wdsproc.exporting.parts import Part
 from wdsproc.exporting.settings import FormatOptions
 from wdsproc.exporting.tasks import TaskRunner
@@ -55,7 +54,7 @@ class _ListedTar(Struct, array_like=True):
 class OmniVoice(ListedFiles[list[_ListedTar]]):
     """Tars of codes, a file of JSON lines with the labels of each tar, and a list of both."""
 
-    CODEC = OMNIVOICE_CODEC
+    CODEC = "higgs"
     OPTIONS = ("parts",)
     FACTS = list[_ListedTar]
     MIN_FILES = 32  # Each worker of each rank needs a tar of its own. OmniVoice's script makes as many.

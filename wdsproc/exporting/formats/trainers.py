@@ -35,10 +35,6 @@ from wdsproc.sequences.matching import choose_stream
 from wdsproc.sequences.rows import SampleSize, find_reason_to_leave_out, in_chunks, read_transcript
 from wdsproc.sequences.survey import Measure
 
-# Outside `codecs/`, only this module names the codecs that trainers take.
-OMNIVOICE_CODEC = "higgs"
-COSYVOICE_CODEC = "s3"
-
 _QWEN_SAMPLE_RATE = 24000
 _QWEN_CODEBOOKS = 16
 _QWEN_MEL_HOP = 256  # Its trainer stacks the references' mel frames, of which it takes one every 256 samples.
