@@ -5,6 +5,7 @@ python tools/bench.py [PART] [--speech FOLDER] [--help]
 
 import argparse
 import importlib
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -39,6 +40,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3, help="of which each figure is the median")
     module.add_arguments(parser)
     arguments = parser.parse_args(argv)
+    os.environ["WDSPROC_CHECK_WEIGHTS"] = "no"  # The first-use check would be timed as a part of a job.
     runs = []
     with tempfile.TemporaryDirectory(prefix="wdsproc-bench-") as kept:
         for _ in range(arguments.runs):

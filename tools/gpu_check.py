@@ -11,6 +11,7 @@ the promise or a job fails. Without a GPU it runs on the CPU, where `--small` ke
 import argparse
 import gc
 import math
+import os
 import sys
 import tempfile
 import time
@@ -19,6 +20,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import checkout  # noqa: F401
 import torch
@@ -160,7 +162,12 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=["fp32"])
     jobs.add_codecs_flag(parser)
     arguments = parser.parse_args(argv)
-    with tempfile.TemporaryDirectory(prefix="wdsproc-check-") as scratch, warnings.catch_warnings():
+    with (
+        tempfile.TemporaryDirectory(prefix="wdsproc-check-") as scratch,
+        warnings.catch_warnings(),
+        # The rows make their own comparisons, and the first-use check would be timed as a part of a job.
+        mock.patch.dict(os.environ, WDSPROC_CHECK_WEIGHTS="no"),
+    ):
         warnings.simplefilter("ignore", FutureWarning)
         try:
             return 0 if run(arguments, Path(scratch)) else 1
