@@ -31,6 +31,8 @@ os.environ["PYTHONPATH"] = str(ROOT)
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 torch.set_num_threads(1)
+# Each new set of tiny weights would start the publisher's model in a child. test_first_use.py turns this on.
+os.environ["WDSPROC_CHECK_WEIGHTS"] = "no"
 # Whatever a test names, these clients look for no credentials and stay on loopback.
 os.environ["FSSPEC_GS"] = '{"token": "anon", "project": "p"}'
 os.environ["STORAGE_EMULATOR_HOST"], os.environ["GCE_METADATA_HOST"] = "http://127.0.0.1:9", "127.0.0.1:9"

@@ -11,7 +11,7 @@ import webdataset as wds
 
 from devkit.models import changed_copy, clips_of
 from devkit.shards import speech_members, tars_of, write_tar
-from wdsproc import CodecSettings, UsageError, stages
+from wdsproc import AudioTokenizer, CodecSettings, UsageError, stages
 from wdsproc.codecs.encoder import Encoder
 from wdsproc.codecs.first_use import check
 from wdsproc.codecs.first_use.judging import describe_mismatch
@@ -87,6 +87,9 @@ def test_every_way_to_tokens_is_stopped(wrong_layer, comparisons, cli, tiny_weig
     steps = [stages.read_shards(), stages.decode(), stages.encode(mimi), stages.to_dicts()]
     with pytest.raises(UsageError, match="frames differ"):
         next(iter(wds.DataPipeline(wds.SimpleShardList(str(shard)), *steps)))
+
+    with pytest.raises(UsageError, match="frames differ"):
+        AudioTokenizer(mimi).encode(sound(2.5))
 
     for settings in (mimi, replace(mimi, precision="bf16")):
         encoder = checked(settings)

@@ -117,6 +117,15 @@ def test_a_file_that_an_older_revision_lacked_is_asked_for_again(old_files, hub)
     assert read_model() == ("new", "new") and not hub.asked
 
 
+def test_the_file_of_neucodecs_package_does_not_hold_on_to_its_revision(hub):
+    hub.commit({"config.json": OLD["config.json"], "pytorch_model.bin": b"the package's"})
+    for name in ("config.json", "pytorch_model.bin"):
+        hf_hub_download(REPOSITORY, name)
+    hub.commit(NEW)
+    files = WeightFiles(CodecSettings("neucodec", REPOSITORY))
+    assert files.get("config.json").read_bytes() == NEW["config.json"]
+
+
 def test_a_cached_config_is_not_put_beside_newer_tensors(hub):
     hub.commit(OLD)
     hf_hub_download(REPOSITORY, "config.json")

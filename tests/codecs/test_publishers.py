@@ -242,10 +242,13 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(name, change, said
         loaded(name, changed_copy(tiny_weights(name), tmp_path / "w", **change))
 
 
-def test_weights_in_several_files_are_refused_as_such(tiny_weights, tmp_path):
+def test_the_parts_that_transformers_saves_are_read(tiny_weights, tmp_path):
     transformers.DacModel.from_pretrained(tiny_weights("dac")).save_pretrained(tmp_path, max_shard_size="1MB")
-    with pytest.raises(UsageError, match="saved in several files"):
-        loaded("dac", tmp_path)
+    assert (tmp_path / "model.safetensors.index.json").exists()
+    clips = clips_of([5000], 44100)
+    expected = loaded("dac", tiny_weights("dac")).encode(clips)
+    for engine in ("fast", "reference"):
+        assert_same(loaded("dac", tmp_path, engine=engine).encode(clips), expected)
 
 
 def test_contentvec_loads_in_the_fast_engine(tiny_weights, tmp_path):

@@ -1,5 +1,6 @@
 """S3Tokenizer in each form in which it is published, against ONNX Runtime and the `s3tokenizer` package."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -110,6 +111,10 @@ def test_chatterboxs_file_gives_the_packages_tokens(has_filters, tmp_path):
     expected = [run_package(model, clip) for clip in CLIPS]
     assert_same(loaded("s3", tmp_path).encode(CLIPS), expected)
     assert_same(loaded("s3", tmp_path / "s3gen.safetensors", engine="reference").encode(CLIPS), expected)
+    (tmp_path / "s3gen.safetensors").rename(tmp_path / "part.safetensors")
+    index = {"weight_map": dict.fromkeys(tensors, "part.safetensors")}
+    (tmp_path / "s3gen.safetensors.index.json").write_text(json.dumps(index))
+    assert_same(loaded("s3", tmp_path).encode(CLIPS), expected)
 
 
 def drop_memory(graph):

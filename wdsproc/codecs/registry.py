@@ -121,12 +121,14 @@ CODECS = {
         "wdsproc.codecs.models.xcodec2:load",
         weights="neuphonic/neucodec",
         options=("weights",),
+        tensor_files=("model.safetensors",),
         precisions=("fp32", "tf32"),
     ),
     "xcodec2": CodecEntry(
         "wdsproc.codecs.models.xcodec2:load",
         weights="HKUSTAudio/xcodec2-hf",
         options=("weights",),
+        tensor_files=("model.safetensors",),
         precisions=("fp32", "tf32"),
     ),
 }

@@ -38,7 +38,7 @@ class AudioTokenizer:
         unknown_names = settings.keys() - vars(codec_settings).keys()
         if unknown_names:
             raise UsageError(f"AudioTokenizer has no setting {min(unknown_names)!r}: see CodecSettings")
-        self._encoder = Encoder([replace(codec_settings, **settings)])
+        self._encoder = Encoder([replace(codec_settings, **settings)], check_weights=True)
         (self.info,) = self._encoder.infos
         self.sample_rate = decoded_rate(self._encoder.codecs[0])
 

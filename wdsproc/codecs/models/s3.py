@@ -19,6 +19,7 @@ from wdsproc.codecs.kernels.choice import choose_kernels
 from wdsproc.codecs.layers import mel
 from wdsproc.codecs.models.s3_fast import CODEBOOK_SIZE, HEAD_WIDTH, SAMPLES_PER_FRAME, FastS3, S3Weights
 from wdsproc.codecs.models.s3_onnx import OnnxGraph
+from wdsproc.codecs.parts import is_index
 from wdsproc.codecs.protocol import Codec, StreamInfo
 from wdsproc.codecs.reference import ReferenceCodec, load_state
 from wdsproc.codecs.registry import CODECS
@@ -38,7 +39,7 @@ def load(settings: CodecSettings) -> Codec:
     path = files.path
     if not path.is_file():
         path = files.get(*CODECS["s3"].tensor_files)
-    if path.suffix == ".safetensors":
+    if path.suffix == ".safetensors" or is_index(path):
         return build_with_hash(path, lambda: _load_chatterbox(path, settings))
     return build_with_hash(path, lambda: _load_cosyvoice(path, settings))
 
