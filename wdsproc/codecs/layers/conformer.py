@@ -133,12 +133,12 @@ class _Block:
         self.final_norm = build_norm("final_layer_norm")
 
     def __call__(self, x: Tensor, lengths: Sequence[int], attend: RelativeAttention) -> Tensor:
-        """Map `[rows, width]`, which holds clips of these lengths, to the same shape."""
-        x = self._map_tiles(self.add_first_mlp, x)
-        x = self._map_tiles(self.attention_out, self._attend(x, attend), x)
+        """Map `[rows, width]`, which holds clips of these lengths, to the same shape. `x` may be changed."""
+        x = self._map_tiles(self.add_first_mlp, x, out=x)
+        x = self._map_tiles(self.attention_out, self._attend(x, attend), x, out=x)
         gated = self._map_tiles(lambda tile: glu(self.gate(self.gate_norm(tile))), x)
         flow = apply_layers(make_tensor_flow(gated, lengths), [self.depthwise], self.kernels)
-        return self._map_tiles(self._finish, collect(flow, x.shape[1], self.kernels), x)
+        return self._map_tiles(self._finish, collect(flow, x.shape[1], self.kernels), x, out=x)
 
     def _attend(self, x: Tensor, attend: RelativeAttention) -> Tensor:
         """Return what attention makes of `[rows, width]`, before its last linear layer."""
@@ -159,13 +159,17 @@ class _Block:
         x = self.conv_out(silu(self.depthwise_norm(convolved), inplace=True), add=x)
         return self.final_norm(self.add_second_mlp(x))
 
-    def _map_tiles(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """Apply a function of single rows to `[rows, ...]` inputs, in tiles of nearly equal size."""
+    def _map_tiles(
+        self, function: Callable[..., Tensor], *inputs: Tensor, out: Tensor | None = None
+    ) -> Tensor:
+        """Apply a function of single rows to `[rows, ...]` inputs, in tiles of nearly equal size.
+
+        The results of several tiles are gathered in `out`, if that is given. It may be one of the inputs.
+        """
         rows = len(inputs[0])
         tile_count = ceil_div(rows, self.kernels.tile_rows(self.mlp_width))
         if tile_count == 1:
             return function(*inputs).contiguous()
-        out = None
         for index in range(tile_count):
             tile = slice(rows * index // tile_count, rows * (index + 1) // tile_count)
             values = function(*(x[tile] for x in inputs))

@@ -22,6 +22,9 @@ _PREEMPHASIS = 0.97
 _FULL_SCALE = 1 << 15  # Kaldi works on 16-bit samples.
 _MIN_ENERGY = torch.finfo(torch.float32).eps
 _VARIANCE_EPS = 1e-7
+_VALUES_PER_SAMPLE = (
+    16  # About so many values are made of each sample, and the size of a tile allows for them.
+)
 
 
 class Filterbanks:
@@ -39,7 +42,9 @@ class Filterbanks:
 
     def __call__(self, clips: Sequence[Tensor]) -> PackedClips:
         kernels = self.kernels.with_fp32()
-        layer = Layer(self._compute_energies, in_channels=1, taps=_WINDOW_SAMPLES, stride=HOP_SAMPLES)
+        layer = Layer(
+            self._compute_energies, in_channels=_VALUES_PER_SAMPLE, taps=_WINDOW_SAMPLES, stride=HOP_SAMPLES
+        )
         flow = apply_layers(make_wave_flow(clips, kernels), [layer], kernels)
         normalized = _normalize_logarithms(collect(flow, BINS, kernels), flow.lengths)
         pairs = normalized.view(-1, 2 * BINS).to(self.kernels.dtype)

@@ -27,6 +27,7 @@ from wdsproc.codecs.packed import round_up
 _TAPS = 7
 _LAST_TAPS = 3
 _DILATIONS = (1, 3, 9)
+_TILE_DIVISOR = 4  # Each of over 20 layers keeps a tile or two, so the tiles are smaller than usual.
 
 
 class _SpanLayer(NamedTuple):
@@ -151,7 +152,7 @@ def _apply_span_layer(source: Flow, layer: _SpanLayer, kernels: Kernels) -> Flow
     # This layer computes nothing. So each of its tiles is the padded input for the same tile of `layer`.
     lay_out = Layer(
         lambda x: x,
-        in_channels=layer.in_channels,
+        in_channels=_TILE_DIVISOR * layer.in_channels,
         taps=layer.taps,
         stride=layer.stride,
         group=layer.group,

@@ -28,7 +28,9 @@ class WalkedSmoothSnake:
         self.channels = weights.factors.shape[1]
         self.factors = weights.factors.to(launcher.device).contiguous()
         self.filters = torch.from_numpy(weights.list_filters()).to(launcher.device)
-        self.columns = launcher.sizes.choose_channel_side(self.channels, _MAX_COLUMNS)
+        # Without tensor cores, a block may be narrower than their shortest side.
+        side = launcher.sizes.choose_channel_side(self.channels, _MAX_COLUMNS)
+        self.columns = min(side, triton.next_power_of_2(self.channels))
 
     def __call__(self, x: Tensor, spans: np.ndarray) -> Tensor:
         x = require_rows(x, self.channels)
