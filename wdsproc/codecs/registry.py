@@ -122,6 +122,7 @@ CODECS = {
         weights="neuphonic/neucodec",
         options=("weights",),
         tensor_files=("model.safetensors",),
+        cpu_window_seconds=8,
         precisions=("fp32", "tf32"),
     ),
     "xcodec2": CodecEntry(
@@ -129,6 +130,7 @@ CODECS = {
         weights="HKUSTAudio/xcodec2-hf",
         options=("weights",),
         tensor_files=("model.safetensors",),
+        cpu_window_seconds=8,
         precisions=("fp32", "tf32"),
     ),
 }
