@@ -18,7 +18,7 @@ from wdsproc.codecs.kernels.base import SnakeUnit
 
 LARGE = {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "conv_bias": True}
 TINY = SMALL | {"hubert-large": SMALL["hubert"] | LARGE}
-ON_KERNELS = list(TINY)
+DISTINCT = [name for name in TINY if name != "neucodec"]  # It has the layers of xcodec2, and pads otherwise.
 
 
 def clips_of(lengths, rate, seed=0):

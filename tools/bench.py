@@ -41,7 +41,6 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3, help="of which each figure is the median")
     module.add_arguments(parser)
     arguments = parser.parse_args(argv)
-    os.environ["WDSPROC_CHECK_WEIGHTS"] = "no"  # The first-use check would be timed as a part of a job.
     runs = []
     with tempfile.TemporaryDirectory(prefix="wdsproc-bench-") as kept:
         for _ in range(arguments.runs):

@@ -13,7 +13,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.overrides import TorchFunctionMode
 
-from devkit.models import ON_KERNELS, engines
+from devkit.models import DISTINCT, engines
 from devkit.seeded import sound
 from devkit.shards import speech_shards
 from wdsproc import CodecSettings, UsageError
@@ -70,7 +70,7 @@ class Watcher(TorchFunctionMode):
         return result
 
 
-@pytest.mark.parametrize("name", ON_KERNELS)
+@pytest.mark.parametrize("name", DISTINCT)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_window_stays_on_the_device_and_never_waits_for_it(name, precision, tiny_weights, request):
     if precision not in CODECS[name.partition("-")[0]].precisions:
@@ -94,13 +94,14 @@ def test_a_window_stays_on_the_device_and_never_waits_for_it(name, precision, ti
         "hubert-large": 9,
         "qwen3tts": 2,
         "snac-44": 1,
-        "neucodec": 2,
+        "s3": 2,
+        "higgs": 2,
         "xcodec2": 2,
     }.get(name, 0)
     assert watcher.calls["scaled_dot_product_attention"] == layers  # one call a layer, not one a clip
 
 
-@pytest.mark.parametrize("name", ON_KERNELS)
+@pytest.mark.parametrize("name", DISTINCT)
 def test_more_clips_launch_no_more_kernels(name, tiny_weights, request):
     weights, counts = tiny_weights(name), []
     request.getfixturevalue("two_gpus")

@@ -6,13 +6,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from devkit.models import TINY, assert_same, clips_of, engines
+from devkit.models import DISTINCT, TINY, assert_same, clips_of, engines
 from devkit.models import loaded as fresh
 from wdsproc import UsageError
 from wdsproc.codecs.kernels import attention
 
 WITHOUT_BF16 = ("neucodec", "xcodec2")
 every_model = pytest.mark.parametrize("name", TINY)
+distinct_models = pytest.mark.parametrize("name", DISTINCT)
 
 
 def border_lengths(info):
@@ -34,7 +35,7 @@ def test_equals_the_reference_on_and_around_frame_borders(name, kernels, tiny_we
     assert_same(fast.encode(clips), reference.encode(clips))
 
 
-@every_model
+@distinct_models
 @pytest.mark.parametrize("tile_rows", [37, 1 << 20])
 def test_the_ways_of_a_gpu_equal_the_reference_on_the_cpu(name, tile_rows, tiny_weights, monkeypatch):
     """Fake CUDA tensors hold no values, so the gathered layouts and masked attention are checked here."""
@@ -90,7 +91,7 @@ def test_packed_equals_alone(name, tiny_weights, lengths, gain):
     assert_same(fast.encode(clips), [fast.encode([clip])[0] for clip in clips])
 
 
-@every_model
+@distinct_models
 @settings(max_examples=8)
 @given(rows=st.integers(3, 200), tiles=st.integers(1, 12), off=st.integers(-2, 2), other=st.integers(0, 3000))
 def test_tiled_equals_whole(name, tiny_weights, rows, tiles, off, other):

@@ -20,7 +20,6 @@ from wdsproc.tar.writer import ShardWriter
 
 RATE = 16000
 MODELS = tuple(SMALL)
-ON_KERNELS = MODELS
 USUAL = tuple(name for name in MODELS if name not in ("snac-44", "dac-24"))
 SETS = ("short", "long")
 _REAL_WEIGHTS = {"mimi": "kyutai/mimi", "hubert": "facebook/wav2vec2-base-960h"}

@@ -16,7 +16,7 @@ from benchmarks import jobs  # noqa: E402
 from proofs import count, emulate  # noqa: E402
 from proofs.tracing import Recorder, clip_lengths, encode, shapes_only  # noqa: E402
 
-from devkit.models import ON_KERNELS  # noqa: E402
+from devkit.models import DISTINCT  # noqa: E402
 from devkit.seeded import sound  # noqa: E402
 from devkit.shapes import codec_of  # noqa: E402
 from wdsproc import CodecSettings  # noqa: E402
@@ -58,7 +58,7 @@ def test_the_count_of_a_known_product():
     assert count.cost_of(*recorder.launches).bytes == 4 * (1000 * (128 + 256) + 256 * (128 + 2))
 
 
-@pytest.mark.parametrize("name", jobs.ON_KERNELS)
+@pytest.mark.parametrize("name", [name for name in jobs.MODELS if name in DISTINCT])
 def test_no_window_needs_a_variant_that_the_trial_did_not_try(name):
     """As Triton tells them apart: by constants, and by which numbers and addresses are multiples of 16."""
 
@@ -101,7 +101,7 @@ def test_the_emulation_shows_why_sums_are_drained():
     assert errors[0] < 1e-6 < 5e-6 < errors[1]
 
 
-@pytest.mark.parametrize("name", ON_KERNELS)
+@pytest.mark.parametrize("name", DISTINCT)
 def test_emulated_tensor_cores_give_the_publishers_codes(name, tiny_weights):
     """With loud and quiet clips side by side. With so few codes, 99.99% is all of them.
 
@@ -109,9 +109,7 @@ def test_emulated_tensor_cores_give_the_publishers_codes(name, tiny_weights):
     """
     settings = CodecSettings(codec_of(name), tiny_weights(name), device="cpu")
     # The interpreter is slow, so each model gets about as much sound as gives it a few dozen frames.
-    count, longest = (
-        (4, 4000) if codec_of(name) in ("encodec", "dac", "neucodec", "xcodec2", "higgs") else (6, 9000)
-    )
+    count, longest = (4, 4000) if codec_of(name) in ("encodec", "dac", "xcodec2", "higgs") else (6, 9000)
     lengths = np.random.default_rng(0).integers(500, longest, count)
     gains = cycle((1, 1e-4, 1, 30))
     waves = [(sound(n, 16000, n) * next(gains), 16000) for n in lengths]

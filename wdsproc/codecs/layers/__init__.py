@@ -2,10 +2,11 @@
 
 Read `flows.py` first: it explains how clips are packed, padded and tiled. A model then takes these steps:
 
-1. A stack of convolutions turns samples into frames: `seanet.py` or `snakenet.py`. HuBERT has a stack of its
-   own, whose first layer takes statistics from `patches.py`. S3Tokenizer begins with `mel.py`.
-2. A sequence model mixes the frames of each clip: `lstm.py` or `transformer.py`.
-3. `quantizer.py` turns the frames into codes.
+1. A stack of convolutions turns samples into frames: `seanet.py`, `snakenet.py` or `smooth_snakenet.py`.
+   HuBERT has a stack of its own, whose first layer takes statistics from `patches.py`. S3Tokenizer begins
+   with `mel.py`, and the conformer of X-Codec2 with `filterbanks.py`.
+2. A sequence model mixes the frames of each clip: `lstm.py`, `transformer.py` or `conformer.py`.
+3. `quantizer.py` or `scalar_quantizer.py` turns the frames into codes.
 
 `clipwise.py` pads, thins out and measures packed clips between those steps.
 
