@@ -75,9 +75,34 @@ def test_a_wrong_layer_stops_the_job_before_any_token(wrong_layer, cli, mimi, sh
     result = cli(*command)
     assert result.status == 2
     assert "frames differ" in result.err and "--engine reference" in result.err
-    assert not list((tmp_path / "out").rglob("*.tar")) and not list(cache.iterdir())
+    assert not list((tmp_path / "out").rglob("*.tar")) and not list(cache.glob("*.json"))
     assert cli(*command, "--engine", "reference").status == 0
     assert (tmp_path / "out/000.tar").exists()
+
+
+def test_shards_that_were_made_unchecked_are_not_kept_after_a_mismatch(
+    wrong_layer, comparisons, cli, mimi, shard, tmp_path, monkeypatch
+):
+    def tokenize(out, *flags):
+        return cli("tokenize", f"{tmp_path}/0*.tar", "-o", tmp_path / out, "--weights", mimi.weights, *flags)
+
+    def fail_to_compare(*_):
+        raise check.NoComparison("the package is missing")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(check, "encode_as_publisher", fail_to_compare)
+        assert tokenize("out").status == 0
+    write_tar(tmp_path / "001.tar", speech_members(2, seed=1, seconds=2.5))
+    assert "frames differ" in tokenize("out").err
+    refused = tokenize("out", "--engine", "reference")
+    assert refused.status == 2 and "1 shard" in refused.err and "--redo all" in refused.err
+    for out, flags in (("out", ["--redo", "all"]), ("out", []), ("fresh", [])):
+        assert tokenize(out, "--engine", "reference", *flags).status == 0
+    assert tars_of(tmp_path / "out") == tars_of(tmp_path / "fresh")
+
+    monkeypatch.setattr(check, "encode_as_publisher", fail_to_compare)
+    remembered = tokenize("other")
+    assert remembered.status == 2 and "frames differ" in remembered.err
 
 
 def test_every_way_to_tokens_is_stopped(wrong_layer, comparisons, cli, tiny_weights, mimi, shard, tmp_path):

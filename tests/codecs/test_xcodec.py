@@ -200,3 +200,18 @@ def test_the_conformer_on_its_real_weights_gives_hidden_state_sixteen(published)
     checkpoint.finish(r"masked_spec_embed|encoder\.layers\.(1[6-9]|2[0-3])\.")
     (ours,) = conformer(Filterbanks(kernels)([inputs["input_values"][0, 0]]))
     assert ((ours - expected).norm(dim=1) / expected.norm(dim=1)).max() < 1e-4
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"layer_norm_eps": 0.1}, {"left_max_position_embeddings": 8, "right_max_position_embeddings": 64}],
+)
+def test_a_conformer_that_gives_other_tokens_from_the_same_tensors_has_another_recipe(
+    change, tiny_weights, tmp_path
+):
+    weights = tiny_weights("xcodec2")
+    config = json.loads(Path(weights, "config.json").read_text())["semantic_model_config"]
+    changed = changed_copy(weights, tmp_path / "changed", semantic_model_config=config | change)
+    usual_settings = loaded("xcodec2", weights).info.settings
+    assert usual_settings.keys() == {"codebooks", "model"}
+    assert loaded("xcodec2", changed).info.settings == usual_settings | {"semantic_model": change}

@@ -125,6 +125,9 @@ def test_labels_have_a_language_code_and_no_field_that_the_trainer_would_misread
         ({"language": "Chinese", "language_id": "yue"}, {"language_id": "yue"}),
         ({"language": "English"}, {}),
         ({"language": "eng"}, {}),
+        ({"language": "jp"}, {}),
+        ({"language": "yue"}, {"language_id": "yue"}),
+        ({"language_id": "tlh"}, {"language_id": "tlh"}),
         ({"language": "zh-HK"}, {}),
         ({"instruct": "whisper", "text_pinyin": None, "clean_start_token_idx": 3}, {"instruct": "whisper"}),
     ]
@@ -135,6 +138,7 @@ def test_labels_have_a_language_code_and_no_field_that_the_trainer_would_misread
             id=f"u{number}", text="Hi.", audio_duration=2.4, num_tokens=60, **cases[number][1]
         )
     assert any("train without a language" in note for note in result["notes"])
+    assert any("does not know the language_id tlh" in note for note in result["notes"])
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ from wdsproc.folder.records import (
     to_plain,
 )
 from wdsproc.folder.replacing import Replacement
-from wdsproc.folder.runs import Comparison, PlannedShard, Run, SameResult
+from wdsproc.folder.runs import Comparison, PlannedShard, Run, SameResult, shard_list_digest
 from wdsproc.folder.stored_samples import StoredSample
 from wdsproc.folder.stored_shards import REDO_ADVICE, FramesRow, IndexRow, StoredShard
 from wdsproc.folder.streams import Axes, Stream
@@ -188,6 +188,18 @@ class FolderState:
     def first_run(self) -> str:
         """Return the file name of the earliest run's record. It begins with the id, so it sorts by time."""
         return min((path.removeprefix(RUNS) for path in self.listing if path.startswith(RUNS)), default="")
+
+    def read_run(self, run_id: str) -> Run | None:
+        """Return a run's record, or else that of the latest run with the same shards, if there is one.
+
+        The tasks of a job array store only one record between them.
+        """
+        data = self.store.read(f"{RUNS}{run_id}.json")
+        with contextlib.suppress(ValueError):
+            if data is not None:
+                return parse_record(data, Run)
+        digest = shard_list_digest(run_id)
+        return next((run for run in self.runs if shard_list_digest(run.id) == digest), None)
 
     def find_damage(self, name: str, missing_too: bool = True) -> str | None:
         """Say what the listing shows to be wrong with the tar or index that a shard's receipt vouches for.

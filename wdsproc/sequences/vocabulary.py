@@ -42,6 +42,10 @@ def load_tokenizer(source: TokenizerSource) -> Any:
             name = str(path) if path.exists() else os.fspath(source)
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # transformers passes on whatever its parsers and its Hub client raise.
+        if path.is_dir() and not any(path.glob("tokenizer*")):
+            raise UsageError(
+                f"--tokenizer {source} has no vocabulary: its tokenizer files are missing"
+            ) from error
         raise UsageError(f"--tokenizer {source} does not load: {first_line(error)}") from error
     # A folder that has only a config.json loads as a tokenizer of nothing but special tokens.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):

@@ -43,6 +43,7 @@ from wdsproc.storage.lists import Shards
 from wdsproc.storage.sources import TAR_SUFFIX, Source
 from wdsproc.tokenizing.capacity import workers_for_gpu
 from wdsproc.tokenizing.conditions import check_condition_after, check_condition_before
+from wdsproc.tokenizing.failed_engines import refuse_tokens_of_failed_engines
 from wdsproc.tokenizing.pipeline import build_pipeline
 from wdsproc.tokenizing.unused import note_unused_rows
 from wdsproc.tokenizing.vad import Silero, load_speech_finder
@@ -100,6 +101,7 @@ def tokenize(
 
         encoder = Encoder(codec_settings, try_plugins=False, check_weights=True)
         team.check_on_leader(lambda: _try_plugins_once(encoder, job))
+        team.check_on_leader(lambda: refuse_tokens_of_failed_engines(job, encoder))
         if selection.clip:
             get_clip_tokenizer()  # It is loaded before the fork, so that the workers share it.
         speech_finder = load_speech_finder(selection, encoder.device)

@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ import torch
 from wdsproc.codecs import devices
 from wdsproc.codecs.first_use.excerpts import Excerpts, Wave, make_up_sound
 from wdsproc.codecs.first_use.judging import describe_mismatch
-from wdsproc.codecs.first_use.memory import CheckMemory, Outcome
+from wdsproc.codecs.first_use.memory import CheckMemory, Mismatch, Outcome
 from wdsproc.codecs.first_use.publisher import NoComparison, encode_as_publisher
 from wdsproc.codecs.kernels.base import Kernels
 from wdsproc.codecs.protocol import StreamInfo
@@ -45,16 +44,17 @@ class FirstUseCheck:
     def __init__(self, settings: CodecSettings, info: StreamInfo, kernels: Kernels) -> None:
         self._settings = settings
         self._info = info
+        self._kernels_name = kernels.name
         self._memory = CheckMemory(
+            settings.name,
+            info,
             {
-                "codec": settings.name,
-                "stream": asdict(info),  # This has the weights' hash, and the settings that change values.
                 "precision": settings.precision,
                 "kernels": [kernels.name, *kernels.designs],
                 "device": devices.describe_device(kernels.device).partition(" ")[2],  # Its index is left out.
                 "wdsproc": VERSION,
                 "torch": torch.__version__,
-            }
+            },
         )
         self._excerpts = Excerpts()
         self._outcome: Outcome | None = None
@@ -98,6 +98,9 @@ class FirstUseCheck:
             theirs = encode_as_publisher(self._settings, self._info, waves)
             ours = _encode_if_it_fits(encode, waves)
         except NoComparison as error:
+            earlier = self._memory.recall_mismatch()
+            if earlier:
+                return Outcome("mismatch", earlier.message)
             return Outcome(
                 "unchecked",
                 f"the tokens of {self._settings.name} are unchecked, because {error}, and the next job will "
@@ -107,11 +110,14 @@ class FirstUseCheck:
         mismatch = describe_mismatch(ours, theirs, frame_axis=self._info.axes.index("frames"))
         if mismatch:
             weights = self._settings.weights or find_codec(self._settings.name).weights
-            return Outcome(
-                "mismatch",
+            message = (
                 f"the fast engine does not give the publisher's tokens for {self._settings.name} with the "
-                f"weights {weights}: {mismatch}. Use --engine reference, and please report this",
+                f"weights {weights}: {mismatch}. Use --engine reference, and please report this"
             )
+            self._memory.store_mismatch(
+                Mismatch(kernels=self._kernels_name, version=VERSION, message=message)
+            )
+            return Outcome("mismatch", message)
         if self._excerpts.is_enough:
             return Outcome("passed")
         return Outcome("agreed")

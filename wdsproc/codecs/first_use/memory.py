@@ -1,7 +1,8 @@
 """What a machine remembers of its checks, and how the ranks of one job share a check.
 
-A pass is a small file in the user's cache, which never expires. Any other outcome is left in a note that
-only the processes of the running job heed. The cache only saves work, so no failure of its disk is an error.
+A pass is a small file in the user's cache, which never expires. So is a mismatch, until a later comparison
+passes. Any other outcome is left in a note that only the processes of the running job heed. No failure of the
+cache's disk is an error.
 """
 
 import hashlib
@@ -12,11 +13,13 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
+from wdsproc.codecs.protocol import StreamInfo
 from wdsproc.core.errors import UsageError, WdsprocError
 from wdsproc.core.ranks import find_rank
 from wdsproc.storage.claims import FolderClaims, pause
@@ -38,13 +41,29 @@ class _Note(msgspec.Struct, frozen=True):
     outcome: Outcome
 
 
-class CheckMemory:
-    """The outcome of the check under one set of `conditions`, which are plain JSON values."""
+class Mismatch(msgspec.Struct, frozen=True):
+    """Which kernels of which release have failed with some weights, and what the job said about it."""
 
-    def __init__(self, conditions: Mapping[str, Any]) -> None:
-        self._record = json.dumps(conditions, sort_keys=True, indent=1, default=str).encode()
+    kernels: str
+    version: str
+    message: str
+
+
+def list_mismatches(codec: str, info: StreamInfo) -> list[Mismatch]:
+    """Return the mismatches that this machine remembers for a codec with these weights and settings."""
+    paths = _get_folder().glob(f"{_name_model(codec, info)}-*.mismatch")
+    return [mismatch for mismatch in map(_read_mismatch, paths) if mismatch]
+
+
+class CheckMemory:
+    """The outcome of a codec's check under one set of `conditions`, which are plain JSON values."""
+
+    def __init__(self, codec: str, info: StreamInfo, conditions: Mapping[str, Any]) -> None:
+        # `info` has the weights' hash, and the settings that change values.
+        self._record = _encode({"codec": codec, "stream": asdict(info), **conditions})
         self._name = hashlib.sha256(self._record).hexdigest()[:32]
-        self._folder = get_cache_folder() / "checked"
+        self._folder = _get_folder()
+        self._mismatch_path = self._folder / f"{_name_model(codec, info)}-{self._name}.mismatch"
         self._pass_path = self._folder / f"{self._name}.json"
         # Another node or another Python may have other packages, so each has its own note.
         place = hashlib.sha256(repr((socket.gethostname(), sys.executable)).encode()).hexdigest()[:8]
@@ -69,11 +88,19 @@ class CheckMemory:
     def store(self, outcome: Outcome) -> None:
         """Remember a pass for good, or leave a note of another outcome for the rest of this job."""
         if outcome.kind == "passed":
+            with suppress(OSError):
+                self._mismatch_path.unlink()
             if not _try_to_write(self._pass_path, self._record):
                 _unwritten_passes.add(self._pass_path)
         elif self._has_siblings():
             note = _Note(written_at=time.time(), outcome=outcome)
             _try_to_write(self._note_path, msgspec.json.encode(note))
+
+    def recall_mismatch(self) -> Mismatch | None:
+        return _read_mismatch(self._mismatch_path)
+
+    def store_mismatch(self, mismatch: Mismatch) -> None:
+        _try_to_write(self._mismatch_path, msgspec.json.encode(mismatch))
 
     @contextmanager
     def take_turn(self) -> Iterator[None]:
@@ -95,6 +122,24 @@ class CheckMemory:
             return find_rank().world_size > 1
         except UsageError:  # The variables are some other program's.
             return False
+
+
+def _get_folder() -> Path:
+    return get_cache_folder() / "checked"
+
+
+def _encode(facts: Mapping[str, Any]) -> bytes:
+    return json.dumps(facts, sort_keys=True, indent=1, default=str).encode()
+
+
+def _name_model(codec: str, info: StreamInfo) -> str:
+    return hashlib.sha256(_encode({"codec": codec, "stream": asdict(info)})).hexdigest()[:16]
+
+
+def _read_mismatch(path: Path) -> Mismatch | None:
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode(path.read_bytes(), type=Mismatch)
+    return None
 
 
 def _try_to_write(path: Path, data: bytes) -> bool:

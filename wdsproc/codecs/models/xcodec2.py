@@ -64,6 +64,15 @@ _DEFAULTS: dict[str, Any] = {
     "quantization_levels": [4] * 8,
 }
 _DEFAULT_SEMANTIC_CONFIG = {"num_hidden_layers": 16}
+# These keys of the conformer's config change tokens, though the tensors stay the same.
+_USUAL_SEMANTIC_VALUES: dict[str, tuple[Any, ...]] = {
+    "layer_norm_eps": (1e-5,),
+    "left_max_position_embeddings": (64,),
+    "right_max_position_embeddings": (8,),
+    "position_embeddings_type": ("relative_key",),
+    "hidden_act": ("swish", "silu"),
+    "is_causal": (False,),
+}
 _SAMPLE_RATE = 16000  # w2v-BERT's filterbanks fix this.
 _PREPROCESSOR_CONFIG = {"sampling_rate": _SAMPLE_RATE, "hop_length": SAMPLES_PER_FRAME}
 _MAX_SECONDS = 120
@@ -91,6 +100,17 @@ def load(settings: CodecSettings) -> Codec:
         preprocessor = read_config(preprocessor_file)
         extract_config(preprocessor_file, preprocessor, _PREPROCESSOR_CONFIG, fixed=_PREPROCESSOR_CONFIG)
 
+    semantic_config = _read_semantic_config(path, raw_config)
+    stream_settings: dict[str, Any] = {"codebooks": 1, "model": config}
+    # Only what differs from w2v-BERT 2.0 is recorded, so the published models' recipes have no such key.
+    changes = {
+        key: semantic_config[key]
+        for key, usual_values in _USUAL_SEMANTIC_VALUES.items()
+        if key in semantic_config and semantic_config[key] not in usual_values
+    }
+    if changes:
+        stream_settings["semantic_model"] = changes
+
     info = StreamInfo(
         name=settings.name,
         sample_rate=_SAMPLE_RATE,
@@ -98,7 +118,7 @@ def load(settings: CodecSettings) -> Codec:
         dtype="int32",
         codebook_size=math.prod(config["quantization_levels"]),
         min_samples=variant.min_samples,
-        settings={"codebooks": 1, "model": config},
+        settings=stream_settings,
         max_samples=_MAX_SECONDS * _SAMPLE_RATE,
     )
     if settings.engine == "fast":
@@ -124,15 +144,21 @@ def _read_transformers_config(
     )
 
 
+def _read_semantic_config(path: Path, raw_config: dict[str, Any]) -> dict[str, Any]:
+    """Return the conformer's part of the config."""
+    semantic_config = raw_config.get("semantic_model_config")
+    if semantic_config is None:
+        return _DEFAULT_SEMANTIC_CONFIG
+    if not isinstance(semantic_config, dict):
+        raise UsageError(f"the config of {path} has semantic_model_config={semantic_config!r}, not an object")
+    return semantic_config
+
+
 def _build_fast(
     info: StreamInfo, variant: _Variant, path: Path, raw_config: dict[str, Any], settings: CodecSettings
 ) -> Codec:
-    """Build the fast engine's encoder. The conformer's config is no part of the recipe."""
-    semantic_config = raw_config.get("semantic_model_config")
-    if semantic_config is None:
-        semantic_config = _DEFAULT_SEMANTIC_CONFIG
-    if not isinstance(semantic_config, dict):
-        raise UsageError(f"the config of {path} has semantic_model_config={semantic_config!r}, not an object")
+    """Build the fast engine's encoder."""
+    semantic_config = _read_semantic_config(path, raw_config)
     return FastXcodec(
         info,
         LargeCheckpoint(path),

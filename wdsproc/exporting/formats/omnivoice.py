@@ -21,6 +21,7 @@ from wdsproc.core.text import count
 from wdsproc.exporting.delivery import Delivery, PartFiles
 from wdsproc.exporting.formats.base import LeftOutSample, PartResult, PartsBySplit, leave_out
 from wdsproc.exporting.formats.listed import Example, ListedFiles, estimate_text_tokens
+from wdsproc.exporting.formats.omnivoice_languages import LANGUAGES
 from wdsproc.exporting.parts import Part
 from wdsproc.exporting.settings import FormatOptions
 from wdsproc.exporting.tasks import TaskRunner
@@ -183,18 +184,21 @@ class OmniVoice(ListedFiles[list[_ListedTar]]):
                     f"the language_id of {example.sample.key} is {stated!r}, but OmniVoice takes a code such "
                     "as en or yue: correct it with --metadata"
                 )
+            if code not in LANGUAGES:  # That is how a new language is taught.
+                self.tokens.note(
+                    f"OmniVoice does not know the language_id {code}, so it will train as a new one"
+                )
             return code
 
         language = get_nonblank_value(example.metadata, "language")
         if language is None:
             return None
         code = _parse_language(language)
-        # Corpora write `eng` for what OmniVoice calls `en`, so only a code of two letters is sure to fit.
-        if code and len(code) == 2:
+        if code in LANGUAGES:
             return code
         self.tokens.note(
-            "samples whose `language` is no code of two letters train without a language: "
-            "give them OmniVoice's code in a column language_id of --metadata"
+            "samples whose `language` is none of OmniVoice's codes train without a language: "
+            "give them a code in a column language_id of --metadata"
         )
         return None
 
