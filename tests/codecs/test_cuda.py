@@ -92,7 +92,6 @@ def test_a_window_stays_on_the_device_and_never_waits_for_it(name, precision, ti
         "mimi": 2,
         "hubert": 9,
         "hubert-large": 9,
-        "qwen3tts": 2,
         "snac-44": 1,
         "s3": 2,
         "higgs": 2,

@@ -100,9 +100,9 @@ def test_rows_have_their_own_sound_text_speaker_and_tokens(keep_audio, tokenized
     assert "these tokens fit only CosyVoice 2" in result["notes"]
 
 
-@pytest.mark.parametrize(("name", "more_columns"), [("s3", []), ("s3-v3", ["instruct"])])
-def test_the_codec_itself_gives_a_token_for_each_frame(name, more_columns, tokenized, tmp_path):
-    weights = make(name, tmp_path / "weights", **SMALL["s3"])
+@pytest.mark.parametrize(("version", "more_columns"), [(2, []), (3, ["instruct"])])
+def test_the_codec_itself_gives_a_token_for_each_frame(version, more_columns, tokenized, tmp_path):
+    weights = make("s3", tmp_path / "weights", version=version, **SMALL["s3"])
     members = {}
     for rest in (0, 1, 159, 160, 639):
         members |= said(f"rest{rest}", seconds=1 + rest / 16000, seed=rest)

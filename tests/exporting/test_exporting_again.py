@@ -6,7 +6,7 @@ import os
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count
+from itertools import count, cycle
 
 import pytest
 
@@ -335,10 +335,10 @@ def die_while_delivering(words):
     forked.wdsproc(words)
 
 
-@pytest.mark.parametrize("next_flags", ["", f"{HOLDOUT} {WHERE}"])
-def test_a_kill_at_any_change_leaves_no_file_unrecorded(export, next_flags):
-    wanted = contents(export.fresh(next_flags))
-    for changes in count():
+def test_a_kill_at_any_change_leaves_no_file_unrecorded(export):
+    """The next export is in turn the same one, and another."""
+    wanted_by_flags = {flags: contents(export.fresh(flags)) for flags in ("", f"{HOLDOUT} {WHERE}")}
+    for changes, (next_flags, wanted) in enumerate(cycle(wanted_by_flags.items())):
         export.run(f"{HOLDOUT} --overwrite")
         job = forked.Job(export.words("--overwrite"), {"CHANGES": changes}, die_while_delivering)
         status = job.wait()

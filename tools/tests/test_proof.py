@@ -109,7 +109,7 @@ def test_emulated_tensor_cores_give_the_publishers_codes(name, tiny_weights):
     """
     settings = CodecSettings(codec_of(name), tiny_weights(name), device="cpu")
     # The interpreter is slow, so each model gets about as much sound as gives it a few dozen frames.
-    count, longest = (4, 4000) if codec_of(name) in ("encodec", "dac", "xcodec2", "higgs") else (6, 9000)
+    count, longest = (4, 4000) if codec_of(name) in ("encodec", "dac", "xcodec2") else (6, 9000)
     lengths = np.random.default_rng(0).integers(500, longest, count)
     gains = cycle((1, 1e-4, 1, 30))
     waves = [(sound(n, 16000, n) * next(gains), 16000) for n in lengths]
