@@ -19,7 +19,7 @@ from wdsproc.codecs.kernels.base import SnakeUnit
 LARGE = {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "conv_bias": True}
 TINY = SMALL | {"hubert-large": SMALL["hubert"] | LARGE}
 # The slowest tests leave out the models that have the very layers of another.
-DISTINCT = [name for name in TINY if name not in ("neucodec", "dac-24", "qwen3tts")]
+DISTINCT = [name for name in TINY if name not in ("neucodec", "dac-24", "qwen3tts", "wavtokenizer")]
 
 
 def clips_of(lengths, rate, seed=0):

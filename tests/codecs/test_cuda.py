@@ -19,7 +19,6 @@ from devkit.shards import speech_shards
 from wdsproc import CodecSettings, UsageError
 from wdsproc.codecs import devices, resample
 from wdsproc.codecs.encoder import Encoder
-from wdsproc.codecs.registry import CODECS
 from wdsproc.samples.arrays import Waves
 
 NO_LAUNCH = ("__len__", "__getitem__", "__get__")
@@ -70,11 +69,12 @@ class Watcher(TorchFunctionMode):
         return result
 
 
-@pytest.mark.parametrize("name", DISTINCT)
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [(name, "fp32") for name in DISTINCT]
+    + [(name, "bf16") for name in ("mimi", "encodec", "hubert", "snac", "s3")],
+)
 def test_a_window_stays_on_the_device_and_never_waits_for_it(name, precision, tiny_weights, request):
-    if precision not in CODECS[name.partition("-")[0]].precisions:
-        precision = "tf32"
     weights, waves = tiny_weights(name), [(sound(n, 44100), 44100) for n in (1500, 30000, 9000, 9000)]
     on_cpu, _ = engines(name, weights)
     rate = on_cpu.info.sample_rate

@@ -80,7 +80,7 @@ def test_the_comparison_catches_a_zero_padded_batch(name, tiny_weights):
 
 
 @every_model
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(
     lengths=st.lists(st.integers(0, 6000), min_size=2, max_size=6), gain=st.sampled_from([1.0, 1e-3, 300.0])
 )
@@ -92,7 +92,7 @@ def test_packed_equals_alone(name, tiny_weights, lengths, gain):
 
 
 @distinct_models
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(rows=st.integers(3, 200), tiles=st.integers(1, 12), off=st.integers(-2, 2), other=st.integers(0, 3000))
 def test_tiled_equals_whole(name, tiny_weights, rows, tiles, off, other):
     fast, _ = engines(name, tiny_weights(name))

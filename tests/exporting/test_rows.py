@@ -244,7 +244,7 @@ def test_a_side_that_the_format_empties_is_refused(tmp_path, small):
         ("--format npy --template tts", "--template does not apply to --format npy"),
         ("--template audio --codebook-first", "does not apply to --format parquet with a template"),
         ("--template tts", "needs --tokenizer"),
-        ("--template tts --tokenizer .", "--tokenizer . does not load"),
+        ("--template tts --tokenizer .", "--tokenizer . has no vocabulary"),
         ("--template speak", "no file, and none of"),
         ("--template audio --pack", "--pack needs --length"),
         ("--template audio --length 0", "--length must be"),
