@@ -309,6 +309,13 @@ def test_an_id_that_only_counts_the_rows_gives_no_sample_its_neighbours_text():
     assert texts(lay(table("id,file_name,text\n0,0.wav,zero\n", "t.csv"))) == ["zero", None, None]
 
 
+def test_a_stale_file_among_those_of_a_pattern_overrides_nothing(plain):
+    files = [table([{"key": "a", "text": text}], f"asr/{n}.jsonl") for n, text in enumerate(["new", "stale"])]
+    with pytest.raises(UsageError, match="0.jsonl, row 1 and .*1.jsonl, row 1 differ on the text of a"):
+        lay("asr/*.jsonl")
+    assert texts(lay(*reversed(files)))[0] == "new"
+
+
 # Captions and speakers
 
 HOLDERS = {

@@ -46,11 +46,17 @@ _encode_json = msgspec.json.Encoder().encode
 
 @dataclass(frozen=True)
 class TableFile:
-    """A table in a local file, which may be a temporary copy. `shown` is what messages call the table."""
+    """A table in a local file, which may be a temporary copy.
+
+    Attributes:
+        shown: What messages call the table.
+        entry: The place, among the user's arguments, of the file, pattern or folder that names it.
+    """
 
     path: str
     shown: str
     content_hash: str
+    entry: int
 
     def require_unchanged(self) -> None:
         """Raise UsageError if the file has changed since it was hashed."""
@@ -61,11 +67,15 @@ class TableFile:
 @contextmanager
 def fetch_tables(tables: Shards, transfer: Transfer) -> Iterator[list[TableFile]]:
     """Yield the tables that these files, patterns, folders and lists name, in order, as local files."""
+    entries = [tables] if isinstance(tables, str | os.PathLike) else tables
     with ExitStack() as stack:
         table_files = []
-        for source in expand_shards(tables, transfer, tables=True):
-            path = stack.enter_context(fetch_unless_local(source.url, guess_file_name(source.url), transfer))
-            table_files.append(TableFile(path, source.shown, content_hash=_hash_file(path, source.shown)))
+        for number, entry in enumerate(entries):
+            for source in expand_shards([entry], transfer, tables=True):
+                fetching = fetch_unless_local(source.url, guess_file_name(source.url), transfer)
+                path = stack.enter_context(fetching)
+                content_hash = _hash_file(path, source.shown)
+                table_files.append(TableFile(path, source.shown, content_hash=content_hash, entry=number))
         yield table_files
 
 

@@ -228,8 +228,7 @@ class CosyVoice(ListedFiles[list[int]]):
         words = len(example.text.split())  # Each word is at least one token.
         if words > limit:
             return words
-        estimate = estimate_text_tokens(example.text)
-        if estimate > limit:
+        if len(example.text.encode()) > limit:  # At worst, each byte is a token.
             raise UsageError(
                 f"the text of {example.sample.key} may have more than the {int(limit)} tokens that "
                 "CosyVoice's trainer takes: to have them counted, give --tokenizer the folder "
@@ -237,7 +236,7 @@ class CosyVoice(ListedFiles[list[int]]):
             )
         if _OFTEN_ONE_TOKEN.fullmatch(example.text):
             return 1
-        return estimate
+        return estimate_text_tokens(example.text)
 
 
 def _merge_findings(all_findings: Iterator[_Findings]) -> _Findings:

@@ -88,7 +88,7 @@ def _make_key(folder_states: Sequence[FolderState], tables: Sequence[TableFile])
     """Return a key that changes with anything that decides the corrections or the notes."""
     digest = xxhash.xxh3_128()
     for table in tables:
-        digest.update(ascii((table.shown, table.content_hash)).encode())
+        digest.update(ascii((table.shown, table.content_hash, table.entry)).encode())
     for folder_state in folder_states:
         digest.update(ascii((make_absolute(folder_state.url), folder_state.recipe.fields)).encode())
         for name, receipt in folder_state.finished.items():

@@ -44,14 +44,18 @@ class PlacedRow(msgspec.Struct, array_like=True, gc=False):
 class ShardRows:
     """Checks and joins the rows of one shard. `tables` has the name of each table, for messages.
 
+    `entries` has the `TableFile.entry` of each. The files of one pattern or folder come in no order that the
+    user has chosen, so their rows must agree as those of one file must.
+
     Attributes:
         notes: What the user should know, as the keys of a dict.
     """
 
-    def __init__(self, shard: NamedShard, tables: Sequence[str]) -> None:
+    def __init__(self, shard: NamedShard, tables: Sequence[str], entries: Sequence[int]) -> None:
         self.notes: dict[str, None] = {}
         self._shard = shard
         self._tables = tables
+        self._entries = entries
         self._receipt = shard.folder_state.receipt_summaries[shard.name]
         self._caption_fields = tuple(shard.folder_state.recipe.caption_fields)
 
@@ -64,7 +68,7 @@ class ShardRows:
             if row.has_times:
                 self._check_times(row)
             earlier = rows_by_position.setdefault(row.position, [])
-            if earlier and earlier[-1].table == row.table:
+            if earlier and self._entries[earlier[-1].table] == self._entries[row.table]:
                 self._merge_into(earlier[-1], row)
             else:
                 earlier.append(row)
@@ -91,7 +95,7 @@ class ShardRows:
         return bool(names.captions or names.usual_captions)
 
     def _merge_into(self, first: PlacedRow, second: PlacedRow) -> None:
-        """Add the fields of a second row of the same table. Raise UsageError if the two differ on any."""
+        """Add the fields of a second row of the same entry. Raise UsageError if the two differ on any."""
         first_values = json.loads(first.values)
         second_values = json.loads(second.values)
         pairs = {
@@ -102,6 +106,12 @@ class ShardRows:
         for name, (one, other) in pairs.items():
             if one not in (None, []) and other not in (None, []) and one != other:
                 differing.append(name)
+        if differing and first.table != second.table:
+            raise UsageError(
+                f"{self._locate(first)} and {self._locate(second)} differ on the {differing[0]} of "
+                f"{self._index[first.position].key}: delete a file that an earlier run has left, or name the "
+                "files one by one, with the corrections last"
+            )
         if differing:
             raise UsageError(
                 f"{self._tables[first.table]}: rows {first.line} and {second.line} differ on the "

@@ -52,6 +52,7 @@ class Placer:
         self._shards = names.shards
         self._folder_urls = dict.fromkeys(shard.folder_url for shard in names.shards)
         self._tables: list[str] = []
+        self._entries: list[int] = []
         self._rows_by_shard = DiskMap(cache_kib=CACHE_KIB)
         self._notes: dict[str, None] = {}  # A dict keeps each note once, and in order.
         self._unfit_count = 0
@@ -60,6 +61,7 @@ class Placer:
     def place_table(self, table: TableFile) -> None:
         """Place a table's rows. Raise UsageError if one is in doubt, or if none fits a sample."""
         self._tables.append(table.shown)
+        self._entries.append(table.entry)
         records = read_records(table, self._find_encoding(), self._is_name)
         batch = list(islice(records, _ROWS_IN_FIRST_BATCH))
         if not batch:
@@ -88,7 +90,7 @@ class Placer:
             batches = self._rows_by_shard.get(str(number))
             rows = list(chain.from_iterable(map(_decode_rows, batches)))
             if rows:
-                shard_rows = ShardRows(shard, self._tables)
+                shard_rows = ShardRows(shard, self._tables, self._entries)
                 yield shard, shard_rows.make_corrections(rows)
                 self._notes.update(shard_rows.notes)
 
