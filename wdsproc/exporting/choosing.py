@@ -96,6 +96,8 @@ class Chooser:
         self.settings = settings
         self._tokens = tokens
         self._format = export_format
+        # Grouping stores each shard's passages as a piece of this label, from which the parts read them.
+        self._passage_labels = {shard: f"passages-{number}" for number, shard in enumerate(tokens.shards)}
         self._filters = []
         if settings.where is not None:
             self._filters = make_filters(tokens.folder_states, settings.where)
@@ -117,12 +119,10 @@ class Chooser:
         folders = range(len(self._tokens.folder_states))
         sizes = [len(self._tokens.shards_of(folder)) for folder in folders]
         runner.run("group", sizes, lambda folder, files: self._group_folder(folder, files, runner))
-        numbers = {shard: number for number, shard in enumerate(self._tokens.shards)}
 
         def read_shard_passages(shard: str) -> ShardPassages:
-            (piece,) = runner.delivery.read_pieces(
-                f"passages-{numbers[shard]}", [self._tokens.places[shard].folder]
-            )
+            folder = self._tokens.places[shard].folder
+            (piece,) = runner.delivery.read_pieces(self._passage_labels[shard], [folder])
             return ShardPassages.decode(piece)
 
         self._tokens.read_shard_passages = read_shard_passages
@@ -244,10 +244,9 @@ class Chooser:
             limits=self._format.limits,
             stream_fields=[stream.field for stream in tokens.streams],
         )
-        numbers = {shard: number for number, shard in enumerate(tokens.shards)}
         choices = Choices(kept={}, held={})
         for shard, passages in zip(shards, planner.plan(read_surveys()), strict=True):
-            files.piece(f"passages-{numbers[shard]}").write_bytes(passages.encode())
+            files.piece(self._passage_labels[shard]).write_bytes(passages.encode())
             _choose_by_outcomes(choices, shard, passages.outcomes, passages)
         return choices
 
