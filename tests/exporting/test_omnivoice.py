@@ -186,3 +186,9 @@ def test_a_copy_of_an_export_on_s3_is_read_from_its_own_folder(s3, tmp_path, mon
     monkeypatch.chdir(tmp_path / "out")
     assert [label["id"] for label, _ in read_as_trainer("train/data.lst")] == ["u0", "u1"]
     assert any("relative paths" in note for note in result["notes"])
+
+
+def test_a_text_that_might_have_a_token_for_each_byte_must_still_fit_a_batch(tmp_path):
+    samples = [("fits", {"text": "One."}, CODES), ("doubtful", {"text": "x" * 8190}, CODES)]
+    export(make_folder(tmp_path / "tokens", {"0": samples}), tmp_path / "out")
+    assert left_out(tmp_path / "out") == {"doubtful": "too_long_for_trainer"}

@@ -124,3 +124,13 @@ def test_a_function_is_asked_anew_and_chooses_among_cached_rows(speech, small):
         options = {"template": "tts", "tokenizer": small, "prompt_from": "speaker"}
         rows = wdsproc.load(speech, where=lambda metadata: metadata["speaker"] == speaker, **options)  # noqa: B023
         assert keys(rows) == keys(wdsproc.load(speech, where=f"speaker == '{speaker}'"))
+
+
+def test_a_speaker_whom_a_table_writes_as_a_float_stays_on_one_side_of_a_holdout(tmp_path):
+    samples = [(key, {"speaker": int(key[1:]) % 20}, codes) for key, _, codes in spoken("mimi", 40)]
+    tokens = write_folder(tmp_path / "tokens", "mimi", {"0": samples})
+    (tmp_path / "late.csv").write_text("key,speaker\n" + "".join(f"u{n},{n}.0\n" for n in range(20)))
+    options = {"holdout": "speaker=0.5", "split": "validation"}
+    assert keys(wdsproc.load(tokens, metadata=tmp_path / "late.csv", **options)) == keys(
+        wdsproc.load(tokens, **options)
+    )

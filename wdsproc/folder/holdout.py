@@ -13,7 +13,7 @@ from msgspec import Struct
 from wdsproc.core.errors import UsageError
 from wdsproc.core.text import count
 from wdsproc.folder.stored_samples import StoredSample
-from wdsproc.samples.metadata import get_nonblank_value, tidy_label
+from wdsproc.samples.metadata import get_nonblank_value, name_group
 
 _POSITION_BITS = 53  # A float holds this many bits exactly.
 
@@ -114,8 +114,8 @@ class Holdout(NamedTuple):
 
 
 def position_of(group: object) -> float:
-    """Hash a group's value to a number from 0 to below 1. `7`, `7.0` and `"7"` are one group."""
-    text = str(tidy_label(group)).encode(errors="backslashreplace")
+    """Hash a group's value to a number from 0 to below 1."""
+    text = name_group(group).encode(errors="backslashreplace")
     top_bits = xxhash.xxh3_64_intdigest(text) >> (64 - _POSITION_BITS)
     return top_bits / (1 << _POSITION_BITS)
 

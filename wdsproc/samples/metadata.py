@@ -1,9 +1,11 @@
 """Reading the fields and the speaker from a sample's JSON. Every command goes through this module."""
 
+import re
 from typing import Any
 
 SPEAKER = "speaker"
 SPEAKER_KEYS = (SPEAKER, "speaker_id", "client_id", "spk_id")
+_WHOLE_NUMBER_WITH_POINT = re.compile(r"(-?[0-9]+)\.0")  # pandas writes a column with gaps in this way.
 
 
 def get_field(metadata: Any, name: str) -> Any:
@@ -51,6 +53,13 @@ def tidy_label(label: Any) -> Any:
     if isinstance(label, str):
         return label.strip()
     return label
+
+
+def name_group(label: Any) -> str:
+    """Return the name of the group that a label stands for. `7`, `7.0`, `"7"` and `"7.0"` are one group."""
+    text = str(tidy_label(label))
+    match = _WHOLE_NUMBER_WITH_POINT.fullmatch(text)
+    return match[1] if match else text
 
 
 def _is_blank(value: Any) -> bool:

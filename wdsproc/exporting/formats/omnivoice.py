@@ -83,7 +83,8 @@ class OmniVoice(ListedFiles[list[_ListedTar]]):
             )
 
     def find_reason_to_drop(self, example: Example) -> str | None:
-        if _estimate_length(example) > _MAX_TOKENS:
+        most_text_tokens = len(example.text.encode())  # At worst, each byte is a token.
+        if _MARKER_TOKENS + most_text_tokens + example.frames > _MAX_TOKENS:
             return "too_long_for_trainer"
         return None
 

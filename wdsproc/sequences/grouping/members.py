@@ -12,7 +12,7 @@ from wdsproc.folder.filtering import hash_sound
 from wdsproc.folder.stored_samples import StoredSample
 from wdsproc.folder.stored_shards import IndexRow
 from wdsproc.samples.comparing import Incomparable, read_number
-from wdsproc.samples.metadata import get_nonblank_value, get_speaker, tidy_label
+from wdsproc.samples.metadata import get_nonblank_value, get_speaker, name_group
 from wdsproc.sequences.rows import SampleSize
 
 START_FIELDS = ("start", "start_time", "begin_time", "offset", "start_time_ms")
@@ -139,7 +139,7 @@ class Grouping:
 
 
 def _encode_label(label: Any) -> bytes:
-    """Return bytes that are the same for `7`, `7.0` and `"7"`, and empty for None."""
+    """Return the name of a label's group as bytes, which are empty for None."""
     if label is None:
         return b""
-    return str(tidy_label(label)).encode(errors="surrogatepass")
+    return name_group(label).encode(errors="surrogatepass")
